@@ -1,0 +1,71 @@
+"""Federated learning on retinal OCT when the labels can't all be trusted.
+
+The names in `__all__` are the public interface. Every submodule is private, and may change in any release.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from octfl.errors import InputError, OctflError, RunError
+
+if TYPE_CHECKING:
+    from octfl.audit.decisions import decide
+    from octfl.audit.verify import verify_audit
+    from octfl.audit.views import audit_entries, export_labels
+    from octfl.data.check import check_data
+    from octfl.experiments.demonstration import demo
+    from octfl.experiments.simulation import simulate
+    from octfl.experiments.split import split_data
+    from octfl.flare.admin import submit_job
+    from octfl.flare.jobs import export_job
+    from octfl.flare.poc import poc_down, poc_up
+    from octfl.flare.provisioning import provision
+    from octfl.flare.site_check import check_site
+    from octfl.flare.site_setup import init_site
+    from octfl.methods import list_methods
+
+_HOMES = {  # imported on first use, since PyTorch takes seconds to load
+    "audit_entries": "audit.views",
+    "check_data": "data.check",
+    "check_site": "flare.site_check",
+    "decide": "audit.decisions",
+    "demo": "experiments.demonstration",
+    "export_job": "flare.jobs",
+    "export_labels": "audit.views",
+    "init_site": "flare.site_setup",
+    "list_methods": "methods",
+    "poc_down": "flare.poc",
+    "poc_up": "flare.poc",
+    "provision": "flare.provisioning",
+    "simulate": "experiments.simulation",
+    "split_data": "experiments.split",
+    "submit_job": "flare.admin",
+    "verify_audit": "audit.verify",
+}
+__all__ = [
+    "InputError",
+    "OctflError",
+    "RunError",
+    "audit_entries",
+    "check_data",
+    "check_site",
+    "decide",
+    "demo",
+    "export_job",
+    "export_labels",
+    "init_site",
+    "list_methods",
+    "poc_down",
+    "poc_up",
+    "provision",
+    "simulate",
+    "split_data",
+    "submit_job",
+    "verify_audit",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'octfl' has no attribute '{name}'")
+    return getattr(import_module(f"octfl.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from octfl.cli import main
+
+main()

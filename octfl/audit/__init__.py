@@ -1,0 +1,1 @@
+"""The label store and its log. `docs/audit.md` gives the format."""

@@ -1,0 +1,82 @@
+"""A person's decision on a label. It outranks every method and outlives runs."""
+
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from octfl.audit.entries import DECISIONS, Draft
+from octfl.audit.identity import site_name
+from octfl.audit.ledger import Ledger, find_run
+from octfl.audit.log import AuditLog
+from octfl.audit.views import find_scans
+from octfl.errors import InputError
+from octfl.text import suggest
+
+Decision = Literal["accept", "keep", "relabel", "exclude", "undo"]
+
+
+def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -> str | None:
+    if decision == "accept":
+        if scan not in ledger.findings:
+            raise InputError("The run proposes nothing for this scan. Use relabel to choose a class yourself.")
+        if ledger.policy == "never":
+            raise InputError("The run was under 'label_edits: never'. Use relabel to choose the class yourself.")
+        return ledger.findings[scan].label
+    if decision == "relabel":
+        if label not in ledger.classes:
+            raise InputError(f"Give the new class with --label. {suggest(label or '', ledger.classes)}")
+        return label
+    if decision == "undo":
+        if scan not in ledger.decisions:
+            raise InputError("Nobody has decided on this scan. Use keep to overrule a method's edit.")
+        without = ledger.copy()
+        del without.decisions[scan]
+        return without.label(scan)
+    return ledger.imported[scan].label if decision == "keep" else None
+
+
+def decide(
+    state: str | PathLike[str],
+    scan: str,
+    decision: Decision,
+    *,
+    by: str,
+    reason: str,
+    label: str | None = None,
+    run: str | None = None,
+) -> str | None:
+    """Log a decision on one scan, and return its label from now on. A running job uses it from its next round.
+
+    Args:
+        state: The site's state folder.
+        scan: The scan's id, or the relative path of a file that holds one scan.
+        decision: `accept` the run's proposal, `keep` the source label, `relabel` it as `label`, `exclude` the
+            scan, or `undo` the standing decision.
+        by: The name of the person who decides.
+        reason: Why. It is stored in the log, so name no patient.
+        run: The run whose proposal is meant. By default, the latest.
+    """
+    if decision not in (*DECISIONS, "undo"):
+        raise InputError(f"'{decision}' is not a decision. {suggest(decision, (*DECISIONS, 'undo'))}")
+    if not by.strip() or not reason.strip():
+        raise InputError("A decision needs a person's name and a reason. Give both --by and --reason.")
+    if label is not None and decision != "relabel":
+        raise InputError(f"--label goes with relabel, not with {decision}. Drop it, or use relabel.")
+    folder = Path(state)
+    ledger = Ledger(find_run(folder, run))
+    found, *others = find_scans(folder, scan)
+    if others:
+        raise InputError(f"'{scan}' fits {len(others) + 1} scans. Give one id, as 'octfl audit show' prints them.")
+
+    def compose() -> Iterator[Draft]:
+        now, then = ledger.imported.get(found), ledger.sources.get(found)
+        if now is None or then is None or now.image != then.image:
+            raise InputError("This scan was removed or replaced after that run. Decide on a later run's scans.")
+        old, new = ledger.label(found), _outcome(ledger, found, decision, label)
+        yield Draft(
+            decision, by.strip(), "person", ledger.run, scan=found, image=now.image, old=old, new=new, reason=reason
+        )
+
+    AuditLog(folder, site_name(folder), ledger.apply).append(compose)
+    return ledger.label(found)

@@ -1,0 +1,127 @@
+"""The labels in force, as a pure function of the log."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, sha256
+from octfl.audit.log import read_log
+from octfl.errors import InputError
+from octfl.text import some
+
+
+class Source(NamedTuple):
+    """A scan as imported: its pixel hash and its source label."""
+
+    image: str
+    label: str | None
+
+
+class Mark(NamedTuple):
+    """A method's standing finding or a person's standing decision: the action and the label that it names."""
+
+    action: str
+    label: str | None
+
+
+@dataclass
+class Ledger:
+    """What the entries applied so far mean for one run."""
+
+    run: str | None
+    policy: Policy = "apply"
+    imported: dict[str, Source] = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)
+    """The last pixel hash of every scan ever imported, since a removed scan can come back."""
+    at_opening: dict[str, Source] | None = None
+    decisions: dict[str, Mark] = field(default_factory=dict)
+    findings: dict[str, Mark] = field(default_factory=dict)
+    targets: str | None = None
+    """The hash of the run's file of soft targets."""
+    classes: set[str] = field(default_factory=set)
+    """Every class that any run has used."""
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The run's scans. Imports after its opening belong to later runs."""
+        return self.imported if self.at_opening is None else self.at_opening
+
+    def copy(self) -> "Ledger":
+        """A view of the run that later entries do not change."""
+        return replace(self, decisions=dict(self.decisions), findings=dict(self.findings))
+
+    def apply(self, entry: Entry) -> None:
+        """Take in the next entry."""
+        action, scan = entry["action"], entry["scan"]
+        if action == "import":
+            if entry["detail"].get("pixels_changed"):  # a decision was about the old picture
+                self.decisions.pop(scan, None)
+            self.imported[scan] = Source(entry["image"], entry["new"])
+            self.images[scan] = entry["image"]
+        elif action == "remove":
+            del self.imported[scan]
+        elif action in DECISIONS:
+            self.decisions[scan] = Mark(action, entry["new"])
+        elif action == "undo":
+            del self.decisions[scan]
+        elif action == "open":
+            self.classes.update(entry["detail"]["classes"])
+        if self.run is not None and entry["run"] == self.run:
+            self._apply_to_run(entry)
+
+    def _apply_to_run(self, entry: Entry) -> None:
+        action = entry["action"]
+        if action == "open":
+            self.policy = entry["detail"]["policy"]
+            self.at_opening = dict(self.sources)
+        elif action in FINDINGS:
+            self.findings[entry["scan"]] = Mark(action, entry["new"])
+        elif action == "withdraw":
+            del self.findings[entry["scan"]]
+        elif action == "targets":
+            self.targets = entry["detail"]["sha256"]
+
+    def decided(self, scan: str) -> bool:
+        """Whether a person's decision fixes the label. Under `never`, accepting a method's edit does not."""
+        mark = self.decisions.get(scan)
+        return mark is not None and not (mark.action == "accept" and self.policy == "never")
+
+    def given(self, scan: str) -> str | None:
+        """The label before the method: a person's, or else the source's."""
+        return self.decisions[scan].label if self.decided(scan) else self.sources[scan].label
+
+    def origin(self, scan: str) -> Literal["original", "method", "reviewer"]:
+        """Who set the label in force."""
+        if self.decided(scan):
+            return "reviewer"
+        edited = self.policy == "apply" and scan in self.findings and self.findings[scan].action == "edit"
+        return "method" if edited else "original"
+
+    def label(self, scan: str) -> str | None:
+        """The label in force. None means unlabelled, withheld or excluded."""
+        return self.findings[scan].label if self.origin(scan) == "method" else self.given(scan)
+
+    def labels_hash(self) -> str:
+        """SHA-256 of one line per scan, `ID IMAGE LABEL`, in order of id."""
+        lines = (f"{scan} {source.image} {self.label(scan) or ''}\n" for scan, source in self.sources.items())
+        return sha256("".join(sorted(lines)).encode())
+
+
+def replay(entries: Iterable[Entry], run: str | None) -> Ledger:
+    """Apply `entries` to a new ledger."""
+    ledger = Ledger(run)
+    for entry in entries:
+        ledger.apply(entry)
+    return ledger
+
+
+def find_run(state: Path, run: str | None) -> str | None:
+    """Check that the log knows `run`. Without one, the run that was opened last, if any."""
+    runs = [entry["run"] for entry in read_log(state) if entry["action"] == "open"]
+    if run is None:
+        return runs[-1] if runs else None
+    if run not in runs:
+        known = some(list(dict.fromkeys(reversed(runs)))) or "none"
+        raise InputError(f"The log in {state} has no run '{run}'. Its runs, latest first, are: {known}.")
+    return run

@@ -1,0 +1,233 @@
+"""A site's labels during one run. Every change is in the log, on disk, before it can be read here."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from octfl.audit.entries import Draft, Head, Policy, sha256
+from octfl.audit.identity import register
+from octfl.audit.ledger import Ledger, Mark, Source, replay
+from octfl.audit.log import AuditLog, BrokenLog, LogReader
+from octfl.data.records import Scan
+from octfl.errors import RunError
+from octfl.files import FORMAT, write_atomic
+
+NO_LABEL = -1
+
+
+class DataChanged(RunError):
+    """A run cannot resume on other data than it began with."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """All that a method now holds about a site's labels. It replaces the method's earlier proposal.
+
+    Attributes:
+        labels: Shape (N,). The class that each scan should have; `NO_LABEL` withholds its label.
+        reason: Why, in words for a clinician.
+        scores: Each of shape (N,). Logged with every entry.
+        model: The hash of the model that gave the scores.
+        suspects: Shape (N,). For a scan that keeps its label but deserves a look, the likelier class;
+            elsewhere `NO_LABEL`.
+        targets: Shape (N, C). Soft targets, whose top classes must be `labels`.
+        binding: False if the method is too unsure for its labels to be applied under any policy.
+    """
+
+    labels: np.ndarray
+    reason: str
+    scores: Mapping[str, np.ndarray] = field(default_factory=dict)
+    model: str | None = None
+    suspects: np.ndarray | None = None
+    targets: np.ndarray | None = None
+    binding: bool = True
+
+
+class LabelStore:
+    """The labels of the scans that a run may use, as class numbers in path order.
+
+    Attributes:
+        given: Shape (N,). Source labels with people's decisions on top.
+        current: Shape (N,). The labels in force: `given`, with the method's edits where the policy applies them.
+    """
+
+    given: np.ndarray
+    current: np.ndarray
+
+    def __init__(
+        self, state: Path, site: str, *, run: str, method: str, policy: Policy, classes: Sequence[str]
+    ) -> None:
+        self._state, self._site, self._run, self._method = state, site, run, method
+        self._policy, self._classes = policy, list(classes)
+        self._logged = Ledger(run)
+        self._log = AuditLog(state, site, self._logged.apply)
+        self._round, self._proposed = 0, False
+        self.round_start = Head()
+
+    @property
+    def head(self) -> Head:
+        """The log's position."""
+        return self._log.head
+
+    def _draft(self, action: str, **fields: Any) -> Draft:
+        return Draft(action, self._method, "method", self._run, self._round, **fields)
+
+    def _imports(self, sources: Mapping[str, Source]) -> Iterator[Draft]:
+        for scan, (image, label) in sources.items():
+            earlier = self._logged.imported.get(scan)
+            if earlier != (image, label):
+                seen = self._logged.images.get(scan, image)
+                detail = {} if seen == image else {"pixels_changed": True}
+                old = earlier.label if earlier else None
+                yield Draft("import", scan=scan, image=image, old=old, new=label, detail=detail)
+        for scan, (image, label) in self._logged.imported.items():
+            if scan not in sources:
+                yield Draft("remove", scan=scan, image=image, old=label)
+
+    def open(self, scans: Sequence[Scan], held_back: np.ndarray, about: Mapping[str, Any]) -> None:
+        """Log what has changed in the source labels, and open or reopen the run.
+
+        Args:
+            scans: All of the site's scans.
+            held_back: True for the scans kept for evaluation, which the method never sees.
+            about: Goes into the opening entry.
+        """
+        ids = register(self._state, self._site, scans)
+        sources = {i: Source(scan.pixel_hash, scan.label) for i, scan in zip(ids, scans, strict=True)}
+        self._ids = [scan for scan, held in zip(ids, held_back, strict=True) if not held]
+        self._held_ids = [scan for scan, held in zip(ids, held_back, strict=True) if held]
+
+        def compose() -> Iterator[Draft]:
+            if self._logged.at_opening is None:
+                yield from self._imports(sources)
+            elif self._logged.at_opening != sources:
+                raise DataChanged("The scans or source labels have changed since the run began. Start a new run.")
+            detail = {**about, "policy": self._policy, "classes": self._classes}
+            yield Draft("open", self._method, "method", self._run, detail=detail)
+
+        self._log.append(compose)
+
+    def begin_round(self, number: int, began: Head | None) -> None:
+        """Take in people's decisions so far. A repeated round reads the log only to where it `began` before."""
+        self._round, self._proposed = number, False
+        self._log.catch_up()
+        if began is None:
+            self._view, self.round_start = self._logged.copy(), self.head
+        else:
+            reader = LogReader(self._state)
+            self._view, self.round_start = replay(islice(reader.entries(), began.length), self._run), began
+            if reader.head != began:
+                raise BrokenLog(f"{reader.path} was cut short or replaced during the run. Restore it.")
+        self._view.policy = self._policy
+        self._refresh()
+
+    def _numbers(self, names: Sequence[str | None]) -> np.ndarray:
+        number = {name: i for i, name in enumerate(self._classes)}
+        return np.array([number.get(name or "", NO_LABEL) for name in names], dtype=np.int64)
+
+    def _name(self, number: int) -> str | None:
+        return None if number == NO_LABEL else self._classes[number]
+
+    def _refresh(self) -> None:
+        self.given = self._numbers([self._view.given(scan) for scan in self._ids])
+        self.current = self._numbers([self._view.label(scan) for scan in self._ids])
+        self.held_back = self._numbers([self._view.given(scan) for scan in self._held_ids])
+        self.hash = self._view.labels_hash()
+
+    def _targets_file(self, file_hash: str) -> Path:
+        return self._state / "targets" / f"{file_hash}.safetensors"
+
+    def targets(self) -> np.ndarray:
+        """Shape (N, C). The method's soft targets where they are in force, and else one-hot labels."""
+        one_hot = (self.current[:, None] == np.arange(len(self._classes))).astype(np.float32)
+        if self._view.targets is None or self._policy != "apply":
+            return one_hot
+        path = self._targets_file(self._view.targets)
+        content = path.read_bytes() if path.exists() else b""
+        if sha256(content) != self._view.targets:
+            raise BrokenLog(f"{path} is missing or does not match the hash in the log. Restore it.")
+        soft = load(content)["targets"]
+        undecided = np.array([not self._view.decided(scan) for scan in self._ids])
+        return np.where((undecided & (top_class(soft, self.current) == self.current))[:, None], soft, one_hot)
+
+    def _store_targets(self, proposal: Proposal) -> str | None:
+        if proposal.targets is None or not proposal.binding or self._policy != "apply":
+            return None
+        targets = np.ascontiguousarray(proposal.targets, dtype=np.float32)
+        if ((top_class(targets, proposal.labels) != proposal.labels) & (proposal.labels != NO_LABEL)).any():
+            raise ValueError("A soft target's top class must be the proposed label.")
+        ids = np.frombuffer(bytes.fromhex("".join(self._ids)), np.uint8).reshape(-1, 16)
+        content = save({"targets": targets, "scans": ids}, metadata={"format": str(FORMAT)})
+        write_atomic(self._targets_file(sha256(content)), content)
+        return sha256(content)
+
+    def _marks(self, proposal: Proposal) -> dict[str, Mark]:
+        marks = {}
+        if proposal.suspects is not None:
+            for i in np.flatnonzero(proposal.suspects != NO_LABEL):
+                marks[self._ids[i]] = Mark("suspect", self._name(proposal.suspects[i]))
+        for i in np.flatnonzero(proposal.labels != self.given):
+            applied = proposal.binding and self._policy == "apply" and not self._view.decided(self._ids[i])
+            marks[self._ids[i]] = Mark("edit" if applied else "propose", self._name(proposal.labels[i]))
+        return marks
+
+    def _changes(self, marks: Mapping[str, Mark], proposal: Proposal) -> Iterator[Draft]:
+        for i, scan in enumerate(self._ids):
+            standing, wanted = self._logged.findings.get(scan), marks.get(scan)
+            if standing == wanted:
+                continue
+            about = {
+                "scan": scan,
+                "image": self._logged.sources[scan].image,
+                "reason": proposal.reason,
+                "scores": {name: round(float(values[i]), 6) for name, values in proposal.scores.items()},
+                "model": proposal.model,
+            }
+            old = self._logged.label(scan)
+            if standing and (wanted is None or (standing.action == "edit" and wanted.action != "edit")):
+                yield self._draft("withdraw", old=old, new=self._logged.given(scan), **about)
+                old = self._logged.given(scan)
+            if wanted:
+                yield self._draft(wanted.action, old=old, new=wanted.label, **about)
+
+    def propose(self, proposal: Proposal) -> None:
+        """Log how `proposal` differs from what the log already holds, then put in force what policy allows.
+
+        A method proposes at most once in a round, which lets a repeated round log nothing twice.
+        """
+        if self._proposed:
+            raise ValueError("A method may propose labels only once in a round.")
+        marks, targets = self._marks(proposal), self._store_targets(proposal)
+
+        def compose() -> Iterator[Draft]:
+            yield from self._changes(marks, proposal)
+            if targets != self._logged.targets:
+                yield self._draft("targets", model=proposal.model, detail={"sha256": targets})
+
+        self._log.append(compose)
+        self._view.findings, self._view.targets, self._proposed = marks, targets, True
+        self._refresh()
+
+    def tally(self) -> dict[str, int]:
+        """How many labels differ from the source, and how many proposals and suspects await a person."""
+        view = self._view
+        waiting = Counter(mark.action for scan, mark in view.findings.items() if scan not in view.decisions)
+        marked = (view.findings.keys() | view.decisions.keys()) & view.sources.keys()
+        edits = sum(view.label(scan) != view.sources[scan].label for scan in marked)
+        return {"edits": edits, "proposals": waiting["propose"], "suspects": waiting["suspect"]}
+
+    def close(self, model: str | None) -> None:
+        """Log the end of the run, with the hashes of its model and of the labels in force."""
+        self._log.append(lambda: [self._draft("close", model=model, detail={"labels": self.hash, **self.tally()})])
+
+
+def top_class(targets: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Shape (N,). Each row's largest entry, with ties going to `labels`."""
+    tied = targets[np.arange(len(labels)), labels] >= targets.max(axis=1)
+    return np.where(tied & (labels != NO_LABEL), labels, targets.argmax(axis=1))

@@ -1,0 +1,79 @@
+"""The commands that run a method, or prepare a job that does."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import octfl
+from octfl.cli.common import Config, MethodName, Rounds, Sets, group, overrides
+from octfl.reporting.terminal import describe
+from octfl.text import printable, table
+
+job = group("Write an NVFlare job, or submit one.")
+
+
+def _show(summary: Mapping[str, Any], out: Path | None) -> None:
+    print(describe(summary))
+    if out:
+        print(printable(f"The results are in {out}."))
+
+
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="The run's folder. [default: octfl-demo]")] = None,
+) -> None:
+    """Watch wrong labels being corrected, on synthetic scans."""
+    result = octfl.demo(out=out)
+    print("These scans are synthetic phantoms, not patients. Some of the labels that the run changed:\n")
+    print(table([("site", "file", "recorded", "changed to", "truth"), *result.examples]), end="\n\n")
+    _show(result.summary, result.folder)
+
+
+def simulate(
+    federation: Annotated[Path, typer.Argument(metavar="FED", help="One data folder per site, and optionally test/.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder.")],
+    method: MethodName = None,
+    rounds: Rounds = None,
+    engine: Annotated[str, typer.Option(help="nvflare, or local for one process.")] = "nvflare",
+    seed: Annotated[int | None, typer.Option(help="Decides every random draw.")] = None,
+    config: Config = None,
+    sets: Sets = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in RUN.")] = False,
+) -> None:
+    """Run a method over a federation on this machine."""
+    settings = overrides(sets, rounds=rounds, seed=seed)
+    _show(octfl.simulate(federation, out=out, method=method, engine=engine, config=config, resume=resume, **settings), out)  # type: ignore[arg-type]
+
+
+def methods() -> None:
+    """List the methods, and what each is for."""
+    print(table(list(octfl.list_methods().items())))
+
+
+@job.command()
+def export(
+    out: Annotated[Path, typer.Option(metavar="JOB", help="The new job folder.")],
+    method: MethodName = None,
+    rounds: Rounds = None,
+    config: Config = None,
+    sets: Sets = None,
+) -> None:
+    """Write a job folder for NVFlare. It holds settings, and no code or path."""
+    octfl.export_job(out=out, method=method, config=config, **overrides(sets, rounds=rounds))
+    print(printable(f"The job is in {out}."))
+
+
+@job.command()
+def submit(
+    folder: Annotated[str, typer.Argument(metavar="JOB", help="A job folder, or the name of a shipped job.")],
+    kit: Annotated[Path, typer.Option(metavar="ADMIN_KIT", help="An admin's kit.")],
+    wait: Annotated[bool, typer.Option("--wait", help="Show progress until the job ends.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="Wait, and download the run's folder to here.")] = None,
+) -> None:
+    """Submit a job to a running federation."""
+    result = octfl.submit_job(folder, kit=kit, wait=wait, out=out)
+    if result.summary:
+        _show(result.summary, out)
+    else:
+        print(result.job_id)

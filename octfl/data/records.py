@@ -1,0 +1,80 @@
+"""What the data layer knows about a folder of scans."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How a decoded scan becomes the network's input."""
+
+    mode: Literal["retina", "paper"]
+    size: int
+
+
+@dataclass(slots=True)
+class Scan:
+    """One B-scan. `file` is relative to the data folder, with forward slashes; frames count from 1."""
+
+    file: str
+    frame: int
+    pixel_hash: str
+    uid: str | None = None
+    patient: str | None = None
+    label: str | None = None
+    row: int | None = None
+    """The label table's row that gave the label."""
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A file that gave no scan. A refused file should have been one; a skipped file is something else."""
+
+    file: str
+    reason: str
+    refused: bool = False
+
+
+@dataclass
+class Inventory:
+    """Every file of a data folder, accounted for. Scans are in path order."""
+
+    folder: Path
+    table: Path | None = None
+    scans: list[Scan] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def class_counts(self) -> dict[str, int]:
+        """The number of scans of each class, by name."""
+        return dict(sorted(Counter(scan.label for scan in self.scans if scan.label is not None).items()))
+
+
+def _numbered(keys: list[object]) -> np.ndarray:
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
+
+
+def patient_numbers(scans: list[Scan]) -> np.ndarray:
+    """Shape (N,). A number for each scan's patient. A file without a patient stands alone."""
+    return _numbered([scan.patient or (scan.file,) for scan in scans])
+
+
+def patient_groups(scans: list[Scan]) -> np.ndarray:
+    """Shape (N,). A number shared by scans that must stay together: one patient, file or pixel content."""
+    kinds = [
+        patient_numbers(scans),
+        _numbered([scan.pixel_hash for scan in scans]),
+        _numbered([scan.file for scan in scans]),
+    ]
+    count = len(scans)
+    nodes = np.concatenate([numbers + count * (k + 1) for k, numbers in enumerate(kinds)])
+    links = coo_matrix((np.ones(3 * count), (np.tile(np.arange(count), 3), nodes)), shape=(4 * count,) * 2)
+    return _numbered(connected_components(links, directed=False)[1][:count].tolist())

@@ -1,0 +1,65 @@
+"""Flattening a B-scan and cropping it to the retina. Images are (H, W) float32 from 0 to 1."""
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+_SIDE = 256
+_ABOVE, _BELOW = 96, 32  # rows kept on either side of the fitted curve, out of _SIDE
+_NEAR_WHITE = 249.5 / 255
+_RIM = 3  # compression and interpolation leave a bright rim this wide along a wedge
+
+
+def resize(image: np.ndarray, side: int) -> np.ndarray:
+    """Scale to a square, with anti-aliasing."""
+    return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR))
+
+
+def blank_wedges(image: np.ndarray) -> np.ndarray:
+    """Blacken the white that alignment leaves along the borders.
+
+    Only unbroken runs of white that start at a border go, so saturated tissue inside the scan stays.
+    """
+    white = image >= _NEAR_WHITE
+    blanked = image.copy()
+    for turns in range(4):
+        lines, target = np.rot90(white, turns), np.rot90(blanked, turns)
+        if lines[:, 0].any():
+            runs = lines.argmin(axis=1)  # 0 for an all-white line, which the crossing runs remove
+            runs = ndimage.maximum_filter1d(np.where(runs > 0, runs + _RIM, 0), 2 * _RIM + 1)
+            reach = min(runs.max(), lines.shape[1])
+            target[:, :reach][np.arange(reach) < runs[:, None]] = 0
+    return blanked
+
+
+def outer_retina(image: np.ndarray) -> np.ndarray:
+    """Shape (W,). The row of the bright outer band in each column, as a parabola.
+
+    The fit follows the bottom of each column's bright tissue, which oedema does not move. It discounts
+    columns that lie off the curve, most of all those above it, where drusen and detachments lift the band.
+    """
+    smooth = ndimage.uniform_filter(image, 7)
+    depth = np.cumsum(np.maximum(smooth - np.percentile(smooth[::2, ::2], 80), 0) ** 2, axis=0)
+    mass = depth[-1]
+    if np.count_nonzero(mass > 1e-6) < 8:
+        return np.full(image.shape[1], float(_ABOVE + (_SIDE - _ABOVE - _BELOW) // 2))
+    rows = (depth < 0.85 * mass).sum(axis=0)
+    powers = np.vander(np.linspace(-1, 1, image.shape[1]), 3)
+    weights = trust = np.minimum(mass / np.median(mass[mass > 1e-6]), 1)
+    for _ in range(10):
+        weighted = powers.T * weights
+        curve = powers @ np.linalg.solve(weighted @ powers + 1e-9 * np.eye(3), weighted @ rows)
+        off = rows - curve
+        weights = trust / (1 + (off / np.where(off < 0, 2, 6)) ** 2)
+    return curve
+
+
+def flatten(image: np.ndarray) -> np.ndarray:
+    """Straighten the retina and keep the half of the height around it."""
+    square = resize(blank_wedges(image), _SIDE)
+    curve = outer_retina(square)
+    whole = np.floor(curve)
+    rows = np.clip(whole.astype(int) + np.arange(-_ABOVE, _BELOW + 1)[:, None], -1, _SIDE) + 1
+    band = np.take_along_axis(np.pad(square, ((1, 1), (0, 0))), rows, axis=0)
+    part = (curve - whole).astype(np.float32)
+    return band[:-1] * (1 - part) + band[1:] * part

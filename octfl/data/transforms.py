@@ -1,0 +1,18 @@
+"""Preparing one scan for the network, as a MONAI transform."""
+
+import numpy as np
+from monai.transforms import Transform
+
+from octfl.data.records import Preparation
+from octfl.data.retina import flatten, resize
+
+
+class PrepareScan(Transform):
+    """From (H, W) float32 between 0 and 1 to a uint8 square."""
+
+    def __init__(self, preparation: Preparation) -> None:
+        self.preparation = preparation
+
+    def __call__(self, data: np.ndarray) -> np.ndarray:
+        image = flatten(data) if self.preparation.mode == "retina" else data
+        return np.rint(resize(image, self.preparation.size) * 255).clip(0, 255).astype(np.uint8)

@@ -1,0 +1,57 @@
+"""Listing the files of a data folder."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+from octfl.data.records import LeftOut
+from octfl.text import natural
+
+MAX_DEPTH = 32
+_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "@eadir"}
+
+
+def is_system_file(name: str) -> bool:
+    """Whether an operating system or editor left this file or folder behind."""
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+
+
+def _why_not_entered(folder: Path, entered: dict[Path, str], depth: int) -> str | None:
+    if depth > MAX_DEPTH:
+        return f"it is more than {MAX_DEPTH} folders deep; move the scans higher up"
+    if (earlier := entered.get(folder.resolve())) is not None:
+        return f"it leads to {earlier or 'the data folder'}, which is read already; remove the link"
+    return None
+
+
+def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
+    """The relative paths of the files to read, in natural order, and what was passed over.
+
+    Links are followed, but no folder is entered twice, and a real folder wins over a link to it.
+    """
+    files: list[str] = []
+    left_out: list[LeftOut] = []
+    entered: dict[Path, str] = {}
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        try:
+            if reason := _why_not_entered(root / prefix, entered, prefix.count("/")):
+                left_out.append(LeftOut(prefix, reason, refused=True))
+                continue
+            entered[(root / prefix).resolve()] = prefix
+            entries = sorted(os.scandir(root / prefix), key=lambda entry: entry.name)
+        except OSError as error:
+            left_out.append(LeftOut(prefix, f"{error.strerror}; check the folder's permissions", refused=True))
+            continue
+        for entry in entries:
+            name = prefix + entry.name
+            if is_system_file(entry.name):
+                left_out.append(LeftOut(name, "hidden or system file"))
+            elif Path(entry.path).is_dir() if entry.is_symlink() else entry.is_dir():
+                pending.insert(0 if entry.is_symlink() else len(pending), f"{name}/")
+            elif any("\ud800" <= c <= "\udfff" for c in name):
+                left_out.append(LeftOut(ascii(name)[1:-1], "its name is not UTF-8; rename it", refused=True))
+            else:
+                files.append(name)
+    return sorted(files, key=lambda name: natural(unicodedata.normalize("NFC", name))), left_out

@@ -1,0 +1,1 @@
+"""Splitting, simulated noise and simulations: the only code that sees true labels."""

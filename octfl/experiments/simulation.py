@@ -1,0 +1,165 @@
+"""`octfl simulate`: a whole federation on this machine."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from octfl.audit.log import LOG_NAME
+from octfl.data.cache import Cache, user_cache
+from octfl.data.inventory import take_inventory, warn_of_problems
+from octfl.data.records import Inventory
+from octfl.errors import InputError
+from octfl.experiments.truth import score_run
+from octfl.federation.checkpoint import Checkpoint
+from octfl.federation.evaluation import check_test_classes
+from octfl.federation.exchange import agree_on_classes, check_sites
+from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
+from octfl.federation.local import LocalLink
+from octfl.federation.places import CoordinatorConfig, SiteConfig
+from octfl.federation.runtime import SiteRuntime, site_inventory
+from octfl.federation.settings import Settings
+from octfl.files import read_mapping, require_new, require_outside, usable_cores, write_json
+from octfl.methods import find_method
+from octfl.methods.configuration import configure
+from octfl.progress import log
+from octfl.reporting.conduct import conduct
+from octfl.reporting.run_folder import SUMMARY
+from octfl.text import some, suggest
+from octfl.training.device import choose_compute
+
+Engine = Literal["nvflare", "local"]
+
+
+def _weight_files(settings: Settings) -> dict[str, Path]:
+    """In a simulation, a setting for weights may be a path. The coordinator then lists it under that name."""
+    files = {}
+    for key, name in settings.weight_names().items():
+        if not Path(name).expanduser().is_file():
+            raise InputError(f"'{key}' is '{name}', which is no file. Give imagenet, none or the path of a file.")
+        files[name] = Path(name).expanduser().absolute()
+    return files
+
+
+def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> list[str]:
+    for inventory in inventories.values():
+        scan = next((s for s in inventory.scans if s.row and s.label not in (None, *(settings.classes or [s.label]))), None)
+        if scan:
+            raise InputError(
+                f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. "
+                f"{suggest(scan.label or '', settings.classes or [])}"
+            )
+    return agree_on_classes({name: i.class_counts() for name, i in inventories.items()}, settings.classes)
+
+
+def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig, settings: Settings) -> None:
+    """Fill the cache on every core, and meet bad data here, where its file names may be shown."""
+    inventories = {name: site_inventory(site, settings.preparation) for name, site in sites.items()}
+    for inventory in inventories.values():
+        warn_of_problems(inventory)
+    classes = _check_classes(inventories, settings)
+    if coordinator.test:
+        test = take_inventory(coordinator.test, Cache(user_cache()), preparation=settings.preparation)
+        warn_of_problems(test)
+        check_test_classes(coordinator.test, list(test.class_counts()), classes)
+        trained = {scan.pixel_hash for inventory in inventories.values() for scan in inventory.scans}
+        if leaked := [scan.file for scan in test.scans if scan.pixel_hash in trained]:
+            log.warning("%d test scans are also at a site, which flatters the scores: %s", len(leaked), some(leaked))
+
+
+@contextmanager
+def _alone_in(run: Path) -> Iterator[None]:
+    try:
+        held = FileLock(run / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is working in {run}. Wait for it, or choose another --out.") from None
+    with held:
+        yield
+
+
+def _run_locally(run: Path, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig) -> None:
+    runtimes = {name: SiteRuntime(name, config, find_method) for name, config in sites.items()}
+    threads = max(config.threads or 1 for config in sites.values())
+    with LocalLink(runtimes, workers=max(1, usable_cores() // threads)) as link:
+        conduct(run, link, coordinator, "local")
+
+
+def simulate(
+    federation: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    method: str | None = None,
+    engine: Engine = "nvflare",
+    config: str | PathLike[str] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Run a method over a federation folder, and return the run's summary.
+
+    Args:
+        federation: One data folder per site, optionally `test/` and `truth.csv`. It is only read.
+        out: The run's folder, which must be new unless `resume` is set.
+        method: Its name. It may come from `config` instead.
+        engine: `nvflare` starts NVFlare's simulator; `local` runs the sites in this process. The results are equal.
+        config: A YAML file of settings, or the name of a preset.
+        resume: Go on after the last finished round of the run in `out`.
+        **settings: Single settings, such as `rounds=20`, which outrank `config`.
+
+    Raises:
+        InputError: The data, the settings or `out` cannot be used.
+        RunError: The run failed. What it finished can be resumed.
+    """
+    source, run = Path(federation), Path(out).absolute()
+    if engine not in ("nvflare", "local"):
+        raise InputError(f"There is no engine '{engine}'. Use nvflare or local.")
+    if resume:
+        checkpoint = Checkpoint.load(Path(out))
+        name, chosen = configure(method, config, settings, {"method": checkpoint.method, **checkpoint.settings})
+        chosen = checkpoint.continued_with(name, chosen)
+    else:
+        name, chosen = configure(method, config, settings)
+        require_new(Path(out), "Choose another --out, or pass --resume to continue that run")
+        checkpoint = Checkpoint(run=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}", method=name, settings={})
+    if chosen.resume_from:
+        raise InputError("'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume.")
+    checkpoint.settings = chosen.model_dump()
+
+    sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), chosen.threads)
+    coordinator = CoordinatorConfig(runs=run.parent, test=test_folder(source), weights=_weight_files(chosen), cache=user_cache())
+    require_outside(run, source)
+    if engine == "nvflare":
+        require_nvflare_names(sites)
+    choose_compute(chosen.device)
+    check_sites(chosen, list(sites))
+    find_method(name).check(chosen, list(sites))
+    _read_everything(sites, coordinator, chosen)
+
+    with _alone_in(run), _discarded_if_unbegun(run, keep=resume):
+        checkpoint.save(run)
+        if engine == "local":
+            _run_locally(run, sites, coordinator)
+        else:
+            from octfl.flare.simulator import run_simulator  # NVFlare is slow to import
+
+            run_simulator(run, name, chosen, sites, coordinator)
+        summary = read_mapping(run / SUMMARY)
+        write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])})
+    return json.loads((run / SUMMARY).read_bytes())
+
+
+@contextmanager
+def _discarded_if_unbegun(run: Path, keep: bool) -> Iterator[None]:
+    """Bad input that stops a new run before any site has opened it leaves nothing, so the command can be repeated."""
+    try:
+        yield
+    except InputError:
+        if not keep and not any(run.glob(f"sites/*/{LOG_NAME}")):
+            shutil.rmtree(run)
+        raise

@@ -1,0 +1,63 @@
+"""`truth.csv`, and scoring a run's edits against it. Nothing else reads that file."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from octfl.audit.views import export_labels
+from octfl.files import save_csv
+from octfl.progress import log
+from octfl.text import plain_cell
+
+_FILE = "truth.csv"
+_COLUMNS = ("site", "file", "frame", "true_label")
+
+
+def write_truth(federation: Path, rows: Iterable[tuple[str, str, int, str]]) -> None:
+    """Store the true label of every site's scans."""
+    save_csv(federation / _FILE, [_COLUMNS, *rows])
+
+
+def read_truth(federation: Path) -> dict[tuple[str, str, int], str]:
+    """True labels by site, file and frame. Empty if the federation has no usable `truth.csv`."""
+    try:
+        with (federation / _FILE).open(encoding="utf-8-sig", newline="") as file:
+            rows = [[plain_cell(row[name]) for name in _COLUMNS] for row in csv.DictReader(file, restval="")]
+        return {(site, file, int(frame)): label for site, file, frame, label in rows}
+    except FileNotFoundError:
+        return {}
+    except (KeyError, ValueError, csv.Error):
+        log.warning("%s is not UTF-8 CSV with the columns %s, so edits are not scored.", federation / _FILE, ",".join(_COLUMNS))
+        return {}
+
+
+def score_labels(by_site: dict[str, list[tuple[str | None, str | None, str]]]) -> dict[str, Any]:
+    """Score each site's (source, final, true) labels. A site with any wrong source label counts as noisy."""
+    noisy = [site for site, rows in by_site.items() if any(source != true for source, _, true in rows)]
+    rows = [row for site_rows in by_site.values() for row in site_rows]
+    wrong = [final == true for source, final, true in rows if source != true]
+    edited = [final == true for source, final, true in rows if final != source]
+    right = [final != true for site in noisy for source, final, true in by_site[site] if source == true]
+    return {
+        "noisy_sites": noisy,
+        "wrong": len(wrong),
+        "corrected": sum(wrong),
+        "recovery": sum(wrong) / len(wrong) if wrong else None,
+        "precision": sum(edited) / len(edited) if edited else None,
+        "false_corrections": sum(right) / len(right) if right else None,
+    }
+
+
+def score_run(federation: Path, run: Path, sites: Iterable[str]) -> dict[str, Any] | None:
+    """Score a simulation's final labels, or return None if their truth is not known."""
+    truth = read_truth(federation)
+    by_site = {
+        site: [
+            (row.original_label, row.label, truth[site, row.file, row.frame])
+            for row in export_labels(run / "sites" / site)
+            if (site, row.file, row.frame) in truth and row.original_label is not None
+        ]
+        for site in (sites if truth else ())
+    }
+    return score_labels(by_site) if any(by_site.values()) else None

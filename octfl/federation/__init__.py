@@ -1,0 +1,1 @@
+"""Messages, the round loop, checkpoints, the site runtime and the in-process runner."""

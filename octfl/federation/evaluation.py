@@ -1,0 +1,79 @@
+"""Scoring the model on the coordinator's test set and on the patients that each site holds back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+
+from octfl.audit.store import NO_LABEL
+from octfl.data.cache import Cache
+from octfl.data.decoding import prepared_images
+from octfl.data.inventory import take_inventory
+from octfl.data.records import Scan, patient_groups
+from octfl.errors import InputError
+from octfl.federation.gate import CountTable, Shape
+from octfl.federation.method import Step
+from octfl.federation.records import Record
+from octfl.federation.settings import Settings
+from octfl.federation.site import Site
+from octfl.models.weights import Weights, build, load_weights
+from octfl.seeds import stream
+from octfl.training.device import choose_compute
+from octfl.training.loop import confusion
+
+
+class Model(Record):
+    """A request that carries only weights."""
+
+    weights: dict[str, np.ndarray]
+
+
+class Evaluation(Record):
+    """Held-back scans, counted by label (rows) and prediction (columns)."""
+
+    table: Annotated[CountTable, Shape("classes", "classes")]
+
+
+def hold_back(scans: list[Scan], share: float, seed: int, site: str) -> np.ndarray:
+    """Shape (N,). True for the scans of a random `share` of the patients."""
+    groups = patient_groups(scans)
+    order = stream(seed, site, "holdback").permutation(groups.max() + 1)
+    return np.isin(groups, order[: round(share * len(order))])
+
+
+@Step
+def evaluate(site: Site[Any], request: Model) -> Evaluation:
+    """Score the model against the labels of the held-back scans, which no method edits."""
+    labelled = np.flatnonzero(site.labels.held_back != NO_LABEL)
+    images, labels = site.held_back.select(labelled), site.labels.held_back[labelled]
+    return Evaluation(table=CountTable(rows=confusion(site.model(request.weights), images, labels, site.compute)))
+
+
+class CentralTest:
+    """The coordinator's own test set. Only the round loop holds it; no method can reach it."""
+
+    def __init__(self, folder: Path, cache: Cache, settings: Settings, classes: Sequence[str]) -> None:
+        inventory = take_inventory(folder, cache, preparation=settings.preparation)
+        scans = [scan for scan in inventory.scans if scan.label is not None]
+        check_test_classes(folder, list(inventory.class_counts()), classes)
+        self._images = prepared_images(cache, settings.preparation, scans)
+        self._labels = np.array([classes.index(scan.label) for scan in scans])
+        self._compute = choose_compute(settings.device)
+        self._model = self._compute.place(build(settings.backbone, len(classes)))
+
+    def score(self, weights: Weights) -> np.ndarray:
+        """Shape (C, C). Counts by label (rows) and prediction (columns)."""
+        load_weights(self._model, weights)
+        return confusion(self._model, self._images, self._labels, self._compute)
+
+
+def check_test_classes(folder: Path, held: Sequence[str], classes: Sequence[str]) -> None:
+    """Refuse a test set without labels, or with a class that the run does not learn."""
+    if not held:
+        raise InputError(f"The test set {folder} has no labels. Put its scans in class folders, or add labels.csv.")
+    if strange := [name for name in held if name not in classes]:
+        raise InputError(
+            f"The test set {folder} has the class '{strange[0]}', but the run's classes are {', '.join(classes)}. "
+            "Correct its spelling, or list it in 'classes'."
+        )

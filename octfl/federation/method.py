@@ -1,0 +1,90 @@
+"""How a method is written: a coordinator half, which is a `Method`, and a site half, which is its steps."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, get_type_hints
+
+import numpy as np
+
+from octfl.federation.records import Record
+from octfl.federation.settings import Settings
+from octfl.federation.site import Site
+
+if TYPE_CHECKING:
+    from octfl.federation.exchange import Federation
+
+RequestT = TypeVar("RequestT", bound=Record)
+ReplyT = TypeVar("ReplyT", bound=Record)
+SettingsT = TypeVar("SettingsT", bound=Settings)
+StateT = TypeVar("StateT", bound="State")
+Verdict = Literal["clean", "noisy", "undetermined"]
+
+
+class Step(Generic[RequestT, ReplyT]):
+    """Decorates a function `(site, request) -> reply`. Its annotations declare the two messages."""
+
+    def __init__(self, run: Callable[[Site[Any], RequestT], ReplyT]) -> None:
+        hints = get_type_hints(run)
+        self.name, self.run = run.__name__, run
+        self.request_type: type[RequestT] = hints["request"]
+        self.reply_type: type[ReplyT] = hints["return"]
+
+
+class Judgement(Record):
+    """What a method concludes about one site. `evidence` goes into the summary as it is."""
+
+    verdict: Verdict
+    reason: str
+    evidence: dict[str, Any] = {}
+
+
+class State(Record):
+    """All that the coordinator carries from round to round. A method adds its own fields in a subclass."""
+
+    weights: dict[str, np.ndarray] = {}
+    judgements: dict[str, Judgement] = {}
+    notes: list[str] = []
+
+    def sites(self, verdict: Verdict) -> list[str]:
+        """The sites with that verdict."""
+        return [site for site, judgement in self.judgements.items() if judgement.verdict == verdict]
+
+    def note(self, text: str) -> None:
+        """Tell the run's readers something, once."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class Method(Generic[SettingsT, StateT]):
+    """The coordinator's half. It reaches the sites only through `self.federation.ask`.
+
+    The state is saved after `start` and after each round, and the run may resume in another process, so
+    keep nothing on `self`.
+    """
+
+    settings_type: type[SettingsT]
+    state_type: type[StateT]
+    steps: ClassVar[tuple[Step[Any, Any], ...]]
+    trains: ClassVar[bool] = True
+
+    def __init__(self, federation: "Federation", settings: SettingsT) -> None:
+        self.federation, self.settings = federation, settings
+
+    @classmethod
+    def loss_terms(cls, settings: SettingsT) -> list[str]:
+        """What the loss adds to cross entropy. Each site names these in its log when the run opens."""
+        return []
+
+    @classmethod
+    def check(cls, settings: SettingsT, sites: list[str]) -> None:
+        """Raise `InputError` if the method cannot work with these sites."""
+
+    def start(self) -> StateT:
+        """Do what comes before the first round, and return the first state."""
+        return self.state_type(weights=self.federation.initial_weights())
+
+    def round(self, state: StateT, t: int) -> None:
+        """Do round `t`, counted from 0, and update `state`."""
+        raise NotImplementedError
+
+    def close(self, state: StateT) -> None:
+        """Do what comes after the last round."""

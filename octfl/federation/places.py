@@ -1,0 +1,67 @@
+"""`site.yaml` and `coordinator.yaml`: what each participant decides for itself. A job cannot change them."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from octfl.audit.entries import Policy
+from octfl.errors import InputError
+from octfl.federation.settings import DEVICE, Names, Strict, validated
+from octfl.files import read_mapping, write_yaml
+
+
+class _LocalFile(Strict):
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read the file. Relative paths in it start from its own folder."""
+        return validated(cls, read_mapping(path), path, context=path.absolute().parent)
+
+    def write(self, path: Path) -> None:
+        """Write the file, without comments."""
+        write_yaml(path, self.model_dump(mode="json"))
+
+    @field_validator("*")
+    @classmethod
+    def _anchored(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, dict):
+            return {key: cls._anchored(item, info) for key, item in value.items()}
+        return (info.context or Path.cwd()) / value.expanduser() if isinstance(value, Path) else value
+
+
+class SiteConfig(_LocalFile):
+    """`site_templates/site.yaml` explains each field."""
+
+    data: Path
+    state: Path
+    labels: Path | None = None
+    spellings: dict[str, str] = {}
+    label_edits: Policy = "review"
+    min_class_count: int = Field(5, ge=1)
+    allowed_methods: Names | None = None
+    device: str = Field("auto", pattern=DEVICE, description="Use auto, cpu or cuda:N.")
+    threads: int | None = Field(None, ge=1)
+    cache: Path | None = None
+    turns: Path | None = None
+
+    @property
+    def cache_folder(self) -> Path:
+        """Where decoded scans and features are kept."""
+        return self.cache or self.state / "cache"
+
+
+class CoordinatorConfig(_LocalFile):
+    """`site_templates/coordinator.yaml` explains each field."""
+
+    runs: Path = Path("runs")
+    test: Path | None = None
+    weights: dict[str, Path] = {}
+    cache: Path | None = None
+
+    def weight_source(self, name: str) -> str | Path:
+        """What a job's name for some weights stands for."""
+        if name in self.weights:
+            return self.weights[name]
+        if name not in ("imagenet", "none"):
+            raise InputError(f"The job names the weights '{name}'. List that file under 'weights' in coordinator.yaml.")
+        return name

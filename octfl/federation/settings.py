@@ -1,0 +1,107 @@
+"""The settings that every method has, and errors for wrong ones."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from octfl.data.labelling import two_spellings
+from octfl.data.records import Preparation
+from octfl.errors import InputError
+from octfl.text import suggest
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+RUN_ID = r"^[0-9A-Za-z][0-9A-Za-z-]{0,63}$"
+DEVICE = r"^(auto|cpu|cuda(:\d+)?)$"
+OPERATIONAL = {"device", "threads", "gpus", "deadline", "min_sites", "resume_from"}
+"""The settings that may change when a run resumes."""
+
+
+def _listed(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Augmentation = Literal["flip", "shift", "rotate", "zoom", "gain", "gamma", "speckle", "blur"]
+
+
+class Strict(BaseModel):
+    """Settings that people write: a name that is not known is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Settings(Strict):
+    """A method adds its own settings in a subclass."""
+
+    classes: Names | None = Field(None, description="The classes, in order. Unset: all that the sites hold, sorted.")
+    backbone: Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] = Field(
+        "resnet18-lite", description="The network."
+    )
+    weights: str = Field(
+        "imagenet", description="`imagenet`, `none`, or a file: its path, or in a job its name in `coordinator.yaml`."
+    )
+    prepare: Literal["retina", "paper"] = Field(
+        "retina", description="`retina` blanks white wedges, flattens and crops. `paper` only resizes."
+    )
+    image_size: int = Field(96, ge=32, le=1024, description="The side of the network's input, in pixels.")
+    augment: Annotated[list[Augmentation], BeforeValidator(_listed)] = Field(
+        ["flip"], description="Augmentations, applied in this order."
+    )
+    rounds: int = Field(20, ge=1, description="Rounds of training.")
+    local_epochs: int = Field(1, ge=1, description="Passes over a site's scans in each round.")
+    batch_size: int = Field(32, ge=2, description="The most scans in one step.")
+    learning_rate: float = Field(1e-3, gt=0, description="Of Adam, which starts afresh in each round.")
+    weight_decay: float = Field(5e-4, ge=0, description="Of Adam.")
+    seed: int = Field(0, ge=0, lt=2**53, description="Every random stream derives from it.")
+    trusted_sites: Names = Field([], description="Sites whose labels count as clean whatever the evidence.")
+    holdback: float = Field(0, ge=0, le=0.5, description="The share of each site's patients kept for evaluation.")
+    evaluate_every: int = Field(1, ge=1, description="Rounds between evaluations. The last round is always scored.")
+    device: str = Field("auto", pattern=DEVICE, description="`auto`, `cpu` or `cuda:N`. A site's own choice wins.")
+    threads: int | None = Field(None, ge=1, description="CPU threads per site. Unset: its share of the cores.")
+    gpus: int = Field(0, ge=0, description="GPUs that a job asks NVFlare to reserve at each site.")
+    deadline: float = Field(7200, gt=0, description="Seconds that a site has to answer one request.")
+    min_sites: int | None = Field(
+        None, ge=1, description="The run fails when fewer sites answer in a round. Unset: more than half."
+    )
+    resume_from: str | None = Field(None, pattern=RUN_ID, description="In a job: the id of the run to continue.")
+
+    @field_validator("classes")
+    @classmethod
+    def _distinct(cls, classes: list[str] | None) -> list[str] | None:
+        if classes is not None and (len(set(classes)) < max(len(classes), 2) or two_spellings(classes)):
+            raise ValueError("it must list at least two classes, each once")
+        return classes
+
+    def weight_names(self) -> dict[str, str]:
+        """The settings that name a file of weights, which only the coordinator can find."""
+        return {k: v for k, v in self if k.endswith("weights") and v not in ("imagenet", "none")}
+
+    @property
+    def preparation(self) -> Preparation:
+        """How scans are prepared for the network."""
+        return Preparation(self.prepare, self.image_size)
+
+
+def validated(kind: type[ModelT], values: Mapping[str, Any], where: object, context: object = None) -> ModelT:
+    """Build settings, or say which one is wrong and what would be right."""
+    try:
+        return kind.model_validate(values, context=context)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    name = str(error["loc"][0]) if error["loc"] else ""
+    if error["type"] == "extra_forbidden":
+        raise InputError(f"{where}: there is no setting '{name}'. {suggest(name, kind.model_fields)}")
+    if error["type"] == "missing":
+        raise InputError(f"{where}: '{name}' is missing. Add it.")
+    if error["type"] == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        advice = suggest(str(error["input"]), choices)
+    elif error["type"] == "string_pattern_mismatch":
+        advice = kind.model_fields[name].description or ""
+    else:
+        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        advice = f"{rule[0].upper()}{rule[1:]}."
+    raise InputError(f"{where}: '{name}' cannot be {error['input']!r}. {advice}" if name else f"{where}: {advice}")

@@ -1,0 +1,158 @@
+"""Writing files so that a crash leaves the old or the new one, and reading stored formats."""
+
+import csv
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import yaml
+
+from octfl.errors import InputError
+from octfl.text import spreadsheet_cell
+
+FORMAT = 1
+"""The version that every stored file names."""
+
+
+def shipped(name: str) -> Path:
+    """`app_configs`, `jobs` or `site_templates`, from the wheel or from a checkout."""
+    package = Path(__file__).parent
+    in_wheel = package / "shipped" / name
+    return in_wheel if in_wheel.is_dir() else package.parent / name
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the creation or renaming of files in `folder` durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomic(path: Path, content: bytes | str, mode: int = 0o666) -> None:
+    """Replace `path` with `content`, all at once and synced to disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> None:
+    """Store a JSON object under the current format version."""
+    write_atomic(path, json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n", mode)
+
+
+def write_yaml(path: Path, content: Mapping[str, Any]) -> None:
+    """Store a YAML mapping under the current format version."""
+    write_atomic(path, yaml.safe_dump({"format": FORMAT, **content}, sort_keys=False, allow_unicode=True))
+
+
+def write_csv(out: TextIO, rows: Iterable[Sequence[object]]) -> None:
+    """Write rows as CSV that is safe to open in a spreadsheet."""
+    csv.writer(out, lineterminator="\n").writerows(
+        [spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+
+
+def save_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """`write_csv` to a file, as UTF-8."""
+    with path.open("w", encoding="utf-8", newline="") as out:
+        write_csv(out, rows)
+
+
+def check_format(version: object, where: object) -> None:
+    """Refuse a stored file that this release cannot read."""
+    if version != FORMAT:
+        raise InputError(
+            f"{where} has format version {version}, and this octfl reads version {FORMAT}. "
+            "Upgrade octfl to open it."
+        )
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Reads `NO` and `on` as text, as YAML 1.2 does, since they can be class names; refuses repeated keys."""
+
+    def construct_flag(self, node: yaml.ScalarNode) -> bool | str:
+        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_YamlLoader.add_constructor("tag:yaml.org,2002:bool", _YamlLoader.construct_flag)
+
+
+def parse_yaml(content: bytes | str, where: object) -> Any:
+    """Parse YAML that a person wrote."""
+    try:
+        return yaml.load(content, _YamlLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: {error.problem}. Correct the YAML.") from None
+    except (yaml.YAMLError, ValueError):
+        raise InputError(f"{where} is not YAML text. Save it as plain UTF-8.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a YAML or JSON mapping, check its format version if it names one, and return the rest."""
+    try:
+        raw = path.read_bytes()
+        content = json.loads(raw) if path.suffix == ".json" else parse_yaml(raw, path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Correct it or restore it.") from None
+    content = {} if content is None else content
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold lines of the form 'name: value'. Correct the file.")
+    check_format(content.pop("format", FORMAT), path)
+    return {str(key): value for key, value in content.items()}
+
+
+def require_new(out: Path, remedy: str = "Choose another --out") -> None:
+    """Refuse an output path that holds anything."""
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise InputError(f"{out} already exists, and octfl never overwrites results. {remedy}.")
+
+
+def require_outside(out: Path, source: Path) -> None:
+    """Refuse to write inside a folder of source data."""
+    if out.resolve().is_relative_to(source.resolve()):
+        raise InputError(f"{out} lies inside {source}, which octfl only reads. Choose a folder outside it.")
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Build a folder under another name, and give it the name `out` only when it is complete."""
+    require_new(out)
+    target = out.resolve()
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def usable_cores() -> int:
+    """The number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,190 @@
+"""The site's steps in the label check. Features, scores and posteriors stay in `site.scratch`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import numpy as np
+
+from octfl.audit.store import NO_LABEL
+from octfl.federation.evaluation import Model
+from octfl.federation.gate import Aggregate, CountTable, Shape
+from octfl.federation.method import Step
+from octfl.federation.records import Record
+from octfl.federation.site import Site
+from octfl.methods.check.accounts import NoisyFit, class_scores, clean_fits, noise_rates, noisy_fit
+from octfl.methods.check.naming import renamings
+from octfl.methods.check.settings import CheckSettings
+from octfl.methods.check.whitening import Spread, spread_of
+from octfl.training.embedding import WIDTH
+
+
+class Whitening(Record):
+    """x = (z − centre) @ matrix."""
+
+    centre: np.ndarray
+    matrix: np.ndarray
+
+
+class Sums(Record):
+    """Per class, the weighted sum of x, followed by the sum of the weights."""
+
+    by_class: Annotated[dict[int, Aggregate], Shape(WIDTH + 1)]
+
+
+class Opening(Record):
+    """The sums by recorded label, and how much further apart their means lie than chance would put them."""
+
+    sums: Sums
+    separation: float
+
+
+class Pool(Record):
+    """One start's class sums over all sites, (C, D + 1), and the weight that this site had in them.
+
+    `renaming` is how the coordinator has renamed the classes since this site last reported.
+    """
+
+    sums: np.ndarray
+    weight: float
+    renaming: list[int]
+
+
+class Pools(Record):
+    """One pool for each start."""
+
+    pools: list[Pool]
+
+
+class Account(Record):
+    """How one start explains the site's labels.
+
+    Attributes:
+        clean: The log-likelihood of the clean account, under each renaming.
+        noisy: That of the confusion table, which no renaming changes.
+        table: Expected scans by recorded label (rows) and true class (columns).
+        judged: The number of scans that could be compared with other patients of their class.
+        agreement: The share of those that look most like their recorded class.
+    """
+
+    clean: Annotated[Aggregate | None, Shape(lambda classes: len(renamings(classes)))] = None
+    noisy: float = 0
+    table: Annotated[CountTable | None, Shape("classes", "classes")] = None
+    judged: int = 0
+    agreement: float = 0
+    sums: Sums | None = None
+
+    def flagged(self, settings: CheckSettings) -> np.ndarray:
+        """Shape (R,). Whether the labels need the confusion table, under each renaming."""
+        assert self.clean and self.table
+        rates = noise_rates(self.table.rows, renamings(len(self.table.rows)))
+        needed = (self.noisy - self.clean.values > settings.min_evidence) & (rates > settings.min_noise_rate)
+        return needed & self.table.rows.any()
+
+
+class Accounts(Record):
+    """One account for each start."""
+
+    accounts: list[Account]
+
+
+@dataclass
+class Checked:
+    """A site's labelled scans during the check. `weights` and `fits` have an item for each start."""
+
+    scans: np.ndarray
+    x: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray
+    one_hot: np.ndarray
+    weights: dict[int, np.ndarray] = field(default_factory=dict)
+    fits: dict[int, tuple[np.ndarray, NoisyFit]] = field(default_factory=dict)
+
+
+def _effective_counts(weights: np.ndarray) -> np.ndarray:
+    """Shape (C,). No more than the weights' sum, nor than the number of equal weights that would be as diffuse."""
+    mass = weights.sum(axis=0)
+    return np.minimum(mass, mass**2 / np.maximum((weights**2).sum(axis=0), 1e-300))
+
+
+def _reportable(weights: np.ndarray, least: int) -> np.ndarray:
+    """`weights` without the classes that the gate would withhold, so that the site knows what was pooled."""
+    return weights * (_effective_counts(weights) >= least)
+
+
+def _sums(x: np.ndarray, weights: np.ndarray) -> Sums:
+    totals = np.column_stack([weights.T.astype(x.dtype) @ x, weights.sum(axis=0)])
+    counts = _effective_counts(weights)
+    return Sums(by_class={c: Aggregate(count=counts[c], values=totals[c]) for c in range(len(totals)) if counts[c]})
+
+
+@Step
+def embed_scans(site: Site[CheckSettings], request: Model) -> Spread:
+    """Embed the scans with the frozen network, and report their spread."""
+    views = site.embed(request.weights)
+    site.scratch["features"] = views[:, 0]
+    return spread_of(views[:, 0], (views[:, 1] - views[:, 0]) * np.float32(0.5**0.5))
+
+
+@Step
+def whiten_scans(site: Site[CheckSettings], request: Whitening) -> Opening:
+    """Whiten the features, and report their sums by recorded label."""
+    scans = np.flatnonzero(site.labels.given != NO_LABEL)
+    x = (site.scratch.pop("features")[scans] - request.centre.astype(np.float32)) @ request.matrix.astype(np.float32)
+    labels, groups = site.labels.given[scans], np.unique(site.groups[scans], return_inverse=True)[1]
+    one_hot = np.eye(site.classes)[labels]
+    site.scratch["check"] = Checked(scans, x, labels, groups, one_hot)
+    weights = _reportable(one_hot, site.min_class_count)
+    used = weights.any(axis=1)
+    separation = 0.0
+    if used.any():
+        centred, counts = x[used] - x[used].mean(axis=0), weights.sum(axis=0)
+        between = (((weights[used].T @ centred) ** 2).sum(axis=1) / np.maximum(counts, 1)).sum()
+        by_chance = (np.count_nonzero(counts) - 1) * (centred**2).sum() / max(used.sum() - 1, 1)
+        separation = float(between - by_chance) / used.sum()
+    return Opening(sums=_sums(x, weights), separation=separation)
+
+
+def _account(site: Site[CheckSettings], start: int, pool: Pool) -> Account:
+    """Fit both accounts against one pool, whose renaming is applied to what the site has stored."""
+    checked: Checked = site.scratch["check"]
+    own = checked.weights.get(start, _reportable(checked.one_hot, site.min_class_count))[:, pool.renaming]
+    checked.weights[start] = own
+    checked.fits.pop(start, None)
+    if not len(own):
+        return Account()
+    scores, known = class_scores(checked.x, checked.groups, pool.weight * own, pool.sums[:, :-1], pool.sums[:, -1])
+    judged = np.flatnonzero(known[np.arange(len(own)), checked.labels] & (known.sum(axis=1) > 1))
+    if len(judged) < max(site.min_class_count, 2):
+        return Account()
+    scores, labels = scores[judged], checked.labels[judged]
+    fit = noisy_fit(scores, labels)
+    checked.fits[start] = judged, fit
+    enough = np.bincount(labels, minlength=site.classes)[:, None] >= site.min_class_count
+    return Account(
+        clean=Aggregate(count=len(judged), values=clean_fits(scores, labels, renamings(site.classes))),
+        noisy=fit.log_likelihood,
+        table=CountTable(rows=fit.counts * enough * (1 + 1e-9)),  # rounding must not push a row under the limit
+        judged=len(judged),
+        agreement=float((scores.argmax(axis=1) == labels).mean()),
+    )
+
+
+@Step
+def explain_labels(site: Site[CheckSettings], request: Pools) -> Accounts:
+    """Fit both accounts for each start, and change nothing."""
+    return Accounts(accounts=[_account(site, start, pool) for start, pool in enumerate(request.pools)])
+
+
+@Step
+def reweigh_scans(site: Site[CheckSettings], request: Pools) -> Accounts:
+    """Fit both accounts for each start, and report new sums: by posterior if flagged, and else by label."""
+    checked: Checked = site.scratch["check"]
+    accounts = explain_labels.run(site, request)
+    for start, account in enumerate(accounts.accounts):
+        weights = checked.one_hot.copy()
+        if account.judged and account.flagged(site.settings)[0] and site.name not in site.settings.trusted_sites:
+            judged, fit = checked.fits[start]
+            weights[judged] = fit.posterior
+        checked.weights[start] = _reportable(weights, site.min_class_count)
+        account.sums = _sums(checked.x, checked.weights[start])
+    return accounts

@@ -1,0 +1,77 @@
+"""Pooling the sites' feature spreads into one map that evens them out and damps scanner differences."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+
+from octfl.federation.gate import Aggregate, Directions, Shape
+from octfl.federation.records import Record
+from octfl.training.embedding import WIDTH
+
+_MAX_RANK = 192
+NUISANCE_WEIGHT = 3.0
+RIDGE = 0.25
+
+
+class Scatter(Record):
+    """A scatter matrix as its top eigenpairs and the diagonal of the rest.
+
+    The whole matrix would give away the span of a small site's features.
+    """
+
+    top: Annotated[Directions, Shape(WIDTH)]
+    rest: Annotated[Aggregate, Shape(WIDTH)]
+
+    @staticmethod
+    def of(rows: np.ndarray) -> "Scatter":
+        """Σ row·rowᵀ, in at most half as many directions as there are rows."""
+        matrix = np.zeros((WIDTH, WIDTH))
+        for part in np.array_split(rows, len(rows) // 4096 + 1):
+            matrix += part.T.astype(np.float64) @ part
+        values, vectors = np.linalg.eigh(matrix)
+        rank = min(_MAX_RANK, len(rows) // 2)
+        values, vectors = values[::-1][:rank], vectors.T[::-1][:rank]
+        return Scatter(
+            top=Directions(count=len(rows), vectors=vectors, weights=values),
+            rest=Aggregate(count=len(rows), values=np.diag(matrix) - values @ vectors**2),
+        )
+
+    def matrix(self) -> np.ndarray:
+        """Shape (D, D)."""
+        return (self.top.vectors.T * self.top.weights) @ self.top.vectors + np.diag(self.rest.values)
+
+
+class Spread(Record):
+    """How a site's features vary between scans, and between imitated scanners."""
+
+    mean: Annotated[Aggregate, Shape(WIDTH)]
+    scans: Scatter
+    nuisance: Scatter
+
+
+def spread_of(views: np.ndarray) -> Spread:
+    """`views` is (N, 2, D): the features of each scan, and of its imitation on another scanner."""
+    features, shifts = views[:, 0], (views[:, 1] - views[:, 0]) * np.float32(0.5**0.5)
+    mean = features.mean(axis=0, dtype=np.float64)
+    return Spread(
+        mean=Aggregate(count=len(features), values=mean),
+        scans=Scatter.of(features - mean.astype(features.dtype)),
+        nuisance=Scatter.of(shifts),
+    )
+
+
+def whitening(spreads: Sequence[Spread], classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The centre, (D,), and the matrix, (D, D), with which x = (z − centre) @ matrix."""
+    counts = np.array([spread.mean.count for spread in spreads])
+    means = np.stack([spread.mean.values for spread in spreads])
+    centre = counts @ means / counts.sum()
+    between = ((means - centre).T * counts) @ (means - centre)
+    covariance = (sum(spread.scans.matrix() for spread in spreads) + between) / counts.sum()
+    nuisance = sum(s.nuisance.matrix() for s in spreads) / sum(s.nuisance.top.count for s in spreads)
+    scale = np.sqrt(np.maximum(np.diag(covariance), 1e-12))
+    covariance, nuisance = (matrix / np.outer(scale, scale) for matrix in (covariance, nuisance))
+    values, vectors = np.linalg.eigh(covariance + NUISANCE_WEIGHT * nuisance + RIDGE * np.eye(len(centre)))
+    matrix = (vectors / np.sqrt(values)) @ vectors.T
+    leading = np.linalg.eigvalsh(matrix @ covariance @ matrix)[1 - classes :].mean()
+    return centre, matrix / scale[:, None] / np.sqrt(max(leading, 1e-12))

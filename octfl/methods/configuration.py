@@ -1,0 +1,51 @@
+"""Working out a run's method and settings from its defaults, a file and single overrides."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from octfl.errors import InputError
+from octfl.federation.settings import Settings, validated
+from octfl.files import read_mapping, shipped
+from octfl.methods import find_method
+from octfl.text import suggest
+
+
+def _config_file(config: str | PathLike[str]) -> Path:
+    """A path, or else the name of a file in `app_configs/`."""
+    presets = {path.stem: path for path in shipped("app_configs").glob("*.yaml")}
+    if Path(config).exists():
+        return Path(config)
+    if str(config) not in presets:
+        raise InputError(f"--config {config} is neither a file nor a preset. {suggest(str(config), presets)}")
+    return presets[str(config)]
+
+
+def configure(
+    method: str | None,
+    config: str | PathLike[str] | None,
+    overrides: Mapping[str, Any],
+    base: Mapping[str, Any] | None = None,
+) -> tuple[str, Settings]:
+    """The method's name and settings.
+
+    Each source outranks the one before: the defaults, `base` or else `app_configs/METHOD.yaml`, `config`, and
+    `overrides`. A file that names another method gives only the settings that this method has too.
+    """
+    from_file = read_mapping(_config_file(config)) if config is not None else {}
+    written_for = from_file.pop("method", None)
+    name = method or written_for or (base or {}).get("method")
+    if name is None:
+        raise InputError("No method is given. Pass --method; 'octfl methods' lists them.")
+    kind = find_method(str(name)).settings_type
+    if written_for not in (None, name):
+        foreign = find_method(str(written_for)).settings_type.model_fields.keys() - kind.model_fields.keys()
+        from_file = {key: value for key, value in from_file.items() if key not in foreign}
+    if base is None:
+        own = shipped("app_configs") / f"{name}.yaml"
+        base = read_mapping(own) if own.exists() else {}
+    values = {key: value for key, value in base.items() if key in kind.model_fields or base.get("method") == name}
+    values.pop("method", None)
+    validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config)
+    return str(name), validated(kind, values | from_file | dict(overrides), f"The settings of {name}")

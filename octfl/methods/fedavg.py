@@ -1,0 +1,69 @@
+"""FedAvg (McMahan et al., AISTATS 2017), and the local training that other methods build on."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from octfl.federation.exchange import Federation
+from octfl.federation.method import Method, State, Step
+from octfl.federation.records import Record
+from octfl.federation.settings import Settings
+from octfl.federation.site import Site
+from octfl.methods.averaging import Update, combine, measures, shares_by_size
+from octfl.models.backbones import Classifier
+from octfl.models.weights import weights_of
+from octfl.training.loop import Loss
+from octfl.training.losses import cross_entropy, log_prior
+
+LOGIT_ADJUSTMENT = "logit adjustment"
+
+
+class Training(Record):
+    """The weights to start from, and whether to adjust the logits by the site's class shares."""
+
+    weights: dict[str, np.ndarray]
+    logit_adjust: bool = False
+
+
+def logit_offset(site: Site[Any], adjust: bool) -> torch.Tensor:
+    """Shape (C,). The log shares of the labels in force, or zeros."""
+    return site.compute.tensor(log_prior(site.class_counts()) * adjust)
+
+
+def label_loss(site: Site[Any], adjust: bool) -> Loss:
+    """Cross entropy against the labels in force, which are soft where the method has stored targets."""
+    targets, offset = site.labels.targets(), logit_offset(site, adjust)
+    return lambda model, images, scans: cross_entropy(model(images) + offset, site.compute.tensor(targets[scans]))
+
+
+def update_from(site: Site[Any], model: Classifier, loss: float) -> Update:
+    """The reply to a request for training."""
+    return Update(weights=weights_of(model), scans=len(site.labelled()), loss=loss)
+
+
+@Step
+def train(site: Site[Settings], request: Training) -> Update:
+    """Train on the labels in force."""
+    model = site.model(request.weights)
+    return update_from(site, model, site.fit(model, label_loss(site, request.logit_adjust)))
+
+
+def averaging_round(federation: Federation, state: State, sites: Iterable[str], *, logit_adjust: bool) -> None:
+    """Have `sites` train the global model, and average their models by size."""
+    updates = federation.ask(train, dict.fromkeys(sites, Training(weights=state.weights, logit_adjust=logit_adjust)))
+    shares = shares_by_size(updates)
+    state.weights = combine(updates, shares, state.weights)
+    federation.measures |= measures(updates, shares)
+
+
+class FedAvg(Method[Settings, State]):
+    """Plain federated averaging, which believes every label. The baseline."""
+
+    settings_type = Settings
+    state_type = State
+    steps = (train,)
+
+    def round(self, state: State, t: int) -> None:
+        averaging_round(self.federation, state, self.federation.sites, logit_adjust=False)

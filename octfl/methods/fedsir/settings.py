@@ -1,0 +1,53 @@
+"""The settings and schedules of the FedSIR family."""
+
+import math
+from typing import Literal
+
+from pydantic import Field
+
+from octfl.methods.check.settings import CheckSettings
+
+Identify = Literal["confirmed", "spectral"]
+_IDENTIFY = "`spectral` splits the sites in two, as published. `confirmed` flags only those that the label check does."
+
+
+class StageOneSettings(CheckSettings):
+    """How noisy sites are found."""
+
+    identify: Identify = Field("spectral", description=_IDENTIFY)
+    stage1_epochs: int = Field(5, ge=1, description="Epochs that each site trains alone in Stage I.")
+    stage1_learning_rate: float | None = Field(
+        None, gt=0, description="Unset: 0.007 over the median site's number of steps, kept between 5e-5 and 3e-4."
+    )
+    stage1_weight_decay: float = Field(5e-2, ge=0, description="Of Adam in Stage I.")
+
+    def stage1_rate(self, scans: float) -> float:
+        """The published 5e-5 suits thousands of scans per site. Fewer steps get a rate that goes as far."""
+        steps = self.stage1_epochs * math.ceil(scans / self.batch_size)
+        return self.stage1_learning_rate or min(max(0.007 / steps, 5e-5), 3e-4)
+
+
+class FedSirSettings(StageOneSettings):
+    """Adds Stage II, with a switch for each of the paper's ablations."""
+
+    relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
+    distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")
+    logit_adjust: bool = Field(True, description="Adjust the logits by each site's class shares.")
+    distance_aware: bool = Field(True, description="Give less weight to noisy sites far from every clean model.")
+
+
+class OctFedSirSettings(FedSirSettings):
+    """As FedSIR's, but sites are flagged only on evidence."""
+
+    identify: Identify = Field("confirmed", description=_IDENTIFY)
+
+
+def relabel_rounds(rounds: int) -> set[int]:
+    """The rounds, counted from 0, before which labels are refreshed: each fifth of the run."""
+    return {round(rounds * fifth / 5) for fifth in range(1, 5)} - {0, rounds}
+
+
+def distillation_weight(t: float, rounds: int) -> float:
+    """Ramps up to 0.2 between 2% and 49% of the run."""
+    progress = min(max((100 * t / rounds - 2) / 47, 0), 1)
+    return 0.2 * math.exp(-5 * (1 - progress) ** 2)

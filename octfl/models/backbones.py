@@ -1,0 +1,78 @@
+"""The networks. Each takes one grey channel and is a list of stages with a linear head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torchvision
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """Which layers of a torchvision network make up each stage, and how wide its features are."""
+
+    network: str
+    stem: str
+    stages: tuple[str, ...]
+    features: int
+
+
+_RESNET = ("conv1 bn1 relu maxpool layer1", "layer2", "layer3", "layer4")
+BACKBONES = {
+    "resnet18-lite": Backbone("resnet18", "conv1", _RESNET[:3], 256),
+    "resnet18": Backbone("resnet18", "conv1", _RESNET, 512),
+    "squeezenet1_1": Backbone(
+        "squeezenet1_1",
+        "features.0",
+        tuple(" ".join(f"features.{i}" for i in range(*ends)) for ends in ((0, 5), (5, 8), (8, 13))),
+        512,
+    ),
+    "shufflenet_v2_x1_0": Backbone(
+        "shufflenet_v2_x1_0", "conv1.0", ("conv1 maxpool stage2", "stage3", "stage4 conv5"), 1024
+    ),
+    "regnet_y_400mf": Backbone(
+        "regnet_y_400mf",
+        "stem.0",
+        ("stem trunk_output.block1", *(f"trunk_output.block{i}" for i in (2, 3, 4))),
+        440,
+    ),
+}
+
+
+class Classifier(nn.Module):
+    """Maps images, (B, 1, H, W) from 0 to 1, to logits."""
+
+    def __init__(self, backbone: str, classes: int, pretrained: Mapping[str, torch.Tensor] | None = None) -> None:
+        """`pretrained` is in torchvision's layout. Its RGB filters are summed, which is exact for grey input."""
+        super().__init__()
+        spec = BACKBONES[backbone]
+        network = torchvision.models.get_model(spec.network)
+        if pretrained is not None:
+            used = tuple(f"{layer}." for stage in spec.stages for layer in stage.split())
+            own = network.state_dict()
+            wanted = [k for k in own if k.startswith(used) and not k.endswith("num_batches_tracked")]
+            network.load_state_dict({key: pretrained[key] for key in wanted}, strict=False)
+        stem = network.get_submodule(spec.stem)
+        stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True)), 1
+        self.stages = nn.ModuleList(
+            nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages
+        )
+        self.head = nn.Linear(spec.features, classes)
+
+    def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """The output of every stage, each (B, D, H, W)."""
+        # With one channel, only this spelling makes the convolutions pick the channels-last kernels.
+        current = (images[:, 0] * 2 - 1).unsqueeze(3).permute(0, 3, 1, 2)
+        outputs = []
+        for stage in self.stages:
+            current = stage(current)
+            outputs.append(current)
+        return outputs
+
+    def features(self, images: torch.Tensor) -> torch.Tensor:
+        """Shape (B, D). The last stage, pooled in float32."""
+        return self.maps(images)[-1].mean(dim=(2, 3), dtype=torch.float32)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.features(images)).float()

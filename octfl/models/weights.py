@@ -1,0 +1,83 @@
+"""A network's weights as plain arrays, and where the first ones come from."""
+
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from octfl.errors import InputError
+from octfl.models.backbones import BACKBONES, Classifier
+
+Weights = dict[str, np.ndarray]
+_RESNET_ON_THE_HUB = ("timm/resnet18.a1_in1k", "model.safetensors")
+_SEEDING = threading.Lock()  # torch initialises layers from one global generator
+
+
+def weights_of(model: torch.nn.Module) -> Weights:
+    """A copy of the model's parameters and buffers."""
+    return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in model.state_dict().items()}
+
+
+def load_weights(model: torch.nn.Module, weights: Weights) -> None:
+    """Copy `weights` into the model."""
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+
+
+def build(backbone: str, classes: int, seed: int = 0, source: dict[str, torch.Tensor] | None = None) -> Classifier:
+    """A network whose random layers depend on `seed` alone."""
+    with _SEEDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Classifier(backbone, classes, source)
+
+
+def _download(network: str) -> dict[str, torch.Tensor]:
+    if network != "resnet18":
+        return dict(torchvision.models.get_model_weights(network)["DEFAULT"].get_state_dict(progress=False))
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(*_RESNET_ON_THE_HUB)
+    return load_file(cached if isinstance(cached, str) else hf_hub_download(*_RESNET_ON_THE_HUB))
+
+
+def _read(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise InputError(
+            f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file "
+            "of tensors."
+        ) from error
+
+
+def initial_weights(backbone: str, classes: int, source: str | Path, seed: int, *, remedy: str) -> Weights:
+    """The weights that a run starts from. The head is always new.
+
+    Args:
+        source: `imagenet`, `none`, or a file in torchvision's layout or saved by an earlier run.
+        remedy: What to tell the user if the download fails.
+    """
+    pretrained = None
+    if isinstance(source, Path):
+        pretrained = _read(source)
+    elif source == "imagenet":
+        try:
+            pretrained = _download(BACKBONES[backbone].network)
+        except Exception as error:  # each HTTP client has errors of its own
+            raise InputError(
+                f"The ImageNet weights of {backbone} could not be downloaded ({type(error).__name__}). {remedy}"
+            ) from error
+    try:
+        if pretrained is None or "head.weight" not in pretrained:
+            return weights_of(build(backbone, classes, seed, pretrained))
+        model = build(backbone, classes, seed)
+        model.load_state_dict(pretrained | model.head.state_dict(prefix="head."))
+        return weights_of(model)
+    except (KeyError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The weights in {source} do not fit {backbone}. Set 'backbone' to the network that they are for."
+        ) from error

@@ -1,0 +1,1 @@
+"""What a run tells its readers: metrics, the summary and the model folder."""

@@ -1,0 +1,52 @@
+"""Comparing names and showing users' text safely."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def fold(name: str) -> str:
+    """Reduce a name to what stays when case, spacing and word separators are ignored."""
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `B2` before `B10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them all."""
+    names = sorted(known)
+    near = difflib.get_close_matches(name, names, n=1, cutoff=0.6)
+    return f"Did you mean '{near[0]}'?" if near else f"Choose from: {', '.join(names)}."
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name cannot forge a line or drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def spreadsheet_cell(text: str) -> str:
+    """Keep a spreadsheet from running `text` as a formula. `plain_cell` undoes this."""
+    return f"'{text}" if text.lstrip("'").startswith(tuple("=+-@\t\r")) else text
+
+
+def plain_cell(cell: str) -> str:
+    """Undo `spreadsheet_cell`."""
+    return cell[1:] if cell.startswith("'") and spreadsheet_cell(cell[1:]) == cell else cell
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Rows as aligned columns of text."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""The one local training loop, losses, feature extraction, device and precision."""

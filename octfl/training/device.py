@@ -1,0 +1,72 @@
+"""Choosing the device, the precision and the number of threads."""
+
+import ctypes
+import re
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from octfl.errors import InputError
+
+ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_TOP_PAD = -1, -3, -2
+
+
+def has_native_bf16(cpu_info: str) -> bool:
+    """Whether `/proc/cpuinfo` lists bf16 instructions. Emulated bf16 is far slower than float32."""
+    return re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info) is not None
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing activations back to the kernel after every step, only to fault them in again."""
+    with suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**30)
+        mallopt(_M_TOP_PAD, 2**26)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where networks run, and in which reduced precision, if any."""
+
+    device: torch.device
+    autocast_type: torch.dtype | None
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """The context for forward passes in training."""
+        return torch.autocast(self.device.type, self.autocast_type, enabled=self.autocast_type is not None)
+
+    def place(self, model: ModuleT) -> ModuleT:
+        """Move a model to the device, channels last."""
+        return model.to(device=self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def tensor(self, values: np.ndarray) -> torch.Tensor:
+        """An array on the device, with floats as float32."""
+        tensor = torch.from_numpy(values)
+        return (tensor.float() if tensor.is_floating_point() else tensor).to(self.device, non_blocking=True)
+
+    def images(self, pixels: np.ndarray) -> torch.Tensor:
+        """From (B, H, W) uint8 to (B, 1, H, W) between 0 and 1."""
+        return self.tensor(pixels).unsqueeze(1).float().div_(255)
+
+
+def choose_compute(device: str) -> Compute:
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`, and pick the precision that suits it."""
+    _keep_freed_memory()
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    if device == "cpu" or (device == "auto" and not gpus):
+        cpu_info = Path("/proc/cpuinfo")
+        native = cpu_info.exists() and has_native_bf16(cpu_info.read_text())
+        return Compute(torch.device("cpu"), torch.bfloat16 if native else None)
+    index = int(device.partition(":")[2] or 0)
+    if index >= gpus:
+        raise InputError(f"The device is '{device}', but PyTorch finds {gpus} GPUs. Set 'device' to auto or cpu.")
+    native = torch.cuda.get_device_capability(index) >= (8, 0)
+    return Compute(torch.device("cuda", index), torch.bfloat16 if native else torch.float16)

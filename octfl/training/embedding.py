@@ -1,0 +1,79 @@
+"""Frozen features for the label check: of each scan, and of an imitation of it on another scanner."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from octfl.data.augment import blur
+from octfl.data.cache import ArrayStore, Cache
+from octfl.data.decoding import decode_files, prepared_images
+from octfl.data.records import Preparation, Scan
+from octfl.errors import InputError
+from octfl.models.backbones import Classifier
+from octfl.models.saved import model_hash
+from octfl.models.weights import Weights, build, load_weights
+from octfl.progress import in_batches
+from octfl.seeds import stream
+from octfl.training.device import Compute
+
+EMBEDDER = "resnet18-lite"
+PREPARATION = Preparation("retina", 128)
+WIDTH = 384
+_BATCH = {"cpu": 4, "cuda": 128}
+
+
+def imitate_scanner(image: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    """One (1, 1, H, W) image with another gamma and gain, and half the time each, more blur and more noise."""
+    image = image ** np.exp(rng.uniform(-0.6, 0.45)) * rng.uniform(0.8, 1.25)
+    if rng.random() < 0.5:
+        image = blur(image, torch.tensor(rng.uniform(0, 1.1), device=image.device))
+    if rng.random() < 0.5:
+        speckle, floor = torch.from_numpy(rng.standard_normal((2, *image.shape), dtype=np.float32)).to(image.device)
+        image = image * (1 + rng.uniform(0, 0.25) * speckle) + rng.uniform(0, 0.05) * floor.abs()
+    return image.clamp(0, 1)
+
+
+def _pooled(model: Classifier, images: torch.Tensor) -> torch.Tensor:
+    """Shape (B, WIDTH). The root mean square of stages 2 and 3, over each image and its mirror image.
+
+    Columns count for more towards the middle, where a macular scan has the fovea.
+    """
+    energies = []
+    for maps in model.maps(torch.cat([images, images.flip(3)]))[1:]:
+        width = maps.shape[3]
+        window = torch.sin(torch.pi * (torch.arange(width, device=maps.device) + 0.5) / width) ** 2
+        energies.append(maps.square().mean(dim=2) @ (window / window.sum()))
+    return torch.cat(energies, dim=1).view(2, len(images), WIDTH).mean(dim=0).sqrt()
+
+
+def _prepare(folder: Path, scans: Sequence[Scan], cache: Cache) -> None:
+    files = list(dict.fromkeys(scan.file for scan in scans))
+    root = folder.resolve()
+    contents = decode_files([root / file for file in files], cache, PREPARATION)
+    if {scan.pixel_hash for scan in scans} - {h for content in contents for h in content.pixel_hashes}:
+        raise InputError(f"Files in {folder} changed while they were in use. Start the run again.")
+
+
+def embeddings(folder: Path, scans: Sequence[Scan], cache: Cache, compute: Compute, weights: Weights) -> np.ndarray:
+    """Shape (N, 2, WIDTH), float32. Each scan is embedded once for all runs that share the cache."""
+    body = {name: array for name, array in weights.items() if not name.startswith("head.")}
+    store = ArrayStore(cache, f"features-{model_hash(body)[:16]}", (2, WIDTH), np.float32)
+    missing = store.missing(scan.pixel_hash for scan in scans)
+    if new := list({scan.pixel_hash: scan for scan in scans if scan.pixel_hash in missing}.values()):
+        _prepare(folder, new, cache)
+        model = compute.place(build(EMBEDDER, len(weights["head.bias"]))).eval()
+        load_weights(model, weights)
+        size = _BATCH[compute.device.type]
+        for chunk in in_batches(new, 32 * size, f"Embedding the scans of {folder.name}"):
+            images, keys = prepared_images(cache, PREPARATION, chunk), [scan.pixel_hash for scan in chunk]
+            found = {}
+            for start in range(0, len(chunk), size):
+                batch, names = compute.images(images[start : start + size]), keys[start : start + size]
+                shifted = [imitate_scanner(image[None], stream(key)) for image, key in zip(batch, names, strict=True)]
+                with torch.inference_mode():
+                    views = _pooled(model, torch.cat([batch, *shifted])).view(2, len(batch), WIDTH)
+                found |= dict(zip(names, views.transpose(0, 1).cpu().numpy(), strict=True))
+            store.add(found)
+    return store.rows([scan.pixel_hash for scan in scans])[:]
