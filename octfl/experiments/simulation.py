@@ -10,8 +10,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
-
 from octfl.audit.log import LOG_NAME
 from octfl.data.cache import Cache, user_cache
 from octfl.data.inventory import take_inventory, warn_of_problems
@@ -74,21 +72,11 @@ def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorCo
             log.warning("%d test scans are also at a site, which flatters the scores: %s", len(leaked), some(leaked))
 
 
-@contextmanager
-def _alone_in(run: Path) -> Iterator[None]:
-    try:
-        held = FileLock(run / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another process is working in {run}. Wait for it, or choose another --out.") from None
-    with held:
-        yield
-
-
-def _run_locally(run: Path, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig) -> None:
+def _run_locally(run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig) -> None:
     runtimes = {name: SiteRuntime(name, config, find_method) for name, config in sites.items()}
     threads = max(config.threads or 1 for config in sites.values())
     with LocalLink(runtimes, workers=max(1, usable_cores() // threads)) as link:
-        conduct(run, link, coordinator, "local")
+        conduct(run, method, settings, link, coordinator, "local")
 
 
 def simulate(
@@ -126,10 +114,8 @@ def simulate(
     else:
         name, chosen = configure(method, config, settings)
         require_new(Path(out), "Choose another --out, or pass --resume to continue that run")
-        checkpoint = Checkpoint(run=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}", method=name, settings={})
-    if chosen.resume_from:
+    if chosen.resume_from or settings.get("resume_from"):
         raise InputError("'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume.")
-    checkpoint.settings = chosen.model_dump()
 
     sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), chosen.threads)
     coordinator = CoordinatorConfig(runs=run.parent, test=test_folder(source), weights=_weight_files(chosen), cache=user_cache())
@@ -141,16 +127,17 @@ def simulate(
     find_method(name).check(chosen, list(sites))
     _read_everything(sites, coordinator, chosen)
 
-    with _alone_in(run), _discarded_if_unbegun(run, keep=resume):
-        checkpoint.save(run)
+    if not resume:
+        Checkpoint.begin(run, f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}", name, chosen)
+    with _discarded_if_unbegun(run, keep=resume):
         if engine == "local":
-            _run_locally(run, sites, coordinator)
+            _run_locally(run, name, chosen, sites, coordinator)
         else:
             from octfl.flare.simulator import run_simulator  # NVFlare is slow to import
 
             run_simulator(run, name, chosen, sites, coordinator)
-        summary = read_mapping(run / SUMMARY)
-        write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])})
+    summary = read_mapping(run / SUMMARY)
+    write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])})
     return json.loads((run / SUMMARY).read_bytes())
 
 

@@ -53,7 +53,9 @@ def _likeness(data: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndar
     views = embeddings(data, scans, Cache(user_cache()), choose_compute("auto"), weights)
     centre, matrix = whitening([spread_of(views)], labels.max() + 1)
     x, one_hot = (views[:, 0] - centre) @ matrix, np.eye(labels.max() + 1)[labels]
-    return class_scores(x, groups, one_hot, class_sums(x, groups, one_hot))[0]
+    order = np.argsort(groups, kind="stable")
+    by_patient = x[order], groups[order], one_hot[order]
+    return class_scores(*by_patient, class_sums(*by_patient))[0][np.argsort(order)]
 
 
 def _write_folder(folder: Path, data: Path, scans: list[Scan], given: list[str]) -> list[str]:

@@ -36,6 +36,11 @@ class Checkpoint(Record):
     history: list[RoundRecord] = []
     state: dict[str, Any] = {}
 
+    @staticmethod
+    def begin(folder: Path, run: str, method: str, settings: Settings) -> None:
+        """Store a run that has done nothing yet."""
+        Checkpoint(run=run, method=method, settings=settings.model_dump()).save(folder)
+
     def save(self, folder: Path) -> None:
         """Store it in the run's folder, atomically."""
         write_atomic(folder / CHECKPOINT, encode(self))
@@ -56,7 +61,7 @@ class Checkpoint(Record):
         if method != self.method:
             raise InputError(f"The run used the method {self.method}, not {method}. Resume it with that one.")
         stored = type(settings).model_validate(self.settings)
-        settings = settings.model_copy(update={"classes": settings.classes or stored.classes})
+        settings = settings.model_copy(update={"classes": settings.classes or stored.classes, "resume_from": None})
         if not self.history:  # nothing was finished, so a setting that made it fail may be put right
             return settings
         free = OPERATIONAL | ({"rounds"} if settings.rounds > stored.rounds else set())

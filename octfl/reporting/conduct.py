@@ -1,11 +1,17 @@
 """Running the coordinator under either engine, and writing the run's folder as it goes."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
+from octfl.errors import InputError
+from octfl.federation.settings import Settings
+from octfl.reporting.tensorboard import Board
 from octfl.federation.checkpoint import Checkpoint
 from octfl.federation.exchange import Link
 from octfl.federation.method import State
@@ -15,13 +21,13 @@ from octfl.methods import find_method
 from octfl.progress import log
 from octfl.reporting.run_folder import metrics_line, write_progress, write_results
 
-Listener = Callable[[dict[str, Any]], None]
+RUN_LOG = "run.log"
 
 
 def _tell(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
     if line["round"] == 0:
-        for verdict in ("noisy", "undetermined") if state.judgements else ():
-            log.info("Sites found %s: %s", verdict, ", ".join(state.sites(verdict)) or "none")
+        if state.judgements:
+            log.info("Noisy sites: %s", ", ".join(state.sites("noisy")) or "none")
         return
     parts = [f"Round {line['round']} of {checkpoint.settings['rounds']}: {line['seconds']:.1f} s"]
     if line.get("loss") is not None:
@@ -33,20 +39,36 @@ def _tell(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
     log.info("%s", ", ".join(parts))
 
 
-def conduct(
-    folder: Path, link: Link, config: CoordinatorConfig, engine: str, listener: Listener | None = None
-) -> dict[str, Any]:
-    """Finish the run whose checkpoint is in `folder`, and return its summary. `listener` hears each round's metrics."""
-    checkpoint = Checkpoint.load(folder)
-    kind = find_method(checkpoint.method)
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Hold the run's lock, and copy progress messages to its `run.log`."""
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError("Another process is working on this run. Wait for it to end, or stop it.") from None
+    with held, closing(logging.FileHandler(folder / RUN_LOG, encoding="utf-8")) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s\t%(levelname)s\t%(message)s"))
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
 
-    def observe(saved: Checkpoint, state: State) -> None:
-        write_progress(folder, saved, state)
-        line = metrics_line(saved.history[-1], state)
-        _tell(saved, state, line)
-        if listener:
-            listener(line)
 
-    with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
-        state, closing = Run(kind, checkpoint, link, config, folder).finish(observe)
-    return write_results(folder, checkpoint, kind.settings_type.model_validate(checkpoint.settings), state, closing, engine)
+def conduct(folder: Path, method: str, settings: Settings, link: Link, config: CoordinatorConfig, engine: str) -> None:
+    """Finish the run whose checkpoint, which may be empty, is in `folder`."""
+    with _alone_in(folder), closing(Board(folder)) as board:
+        checkpoint = Checkpoint.load(folder)
+        checkpoint.settings = checkpoint.continued_with(method, settings).model_dump()
+        if checkpoint.history:
+            log.info("Resuming run %s after round %d", checkpoint.run, len(checkpoint.history) - 1)
+
+        def observe(saved: Checkpoint, state: State) -> None:
+            write_progress(folder, saved, state)
+            line = metrics_line(saved.history[-1], state)
+            board.add(line)
+            _tell(saved, state, line)
+
+        with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
+            state, last = Run(find_method(method), checkpoint, link, config, folder).finish(observe)
+        write_results(folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine)

@@ -77,8 +77,8 @@ def _site_summary(site: str, samples: int, state: State, closing: RoundRecord) -
 
 def write_results(
     folder: Path, checkpoint: Checkpoint, settings: Settings, state: State, closing: RoundRecord, engine: str
-) -> dict[str, Any]:
-    """Write the model, the last audit heads and, last of all, the summary, which is returned."""
+) -> None:
+    """Write the model, the last audit heads and, last of all, the summary."""
     write_progress(folder, checkpoint, state)
     records, classes = [*checkpoint.history, closing], settings.classes or []
     _write_lines(folder / "audit-heads.jsonl", _heads(records))
@@ -105,4 +105,3 @@ def write_results(
         "notes": state.notes,
     }
     write_json(folder / SUMMARY, summary)
-    return {"format": FORMAT, **summary}

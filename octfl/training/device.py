@@ -57,10 +57,15 @@ class Compute:
         return self.tensor(pixels).unsqueeze(1).float().div_(255)
 
 
+def gpu_count() -> int:
+    """The number of GPUs that PyTorch can use."""
+    return torch.cuda.device_count()
+
+
 def choose_compute(device: str) -> Compute:
     """Resolve `auto`, `cpu`, `cuda` or `cuda:N`, and pick the precision that suits it."""
     _keep_freed_memory()
-    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    gpus = 0 if device == "cpu" else gpu_count()
     if device == "cpu" or (device == "auto" and not gpus):
         cpu_info = Path("/proc/cpuinfo")
         native = cpu_info.exists() and has_native_bf16(cpu_info.read_text())

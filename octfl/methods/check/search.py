@@ -9,6 +9,7 @@ from octfl.errors import InputError
 from octfl.federation.evaluation import Model
 from octfl.federation.exchange import Federation
 from octfl.federation.method import Judgement, Step
+from octfl.methods.check.accounts import scaled
 from octfl.methods.check.naming import renamings
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.site_half import (
@@ -32,7 +33,9 @@ from octfl.training.embedding import EMBEDDER, WIDTH
 
 STEPS = (embed_scans, whiten_scans, explain_labels, reweigh_scans)
 _ITERATIONS = 8
-_RENAME_BEFORE = (2, 5)
+_ANCHORED_UNTIL = 3
+_RENAME_AFTER = (3, 5)
+_FULL_WEIGHT_UP_TO = 400
 _DOUBTED = 0.05
 
 
@@ -47,19 +50,23 @@ class CheckResult:
 
 @dataclass
 class _Start:
-    """One line of the search: each site's latest sums and weight, and the renaming to apply to them."""
+    """One line of the search: each site's latest sums and weight, and the renaming to apply to them.
+
+    `believed` says whose labels are for now held to be right, or held to be wrong, whatever the evidence.
+    """
 
     sums: dict[str, Sums]
     weights: dict[str, float]
     renaming: np.ndarray
+    believed: dict[str, bool]
 
     def pools(self) -> dict[str, Pool]:
-        total = np.zeros((len(self.renaming), WIDTH + 1))
+        total = np.zeros((len(self.renaming), WIDTH + 3))
         for site, sums in self.sums.items():
             for c, aggregate in sums.by_class.items():
-                total[c] += self.weights[site] * aggregate.values
+                total[c] += scaled(aggregate.values, self.weights[site])
         total, renaming = total[self.renaming], self.renaming.tolist()
-        return {site: Pool(sums=total, weight=self.weights[site], renaming=renaming) for site in self.sums}
+        return {site: Pool(sums=total, weight=self.weights[site], renaming=renaming, believed=self.believed.get(site)) for site in self.sums}
 
 
 def require_two_sites(sites: list[str]) -> None:
@@ -71,13 +78,16 @@ def require_two_sites(sites: list[str]) -> None:
 def _first_starts(
     openings: Mapping[str, Opening], caps: Mapping[str, float], trusted: list[str], classes: int
 ) -> list[_Start]:
-    """Believe every site; or the one, two or three whose classes lie furthest apart; or the trusted ones."""
+    """Start from all sites alike, and from anchors: the sites whose classes lie furthest apart, or trusted ones."""
     ranked = sorted(openings, key=lambda site: -openings[site].separation)
-    believed = dict.fromkeys(frozenset(sites) for sites in (ranked, ranked[:1], ranked[:2], ranked[:3], trusted) if sites)
+    choices = (ranked[:1], ranked[1:2], ranked[2:3], ranked[:2], ranked[:3], trusted)
+    anchors = dict.fromkeys(frozenset([*sites, *trusted]) for sites in choices if sites)
     sums = {site: opening.sums for site, opening in openings.items()}
-    return [
-        _Start(sums, {s: caps[s] * (1 if s in sites else _DOUBTED) for s in sums}, np.arange(classes)) for sites in believed
-    ]
+    starts = [_Start(sums, dict(caps), np.arange(classes), dict.fromkeys(trusted, True))]
+    for sites in anchors:
+        weights = {site: caps[site] * (1 if site in sites else _DOUBTED) for site in sums}
+        starts.append(_Start(sums, weights, np.arange(classes), {site: site in sites for site in sums}))
+    return starts
 
 
 def _ask(federation: Federation, step: Step[Pools, Accounts], starts: list[_Start]) -> list[dict[str, Account]]:
@@ -99,8 +109,8 @@ def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
     log.info("Label check: weighing each site's labels against the others' scans")
     centre, matrix = whitening(list(spreads.values()), classes)
     openings = federation.ask_all(whiten_scans, Whitening(centre=centre, matrix=matrix))
-    median = float(np.median([spread.mean.count for spread in spreads.values()]))
-    caps = {site: min(1.0, median / spread.mean.count) for site, spread in spreads.items()}
+    largest = max(_FULL_WEIGHT_UP_TO, float(np.median([spread.mean.count for spread in spreads.values()])))
+    caps = {site: min(1.0, largest / spread.mean.count) for site, spread in spreads.items()}
 
     starts = _first_starts(openings, caps, settings.trusted_sites, classes)
     for iteration in range(_ITERATIONS):
@@ -108,7 +118,9 @@ def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
         for start, accounts in zip(starts, found, strict=True):
             start.sums = {site: account.sums or Sums(by_class={}) for site, account in accounts.items()}
             start.weights, start.renaming = caps, np.arange(classes)
-            if iteration in _RENAME_BEFORE:
+            if iteration == _ANCHORED_UNTIL:
+                start.believed = dict.fromkeys(settings.trusted_sites, True)
+            if iteration in _RENAME_AFTER:
                 start.renaming = renamings(classes)[Explanation(accounts, settings).best_renaming()]
     explanations = [Explanation(accounts, settings) for accounts in _ask(federation, explain_labels, starts)]
     best = int(np.argmax([explanation.fit()[0] for explanation in explanations]))

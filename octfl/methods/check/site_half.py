@@ -11,7 +11,7 @@ from octfl.federation.gate import Aggregate, CountTable, Shape
 from octfl.federation.method import Step
 from octfl.federation.records import Record
 from octfl.federation.site import Site
-from octfl.methods.check.accounts import NoisyFit, class_scores, clean_fits, noise_rates, noisy_fit
+from octfl.methods.check.accounts import NoisyFit, class_scores, class_sums, clean_fits, noise_rates, noisy_fit
 from octfl.methods.check.naming import renamings
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.whitening import Spread, spread_of
@@ -26,9 +26,9 @@ class Whitening(Record):
 
 
 class Sums(Record):
-    """Per class, the weighted sum of x, followed by the sum of the weights."""
+    """The rows of `class_sums`."""
 
-    by_class: Annotated[dict[int, Aggregate], Shape(WIDTH + 1)]
+    by_class: Annotated[dict[int, Aggregate], Shape(WIDTH + 3)]
 
 
 class Opening(Record):
@@ -39,14 +39,16 @@ class Opening(Record):
 
 
 class Pool(Record):
-    """One start's class sums over all sites, (C, D + 1), and the weight that this site had in them.
+    """One start's class sums over all sites, (C, D + 3), and the weight that this site had in them.
 
-    `renaming` is how the coordinator has renamed the classes since this site last reported.
+    `renaming` is how the coordinator has renamed the classes since this site last reported. `believed`
+    settles which account the site is to take up next; if it is None, the evidence does.
     """
 
     sums: np.ndarray
     weight: float
     renaming: list[int]
+    believed: bool | None
 
 
 class Pools(Record):
@@ -62,6 +64,7 @@ class Account(Record):
         clean: The log-likelihood of the clean account, under each renaming.
         noisy: That of the confusion table, which no renaming changes.
         table: Expected scans by recorded label (rows) and true class (columns).
+        wrong: The expected share of wrong labels, including those in rows that the table withholds.
         judged: The number of scans that could be compared with other patients of their class.
         agreement: The share of those that look most like their recorded class.
     """
@@ -69,16 +72,20 @@ class Account(Record):
     clean: Annotated[Aggregate | None, Shape(lambda classes: len(renamings(classes)))] = None
     noisy: float = 0
     table: Annotated[CountTable | None, Shape("classes", "classes")] = None
+    wrong: float = 0
     judged: int = 0
     agreement: float = 0
     sums: Sums | None = None
 
+    def rates(self) -> np.ndarray:
+        """Shape (R,). The noise rate under each renaming."""
+        assert self.table
+        return np.append(self.wrong, noise_rates(self.table.rows, renamings(len(self.table.rows)))[1:])
+
     def flagged(self, settings: CheckSettings) -> np.ndarray:
         """Shape (R,). Whether the labels need the confusion table, under each renaming."""
-        assert self.clean and self.table
-        rates = noise_rates(self.table.rows, renamings(len(self.table.rows)))
-        needed = (self.noisy - self.clean.values > settings.min_evidence) & (rates > settings.min_noise_rate)
-        return needed & self.table.rows.any()
+        assert self.clean
+        return (self.noisy - self.clean.values > settings.min_evidence) & (self.rates() > settings.min_noise_rate)
 
 
 class Accounts(Record):
@@ -111,9 +118,10 @@ def _reportable(weights: np.ndarray, least: int) -> np.ndarray:
     return weights * (_effective_counts(weights) >= least)
 
 
-def _sums(x: np.ndarray, weights: np.ndarray) -> Sums:
-    totals = np.column_stack([weights.T.astype(x.dtype) @ x, weights.sum(axis=0)])
-    counts = _effective_counts(weights)
+def _sums(checked: Checked, weights: np.ndarray) -> Sums:
+    if not weights.any():
+        return Sums(by_class={})
+    totals, counts = class_sums(checked.x, checked.groups, weights), _effective_counts(weights)
     return Sums(by_class={c: Aggregate(count=counts[c], values=totals[c]) for c in range(len(totals)) if counts[c]})
 
 
@@ -122,17 +130,18 @@ def embed_scans(site: Site[CheckSettings], request: Model) -> Spread:
     """Embed the scans with the frozen network, and report their spread."""
     views = site.embed(request.weights)
     site.scratch["features"] = views[:, 0]
-    return spread_of(views[:, 0], (views[:, 1] - views[:, 0]) * np.float32(0.5**0.5))
+    return spread_of(views)
 
 
 @Step
 def whiten_scans(site: Site[CheckSettings], request: Whitening) -> Opening:
     """Whiten the features, and report their sums by recorded label."""
     scans = np.flatnonzero(site.labels.given != NO_LABEL)
+    scans = scans[np.argsort(site.groups[scans], kind="stable")]
     x = (site.scratch.pop("features")[scans] - request.centre.astype(np.float32)) @ request.matrix.astype(np.float32)
     labels, groups = site.labels.given[scans], np.unique(site.groups[scans], return_inverse=True)[1]
     one_hot = np.eye(site.classes)[labels]
-    site.scratch["check"] = Checked(scans, x, labels, groups, one_hot)
+    checked = site.scratch["check"] = Checked(scans, x, labels, groups, one_hot)
     weights = _reportable(one_hot, site.min_class_count)
     used = weights.any(axis=1)
     separation = 0.0
@@ -141,7 +150,7 @@ def whiten_scans(site: Site[CheckSettings], request: Whitening) -> Opening:
         between = (((weights[used].T @ centred) ** 2).sum(axis=1) / np.maximum(counts, 1)).sum()
         by_chance = (np.count_nonzero(counts) - 1) * (centred**2).sum() / max(used.sum() - 1, 1)
         separation = float(between - by_chance) / used.sum()
-    return Opening(sums=_sums(x, weights), separation=separation)
+    return Opening(sums=_sums(checked, weights), separation=separation)
 
 
 def _account(site: Site[CheckSettings], start: int, pool: Pool) -> Account:
@@ -152,7 +161,7 @@ def _account(site: Site[CheckSettings], start: int, pool: Pool) -> Account:
     checked.fits.pop(start, None)
     if not len(own):
         return Account()
-    scores, known = class_scores(checked.x, checked.groups, pool.weight * own, pool.sums[:, :-1], pool.sums[:, -1])
+    scores, known = class_scores(checked.x, checked.groups, pool.weight * own, pool.sums)
     judged = np.flatnonzero(known[np.arange(len(own)), checked.labels] & (known.sum(axis=1) > 1))
     if len(judged) < max(site.min_class_count, 2):
         return Account()
@@ -164,6 +173,7 @@ def _account(site: Site[CheckSettings], start: int, pool: Pool) -> Account:
         clean=Aggregate(count=len(judged), values=clean_fits(scores, labels, renamings(site.classes))),
         noisy=fit.log_likelihood,
         table=CountTable(rows=fit.counts * enough * (1 + 1e-9)),  # rounding must not push a row under the limit
+        wrong=float(noise_rates(fit.counts, renamings(site.classes))[0]),
         judged=len(judged),
         agreement=float((scores.argmax(axis=1) == labels).mean()),
     )
@@ -180,11 +190,11 @@ def reweigh_scans(site: Site[CheckSettings], request: Pools) -> Accounts:
     """Fit both accounts for each start, and report new sums: by posterior if flagged, and else by label."""
     checked: Checked = site.scratch["check"]
     accounts = explain_labels.run(site, request)
-    for start, account in enumerate(accounts.accounts):
+    for start, (account, pool) in enumerate(zip(accounts.accounts, request.pools, strict=True)):
         weights = checked.one_hot.copy()
-        if account.judged and account.flagged(site.settings)[0] and site.name not in site.settings.trusted_sites:
+        if account.judged and (account.flagged(site.settings)[0] if pool.believed is None else not pool.believed):
             judged, fit = checked.fits[start]
             weights[judged] = fit.posterior
         checked.weights[start] = _reportable(weights, site.min_class_count)
-        account.sums = _sums(checked.x, checked.weights[start])
+        account.sums = _sums(checked, checked.weights[start])
     return accounts

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 from octfl.federation.method import Judgement
-from octfl.methods.check.accounts import noise_rates
-from octfl.methods.check.naming import renamings
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.site_half import Account
 
@@ -29,7 +27,7 @@ class Explanation:
         self.flagged = np.array([a.flagged(settings) for a, _, _ in fitted], dtype=bool).reshape(shape)
         self.clean = np.array([clean for _, clean, _ in fitted]).reshape(shape)
         self.noisy = np.array([a.noisy for a, _, _ in fitted])
-        self.rates = np.array([noise_rates(rows, renamings(len(rows))) for rows in self.tables]).reshape(shape)
+        self.rates = np.array([a.rates() for a, _, _ in fitted]).reshape(shape)
 
     def fit(self) -> np.ndarray:
         """Shape (R,). The log-likelihood of all labels, at a price for each confusion table that it takes."""
@@ -51,7 +49,7 @@ def _evidence(explanation: Explanation, k: int, classes: Sequence[str]) -> dict[
     rows = explanation.tables[k]
     return {
         "log_likelihood_gain": round(float(explanation.noisy[k] - explanation.clean[k, 0]), 2),
-        "noise_rate": round(float(explanation.rates[k, 0]), 4) if rows.any() else None,
+        "noise_rate": round(float(explanation.rates[k, 0]), 4),
         "agreement": round(list(explanation.accounts.values())[k].agreement, 4),
         "recorded_as": {
             name: dict(zip(classes, row.round(1).tolist(), strict=True))

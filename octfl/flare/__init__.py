@@ -1,0 +1,1 @@
+"""Controller, executor, jobs, provisioning and POC mode: the only code that imports NVFlare."""

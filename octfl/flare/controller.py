@@ -1,0 +1,75 @@
+"""The coordinator's NVFlare component."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.controller import Controller
+from nvflare.apis.signal import Signal
+from nvflare.widgets.info_collector import InfoCollector
+
+from octfl.errors import InputError, OctflError
+from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
+from octfl.federation.places import CoordinatorConfig
+from octfl.files import write_json
+from octfl.flare.link import FlareLink
+from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, JOB_SETTINGS, PROGRESS_GROUP, RESULT_FOLDER
+from octfl.methods.configuration import configure
+from octfl.progress import log
+from octfl.reporting.conduct import RUN_LOG, conduct
+
+_PROGRESS_LINES = 50
+
+
+class Coordinator(Controller):
+    """Conducts the run in a folder that outlives the job, then copies it to where `download_job` finds it."""
+
+    def __init__(self) -> None:
+        super().__init__(task_check_period=0.1)
+        self._folder: Path | None = None
+
+    def start_controller(self, fl_ctx: FLContext) -> None:
+        log.setLevel(logging.INFO)
+
+    def stop_controller(self, fl_ctx: FLContext) -> None:
+        """Everything is on disk by now."""
+
+    def process_result_of_unknown_task(self, *_: object, **__: object) -> None:
+        """A reply that comes after its deadline is dropped."""
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        """Answers the admin command `show_stats` with the run's latest progress."""
+        if event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._folder and (self._folder / RUN_LOG).exists():
+            lines = (self._folder / RUN_LOG).read_text(encoding="utf-8").splitlines()[-_PROGRESS_LINES:]
+            fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).add_info(PROGRESS_GROUP, {"progress": lines})
+
+    def _conduct(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+        config = CoordinatorConfig.read(Path(fl_ctx.get_workspace().get_site_config_dir(), COORDINATOR_FILE))
+        method, settings = configure(None, Path(fl_ctx.get_prop(FLContextKey.APP_ROOT), "config", JOB_SETTINGS), {}, {})
+        job = fl_ctx.get_job_id()
+        if settings.resume_from is None:
+            Checkpoint.begin(config.runs / job, job, method, settings)
+        elif (config.runs / settings.resume_from / CHECKPOINT).exists():
+            (config.runs / job).symlink_to(settings.resume_from)  # so that a later job may name this one too
+        else:
+            raise InputError(f"The server has no run {settings.resume_from}. Set 'resume_from' to an earlier job's id.")
+        self._folder = config.runs / job
+        conduct(self._folder, method, settings, FlareLink(self, fl_ctx, abort_signal), config, "nvflare")
+
+    def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+        result = Path(fl_ctx.get_workspace().get_result_root(fl_ctx.get_job_id()), RESULT_FOLDER)
+        failure = None
+        try:
+            self._conduct(abort_signal, fl_ctx)
+        except Exception as error:
+            expected = isinstance(error, OctflError | OSError)
+            failure = str(error) if expected else f"The coordinator met an unexpected error: {error!r}."
+            self.logger.error(failure, exc_info=not expected)
+            write_json(result / FAILURE_FILE, {"message": failure, "bad_input": isinstance(error, InputError)})
+        if self._folder:
+            stale = ["summary.json", "model"] if failure else []
+            shutil.copytree(self._folder, result, ignore=shutil.ignore_patterns(".*", "sites", CHECKPOINT, *stale), dirs_exist_ok=True)
+        if failure and not abort_signal.triggered:
+            self.system_panic(failure, fl_ctx)

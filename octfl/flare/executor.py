@@ -1,0 +1,57 @@
+"""The site's NVFlare component."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.signal import Signal
+
+from octfl.errors import InputError
+from octfl.federation.protocol import Response
+from octfl.federation.records import encode
+from octfl.flare.names import PAYLOAD, SITE_FILE
+from octfl.progress import log
+
+if TYPE_CHECKING:
+    from octfl.federation.runtime import SiteRuntime
+
+
+def simulated_site_file(local: Path, site: str) -> Path:
+    """The simulator gives every site the same `local/` folder, so there each has a file of its own."""
+    return local / "sites" / f"{site}.yaml"
+
+
+def _start_runtime(local: Path, site: str) -> "SiteRuntime":
+    # PyTorch is imported only now, so that a site takes up its first task at once.
+    from threadpoolctl import threadpool_limits
+
+    from octfl.federation.places import SiteConfig
+    from octfl.federation.runtime import SiteRuntime
+    from octfl.methods import find_method
+
+    threadpool_limits(1, "blas")  # as under the local engine
+    simulated = simulated_site_file(local, site)
+    return SiteRuntime(site, SiteConfig.read(simulated if simulated.exists() else local / SITE_FILE), find_method)
+
+
+class SiteExecutor(Executor):
+    """Hands each task to the site's runtime.
+
+    It never raises and never calls NVFlare's `log_error`: either would end the job for every site, and would
+    let an admin fetch the error's text.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._runtime: SiteRuntime | None = None
+
+    def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
+        try:
+            local = Path(fl_ctx.get_workspace().get_site_config_dir())
+            self._runtime = self._runtime or _start_runtime(local, fl_ctx.get_identity_name())
+        except Exception as error:
+            log.warning("The site cannot take part: %s", error, exc_info=not isinstance(error, InputError))
+            return Shareable({PAYLOAD: encode(Response(failure="setup"))})
+        return Shareable({PAYLOAD: self._runtime.handle(bytes(shareable.get(PAYLOAD, b"")))})

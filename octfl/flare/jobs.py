@@ -1,0 +1,71 @@
+"""NVFlare job folders. A job is settings: it names two installed classes, and carries no code or path."""
+
+import json
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from octfl.errors import InputError
+from octfl.federation.settings import Settings
+from octfl.files import new_folder, shipped, write_atomic, write_yaml
+from octfl.flare.names import CONTROLLER, EXECUTOR, JOB_SETTINGS, TASK
+from octfl.methods.configuration import configure
+
+_POLL_SECONDS = 0.1  # NVFlare's default of 2 would be paid in every exchange
+
+
+def write_job(folder: Path, method: str, settings: Settings) -> None:
+    """Write the job's files into `folder`."""
+    no_filters: dict[str, Any] = {"components": [], "task_data_filters": [], "task_result_filters": []}
+    files = {
+        "meta.json": {
+            "name": method,
+            "min_clients": settings.min_sites or 1,
+            "resource_spec": {"@default": {"num_of_gpus": settings.gpus}} if settings.gpus else {},
+            "deploy_map": {"app": ["@ALL"]},
+        },
+        "app/config/config_fed_server.json": {
+            "format_version": 2,
+            "server": {"task_request_interval": _POLL_SECONDS},
+            "workflows": [{"id": "coordinator", "path": CONTROLLER, "args": {}}],
+            **no_filters,
+        },
+        "app/config/config_fed_client.json": {
+            "format_version": 2,
+            "executors": [{"tasks": [TASK], "executor": {"path": EXECUTOR, "args": {}}}],
+            **no_filters,
+        },
+    }
+    for name, content in files.items():
+        write_atomic(folder / name, json.dumps(content, indent=2) + "\n")
+    write_yaml(folder / "app/config" / JOB_SETTINGS, {"method": method, **settings.model_dump()})
+
+
+def export_job(
+    *, out: str | PathLike[str], method: str | None = None, config: str | PathLike[str] | None = None, **settings: Any
+) -> Path:
+    """Write a job folder that the admin console or `submit_job` takes as it is, and return its path.
+
+    Args:
+        out: The new job folder.
+        method: The method's name. It may come from `config` instead.
+        config: A YAML file of settings, or the name of a preset.
+        **settings: Single settings, which outrank `config`.
+    """
+    name, chosen = configure(method, config, settings)
+    for key, value in chosen.weight_names().items():
+        if not re.fullmatch(r"[\w-]+", value):
+            raise InputError(
+                f"A job carries no path, but '{key}' is '{value}'. List the file under 'weights' in the server's "
+                "coordinator.yaml, with a name of letters, digits and '-', and give that name here."
+            )
+    with new_folder(Path(out)) as folder:
+        write_job(folder, name, chosen)
+    return Path(out)
+
+
+def export_shipped_jobs(out: Path) -> None:
+    """Write a job into `out` for each file of `app_configs/`."""
+    for config in sorted(shipped("app_configs").glob("*.yaml")):
+        export_job(out=out / config.stem, config=config)

@@ -1,0 +1,12 @@
+"""The names that jobs and kits store. They must stay valid in every later release."""
+
+CONTROLLER = "octfl.flare.controller.Coordinator"
+EXECUTOR = "octfl.flare.executor.SiteExecutor"
+TASK = "octfl"
+PAYLOAD = "octfl_message"
+JOB_SETTINGS = "octfl.yaml"
+SITE_FILE = "site.yaml"
+COORDINATOR_FILE = "coordinator.yaml"
+RESULT_FOLDER = "run"
+FAILURE_FILE = "failure.json"
+PROGRESS_GROUP = "octfl"

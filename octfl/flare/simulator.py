@@ -1,0 +1,86 @@
+"""A simulation on NVFlare's simulator."""
+
+import json
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from octfl.errors import RunError
+from octfl.federation.checkpoint import Checkpoint
+from octfl.federation.places import CoordinatorConfig, SiteConfig
+from octfl.federation.settings import Settings
+from octfl.flare.executor import simulated_site_file
+from octfl.flare.jobs import write_job
+from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOLDER
+from octfl.flare.outcome import raise_failure, relay
+from octfl.flare.processes import marked_environment, plain_python, plain_temporary_folder, stop_marked
+from octfl.progress import log
+from octfl.reporting.conduct import RUN_LOG
+from octfl.reporting.run_folder import SUMMARY
+
+_BYTES_PER_SITE = 700 * 2**20
+_RESUME = "Pass --resume to go on from the last finished round."
+
+
+def _lay_out(
+    scratch: Path, run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
+) -> None:
+    """The simulator wipes its workspace, so that is temporary, and the job continues the run through a link."""
+    run_id, local = Checkpoint.load(run).run, scratch / "workspace" / "local"
+    write_job(scratch / "job", method, settings.model_copy(update={"resume_from": run_id, "gpus": 0}))
+    (scratch / "runs").mkdir()
+    (scratch / "runs" / run_id).symlink_to(run)
+    coordinator.model_copy(update={"runs": scratch / "runs"}).write(local / COORDINATOR_FILE)
+    for name, site in sites.items():
+        site.model_copy(update={"turns": scratch / "turns"}).write(simulated_site_file(local, name))
+    (local / "resources.json").write_text(json.dumps({"format_version": 2, "class_allow_list": [CONTROLLER, EXECUTOR]}))
+
+
+def _follow(process: subprocess.Popen[bytes], path: Path) -> None:
+    path.touch()
+    with path.open(encoding="utf-8") as progress:
+        progress.read()
+        while True:
+            ended = process.poll() is not None
+            relay(progress.read().splitlines())
+            if ended:
+                return
+            time.sleep(0.2)
+
+
+def run_simulator(
+    run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
+) -> None:
+    """Finish the run in `run` as an NVFlare job. NVFlare's own output goes to `nvflare.log` there."""
+    if len(sites) * _BYTES_PER_SITE > psutil.virtual_memory().available:
+        log.warning("The simulator starts a process for each site, and memory may not suffice. --engine local needs less.")
+    scratch = plain_temporary_folder()
+    try:
+        _lay_out(scratch, run, method, settings, sites, coordinator)
+        python = plain_python(scratch)
+        command = [str(python), "-m", "octfl.flare.simulator_main", str(scratch), *sites]
+        log.info("Starting NVFlare's simulator with %d sites", len(sites))
+        with (
+            (run / "nvflare.log").open("ab") as output,
+            subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=scratch,
+                env=marked_environment(scratch.name, python),
+                start_new_session=True,
+            ) as process,
+        ):
+            _follow(process, run / RUN_LOG)
+        result = scratch / "workspace" / "server" / "simulate_job" / RESULT_FOLDER
+        raise_failure(result, _RESUME)
+        if not (result / SUMMARY).exists():
+            raise RunError(f"NVFlare's simulator ended before the run did; see {run / 'nvflare.log'}. {_RESUME}")
+    finally:
+        stop_marked(scratch.name, grace=0)
+        shutil.rmtree(scratch, ignore_errors=True)

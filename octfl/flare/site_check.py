@@ -1,0 +1,150 @@
+"""`octfl site check`. It signals no process and opens no connection, so it is safe beside a running site."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+
+from octfl.audit.log import LOG_NAME
+from octfl.audit.verify import verify_audit
+from octfl.data.check import report_on
+from octfl.errors import OctflError
+from octfl.federation.places import SiteConfig
+from octfl.federation.runtime import site_inventory
+from octfl.files import require_outside
+from octfl.flare.kits import declared_gpus, loosened, startup_config
+from octfl.flare.names import SITE_FILE
+from octfl.flare.processes import is_plain
+from octfl.methods import find_method
+from octfl.training.device import choose_compute, gpu_count
+
+Status = Literal["ok", "warn", "FAIL"]
+Results = Iterator[tuple[Status, str]]
+_BYTES_PER_SCAN = 64 * 2**10  # two prepared images, features, and log entries
+_SPARE_BYTES = 2**29
+_RENEW_WITHIN_DAYS = 30
+_RENEW = "Ask the lead for a new startup/ folder ('octfl provision --renew')."
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One result of `check_site`. Unless its status is `ok`, the text ends with the remedy."""
+
+    status: Status
+    topic: str
+    text: str
+
+
+class _Checks:
+    def __init__(self, kit: Path) -> None:
+        self.kit, self.scans = kit, 0
+        self.config: SiteConfig
+
+    def settings(self) -> Results:
+        path = self.kit / "local" / SITE_FILE
+        if not path.exists():
+            raise OctflError(f"{path} is missing. Run 'octfl site init'.")
+        config = SiteConfig.read(path)
+        for folder in (config.state, config.cache_folder):
+            require_outside(folder, config.data)
+        self.config = config
+        yield "ok", f"Read {path}."
+
+    def data(self) -> Results:
+        self.config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.report = report_on(site_inventory(self.config, None))
+        self.scans = self.report.samples
+        yield "ok", f"{self.scans} scans of {self.report.patients} patients; {len(self.report.skipped)} files skipped."
+        for problem in self.report.problems:
+            yield "warn", problem
+
+    def classes(self) -> Results:
+        counts = self.report.classes
+        yield "ok", f"Jobs will learn these names, without the counts: {', '.join(f'{c} ({n})' for c, n in counts.items())}."
+        if rare := [name for name, count in counts.items() if count < self.config.min_class_count]:
+            yield "warn", f"Too few scans to report on: {', '.join(rare)}. If that is a misspelling, map it under 'spellings'."
+
+    def disk(self) -> Results:
+        self.config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.config.state).close()
+        free, needed = shutil.disk_usage(self.config.state).free, self.scans * _BYTES_PER_SCAN + _SPARE_BYTES
+        if free < needed:
+            yield "FAIL", f"{free / 2**30:.1f} GiB is free for the state, and it needs {needed / 2**30:.1f}. Free some, or move 'state'."
+        else:
+            yield "ok", f"{free / 2**30:.1f} GiB is free for the state."
+
+    def audit(self) -> Results:
+        if (self.config.state / LOG_NAME).exists():
+            yield "ok", f"The chain of {verify_audit(self.config.state).entries} entries is intact."
+
+    def device(self) -> Results:
+        compute = choose_compute(self.config.device)
+        yield "ok", f"Training runs on {compute.device} in {str(compute.autocast_type or 'float32').removeprefix('torch.')}."
+        if (declared := declared_gpus(self.kit)) > gpu_count():
+            yield "FAIL", f"The kit declares {declared} GPUs, and PyTorch finds {gpu_count()}. Correct 'num_of_gpus' in local/resources.json."
+
+    def policy(self) -> Results:
+        for name in self.config.allowed_methods or []:
+            find_method(name)
+        faults = loosened(self.kit)
+        yield from (("FAIL", fault) for fault in faults)
+        if not faults:
+            yield "ok", f"label_edits is {self.config.label_edits}. No custom code, remote shell or log streaming."
+
+    def certificates(self) -> Results:
+        for name in ("client.crt", "rootCA.pem"):
+            try:
+                ends = x509.load_pem_x509_certificate((self.kit / "startup" / name).read_bytes()).not_valid_after_utc
+            except ValueError:
+                raise OctflError(f"startup/{name} is not a certificate. {_RENEW}") from None
+            days = (ends - datetime.now(UTC)).days
+            if days >= _RENEW_WITHIN_DAYS:
+                yield "ok", f"{name} is valid until {ends:%Y-%m-%d}."
+            else:
+                yield "FAIL" if days < 0 else "warn", f"{name} {'expired' if days < 0 else 'expires'} on {ends:%Y-%m-%d}. {_RENEW}"
+        if (key := self.kit / "startup" / "client.key").stat().st_mode & 0o077:
+            yield "FAIL", f"Other users can read the private key. Run chmod 600 on {key}."
+
+    def versions(self) -> Results:
+        found = ", ".join(f"{name} {version(name)}" for name in ("octfl", "nvflare", "torch", "monai"))
+        if version("nvflare").startswith("2.9."):
+            yield "ok", f"{found}."
+        else:
+            yield "FAIL", f"{found}. Install nvflare 2.9."
+        if Path(shutil.which("python3") or "").parent != Path(sys.executable).parent:
+            yield "warn", "start.sh would run another python3 than this one. Activate this environment first, or use the service unit."
+        for path in (self.kit.absolute(), sys.executable):
+            if not is_plain(path):
+                yield "FAIL", f"NVFlare cannot start jobs under {path}. Move it to a path without spaces, quotes or braces."
+
+
+def _run(check: Callable[[], Results]) -> list[Finding]:
+    findings = []
+    try:
+        for status, text in check():
+            findings.append(Finding(status, check.__name__, text))
+    except OctflError as error:
+        findings.append(Finding("FAIL", check.__name__, str(error)))
+    except OSError as error:
+        findings.append(Finding("FAIL", check.__name__, f"{error.filename}: {error.strerror}. Check the path and its permissions."))
+    return findings
+
+
+def check_site(kit: str | PathLike[str]) -> list[Finding]:
+    """Test a hospital's settings, data, classes, disk, audit log, device, policy, certificates and versions."""
+    startup_config(Path(kit), "client")
+    checks = _Checks(Path(kit))
+    findings = _run(checks.settings)
+    if findings[0].status == "ok":
+        findings += _run(checks.data)
+        findings += _run(checks.classes) if checks.scans else []
+        findings += [f for check in (checks.disk, checks.audit, checks.device, checks.policy) for f in _run(check)]
+    return findings + _run(checks.certificates) + _run(checks.versions)

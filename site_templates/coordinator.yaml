@@ -1,0 +1,15 @@
+# The coordinator's own paths. A job carries none. Relative paths start from this file's folder.
+format: 1
+
+# Each run's checkpoint, metrics and TensorBoard events, in a folder named by the run's id.
+runs: ../runs
+
+# A data folder on which every round's model is scored. Without one, set "holdback" in the job.
+test: null
+
+# Weight files, by the name that a job gives as "weights" or "check_weights".
+# For example: {resnet18-copy: /srv/octfl/resnet18.safetensors}
+weights: {}
+
+# Where the test set's decoded scans are kept. With null, under "runs".
+cache: null
