@@ -77,8 +77,7 @@ def check_format(version: object, where: object) -> None:
     """Refuse a stored file that this release cannot read."""
     if version != FORMAT:
         raise InputError(
-            f"{where} has format version {version}, and this octfl reads version {FORMAT}. "
-            "Upgrade octfl to open it."
+            f"{where} has format version {version}, and this octfl reads version {FORMAT}. Upgrade octfl to open it."
         )
 
 

@@ -57,6 +57,10 @@ def audit_entries(
     if run:
         find_run(folder, run)
     for entry in read_log(folder):
-        if (scans is None or entry["scan"] in scans) and run in (None, entry["run"]) and actor in (None, entry["actor"]):
+        if (
+            (scans is None or entry["scan"] in scans)
+            and run in (None, entry["run"])
+            and actor in (None, entry["actor"])
+        ):
             file, frame, *_ = index.get(entry["scan"], (None, None))
             yield entry | {"file": file, "frame": frame}

@@ -34,7 +34,9 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Holds the options that come before a command."""
 
@@ -63,7 +65,17 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        status = 2 if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError | IsADirectoryError) else 1
-        _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space.", status)
+        status = (
+            2
+            if isinstance(
+                error,
+                PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError | IsADirectoryError,
+            )
+            else 1
+        )
+        _fail(
+            f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space.",
+            status,
+        )
     finally:
         signal.signal(signal.SIGTERM, previous)

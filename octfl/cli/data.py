@@ -19,7 +19,9 @@ Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, or an
 @app.command()
 def check(
     data: Data,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="The label table, if not DATA/labels.csv.")] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The label table, if not DATA/labels.csv.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every skipped file.")] = False,
 ) -> None:
     """Say what a data folder holds, and what is wrong with it."""
@@ -30,7 +32,10 @@ def check(
     by_reason = defaultdict(list)
     for item in report.skipped:
         by_reason[item["reason"]].append(item["file"])
-    print(printable(f"{report.samples} scans of {report.patients} patients. {' '.join(report.notes)}"), end="\n\n")
+    print(
+        printable(f"{report.samples} scans of {report.patients} patients. {' '.join(report.notes)}"),
+        end="\n\n",
+    )
     print(table([("class", "scans"), *report.classes.items()]), end="\n\n")
     lines = [f"Skipped {some(files, 20)}: {reason}." for reason, files in by_reason.items()]
     lines += [f"Problem: {problem}" for problem in report.problems] or ["No problems found."]

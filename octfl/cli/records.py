@@ -38,7 +38,9 @@ def decide(
 ) -> None:
     """Accept a proposal or overrule a method. The decision outlives runs."""
     now = octfl.decide(state, scan, decision, by=by, reason=reason, label=label, run=run)  # type: ignore[arg-type]
-    print(printable(f"Logged. The scan's label is now {now}." if now else "Logged. The scan is now left out of training."))
+    print(
+        printable(f"Logged. The scan's label is now {now}." if now else "Logged. The scan is now left out of training.")
+    )
 
 
 @audit.command()
@@ -65,7 +67,10 @@ def _line(entry: dict[str, Any]) -> str:
         parts += [f"{entry['old'] or '(none)'} -> {entry['new'] or '(none)'}"]
         parts += [f"{name}={value:.2f}" for name, value in (entry["scores"] or {}).items()]
     elif entry["run"]:
-        parts += [f"run {entry['run']}", *(f"{k}={entry['detail'][k]}" for k in ("policy", "edits") if k in entry["detail"])]
+        parts += [
+            f"run {entry['run']}",
+            *(f"{k}={entry['detail'][k]}" for k in ("policy", "edits") if k in entry["detail"]),
+        ]
     if entry["actor_type"] != "method" and entry["reason"]:
         parts.append(f"({entry['reason']})")
     return printable("  ".join(parts))

@@ -43,7 +43,10 @@ def simulate(
 ) -> None:
     """Run a method over a federation on this machine."""
     settings = overrides(sets, rounds=rounds, seed=seed)
-    _show(octfl.simulate(federation, out=out, method=method, engine=engine, config=config, resume=resume, **settings), out)  # type: ignore[arg-type]
+    _show(
+        octfl.simulate(federation, out=out, method=method, engine=engine, config=config, resume=resume, **settings),
+        out,
+    )  # type: ignore[arg-type]
 
 
 def methods() -> None:
@@ -69,7 +72,9 @@ def submit(
     folder: Annotated[str, typer.Argument(metavar="JOB", help="A job folder, or the name of a shipped job.")],
     kit: Annotated[Path, typer.Option(metavar="ADMIN_KIT", help="An admin's kit.")],
     wait: Annotated[bool, typer.Option("--wait", help="Show progress until the job ends.")] = False,
-    out: Annotated[Path | None, typer.Option(metavar="RUN", help="Wait, and download the run's folder to here.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Wait, and download the run's folder to here.")
+    ] = None,
 ) -> None:
     """Submit a job to a running federation."""
     result = octfl.submit_job(folder, kit=kit, wait=wait, out=out)

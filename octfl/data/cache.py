@@ -30,8 +30,7 @@ class Cache:
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._database() as database:
             database.execute(
-                "CREATE TABLE IF NOT EXISTS items (section, key, value, PRIMARY KEY (section, key)) "
-                "WITHOUT ROWID"
+                "CREATE TABLE IF NOT EXISTS items (section, key, value, PRIMARY KEY (section, key)) WITHOUT ROWID"
             )
 
     @contextmanager

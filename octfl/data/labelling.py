@@ -68,8 +68,7 @@ def _rows_by_scan(rows: list[Row], inventory: Inventory) -> dict[tuple[str, int 
             matched[files[0], row.frame].append(row)
     if not matched:
         raise InputError(
-            f"No row of {inventory.table} names a scan in {inventory.folder}. Give each file's path from that "
-            "folder."
+            f"No row of {inventory.table} names a scan in {inventory.folder}. Give each file's path from that folder."
         )
     if orphans:
         inventory.problems.append(
@@ -131,8 +130,7 @@ def _label_from_folders(inventory: Inventory, spellings: Mapping[str, str]) -> N
         )
     if twins := two_spellings(inventory.class_counts()):
         raise InputError(
-            f"{inventory.folder} has the folders '{twins[0]}' and '{twins[1]}', two spellings of one class. "
-            "Merge them."
+            f"{inventory.folder} has the folders '{twins[0]}' and '{twins[1]}', two spellings of one class. Merge them."
         )
 
 

@@ -63,7 +63,9 @@ def _text_sheets(raw: bytes) -> dict[str, list[list[str]]]:
         if _header(list(top)) is None:
             continue
         for strict in (True, False):
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
+            reader = csv.reader(
+                io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
+            )
             cells: list[list[str]] = []
             try:
                 cells.extend(reader)

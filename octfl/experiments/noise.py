@@ -29,7 +29,9 @@ def allowed_mistakes(noise: Noise, classes: Sequence[str], transitions: Transiti
     for source, targets in transitions.items():
         for target in [targets] if isinstance(targets, str) else targets:
             if strange := [name for name in (source, target) if fold(name) not in number]:
-                raise InputError(f"The transition map names '{strange[0]}', no class here. {suggest(strange[0], classes)}")
+                raise InputError(
+                    f"The transition map names '{strange[0]}', no class here. {suggest(strange[0], classes)}"
+                )
             if fold(source) == fold(target):
                 raise InputError(f"The transition map sends '{source}' to itself. Remove that pair.")
             allowed[number[fold(source)], number[fold(target)]] = True

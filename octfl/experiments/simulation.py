@@ -48,7 +48,10 @@ def _weight_files(settings: Settings) -> dict[str, Path]:
 
 def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> list[str]:
     for inventory in inventories.values():
-        scan = next((s for s in inventory.scans if s.row and s.label not in (None, *(settings.classes or [s.label]))), None)
+        scan = next(
+            (s for s in inventory.scans if s.row and s.label not in (None, *(settings.classes or [s.label]))),
+            None,
+        )
         if scan:
             raise InputError(
                 f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. "
@@ -72,7 +75,13 @@ def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorCo
             log.warning("%d test scans are also at a site, which flatters the scores: %s", len(leaked), some(leaked))
 
 
-def _run_locally(run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig) -> None:
+def _run_locally(
+    run: Path,
+    method: str,
+    settings: Settings,
+    sites: Mapping[str, SiteConfig],
+    coordinator: CoordinatorConfig,
+) -> None:
     runtimes = {name: SiteRuntime(name, config, find_method) for name, config in sites.items()}
     threads = max(config.threads or 1 for config in sites.values())
     with LocalLink(runtimes, workers=max(1, usable_cores() // threads)) as link:
@@ -115,10 +124,14 @@ def simulate(
         name, chosen = configure(method, config, settings)
         require_new(Path(out), "Choose another --out, or pass --resume to continue that run")
     if chosen.resume_from or settings.get("resume_from"):
-        raise InputError("'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume.")
+        raise InputError(
+            "'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume."
+        )
 
     sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), chosen.threads)
-    coordinator = CoordinatorConfig(runs=run.parent, test=test_folder(source), weights=_weight_files(chosen), cache=user_cache())
+    coordinator = CoordinatorConfig(
+        runs=run.parent, test=test_folder(source), weights=_weight_files(chosen), cache=user_cache()
+    )
     require_outside(run, source)
     if engine == "nvflare":
         require_nvflare_names(sites)

@@ -118,7 +118,13 @@ def split_data(
     labels, groups = np.array([classes.index(scan.label or "") for scan in scans]), patient_groups(scans)
     allowed = allowed_mistakes(noise, classes, transitions)
     parts = partition(
-        labels, groups, sites=sites, alpha=alpha, noisy_share=noisy_share, test_share=test_share, rng=stream(seed, "split")
+        labels,
+        groups,
+        sites=sites,
+        alpha=alpha,
+        noisy_share=noisy_share,
+        test_share=test_share,
+        rng=stream(seed, "split"),
     )
 
     given = labels.copy()
@@ -132,13 +138,19 @@ def split_data(
         else:
             given[here] = at_random(labels[here], allowed, rate, rng)
 
-    names = {site: f"site-{site + 1:0{len(str(sites))}}" for site in range(sites)} | ({TEST: "test"} if test_share else {})
+    names = {site: f"site-{site + 1:0{len(str(sites))}}" for site in range(sites)} | (
+        {TEST: "test"} if test_share else {}
+    )
     report, truth = {}, []
     with new_folder(target) as folder:
         for site, name in names.items():
             here = np.flatnonzero(parts.place == site)
             files = _write_folder(folder / name, source, [scans[i] for i in here], [classes[c] for c in given[here]])
-            truth += [(name, file, scans[i].frame, classes[labels[i]]) for file, i in zip(files, here, strict=True) if site != TEST]
+            truth += [
+                (name, file, scans[i].frame, classes[labels[i]])
+                for file, i in zip(files, here, strict=True)
+                if site != TEST
+            ]
             counts = np.bincount(labels[here], minlength=len(classes)).tolist()
             report[name] = SplitFolder(dict(zip(classes, counts, strict=True)), int((given != labels)[here].sum()))
         write_truth(folder, truth)

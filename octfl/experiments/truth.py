@@ -28,7 +28,11 @@ def read_truth(federation: Path) -> dict[tuple[str, str, int], str]:
     except FileNotFoundError:
         return {}
     except (KeyError, ValueError, csv.Error):
-        log.warning("%s is not UTF-8 CSV with the columns %s, so edits are not scored.", federation / _FILE, ",".join(_COLUMNS))
+        log.warning(
+            "%s is not UTF-8 CSV with the columns %s, so edits are not scored.",
+            federation / _FILE,
+            ",".join(_COLUMNS),
+        )
         return {}
 
 

@@ -84,7 +84,9 @@ class Gate:
             return self.release(value)
         if isinstance(value, list) and len(value) <= _MAX_LIST and all(isinstance(v, Record) for v in value):
             return [self._value(item, declared, name) for item in value]
-        if isinstance(value, dict) and all(k in range(self.classes) and isinstance(v, Record) for k, v in value.items()):
+        if isinstance(value, dict) and all(
+            k in range(self.classes) and isinstance(v, Record) for k, v in value.items()
+        ):
             by_class = {k: self._value(v, declared, name) for k, v in value.items() if not self._too_few(v)}
             return {k: v for k, v in by_class.items() if v is not None}
         raise Undeclared(f"'{name}' is neither a number, weights nor a declared aggregate")
@@ -100,7 +102,9 @@ class Gate:
         if shape is None:
             raise Undeclared(f"'{name}' declares no shape")
         named = {"classes": self.classes, "features": self.features}
-        return tuple(named[d] if isinstance(d, str) else d(self.classes) if callable(d) else d for d in shape.dimensions)
+        return tuple(
+            named[d] if isinstance(d, str) else d(self.classes) if callable(d) else d for d in shape.dimensions
+        )
 
     def _statistic(self, value: Aggregate | Directions | CountTable, shape: tuple[int, ...], name: str) -> Any:
         if isinstance(value, CountTable):

@@ -22,7 +22,12 @@ class Run:
     """Takes a run from its checkpoint, which may be empty, to its end."""
 
     def __init__(
-        self, kind: type[Method[Any, Any]], checkpoint: Checkpoint, link: Link, config: CoordinatorConfig, folder: Path
+        self,
+        kind: type[Method[Any, Any]],
+        checkpoint: Checkpoint,
+        link: Link,
+        config: CoordinatorConfig,
+        folder: Path,
     ) -> None:
         self._kind, self._checkpoint, self._config, self._folder = kind, checkpoint, config, folder
         settings = kind.settings_type.model_validate(checkpoint.settings)
@@ -33,7 +38,10 @@ class Run:
     def _gather(self) -> None:
         federation, checkpoint = self._federation, self._checkpoint
         if checkpoint.history:
-            federation.sites, federation.audit = sorted(checkpoint.samples), dict(checkpoint.history[-1].audit)
+            federation.sites, federation.audit = (
+                sorted(checkpoint.samples),
+                dict(checkpoint.history[-1].audit),
+            )
             return
         check_sites(federation.settings, federation.sites)
         greetings = federation.greet()
@@ -78,7 +86,9 @@ class Run:
         settings, federation.samples = federation.settings, checkpoint.samples
         rounds = settings.rounds if self._kind.trains else 0
         if config.test and rounds:
-            self._test = CentralTest(config.test, Cache(config.cache or config.runs / "cache"), settings, federation.classes)
+            self._test = CentralTest(
+                config.test, Cache(config.cache or config.runs / "cache"), settings, federation.classes
+            )
         method = self._kind(federation, settings)
         if checkpoint.history:
             state = self._kind.state_type.model_validate(checkpoint.state)

@@ -62,7 +62,11 @@ def _failing_as(failure: Failure) -> Iterator[None]:
 def site_inventory(config: SiteConfig, preparation: Preparation | None) -> Inventory:
     """Read a site's data as its `site.yaml` says."""
     inventory = take_inventory(
-        config.data, Cache(config.cache_folder), preparation=preparation, table=config.labels, spellings=config.spellings
+        config.data,
+        Cache(config.cache_folder),
+        preparation=preparation,
+        table=config.labels,
+        spellings=config.spellings,
     )
     counts = inventory.class_counts()
     if sum(counts.values()) < max(config.min_class_count, 2):
@@ -156,7 +160,9 @@ class SiteRuntime:
                     self._session = self._open(request, method, settings, self._inventory)
                 return self._step(self._session, request)
 
-    def _open(self, request: Request, method: type[Method[Any, Any]], settings: Settings, inventory: Inventory) -> _Session:
+    def _open(
+        self, request: Request, method: type[Method[Any, Any]], settings: Settings, inventory: Inventory
+    ) -> _Session:
         config, scans, classes = self._config, inventory.scans, settings.classes or []
         if not inventory.class_counts().keys() <= set(classes):
             raise DataChanged("The site holds a class that the run does not have.")
@@ -164,7 +170,12 @@ class SiteRuntime:
             compute = choose_compute(settings.device if config.device == "auto" else config.device)
         held = hold_back(scans, settings.holdback, settings.seed, self._name)
         labels = LabelStore(
-            config.state, self._name, run=request.run, method=request.method, policy=config.label_edits, classes=classes
+            config.state,
+            self._name,
+            run=request.run,
+            method=request.method,
+            policy=config.label_edits,
+            classes=classes,
         )
         with _failing_as("setup"):
             labels.open(scans, held, {"settings": settings.model_dump(), "loss_terms": method.loss_terms(settings)})
@@ -204,6 +215,9 @@ class SiteRuntime:
         if type(reply) is not step.reply_type:
             raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
         audit = AuditStatus(
-            **labels.head._asdict(), round_start=labels.round_start.length, labels=labels.hash, **labels.tally()
+            **labels.head._asdict(),
+            round_start=labels.round_start.length,
+            labels=labels.hash,
+            **labels.tally(),
         )
         return Response(audit=audit, body=session.gate.release(reply).model_dump())

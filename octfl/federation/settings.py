@@ -38,17 +38,20 @@ class Settings(Strict):
 
     classes: Names | None = Field(None, description="The classes, in order. Unset: all that the sites hold, sorted.")
     backbone: Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] = Field(
-        "resnet18-lite", description="The network."
+        "resnet18-lite",
+        description="`resnet18-lite`, `resnet18`, `squeezenet1_1`, `shufflenet_v2_x1_0` or `regnet_y_400mf`.",
     )
     weights: str = Field(
-        "imagenet", description="`imagenet`, `none`, or a file: its path, or in a job its name in `coordinator.yaml`."
+        "imagenet",
+        description="`imagenet`, `none`, or a file: its path, or in a job its name in `coordinator.yaml`.",
     )
     prepare: Literal["retina", "paper"] = Field(
         "retina", description="`retina` blanks white wedges, flattens and crops. `paper` only resizes."
     )
     image_size: int = Field(96, ge=32, le=1024, description="The side of the network's input, in pixels.")
     augment: Annotated[list[Augmentation], BeforeValidator(_listed)] = Field(
-        ["flip"], description="Augmentations, applied in this order."
+        ["flip"],
+        description="Any of flip, shift, rotate, zoom, gain, gamma, speckle and blur, in the order given.",
     )
     rounds: int = Field(20, ge=1, description="Rounds of training.")
     local_epochs: int = Field(1, ge=1, description="Passes over a site's scans in each round.")

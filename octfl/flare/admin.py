@@ -24,7 +24,13 @@ from octfl.progress import log
 
 FINISHED = "FINISHED"
 _REFUSALS = (api_spec.InvalidJobDefinition, api_spec.AuthorizationError, api_spec.AuthenticationError)
-_LOSSES = (ConnectionError, api_spec.InternalError, api_spec.SessionClosed, api_spec.NoReply, api_spec.CommandError)
+_LOSSES = (
+    ConnectionError,
+    api_spec.InternalError,
+    api_spec.SessionClosed,
+    api_spec.NoReply,
+    api_spec.CommandError,
+)
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,13 @@ def admin_session(kit: Path, timeout: float = 20) -> Iterator[Session]:
             with suppress(*_LOSSES):
                 session.close()
     except _REFUSALS as error:
-        raise InputError(f"The server {server} refused: {error}. Check the job, and the admin's role and kit.") from error
+        raise InputError(
+            f"The server {server} refused: {error}. Check the job, and the admin's role and kit."
+        ) from error
     except _LOSSES as error:
-        raise RunError(f"The server {server} does not answer ({error}). Check that it runs and can be reached.") from error
+        raise RunError(
+            f"The server {server} does not answer ({error}). Check that it runs and can be reached."
+        ) from error
     finally:
         logging.getLogger("nvflare").removeHandler(quiet)
 
@@ -66,7 +76,9 @@ def _follow(session: Session, job: str) -> dict[str, Any]:
     """Relay the job's progress until it ends, and return its final metadata."""
     seen: set[str] = set()
     while not (meta := session.get_job_meta(job))["status"].startswith(FINISHED):
-        lines = [f"Waiting to start: {why}" for why in meta.get("schedule_history", []) if meta["status"] == "SUBMITTED"]
+        lines = [
+            f"Waiting to start: {why}" for why in meta.get("schedule_history", []) if meta["status"] == "SUBMITTED"
+        ]
         if meta["status"] == "RUNNING":
             with suppress(api_spec.JobNotRunning, api_spec.InternalError, api_spec.NoReply):
                 stats = session.show_stats(job, "server") or {}
@@ -94,7 +106,11 @@ def _collect(session: Session, job: str, meta: dict[str, Any], out: Path | None)
 
 
 def submit_job(
-    job: str | PathLike[str], *, kit: str | PathLike[str], wait: bool = False, out: str | PathLike[str] | None = None
+    job: str | PathLike[str],
+    *,
+    kit: str | PathLike[str],
+    wait: bool = False,
+    out: str | PathLike[str] | None = None,
 ) -> Submitted:
     """Submit a job to a running federation.
 

@@ -70,6 +70,11 @@ class Coordinator(Controller):
             write_json(result / FAILURE_FILE, {"message": failure, "bad_input": isinstance(error, InputError)})
         if self._folder:
             stale = ["summary.json", "model"] if failure else []
-            shutil.copytree(self._folder, result, ignore=shutil.ignore_patterns(".*", "sites", CHECKPOINT, *stale), dirs_exist_ok=True)
+            shutil.copytree(
+                self._folder,
+                result,
+                ignore=shutil.ignore_patterns(".*", "sites", CHECKPOINT, *stale),
+                dirs_exist_ok=True,
+            )
         if failure and not abort_signal.triggered:
             self.system_panic(failure, fl_ctx)

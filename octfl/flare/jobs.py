@@ -8,7 +8,7 @@ from typing import Any
 
 from octfl.errors import InputError
 from octfl.federation.settings import Settings
-from octfl.files import new_folder, shipped, write_atomic, write_yaml
+from octfl.files import new_folder, write_atomic, write_yaml
 from octfl.flare.names import CONTROLLER, EXECUTOR, JOB_SETTINGS, TASK
 from octfl.methods.configuration import configure
 
@@ -43,7 +43,11 @@ def write_job(folder: Path, method: str, settings: Settings) -> None:
 
 
 def export_job(
-    *, out: str | PathLike[str], method: str | None = None, config: str | PathLike[str] | None = None, **settings: Any
+    *,
+    out: str | PathLike[str],
+    method: str | None = None,
+    config: str | PathLike[str] | None = None,
+    **settings: Any,
 ) -> Path:
     """Write a job folder that the admin console or `submit_job` takes as it is, and return its path.
 
@@ -63,9 +67,3 @@ def export_job(
     with new_folder(Path(out)) as folder:
         write_job(folder, name, chosen)
     return Path(out)
-
-
-def export_shipped_jobs(out: Path) -> None:
-    """Write a job into `out` for each file of `app_configs/`."""
-    for config in sorted(shipped("app_configs").glob("*.yaml")):
-        export_job(out=out / config.stem, config=config)

@@ -19,7 +19,9 @@ def startup_config(kit: Path, kind: Kind) -> dict[str, Any]:
     """A kit's `startup/fed_KIND.json`."""
     path = kit / "startup" / f"fed_{kind}.json"
     if not path.is_file():
-        raise InputError(f"{kit} is not {_KIT_OF[kind]} kit: it has no startup/{path.name}. Give the folder above startup/.")
+        raise InputError(
+            f"{kit} is not {_KIT_OF[kind]} kit: it has no startup/{path.name}. Give the folder above startup/."
+        )
     return read_mapping(path)
 
 
@@ -35,7 +37,9 @@ def _in_force(kit: Path, name: str) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} ({type(error).__name__}). Correct it, or take it from a new kit.") from None
+        raise InputError(
+            f"Cannot read {path} ({type(error).__name__}). Correct it, or take it from a new kit."
+        ) from None
 
 
 def harden(kit: Path, kind: Literal["server", "client"]) -> None:
@@ -60,12 +64,16 @@ def loosened(kit: Path) -> list[str]:
     """What a hospital's kit allows that `harden` forbids, each with its remedy."""
     resources, found = _in_force(kit, "resources.json"), []
     if resources.get("class_allow_list") != [EXECUTOR] or resources.get("class_list_enforcement_mode") == "warn":
-        found.append(f'Jobs are not held to octfl\'s executor. In local/resources.json, enforce "class_allow_list": ["{EXECUTOR}"].')
+        found.append(
+            f'Jobs are not held to octfl\'s executor. In local/resources.json, enforce "class_allow_list": ["{EXECUTOR}"].'
+        )
     if resources.get("allow_log_streaming") is not False:
         found.append('Error logs can leave the site. In local/resources.json, set "allow_log_streaming": false.')
     for right, what in (("byoc", "run their own code"), ("shell_commands", "read files")):
         permissions = _in_force(kit, "authorization.json").get("permissions", {})
-        if roles := [r for r, p in permissions.items() if (p.get(right, "none") if isinstance(p, dict) else p) != "none"]:
+        if roles := [
+            r for r, p in permissions.items() if (p.get(right, "none") if isinstance(p, dict) else p) != "none"
+        ]:
             found.append(f'{", ".join(roles)} can {what} here. In local/authorization.json, set "{right}": "none".')
     return found
 

@@ -36,7 +36,9 @@ class FlareLink:
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
             payload = client_task.result.pop(PAYLOAD, None)
-            answers[client_task.client.name] = bytes(payload) if isinstance(payload, bytes | bytearray | memoryview) else b""
+            answers[client_task.client.name] = (
+                bytes(payload) if isinstance(payload, bytes | bytearray | memoryview) else b""
+            )
 
         tasks = {
             site: Task(TASK, Shareable({PAYLOAD: messages[site]}), result_received_cb=receive)
@@ -46,7 +48,9 @@ class FlareLink:
         try:
             for site, task in tasks.items():
                 self._controller.broadcast(task, self._fl_ctx, targets=[site], min_responses=1)
-            while any(s not in answers and self._awaited(s, t, time.monotonic() - began, deadline) for s, t in tasks.items()):
+            while any(
+                s not in answers and self._awaited(s, t, time.monotonic() - began, deadline) for s, t in tasks.items()
+            ):
                 if self._abort_signal.triggered:
                     break
                 time.sleep(0.01)

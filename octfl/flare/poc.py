@@ -19,7 +19,14 @@ from octfl.federation.places import CoordinatorConfig
 from octfl.files import read_mapping, require_new, require_outside, write_json
 from octfl.flare.admin import FINISHED, admin_session, connected_sites
 from octfl.flare.names import COORDINATOR_FILE, SITE_FILE
-from octfl.flare.processes import is_plain, marked_environment, marked_processes, plain_python, plain_temporary_folder, stop_marked
+from octfl.flare.processes import (
+    is_plain,
+    marked_environment,
+    marked_processes,
+    plain_python,
+    plain_temporary_folder,
+    stop_marked,
+)
 from octfl.flare.provisioning import provision_project
 from octfl.progress import log
 
@@ -76,7 +83,9 @@ def _await_sites(root: Path, processes: Mapping[str, subprocess.Popen[bytes]]) -
         if ended := [name for name, process in processes.items() if process.poll() is not None]:
             raise RunError(f"{ended[0]} stopped as it started. See {root / 'kits' / ended[0] / 'console.log'}.")
         if time.monotonic() > give_up:
-            raise RunError(f"{', '.join(waiting)} did not connect in time. See console.log in {root / 'kits' / waiting[0]}.")
+            raise RunError(
+                f"{', '.join(waiting)} did not connect in time. See console.log in {root / 'kits' / waiting[0]}."
+            )
         time.sleep(1)
         with suppress(RunError), admin_session(root / "admin", timeout=5) as session:
             waiting = sorted(set(waiting) - set(connected_sites(session)))
@@ -105,7 +114,10 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
     scratch = plain_temporary_folder()
     (scratch / "kits").symlink_to(root / "kits")
     kits = root / "kits" if is_plain(root) else scratch / "kits"
-    write_json(root / _RECORD, record | {"scratch": str(scratch), "kits": str(kits), "python": str(plain_python(scratch))})
+    write_json(
+        root / _RECORD,
+        record | {"scratch": str(scratch), "kits": str(kits), "python": str(plain_python(scratch))},
+    )
     try:
         _provision(root, source, folders, record["port"])
         log.info("Starting a server and %d sites", len(folders))

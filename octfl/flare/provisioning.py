@@ -33,7 +33,9 @@ def _project(description: dict[str, Any], where: object) -> Project:
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         raise InputError(f"{where}: {error}. Compare it with site_templates/project.yml.") from error
     if not (project.get_server() and project.get_clients() and project.get_admins()):
-        raise InputError(f"{where} must list a server, a client and an admin. Compare it with site_templates/project.yml.")
+        raise InputError(
+            f"{where} must list a server, a client and an admin. Compare it with site_templates/project.yml."
+        )
     return project
 
 
@@ -51,12 +53,16 @@ def _build(project: Project, authority: Path, renew: bool, where: object) -> Pat
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
         context = Provisioner(str(authority), builders).provision(project)
     if context.get(CtxKey.BUILD_ERROR):
-        raise InputError(f"NVFlare could not provision {where}: {errors.getvalue().splitlines()[-1]}. Correct the project.")
+        raise InputError(
+            f"NVFlare could not provision {where}: {errors.getvalue().splitlines()[-1]}. Correct the project."
+        )
     state.chmod(0o600)
     return Path(context[CtxKey.CURRENT_PROD_DIR])
 
 
-def provision_project(description: dict[str, Any], out: Path, *, renew: bool = False, where: object = "The project") -> dict[str, Path]:
+def provision_project(
+    description: dict[str, Any], out: Path, *, renew: bool = False, where: object = "The project"
+) -> dict[str, Path]:
     """`provision`, from a project that has been read already."""
     project = _project(description, where)
     if not (out / AUTHORITY).is_dir():

@@ -27,7 +27,12 @@ _RESUME = "Pass --resume to go on from the last finished round."
 
 
 def _lay_out(
-    scratch: Path, run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
+    scratch: Path,
+    run: Path,
+    method: str,
+    settings: Settings,
+    sites: Mapping[str, SiteConfig],
+    coordinator: CoordinatorConfig,
 ) -> None:
     """The simulator wipes its workspace, so that is temporary, and the job continues the run through a link."""
     run_id, local = Checkpoint.load(run).run, scratch / "workspace" / "local"
@@ -53,11 +58,17 @@ def _follow(process: subprocess.Popen[bytes], path: Path) -> None:
 
 
 def run_simulator(
-    run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
+    run: Path,
+    method: str,
+    settings: Settings,
+    sites: Mapping[str, SiteConfig],
+    coordinator: CoordinatorConfig,
 ) -> None:
     """Finish the run in `run` as an NVFlare job. NVFlare's own output goes to `nvflare.log` there."""
     if len(sites) * _BYTES_PER_SITE > psutil.virtual_memory().available:
-        log.warning("The simulator starts a process for each site, and memory may not suffice. --engine local needs less.")
+        log.warning(
+            "The simulator starts a process for each site, and memory may not suffice. --engine local needs less."
+        )
     scratch = plain_temporary_folder()
     try:
         _lay_out(scratch, run, method, settings, sites, coordinator)

@@ -22,5 +22,7 @@ if __name__ == "__main__":
     folder, *sites = sys.argv[1:]
     threading.Thread(target=_end_with_parent, args=[Path(folder)], daemon=True).start()
     # With fewer threads than sites, the simulator would start a site's process anew for every task.
-    runner = SimulatorRunner(f"{folder}/job", f"{folder}/workspace", ",".join(sites), threads=len(sites), max_clients=len(sites))
+    runner = SimulatorRunner(
+        f"{folder}/job", f"{folder}/workspace", ",".join(sites), threads=len(sites), max_clients=len(sites)
+    )
     sys.exit(runner.run())

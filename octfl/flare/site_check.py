@@ -62,22 +62,34 @@ class _Checks:
         self.config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.report = report_on(site_inventory(self.config, None))
         self.scans = self.report.samples
-        yield "ok", f"{self.scans} scans of {self.report.patients} patients; {len(self.report.skipped)} files skipped."
+        yield (
+            "ok",
+            f"{self.scans} scans of {self.report.patients} patients; {len(self.report.skipped)} files skipped.",
+        )
         for problem in self.report.problems:
             yield "warn", problem
 
     def classes(self) -> Results:
         counts = self.report.classes
-        yield "ok", f"Jobs will learn these names, without the counts: {', '.join(f'{c} ({n})' for c, n in counts.items())}."
+        yield (
+            "ok",
+            f"Jobs will learn these names, without the counts: {', '.join(f'{c} ({n})' for c, n in counts.items())}.",
+        )
         if rare := [name for name, count in counts.items() if count < self.config.min_class_count]:
-            yield "warn", f"Too few scans to report on: {', '.join(rare)}. If that is a misspelling, map it under 'spellings'."
+            yield (
+                "warn",
+                f"Too few scans to report on: {', '.join(rare)}. If that is a misspelling, map it under 'spellings'.",
+            )
 
     def disk(self) -> Results:
         self.config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self.config.state).close()
         free, needed = shutil.disk_usage(self.config.state).free, self.scans * _BYTES_PER_SCAN + _SPARE_BYTES
         if free < needed:
-            yield "FAIL", f"{free / 2**30:.1f} GiB is free for the state, and it needs {needed / 2**30:.1f}. Free some, or move 'state'."
+            yield (
+                "FAIL",
+                f"{free / 2**30:.1f} GiB is free for the state, and it needs {needed / 2**30:.1f}. Free some, or move 'state'.",
+            )
         else:
             yield "ok", f"{free / 2**30:.1f} GiB is free for the state."
 
@@ -87,9 +99,15 @@ class _Checks:
 
     def device(self) -> Results:
         compute = choose_compute(self.config.device)
-        yield "ok", f"Training runs on {compute.device} in {str(compute.autocast_type or 'float32').removeprefix('torch.')}."
+        yield (
+            "ok",
+            f"Training runs on {compute.device} in {str(compute.autocast_type or 'float32').removeprefix('torch.')}.",
+        )
         if (declared := declared_gpus(self.kit)) > gpu_count():
-            yield "FAIL", f"The kit declares {declared} GPUs, and PyTorch finds {gpu_count()}. Correct 'num_of_gpus' in local/resources.json."
+            yield (
+                "FAIL",
+                f"The kit declares {declared} GPUs, and PyTorch finds {gpu_count()}. Correct 'num_of_gpus' in local/resources.json.",
+            )
 
     def policy(self) -> Results:
         for name in self.config.allowed_methods or []:
@@ -97,7 +115,10 @@ class _Checks:
         faults = loosened(self.kit)
         yield from (("FAIL", fault) for fault in faults)
         if not faults:
-            yield "ok", f"label_edits is {self.config.label_edits}. No custom code, remote shell or log streaming."
+            yield (
+                "ok",
+                f"label_edits is {self.config.label_edits}. No custom code, remote shell or log streaming.",
+            )
 
     def certificates(self) -> Results:
         for name in ("client.crt", "rootCA.pem"):
@@ -109,7 +130,10 @@ class _Checks:
             if days >= _RENEW_WITHIN_DAYS:
                 yield "ok", f"{name} is valid until {ends:%Y-%m-%d}."
             else:
-                yield "FAIL" if days < 0 else "warn", f"{name} {'expired' if days < 0 else 'expires'} on {ends:%Y-%m-%d}. {_RENEW}"
+                yield (
+                    "FAIL" if days < 0 else "warn",
+                    f"{name} {'expired' if days < 0 else 'expires'} on {ends:%Y-%m-%d}. {_RENEW}",
+                )
         if (key := self.kit / "startup" / "client.key").stat().st_mode & 0o077:
             yield "FAIL", f"Other users can read the private key. Run chmod 600 on {key}."
 
@@ -120,10 +144,16 @@ class _Checks:
         else:
             yield "FAIL", f"{found}. Install nvflare 2.9."
         if Path(shutil.which("python3") or "").parent != Path(sys.executable).parent:
-            yield "warn", "start.sh would run another python3 than this one. Activate this environment first, or use the service unit."
+            yield (
+                "warn",
+                "start.sh would run another python3 than this one. Activate this environment first, or use the service unit.",
+            )
         for path in (self.kit.absolute(), sys.executable):
             if not is_plain(path):
-                yield "FAIL", f"NVFlare cannot start jobs under {path}. Move it to a path without spaces, quotes or braces."
+                yield (
+                    "FAIL",
+                    f"NVFlare cannot start jobs under {path}. Move it to a path without spaces, quotes or braces.",
+                )
 
 
 def _run(check: Callable[[], Results]) -> list[Finding]:
@@ -134,7 +164,13 @@ def _run(check: Callable[[], Results]) -> list[Finding]:
     except OctflError as error:
         findings.append(Finding("FAIL", check.__name__, str(error)))
     except OSError as error:
-        findings.append(Finding("FAIL", check.__name__, f"{error.filename}: {error.strerror}. Check the path and its permissions."))
+        findings.append(
+            Finding(
+                "FAIL",
+                check.__name__,
+                f"{error.filename}: {error.strerror}. Check the path and its permissions.",
+            )
+        )
     return findings
 
 

@@ -55,9 +55,7 @@ class Classifier(nn.Module):
             network.load_state_dict({key: pretrained[key] for key in wanted}, strict=False)
         stem = network.get_submodule(spec.stem)
         stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True)), 1
-        self.stages = nn.ModuleList(
-            nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages
-        )
+        self.stages = nn.ModuleList(nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages)
         self.head = nn.Linear(spec.features, classes)
 
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:

@@ -49,8 +49,7 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
         return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
         raise InputError(
-            f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file "
-            "of tensors."
+            f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file of tensors."
         ) from error
 
 

@@ -10,16 +10,16 @@ from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
 from octfl.errors import InputError
-from octfl.federation.settings import Settings
-from octfl.reporting.tensorboard import Board
 from octfl.federation.checkpoint import Checkpoint
 from octfl.federation.exchange import Link
 from octfl.federation.method import State
 from octfl.federation.places import CoordinatorConfig
 from octfl.federation.rounds import Run
+from octfl.federation.settings import Settings
 from octfl.methods import find_method
 from octfl.progress import log
 from octfl.reporting.run_folder import metrics_line, write_progress, write_results
+from octfl.reporting.tensorboard import Board
 
 RUN_LOG = "run.log"
 

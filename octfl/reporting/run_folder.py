@@ -25,7 +25,10 @@ def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None
     """Pooled over the sites whose labels are in no doubt, and apart from them over the others."""
     if not record.held_back:
         return None
-    doubted = {*state.sites("noisy"), *(s for s, j in state.judgements.items() if j.evidence.get("table_needed"))}
+    doubted = {
+        *state.sites("noisy"),
+        *(s for s, j in state.judgements.items() if j.evidence.get("table_needed")),
+    }
     pools = {"unflagged": record.held_back.keys() - doubted, "flagged": record.held_back.keys() & doubted}
     return {name: _with_counts(np.sum([record.held_back[s] for s in sites], axis=0)) for name, sites in pools.items()}
 
@@ -51,7 +54,11 @@ def metrics_line(record: RoundRecord, state: State) -> dict[str, Any]:
 def _heads(records: Iterable[RoundRecord]) -> Iterator[dict[str, Any]]:
     for record in records:
         for site, status in sorted(record.audit.items()):
-            yield {"round": record.round, "site": site, **status.model_dump(include={"length", "hash", "round_start", "labels"})}
+            yield {
+                "round": record.round,
+                "site": site,
+                **status.model_dump(include={"length", "hash", "round_start", "labels"}),
+            }
 
 
 def write_progress(folder: Path, checkpoint: Checkpoint, state: State) -> None:
@@ -89,7 +96,11 @@ def write_results(
             backbone=settings.backbone,
             classes=classes,
             preparation=settings.preparation,
-            origin={"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(records[-2:-1]))},
+            origin={
+                "run": checkpoint.run,
+                "method": checkpoint.method,
+                "audit": list(_heads(records[-2:-1])),
+            },
         )
     summary = {
         "run": checkpoint.run,
@@ -101,7 +112,9 @@ def write_results(
         "test": scores(closing.test),
         "test_confusion": None if closing.test is None else closing.test.tolist(),
         "held_back": held_back_scores(closing, state),
-        "missing": [{"round": r.round, "site": site, "reason": why} for r in records for site, why in r.missing.items()],
+        "missing": [
+            {"round": r.round, "site": site, "reason": why} for r in records for site, why in r.missing.items()
+        ],
         "notes": state.notes,
     }
     write_json(folder / SUMMARY, summary)

@@ -41,6 +41,13 @@ def batches(scans: np.ndarray, batch_size: int, rng: np.random.Generator) -> lis
     return np.array_split(rng.permutation(scans), count) if count else []
 
 
+def _pace_batch_norm(model: Classifier, steps: int) -> None:
+    """A small site takes so few steps that, at the usual momentum, its statistics would lag its weights."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = min(max(2 / max(steps, 1), 0.1), 0.5)
+
+
 def fit(
     model: Classifier,
     images: Rows,
@@ -52,11 +59,10 @@ def fit(
 ) -> float:
     """Train `model` in place on the rows `scans` of `images`, and return the last epoch's mean loss."""
     augment = augmenter(recipe.augment, draw_seed(rng))
-    optimiser = torch.optim.Adam(
-        model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
-    )
+    optimiser = torch.optim.Adam(model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
     scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.autocast_type == torch.float16)
     model.train()
+    _pace_batch_norm(model, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
     mean = 0.0
     for _ in range(recipe.epochs):
         total = torch.zeros((), device=compute.device)

@@ -66,7 +66,10 @@ class _Start:
             for c, aggregate in sums.by_class.items():
                 total[c] += scaled(aggregate.values, self.weights[site])
         total, renaming = total[self.renaming], self.renaming.tolist()
-        return {site: Pool(sums=total, weight=self.weights[site], renaming=renaming, believed=self.believed.get(site)) for site in self.sums}
+        return {
+            site: Pool(sums=total, weight=self.weights[site], renaming=renaming, believed=self.believed.get(site))
+            for site in self.sums
+        }
 
 
 def require_two_sites(sites: list[str]) -> None:

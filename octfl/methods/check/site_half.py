@@ -11,7 +11,14 @@ from octfl.federation.gate import Aggregate, CountTable, Shape
 from octfl.federation.method import Step
 from octfl.federation.records import Record
 from octfl.federation.site import Site
-from octfl.methods.check.accounts import NoisyFit, class_scores, class_sums, clean_fits, noise_rates, noisy_fit
+from octfl.methods.check.accounts import (
+    NoisyFit,
+    class_scores,
+    class_sums,
+    clean_fits,
+    noise_rates,
+    noisy_fit,
+)
 from octfl.methods.check.naming import renamings
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.whitening import Spread, spread_of

@@ -17,7 +17,9 @@ class StageOneSettings(CheckSettings):
     identify: Identify = Field("spectral", description=_IDENTIFY)
     stage1_epochs: int = Field(5, ge=1, description="Epochs that each site trains alone in Stage I.")
     stage1_learning_rate: float | None = Field(
-        None, gt=0, description="Unset: 0.007 over the median site's number of steps, kept between 5e-5 and 3e-4."
+        None,
+        gt=0,
+        description="Unset: 0.007 over the median site's number of steps, kept between 5e-5 and 3e-4.",
     )
     stage1_weight_decay: float = Field(5e-2, ge=0, description="Of Adam in Stage I.")
 

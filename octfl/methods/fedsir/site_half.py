@@ -118,7 +118,11 @@ def train_distilling(site: Site[FedSirSettings], request: Distilling) -> Update:
     settled = site.recall("settled", Settled)
     unsettled = ~settled.scans if settled else np.ones(len(site.images), dtype=bool)
     teacher = site.model(request.weights, "teacher").eval() if request.weight else None
-    labels, offset, tensor = site.labels.current, logit_offset(site, request.logit_adjust), site.compute.tensor
+    labels, offset, tensor = (
+        site.labels.current,
+        logit_offset(site, request.logit_adjust),
+        site.compute.tensor,
+    )
 
     def loss(model: Classifier, images: torch.Tensor, scans: np.ndarray) -> torch.Tensor:
         logits = model(images) + offset
@@ -128,7 +132,9 @@ def train_distilling(site: Site[FedSirSettings], request: Distilling) -> Update:
         rows = tensor(np.flatnonzero(unsettled[scans]))
         with torch.no_grad():
             taught = teacher(images[rows])
-        return losses.index_add(0, rows, distillation(logits[rows], taught, _TEMPERATURE) - losses[rows], alpha=request.weight)
+        return losses.index_add(
+            0, rows, distillation(logits[rows], taught, _TEMPERATURE) - losses[rows], alpha=request.weight
+        )
 
     model = site.model(request.weights)
     return update_from(site, model, site.fit(model, loss))

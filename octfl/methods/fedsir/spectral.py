@@ -73,7 +73,9 @@ def class_spectrum(features: np.ndarray) -> ClassSpectrum:
 
 def _principal(bases: Sequence[np.ndarray], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors (as rows) of Σ w·VᵀV / Σ w, largest first."""
-    values, vectors = _svd(np.concatenate([np.sqrt(w / weights.sum()) * b for b, w in zip(bases, weights, strict=True)]))
+    values, vectors = _svd(
+        np.concatenate([np.sqrt(w / weights.sum()) * b for b, w in zip(bases, weights, strict=True)])
+    )
     return values**2, vectors
 
 

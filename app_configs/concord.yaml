@@ -1,0 +1,18 @@
+# The label check, then training on the corrected labels.
+# Every setting is described in docs/reference.md. After an edit, run "make generated".
+format: 1
+method: concord
+
+rounds: 20
+backbone: resnet18-lite
+weights: imagenet
+prepare: retina
+image_size: 96
+batch_size: 32
+augment: [flip]
+seed: 0
+
+# Sites whose labels are known to be right.
+trusted_sites: []
+# The probability that another class needs before a label changes to it.
+min_confidence: 0.6

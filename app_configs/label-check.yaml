@@ -1,0 +1,9 @@
+# Check every site's labels, without training.
+# Every setting is described in docs/reference.md. After an edit, run "make generated".
+format: 1
+method: label-check
+
+# Sites whose labels are known to be right.
+trusted_sites: []
+# The probability that another class needs before a label changes to it.
+min_confidence: 0.6

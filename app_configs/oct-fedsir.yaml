@@ -1,0 +1,24 @@
+# OCT-FedSIR: find the noisy sites, and relabel their scans as training goes on.
+# Every setting is described in docs/reference.md. After an edit, run "make generated".
+format: 1
+method: oct-fedsir
+
+rounds: 20
+backbone: resnet18-lite
+weights: imagenet
+prepare: retina
+image_size: 96
+batch_size: 32
+augment: [flip]
+seed: 0
+
+# Sites whose labels are known to be right.
+trusted_sites: []
+# confirmed flags a site only on the label check's evidence. spectral always splits the sites in two, as published.
+identify: confirmed
+
+# The switches of the paper's ablations.
+relabel: true
+distill: true
+logit_adjust: true
+distance_aware: true

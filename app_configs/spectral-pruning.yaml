@@ -1,0 +1,17 @@
+# Find the noisy sites, and train without them.
+# Every setting is described in docs/reference.md. After an edit, run "make generated".
+format: 1
+method: spectral-pruning
+
+rounds: 20
+backbone: resnet18-lite
+weights: imagenet
+prepare: retina
+image_size: 96
+batch_size: 32
+augment: [flip]
+seed: 0
+
+# Sites whose labels are known to be right.
+trusted_sites: []
+identify: spectral

@@ -1,0 +1,24 @@
+format: 1
+method: fedavg
+classes: null
+backbone: resnet18-lite
+weights: imagenet
+prepare: retina
+image_size: 96
+augment:
+- flip
+rounds: 20
+local_epochs: 1
+batch_size: 32
+learning_rate: 0.001
+weight_decay: 0.0005
+seed: 0
+trusted_sites: []
+holdback: 0
+evaluate_every: 1
+device: auto
+threads: null
+gpus: 0
+deadline: 7200
+min_sites: null
+resume_from: null

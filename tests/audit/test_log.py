@@ -1,0 +1,142 @@
+import hashlib
+import json
+import resource
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import octfl
+from octfl.audit.entries import Draft, Head, seal
+from octfl.audit.log import AuditLog
+from octfl.audit.store import Proposal
+from tests.support import lines
+
+
+@pytest.fixture
+def log(open_store, tmp_path):
+    """A log of 4 imports, an opening and 2 edits, with its head beside it."""
+    store = open_store()
+    store.propose(Proposal(np.array([1, 2, 1, 1]), "Ödem", {"score": np.array([1.0, 0.25, 0, 0])}))
+    (tmp_path / "heads.jsonl").write_text(json.dumps({"format": 1, "site": "site", **store.head._asdict()}))
+    return tmp_path / "audit.jsonl"
+
+
+def rewrite(log, change):
+    log.write_bytes(b"".join(change(log.read_bytes().splitlines(keepends=True))))
+
+
+def test_a_verifier_written_from_the_manual_agrees(log):
+    previous = "0" * 64
+    for number, entry in enumerate(lines(log), 1):
+        stated = entry.pop("hash")
+        canonical = json.dumps(entry, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        assert (hashlib.sha256(canonical.encode()).hexdigest(), entry["prev"], entry["seq"]) == (
+            stated,
+            previous,
+            number,
+        )
+        previous = stated
+    assert octfl.verify_audit(log.parent).hash == previous
+
+
+@pytest.mark.parametrize(
+    ("change", "first_bad"),
+    [
+        (lambda rows: [*rows[:5], rows[5].replace(b'"new":"B"', b'"new":"C"'), rows[6]], 6),
+        (lambda rows: rows[:2] + rows[3:], 3),
+        (lambda rows: rows[:3] + rows[2:], 4),
+        (lambda rows: [rows[1], rows[0], *rows[2:]], 1),
+        (lambda rows: [*rows[:3], b"junk\n", *rows[3:]], 4),
+        (lambda rows: [*rows[:6], b"junk\n"], 7),
+        (lambda rows: [*rows[:6], rows[6].replace(b"0.25", b"NaN")], 7),
+        (lambda rows: [*rows[:6], rows[6].replace(b'"new":', b'"new":"A","new":')], 7),
+    ],
+)
+def test_verify_names_the_first_bad_entry(change, first_bad, log, cli):
+    rewrite(log, change)
+    result = cli("audit", "verify", log.parent)
+    assert result.status == 1
+    assert f"entry {first_bad} is bad" in result.err
+
+
+def forged(rows):
+    head = Head()
+    for _ in rows:
+        line, head = seal(Draft("note"), "site", head)
+        yield line
+
+
+@pytest.mark.parametrize("change", [lambda rows: rows[:-1], lambda rows: [], forged])
+def test_only_the_heads_catch_a_log_cut_short_emptied_or_rewritten(change, log, cli):
+    heads = log.with_name("heads.jsonl")
+    assert cli("audit", "verify", log.parent, "--heads", heads).status == 0
+    rewrite(log, change)
+    assert "cannot tell" in cli("audit", "verify", log.parent).out
+    assert cli("audit", "verify", log.parent, "--heads", heads).status == 1
+
+
+@pytest.mark.parametrize(("cut", "then"), [(40, ["recover", "open"]), (1, ["edit", "open"])])
+def test_a_torn_write_is_no_tampering_and_its_bytes_stay(cut, then, log, open_store):
+    log.write_bytes(torn := log.read_bytes()[:-cut])
+    assert bool(octfl.verify_audit(log.parent).torn_bytes) == (cut > 1)
+    open_store("r2")
+    assert log.read_bytes().startswith(torn)
+    assert [entry["action"] for entry in octfl.audit_entries(log.parent)][-2:] == then
+
+
+def test_a_newer_format_is_refused_by_name(log):
+    entry = lines(log)[0] | {"format": 2}
+    del entry["hash"]
+    entry["hash"] = hashlib.sha256(json.dumps(entry, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    log.write_text(json.dumps(entry) + "\n")
+    with pytest.raises(octfl.InputError, match="format version 2"):
+        octfl.verify_audit(log.parent)
+
+
+@contextmanager
+def disk_full_at(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_on_a_full_disk_an_edit_is_neither_used_nor_half_written(log, open_store):
+    store = open_store("r2")
+    before, proposal = log.read_bytes(), Proposal(np.array([2, 2, 2, 2]), "why")
+    with disk_full_at(len(before) + 700), pytest.raises(OSError, match="too large"):
+        store.propose(proposal)
+    assert (log.read_bytes(), store.current.tolist()) == (before, [0, 0, 1, 1])
+    store.propose(proposal)
+    assert [row.label for row in octfl.export_labels(log.parent)] == ["C"] * 4
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from octfl.audit.entries import Draft
+from octfl.audit.log import AuditLog
+log = AuditLog(Path(sys.argv[1]), "site", lambda entry: None)
+for i in range(5000):
+    log.append(lambda: [Draft("note", reason=f"{sys.argv[2]}{i}")] * 3)
+    print(f"{sys.argv[2]}{i}", flush=True)
+"""
+
+
+def test_two_writers_killed_at_work_lose_no_acknowledged_entry(tmp_path):
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER, tmp_path, n], stdout=subprocess.PIPE, text=True) for n in "ab"
+    ]
+    acknowledged = {writer.stdout.readline().strip() for _ in range(30) for writer in writers}
+    for writer in writers:
+        writer.kill()
+        acknowledged |= set(writer.communicate()[0].split())
+    heard = []
+    AuditLog(tmp_path, "site", heard.append).append(lambda: [Draft("note")])
+    assert acknowledged <= {entry["reason"] for entry in heard}
+    assert octfl.verify_audit(tmp_path).entries == len(heard)

@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+
+import octfl
+from octfl.audit.log import BrokenLog
+from octfl.audit.store import NO_LABEL, DataChanged, Proposal
+from tests.support import lines
+
+WHO = {"by": "A. Tester", "reason": "a test"}
+
+
+def proposal(*labels, **more):
+    return Proposal(np.array(labels), "why", {"confidence": np.full(4, 0.9)}, "f" * 64, **more)
+
+
+def actions(state):
+    return [
+        (e["action"], e["old"], e["new"]) for e in lines(state / "audit.jsonl") if e["scan"] and e["action"] != "import"
+    ]
+
+
+def exported(state, **options):
+    return [(row.label, row.source) for row in octfl.export_labels(state, **options)]
+
+
+def test_an_edit_is_logged_whole_and_names_no_patient(open_store, tmp_path):
+    store = open_store()
+    store.propose(proposal(1, 0, 1, 1))
+
+    entry = lines(tmp_path / "audit.jsonl")[-1]
+    expected = {
+        "action": "edit",
+        "actor": "m",
+        "round": 1,
+        "old": "A",
+        "new": "B",
+        "image": "0" * 64,
+        "model": "f" * 64,
+    }
+    assert entry.items() >= (expected | {"scores": {"confidence": 0.9}, "site": "site", "run": "r1"}).items()
+    assert entry["time"].endswith("+00:00")
+    assert store.current.tolist() == [1, 0, 1, 1]
+    assert "Smith" not in (tmp_path / "audit.jsonl").read_text()
+
+
+def test_changing_withholding_and_withdrawing_are_each_logged(open_store, tmp_path):
+    store = open_store()
+    for number, label in enumerate([1, 1, 2, NO_LABEL, 0], 1):
+        store.begin_round(number, None)
+        store.propose(proposal(label, 0, 1, 1))
+    assert actions(tmp_path) == [
+        ("edit", "A", "B"),
+        ("edit", "B", "C"),
+        ("edit", "C", None),
+        ("withdraw", None, "A"),
+    ]
+
+
+@pytest.mark.parametrize("policy", ["review", "never"])
+def test_without_apply_an_edit_is_only_a_proposal_and_training_is_one_hot(policy, open_store, tmp_path):
+    store = open_store(policy=policy)
+    store.propose(proposal(1, 0, 1, 1, targets=np.eye(3)[[1, 0, 1, 1]] * 0.7 + 0.1))
+    assert actions(tmp_path) == [("propose", "A", "B")]
+    assert store.targets().tolist() == np.eye(3)[[0, 0, 1, 1]].tolist()
+    assert store.tally() == {"edits": 0, "proposals": 1, "suspects": 0}
+
+
+def test_an_accepted_proposal_counts_under_review_and_not_under_never(open_store, tmp_path):
+    open_store(policy="review").propose(proposal(1, 2, 1, 1))
+    octfl.decide(tmp_path, "Smith-0.png", "accept", **WHO)
+    octfl.decide(tmp_path, "Smith-3.png", "relabel", label="C", **WHO)
+    assert open_store("r2", "review").current.tolist() == [1, 0, 1, 2]
+    assert open_store("r3", "never").current.tolist() == [0, 0, 1, 2]
+
+
+def test_a_persons_decision_outranks_methods_and_outlives_runs_while_edits_do_not(open_store, tmp_path):
+    open_store().propose(proposal(1, 2, 1, 1))
+    octfl.decide(tmp_path, "Smith-0.png", "keep", **WHO)
+    octfl.decide(tmp_path, "Smith-2.png", "exclude", **WHO)
+
+    later = open_store("r2")
+    assert later.current.tolist() == [0, 0, NO_LABEL, 1]
+    later.propose(proposal(1, 0, 2, 1))
+
+    assert exported(tmp_path) == [("A", "reviewer"), ("A", "original"), (None, "reviewer"), ("B", "original")]
+    assert exported(tmp_path, run="r1")[1] == ("C", "method")
+    assert octfl.decide(tmp_path, "Smith-2.png", "undo", **WHO) == "B"
+
+
+@pytest.mark.parametrize("who", [{"by": " ", "reason": "x"}, {"by": "x", "reason": ""}])
+def test_a_decision_without_a_name_or_a_reason_changes_nothing(who, open_store, tmp_path):
+    open_store()
+    with pytest.raises(octfl.InputError, match="name and a reason"):
+        octfl.decide(tmp_path, "Smith-0.png", "exclude", **who)
+    assert actions(tmp_path) == []
+
+
+def test_a_decision_survives_added_scans_and_lapses_when_the_pixels_change(open_store, scans, tmp_path):
+    open_store()
+    for file in ("Smith-0.png", "Smith-1.png"):
+        octfl.decide(tmp_path, file, "relabel", label="C", **WHO)
+    scans[1].pixel_hash = "e" * 64
+    scans.insert(0, type(scans[0])("new.png", 1, "d" * 64, label="B"))
+    assert open_store("r2").current.tolist() == [1, 2, 0, 1, 1]
+
+
+def test_a_source_label_edited_by_hand_is_logged_and_stops_a_resume(open_store, scans, tmp_path):
+    open_store()
+    scans[0].label = "B"
+    with pytest.raises(DataChanged):
+        open_store()
+    open_store("r2")
+    assert [(e["old"], e["new"]) for e in octfl.audit_entries(tmp_path, scan="Smith-0.png")] == [
+        (None, "A"),
+        ("A", "B"),
+    ]
+
+
+def test_a_repeated_round_sees_the_labels_it_first_saw_and_logs_nothing_twice(open_store, tmp_path):
+    first = open_store()
+    first.propose(proposal(1, 0, 1, 1))
+    octfl.decide(tmp_path, "Smith-3.png", "exclude", **WHO)
+
+    again = open_store(began=first.round_start)
+    assert again.current.tolist() == [0, 0, 1, 1]
+    again.propose(proposal(1, 0, 1, 1))
+
+    assert again.hash == first.hash
+    assert [action for action, *_ in actions(tmp_path)] == ["edit", "exclude"]
+
+
+def test_two_runs_at_one_site_keep_their_own_labels(open_store, tmp_path):
+    one, two = open_store("r1"), open_store("r2")
+    one.propose(proposal(1, 0, 1, 1))
+    two.propose(proposal(0, 2, 1, 1))
+    one.begin_round(2, None)
+    assert (one.current.tolist(), two.current.tolist()) == ([1, 0, 1, 1], [0, 2, 1, 1])
+    assert octfl.verify_audit(tmp_path).entries == 4 + 2 + 2
+
+
+def test_soft_targets_are_used_only_from_the_file_whose_hash_is_logged(open_store, tmp_path):
+    store, targets = open_store(), np.eye(3)[[1, 0, 1, 1]] * 0.7 + 0.1
+    store.propose(proposal(1, 0, 1, 1, targets=targets))
+    np.testing.assert_allclose(store.targets(), targets, rtol=1e-6)
+    (file,) = (tmp_path / "targets").iterdir()
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    with pytest.raises(BrokenLog, match="does not match"):
+        store.targets()

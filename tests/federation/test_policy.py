@@ -1,0 +1,59 @@
+"""What each `label_edits` policy lets a whole run do."""
+
+import shutil
+
+import octfl
+from tests.support import lines, run_over_network
+
+CONCORD = {"method": "concord", "rounds": 1}
+
+
+def model(run):
+    return (run / "model/model.safetensors").read_bytes()
+
+
+def test_review_trains_on_just_the_accepted_labels_and_never_on_none(federation, tmp_path):
+    def run(name, policy, data=federation, states=None, **settings):
+        site = {"all": {"label_edits": policy}}
+        return run_over_network(data, tmp_path / name, site=site, states=states, **CONCORD | settings)
+
+    states = tmp_path / "states"
+    sites = run("first", "review", states=states)["sites"]
+    (noisy,) = (name for name, site in sites.items() if site["flagged"])
+    assert (sites[noisy]["edits"], sites[noisy]["proposals"] > 10) == (0, True)
+    accepted = [entry for entry in octfl.audit_entries(states / noisy) if entry["action"] == "propose"][:3]
+    for entry in accepted:
+        octfl.decide(states / noisy, entry["scan"], "accept", by="A. Tester", reason="a test")
+
+    assert run("second", "review", states=states)["sites"][noisy]["edits"] == 3
+    assert run("never", "never", states=states)["sites"][noisy]["edits"] == 0
+    assert run("apply", "apply", states=states)["sites"][noisy]["edits"] > 10
+
+    by_hand = shutil.copytree(federation, tmp_path / "by-hand")
+    table = (by_hand / noisy / "labels.csv").read_text()
+    for entry in accepted:
+        table = table.replace(f"{entry['file']},{entry['old']},", f"{entry['file']},{entry['new']},")
+    (by_hand / noisy / "labels.csv").write_text(table)
+    run("unedited", "apply", by_hand, min_evidence=1e9)
+    assert model(tmp_path / "second") == model(tmp_path / "unedited")
+    assert model(tmp_path / "never") == model(tmp_path / "first") != model(tmp_path / "second")
+
+
+def test_held_back_patients_are_scored_by_counts_with_flagged_sites_apart(federation, tmp_path):
+    summary = run_over_network(
+        federation, tmp_path / "run", holdback=0.4, site={"all": {"min_class_count": 4}}, **CONCORD
+    )
+
+    trained = lines(tmp_path / "run/metrics.jsonl")[0]["site_share"]
+    (noisy,) = (site for site in summary["sites"].values() if site["flagged"])
+    assert summary["held_back"]["flagged"] == noisy["held_back"]
+    assert summary["held_back"]["unflagged"]["samples"] == sum(
+        site["held_back"]["samples"] for site in summary["sites"].values() if not site["flagged"]
+    )
+    assert len(trained) == 3
+    for name, site in summary["sites"].items():
+        assert all(sum(row) == 0 or sum(row) >= 4 for row in site["held_back"]["confusion"])
+        sent = [m["fields"] for m in lines(tmp_path / "run/sites" / name / "messages.jsonl") if m["step"] == "evaluate"]
+        assert [{k: v for k, v in fields.items() if k.startswith("body")} for fields in sent] == [
+            {"body.table.rows": [4, 4]}
+        ]

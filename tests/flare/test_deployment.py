@@ -1,0 +1,169 @@
+"""Real NVFlare processes with mutual TLS, on loopback, set up as the manual says."""
+
+import io
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import octfl
+from octfl.flare.admin import admin_session, connected_sites
+from octfl.flare.poc import free_port
+from octfl.flare.processes import marked_environment, marked_processes, stop_marked
+from tests.support import ROOT, TINY
+
+PATIENT, FILE, FOLDER = "PLANTEDPATIENT", "PLANTEDFILE", "PLANTEDFOLDER"
+SITES = ("hospital-a", "hospital-b")
+
+
+def wait_for(condition, seconds=300):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up
+        time.sleep(0.5)
+    return result
+
+
+def plant(source, target):
+    shutil.copytree(source, target)
+    header, *rows = (target / "labels.csv").read_text().splitlines()
+    for path in list(target.rglob("*.png")):
+        path.rename(path.with_name(path.name.replace("synthetic", FILE)))
+    rows = [row.replace("synthetic", FILE).replace(",0p", f",{PATIENT}") for row in rows]
+    (target / "labels.csv").write_text("\n".join([header, *rows]))
+
+
+@pytest.fixture(scope="module")
+def consortium(phantoms, tmp_path_factory):
+    root = tmp_path_factory.mktemp("consortium")
+    octfl.split_data(phantoms, out=root / "fed", sites=2, alpha=100, noisy_share=0.5, rate=0.4)
+    (root / "project.yml").write_text(
+        (ROOT / "site_templates/project.yml").read_text().replace("8002", str(free_port()))
+    )
+    kits = octfl.provision(root / "project.yml", out=root / "kits")
+    for k, name in enumerate(SITES, 1):
+        plant(root / f"fed/site-{k}", root / FOLDER / name)
+        octfl.init_site(kits[name], data=root / FOLDER / name)
+    # Only one hospital and the admin take up renewed certificates, so old and new ones must work together.
+    renewed = octfl.provision(root / "project.yml", out=shutil.copytree(root / "kits", root / "renewed"), renew=True)
+    for name in (SITES[0], "admin@example.org"):
+        shutil.copytree(renewed[name] / "startup", kits[name] / "startup", dirs_exist_ok=True)
+    mark = secrets.token_hex(8)
+    environment = marked_environment(mark, Path(sys.executable))
+    try:
+        for name in ("localhost", *SITES):
+            with (kits[name] / "console.log").open("wb") as output:
+                subprocess.run(
+                    [kits[name] / "startup/start.sh"], env=environment, stdout=output, stderr=output, check=True
+                )
+        with admin_session(kits["admin@example.org"], timeout=120) as session:
+            wait_for(lambda: len(connected_sites(session)) == 2)
+        yield SimpleNamespace(root=root, kits=kits, admin=kits["admin@example.org"], environment=environment)
+    finally:
+        stop_marked(mark, grace=0)
+
+
+def console(consortium, *commands):
+    typed = "\n".join(["admin@example.org", *commands, "bye", ""])
+    script = consortium.admin / "startup/fl_admin.sh"
+    return subprocess.run(
+        [script], input=typed, env=consortium.environment, capture_output=True, text=True, timeout=120
+    ).stdout
+
+
+def contents(content):
+    """Bytes, and whatever archives among them hold."""
+    yield content
+    if zipfile.is_zipfile(io.BytesIO(content)):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            for name in archive.namelist():
+                yield from contents(archive.read(name))
+
+
+def test_a_shipped_job_runs_from_the_stock_console_and_the_logs_verify(consortium, cli):
+    shutil.copytree(ROOT / "jobs/label-check", consortium.admin / "transfer/label-check")
+    job = console(consortium, "submit_job label-check").partition("Submitted job: ")[2].split()[0]
+    with admin_session(consortium.admin) as session:
+        assert session.wait_for_job(job, timeout=300, poll_interval=0.5)["status"] == "FINISHED:COMPLETED"
+    shell = console(consortium, f"download_job {job}", "cat hospital-a log.txt")
+
+    run = consortium.admin / "transfer" / job / "workspace/run"
+    sites = json.loads((run / "summary.json").read_text())["sites"].values()
+    assert sorted((site["verdict"], site["edits"], site["proposals"] > 0) for site in sites) == [
+        ("clean", 0, False),
+        ("noisy", 0, True),
+    ]
+    assert "not authorized" in shell.lower()
+    for name in SITES:
+        assert cli("audit", "verify", consortium.kits[name] / "state", "--heads", run / "audit-heads.jsonl").status == 0
+        assert cli("site", "check", consortium.kits[name]).status == 0
+
+
+def test_a_job_that_carries_code_is_refused(consortium, tmp_path):
+    job = octfl.export_job(out=tmp_path / "job", method="fedavg")
+    (job / "app/custom").mkdir()
+    (job / "app/custom/extra.py").write_text("x = 1\n")
+    with pytest.raises(octfl.OctflError, match="BYOC"):
+        octfl.submit_job(job, kit=consortium.admin, wait=True)
+
+
+def test_a_failing_site_is_left_out_and_nothing_planted_reaches_the_server(consortium, tmp_path, cli):
+    with (consortium.root / FOLDER / SITES[1] / "labels.csv").open("a") as table:
+        table.write(f"\nx.png,CNV,p,{PATIENT}{FILE}\n")
+    job = octfl.export_job(out=tmp_path / "job", method="fedavg", rounds=2, min_sites=1, holdback=0.3, **TINY)
+
+    result = cli("job", "submit", job, "--kit", consortium.admin, "--wait", "--out", tmp_path / "run")
+
+    assert result.status == 0
+    assert "hospital-b missed round 0: its scans or labels cannot be used" in result.out
+    assert (tmp_path / "run/model/model.safetensors").exists()
+    local = (consortium.kits[SITES[1]] / "state/errors.log").read_text()
+    assert all(word in local for word in (PATIENT, FILE, FOLDER))
+    files = [
+        path
+        for folder in (consortium.kits["localhost"], consortium.admin, tmp_path / "run")
+        for path in folder.rglob("*")
+    ]
+    held = [part for path in files if path.is_file() for part in contents(path.read_bytes())]
+    assert any(b"hospital-b" in part for part in held)
+    assert not [word for word in (PATIENT, FILE, FOLDER) for part in held if word.encode() in part]
+
+
+def test_poc_listens_on_loopback_resumes_a_stopped_job_and_leaves_nothing_behind(phantoms, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    octfl.split_data(phantoms, out=tmp_path / "fed", sites=2, alpha=100, noisy_share=0)
+    workspace, settings = tmp_path / "poc é", TINY | {"method": "fedavg", "weights": "none", "rounds": 8}
+    kit = octfl.poc_up(tmp_path / "fed", workspace=workspace)
+    mark = json.loads((workspace / "poc.json").read_text())["mark"]
+    try:
+        first = octfl.submit_job(octfl.export_job(out=tmp_path / "job", **settings), kit=kit).job_id
+        metrics = workspace / "server/runs" / first / "metrics.jsonl"
+        wait_for(lambda: metrics.exists() and metrics.read_text())
+        listening = {
+            c.laddr.ip for p in marked_processes(mark) for c in p.net_connections() if c.status == psutil.CONN_LISTEN
+        }
+        assert listening == {"127.0.0.1"}
+        octfl.poc_down(workspace=workspace)
+        assert not marked_processes(mark)
+        assert not metrics.with_name("summary.json").exists()
+
+        octfl.poc_up(tmp_path / "fed", workspace=workspace)
+        again = octfl.export_job(out=tmp_path / "again", resume_from=first, **settings)
+        summary = octfl.submit_job(again, kit=kit, out=tmp_path / "run").summary
+    finally:
+        octfl.poc_down(workspace=workspace)
+
+    assert (summary["run"], summary["rounds_completed"], summary["test"] is None) == (first, 8, False)
+    assert octfl.verify_audit(workspace / "sites/site-1", heads=tmp_path / "run/audit-heads.jsonl").heads
+    assert not marked_processes(mark)
+    assert not [name for name in os.listdir(home) if "nvflare" in name]

@@ -1,0 +1,76 @@
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from PIL import Image
+from pydicom import uid
+
+from octfl.data.cache import user_cache
+from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
+from octfl.federation.layout import sharing_one_machine, site_folders
+from octfl.federation.places import CoordinatorConfig
+from octfl.federation.runtime import SiteRuntime
+from octfl.methods import find_method
+from octfl.methods.configuration import configure
+from octfl.reporting.conduct import conduct
+
+ROOT = Path(__file__).parent.parent
+OCTFL = str(Path(sys.executable).with_name("octfl"))
+TINY = {"image_size": 32, "batch_size": 16, "device": "cpu", "threads": 1}
+
+
+def picture(seed=0, shape=(24, 32)):
+    return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
+
+
+def save_pictures(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture(list(name.encode()))).save(folder / name, "PNG")
+
+
+def dicom(pixels, bits=8, photometric="MONOCHROME2", **tags):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = uid.OphthalmicTomographyImageStorage
+    dataset.set_pixel_data(pixels, photometric, bits)
+    dataset.update(tags)
+    return dataset
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def fingerprint(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+class Network:
+    """Carries messages to real site runtimes. `fault(site, message, deliver)` may lose or change an answer."""
+
+    def __init__(self, configs, fault):
+        self.runtimes = {name: SiteRuntime(name, config, find_method) for name, config in configs.items()}
+        self.fault = fault or (lambda site, message, deliver: deliver(message))
+
+    def sites(self):
+        return list(self.runtimes)
+
+    def exchange(self, messages, deadline):
+        answers = {site: self.fault(site, message, self.runtimes[site].handle) for site, message in messages.items()}
+        return {site: answer for site, answer in answers.items() if answer is not None}
+
+
+def run_over_network(federation, out, method, *, fault=None, site=None, states=None, **settings):
+    """Start or resume a run as hospitals would have it: `site` changes fields of their site.yaml, by site or for all."""
+    name, chosen = configure(method, None, TINY | settings)
+    configs = sharing_one_machine(site_folders(federation), states or out / "sites", user_cache(), 1)
+    site = site or {}
+    configs = {s: c.model_copy(update=site.get(s, site.get("all", {}))) for s, c in configs.items()}
+    if not (out / CHECKPOINT).exists():
+        Checkpoint.begin(out, out.name, name, chosen)
+    conduct(out, name, chosen, Network(configs, fault), CoordinatorConfig(runs=out.parent), "local")
+    return json.loads((out / "summary.json").read_text())

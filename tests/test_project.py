@@ -1,0 +1,53 @@
+"""The files that are generated, shipped or promised."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import octfl
+from octfl.methods import method_names
+from tests.support import ROOT, fingerprint
+from tools.generate import reference, write_jobs
+
+
+def test_jobs_and_the_reference_are_fresh(tmp_path):
+    write_jobs(tmp_path)
+    assert fingerprint(tmp_path) == fingerprint(ROOT / "jobs"), "run 'make generated'"
+    assert reference() == (ROOT / "docs/reference.md").read_text(encoding="utf-8"), "run 'make generated'"
+
+
+def test_every_method_has_a_job_of_settings_alone():
+    assert set(method_names()) <= {job.name for job in (ROOT / "jobs").iterdir()}
+    files = [path for path in (ROOT / "jobs").rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} == {".json", ".yaml"}
+    assert not [path for path in files if "/" in path.read_text()]
+
+
+@pytest.mark.parametrize("name", octfl.__all__)
+def test_every_public_name_exists_and_is_documented(name):
+    assert getattr(octfl, name).__doc__
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "installed")
+    assert (tmp_path / "installed/octfl/shipped/jobs/oct-fedsir/meta.json").exists()
+    assert (tmp_path / "installed/octfl/shipped/site_templates/site.yaml").exists()
+    code = "import octfl; assert 'installed' in octfl.__file__; truth = octfl.demo().summary['truth']; "
+    code += "print(truth['recovery'], truth['precision'])"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, check=True
+    )
+    assert min(map(float, result.stdout.split())) > 0.9

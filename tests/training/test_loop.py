@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+
+from octfl.data.cache import Rows
+from octfl.models.weights import build
+from octfl.training.device import Compute, choose_compute, has_native_bf16
+from octfl.training.loop import Diverged, Recipe, batches, confusion, features, fit
+from octfl.training.losses import cross_entropy, distillation, log_prior
+
+LABELS = np.arange(24) % 2
+IMAGES = Rows(
+    (np.random.default_rng(0).random((24, 32, 32)) * (60 + 190 * LABELS[:, None, None])).astype(np.uint8),
+    np.arange(24),
+)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def train(compute, rate=1e-3):
+    model = compute.place(build("resnet18-lite", 2))
+    recipe = Recipe(
+        epochs=10,
+        batch_size=8,
+        learning_rate=rate,
+        weight_decay=0,
+        augment=["flip", "shift", "speckle", "blur"],
+    )
+
+    def loss(model, images, scans):
+        return cross_entropy(model(images), compute.tensor(LABELS[scans]))
+
+    fit(model, IMAGES, np.arange(24), loss, recipe, compute, np.random.default_rng(0))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        ("cpu", None),
+        ("cpu", torch.bfloat16),
+        pytest.param("cuda", torch.bfloat16, marks=needs_gpu),
+        pytest.param("cuda", torch.float16, marks=needs_gpu),
+    ],
+)
+def test_the_loop_learns_in_every_precision_and_features_stay_float32(device, precision):
+    compute = Compute(torch.device(device), precision)
+    model = train(compute)
+    assert np.trace(confusion(model, IMAGES, LABELS, compute)) >= 23
+    assert features(model, IMAGES, compute).dtype == np.float32
+
+
+def test_a_loss_that_stops_being_a_number_is_reported():
+    with pytest.raises(Diverged, match="learning_rate"):
+        train(choose_compute("cpu"), rate=1e30)
+
+
+@pytest.mark.parametrize(
+    ("scans", "size", "expected"), [(33, 32, [17, 16]), (64, 32, [32, 32]), (5, 2, [3, 2]), (1, 8, [])]
+)
+def test_no_batch_holds_a_single_scan(scans, size, expected):
+    assert [len(batch) for batch in batches(np.arange(scans), size, np.random.default_rng(0))] == expected
+
+
+def test_bf16_counts_only_where_the_cpu_has_the_instructions():
+    assert has_native_bf16("flags : avx2 avx512f avx512_bf16")
+    assert not has_native_bf16("flags : avx2 avx512f f16c")
+
+
+def test_logit_adjustment_and_distillation_give_the_worked_values():
+    adjusted = torch.tensor([[2.0, 1, 0]]) + torch.from_numpy(log_prior(np.array([10, 30, 60])))
+    assert cross_entropy(adjusted, torch.tensor([1])).item() == pytest.approx(0.971480, abs=1e-5)
+    assert distillation(adjusted, torch.tensor([[0.0, 2, 1]]), 0.8).item() == pytest.approx(0.316228, abs=1e-5)
+    np.testing.assert_allclose(np.exp(log_prior(np.array([3, 0]))), [0.75, 0.25])
