@@ -20,3 +20,4 @@ identify: spectral
 stage1_epochs: 5
 stage1_learning_rate: 5.0e-5
 stage1_weight_decay: 5.0e-2
+principal_rank: null

@@ -7,8 +7,8 @@ rounds: 20
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
-image_size: 96
-batch_size: 32
+image_size: 80
+batch_size: 16
 augment: [flip]
 seed: 0
 

@@ -75,15 +75,7 @@ def decide(
             raise InputError("This scan was removed or replaced after that run. Decide on a later run's scans.")
         old, new = ledger.label(found), _outcome(ledger, found, decision, label)
         yield Draft(
-            decision,
-            by.strip(),
-            "person",
-            ledger.run,
-            scan=found,
-            image=now.image,
-            old=old,
-            new=new,
-            reason=reason,
+            decision, by.strip(), "person", ledger.run, scan=found, image=now.image, old=old, new=new, reason=reason
         )
 
     AuditLog(folder, site_name(folder), ledger.apply).append(compose)

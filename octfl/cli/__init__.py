@@ -68,14 +68,10 @@ def main(arguments: list[str] | None = None) -> None:
         status = (
             2
             if isinstance(
-                error,
-                PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError | IsADirectoryError,
+                error, PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError | IsADirectoryError
             )
             else 1
         )
-        _fail(
-            f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space.",
-            status,
-        )
+        _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space.", status)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -17,11 +17,7 @@ _ARGUMENTS = {"method", "out", "config", "engine", "resume", "federation"}
 def group(text: str) -> typer.Typer:
     """A group of commands with plain help, which starts fast."""
     return typer.Typer(
-        help=text,
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
+        help=text, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
     )
 
 

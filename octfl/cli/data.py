@@ -32,10 +32,7 @@ def check(
     by_reason = defaultdict(list)
     for item in report.skipped:
         by_reason[item["reason"]].append(item["file"])
-    print(
-        printable(f"{report.samples} scans of {report.patients} patients. {' '.join(report.notes)}"),
-        end="\n\n",
-    )
+    print(printable(f"{report.samples} scans of {report.patients} patients. {' '.join(report.notes)}"), end="\n\n")
     print(table([("class", "scans"), *report.classes.items()]), end="\n\n")
     lines = [f"Skipped {some(files, 20)}: {reason}." for reason, files in by_reason.items()]
     lines += [f"Problem: {problem}" for problem in report.problems] or ["No problems found."]

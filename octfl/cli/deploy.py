@@ -18,8 +18,7 @@ Workspace = Annotated[Path, typer.Option(metavar="DIR", help="Holds the kits, th
 def provision(
     project: Annotated[Path, typer.Argument(metavar="PROJECT.yml", help="The participants.")],
     out: Annotated[
-        Path,
-        typer.Option(metavar="DIR", help="Holds the kits and the authority's key. Reuse it to add a site."),
+        Path, typer.Option(metavar="DIR", help="Holds the kits and the authority's key. Reuse it to add a site.")
     ],
     renew: Annotated[bool, typer.Option("--renew", help="Issue new certificates to everyone.")] = False,
 ) -> None:
@@ -44,8 +43,7 @@ def check(kit: Kit) -> None:
 
 @poc.command()
 def up(
-    federation: Annotated[Path, typer.Argument(metavar="FED", help="One data folder per site.")],
-    workspace: Workspace,
+    federation: Annotated[Path, typer.Argument(metavar="FED", help="One data folder per site.")], workspace: Workspace
 ) -> None:
     """Provision and start a server and the sites, on loopback."""
     print(printable(f"The federation is up. Submit jobs with --kit {octfl.poc_up(federation, workspace=workspace)}"))

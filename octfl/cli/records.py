@@ -45,8 +45,7 @@ def decide(
 
 @audit.command()
 def verify(
-    state: State,
-    heads: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's audit-heads.jsonl.")] = None,
+    state: State, heads: Annotated[Path | None, typer.Option(metavar="FILE", help="A run's audit-heads.jsonl.")] = None
 ) -> None:
     """Check that no entry was altered, removed, inserted or moved."""
     result = octfl.verify_audit(state, heads=heads)

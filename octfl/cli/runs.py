@@ -44,8 +44,7 @@ def simulate(
     """Run a method over a federation on this machine."""
     settings = overrides(sets, rounds=rounds, seed=seed)
     _show(
-        octfl.simulate(federation, out=out, method=method, engine=engine, config=config, resume=resume, **settings),
-        out,
+        octfl.simulate(federation, out=out, method=method, engine=engine, config=config, resume=resume, **settings), out
     )  # type: ignore[arg-type]
 
 

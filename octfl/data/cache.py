@@ -83,8 +83,9 @@ class ArrayStore:
     """Arrays of one shape and type, by key, in a file that only grows."""
 
     def __init__(self, cache: Cache, name: str, shape: tuple[int, ...], dtype: type) -> None:
-        self._cache, self._name, self._shape, self._dtype = cache, name, shape, np.dtype(dtype)
-        self._path = cache.folder / f"{name}.bin"
+        self._cache, self._shape, self._dtype = cache, shape, np.dtype(dtype)
+        self._name = f"{name}-{'x'.join(map(str, shape))}"
+        self._path = cache.folder / f"{self._name}.bin"
         self._row_bytes = math.prod(shape) * self._dtype.itemsize
 
     def missing(self, keys: Iterable[str]) -> set[str]:

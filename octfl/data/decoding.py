@@ -36,7 +36,7 @@ class Content:
 def _image_store(cache: Cache, preparation: Preparation) -> ArrayStore:
     """The prepared uint8 images, by pixel hash."""
     size = preparation.size
-    return ArrayStore(cache, f"{preparation.mode}-{size}", (size, size), np.uint8)
+    return ArrayStore(cache, preparation.mode, (size, size), np.uint8)
 
 
 def _oddity(frame: Frame) -> str | None:

@@ -43,7 +43,7 @@ def demo(*, out: str | PathLike[str] | None = None) -> Demo:
         phantoms, federation = Path(scratch, "phantoms"), Path(scratch, "federation")
         write_phantoms(phantoms, per_class=130, seed=0)
         split_data(phantoms, out=federation, sites=3, alpha=20, noisy_share=1 / 3, rate=0.5)
-        summary = simulate(federation, out=run, method="oct-fedsir", rounds=8, image_size=64, batch_size=16)
+        summary = simulate(federation, out=run, method="oct-fedsir", rounds=8, image_size=64)
         shutil.move(federation, run)
     truth = read_truth(run / "federation")
     edits = [

@@ -49,8 +49,7 @@ def _weight_files(settings: Settings) -> dict[str, Path]:
 def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> list[str]:
     for inventory in inventories.values():
         scan = next(
-            (s for s in inventory.scans if s.row and s.label not in (None, *(settings.classes or [s.label]))),
-            None,
+            (s for s in inventory.scans if s.row and s.label not in (None, *(settings.classes or [s.label]))), None
         )
         if scan:
             raise InputError(
@@ -76,11 +75,7 @@ def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorCo
 
 
 def _run_locally(
-    run: Path,
-    method: str,
-    settings: Settings,
-    sites: Mapping[str, SiteConfig],
-    coordinator: CoordinatorConfig,
+    run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
 ) -> None:
     runtimes = {name: SiteRuntime(name, config, find_method) for name, config in sites.items()}
     threads = max(config.threads or 1 for config in sites.values())
@@ -130,7 +125,10 @@ def simulate(
 
     sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), chosen.threads)
     coordinator = CoordinatorConfig(
-        runs=run.parent, test=test_folder(source), weights=_weight_files(chosen), cache=user_cache()
+        runs=run.parent,
+        test=test_folder(source) if find_method(name).trains else None,
+        weights=_weight_files(chosen),
+        cache=user_cache(),
     )
     require_outside(run, source)
     if engine == "nvflare":

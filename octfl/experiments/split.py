@@ -50,9 +50,9 @@ def _likeness(data: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndar
     from octfl.training.embedding import EMBEDDER, embeddings
 
     weights = initial_weights(EMBEDDER, 2, "imagenet", 0, remedy="Choose another kind of --noise.")
-    views = embeddings(data, scans, Cache(user_cache()), choose_compute("auto"), weights)
-    centre, matrix = whitening([spread_of(views)], labels.max() + 1)
-    x, one_hot = (views[:, 0] - centre) @ matrix, np.eye(labels.max() + 1)[labels]
+    embedded = embeddings(data, scans, Cache(user_cache()), choose_compute("auto"), weights)
+    centre, matrix = whitening([spread_of(embedded)], labels.max() + 1)
+    x, one_hot = (embedded.features - centre) @ matrix, np.eye(labels.max() + 1)[labels]
     order = np.argsort(groups, kind="stable")
     by_patient = x[order], groups[order], one_hot[order]
     return class_scores(*by_patient, class_sums(*by_patient))[0][np.argsort(order)]

@@ -29,9 +29,7 @@ def read_truth(federation: Path) -> dict[tuple[str, str, int], str]:
         return {}
     except (KeyError, ValueError, csv.Error):
         log.warning(
-            "%s is not UTF-8 CSV with the columns %s, so edits are not scored.",
-            federation / _FILE,
-            ",".join(_COLUMNS),
+            "%s is not UTF-8 CSV with the columns %s, so edits are not scored.", federation / _FILE, ",".join(_COLUMNS)
         )
         return {}
 

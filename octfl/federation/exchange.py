@@ -22,6 +22,7 @@ from octfl.seeds import draw_seed, stream
 from octfl.text import suggest
 
 HELLO = "hello"
+_LEAST_SECONDS_TO_GREET = 600  # a site first has to start up and read its data
 
 
 class Link(Protocol):
@@ -135,7 +136,8 @@ class Federation:
 
     def greet(self) -> dict[str, Greeting]:
         """Have every site read its data and say which classes it holds."""
-        responses = self._exchange(HELLO, dict.fromkeys(self.sites, Empty()))
+        deadline = max(self.settings.deadline, _LEAST_SECONDS_TO_GREET)
+        responses = self._exchange(HELLO, dict.fromkeys(self.sites, Empty()), deadline)
         self._require_quorum()
         return {site: response.greeting for site, response in responses.items() if response.greeting}
 
@@ -148,7 +150,7 @@ class Federation:
             RunError: Fewer than `min_sites` are left.
         """
         replies = {}
-        for site, response in self._exchange(step.name, requests).items():
+        for site, response in self._exchange(step.name, requests, self.settings.deadline).items():
             try:
                 reply = gate_for(self.settings).release(step.reply_type.model_validate(response.body))
             except ValueError:
@@ -165,7 +167,7 @@ class Federation:
         """`ask` every site, with one request."""
         return self.ask(step, dict.fromkeys(self.sites, request))
 
-    def _exchange(self, step: str, requests: Mapping[str, Record]) -> dict[str, Response]:
+    def _exchange(self, step: str, requests: Mapping[str, Record], deadline: float) -> dict[str, Response]:
         encoded: dict[int, bytes] = {}  # sites that get one request share one copy of it
         messages = {}
         for site, body in requests.items():
@@ -173,7 +175,7 @@ class Federation:
                 if id(body) not in encoded:
                     encoded[id(body)] = self._encode(step, body)
                 messages[site] = encoded[id(body)]
-        answers = self._link.exchange(messages, self.settings.deadline) if messages else {}
+        answers = self._link.exchange(messages, deadline) if messages else {}
         responses = {}
         for site in sorted(messages):
             if site not in answers:

@@ -22,12 +22,7 @@ class Run:
     """Takes a run from its checkpoint, which may be empty, to its end."""
 
     def __init__(
-        self,
-        kind: type[Method[Any, Any]],
-        checkpoint: Checkpoint,
-        link: Link,
-        config: CoordinatorConfig,
-        folder: Path,
+        self, kind: type[Method[Any, Any]], checkpoint: Checkpoint, link: Link, config: CoordinatorConfig, folder: Path
     ) -> None:
         self._kind, self._checkpoint, self._config, self._folder = kind, checkpoint, config, folder
         settings = kind.settings_type.model_validate(checkpoint.settings)
@@ -38,10 +33,8 @@ class Run:
     def _gather(self) -> None:
         federation, checkpoint = self._federation, self._checkpoint
         if checkpoint.history:
-            federation.sites, federation.audit = (
-                sorted(checkpoint.samples),
-                dict(checkpoint.history[-1].audit),
-            )
+            federation.sites, federation.audit = sorted(checkpoint.samples), dict(checkpoint.history[-1].audit)
+            federation.greet()
             return
         check_sites(federation.settings, federation.sites)
         greetings = federation.greet()

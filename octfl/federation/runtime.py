@@ -170,12 +170,7 @@ class SiteRuntime:
             compute = choose_compute(settings.device if config.device == "auto" else config.device)
         held = hold_back(scans, settings.holdback, settings.seed, self._name)
         labels = LabelStore(
-            config.state,
-            self._name,
-            run=request.run,
-            method=request.method,
-            policy=config.label_edits,
-            classes=classes,
+            config.state, self._name, run=request.run, method=request.method, policy=config.label_edits, classes=classes
         )
         with _failing_as("setup"):
             labels.open(scans, held, {"settings": settings.model_dump(), "loss_terms": method.loss_terms(settings)})
@@ -215,9 +210,6 @@ class SiteRuntime:
         if type(reply) is not step.reply_type:
             raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
         audit = AuditStatus(
-            **labels.head._asdict(),
-            round_start=labels.round_start.length,
-            labels=labels.hash,
-            **labels.tally(),
+            **labels.head._asdict(), round_start=labels.round_start.length, labels=labels.hash, **labels.tally()
         )
         return Response(audit=audit, body=session.gate.release(reply).model_dump())

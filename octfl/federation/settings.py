@@ -42,20 +42,18 @@ class Settings(Strict):
         description="`resnet18-lite`, `resnet18`, `squeezenet1_1`, `shufflenet_v2_x1_0` or `regnet_y_400mf`.",
     )
     weights: str = Field(
-        "imagenet",
-        description="`imagenet`, `none`, or a file: its path, or in a job its name in `coordinator.yaml`.",
+        "imagenet", description="`imagenet`, `none`, or a file: its path, or in a job its name in `coordinator.yaml`."
     )
     prepare: Literal["retina", "paper"] = Field(
         "retina", description="`retina` blanks white wedges, flattens and crops. `paper` only resizes."
     )
-    image_size: int = Field(96, ge=32, le=1024, description="The side of the network's input, in pixels.")
+    image_size: int = Field(80, ge=32, le=1024, description="The side of the network's input, in pixels.")
     augment: Annotated[list[Augmentation], BeforeValidator(_listed)] = Field(
-        ["flip"],
-        description="Any of flip, shift, rotate, zoom, gain, gamma, speckle and blur, in the order given.",
+        ["flip"], description="Any of flip, shift, rotate, zoom, gain, gamma, speckle and blur, in the order given."
     )
     rounds: int = Field(20, ge=1, description="Rounds of training.")
     local_epochs: int = Field(1, ge=1, description="Passes over a site's scans in each round.")
-    batch_size: int = Field(32, ge=2, description="The most scans in one step.")
+    batch_size: int = Field(16, ge=2, description="The most scans in one step.")
     learning_rate: float = Field(1e-3, gt=0, description="Of Adam, which starts afresh in each round.")
     weight_decay: float = Field(5e-4, ge=0, description="Of Adam.")
     seed: int = Field(0, ge=0, lt=2**53, description="Every random stream derives from it.")
@@ -65,7 +63,9 @@ class Settings(Strict):
     device: str = Field("auto", pattern=DEVICE, description="`auto`, `cpu` or `cuda:N`. A site's own choice wins.")
     threads: int | None = Field(None, ge=1, description="CPU threads per site. Unset: its share of the cores.")
     gpus: int = Field(0, ge=0, description="GPUs that a job asks NVFlare to reserve at each site.")
-    deadline: float = Field(7200, gt=0, description="Seconds that a site has to answer one request.")
+    deadline: float = Field(
+        7200, gt=0, description="Seconds that a site has to answer one request; for the first, at least 600."
+    )
     min_sites: int | None = Field(
         None, ge=1, description="The run fails when fewer sites answer in a round. Unset: more than half."
     )

@@ -14,6 +14,7 @@ from octfl.models.backbones import Classifier
 from octfl.models.weights import Weights, build, load_weights
 from octfl.seeds import stream
 from octfl.training.device import Compute
+from octfl.training.embedding import Embedded
 from octfl.training.loop import Loss, Recipe, fit
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -27,7 +28,7 @@ class Site(Generic[SettingsT]):
         classes: The number of classes in the run.
         images: The prepared scans.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
-        embed: Gives the scans' frozen features, (N, views, width), from the embedder's weights.
+        embed: Gives the scans' frozen features, from the embedder's weights.
         memory: What `remember` has stored. It is saved with each round.
         scratch: For values that the steps of one round share. It is emptied when the next begins.
     """
@@ -41,7 +42,7 @@ class Site(Generic[SettingsT]):
     groups: np.ndarray
     labels: LabelStore
     compute: Compute
-    embed: Callable[[Weights], np.ndarray]
+    embed: Callable[[Weights], Embedded]
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     scratch: dict[str, Any] = field(default_factory=dict)

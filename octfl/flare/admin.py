@@ -1,12 +1,13 @@
 """`octfl job submit`: what an admin would do in NVFlare's console."""
 
+import io
 import json
 import logging
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -24,13 +25,7 @@ from octfl.progress import log
 
 FINISHED = "FINISHED"
 _REFUSALS = (api_spec.InvalidJobDefinition, api_spec.AuthorizationError, api_spec.AuthenticationError)
-_LOSSES = (
-    ConnectionError,
-    api_spec.InternalError,
-    api_spec.SessionClosed,
-    api_spec.NoReply,
-    api_spec.CommandError,
-)
+_LOSSES = (ConnectionError, api_spec.InternalError, api_spec.SessionClosed, api_spec.NoReply, api_spec.CommandError)
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,8 @@ def admin_session(kit: Path, timeout: float = 20) -> Iterator[Session]:
     quiet = logging.NullHandler()  # else Python prints NVFlare's log, tracebacks included, for want of a handler
     logging.getLogger("nvflare").addHandler(quiet)
     try:
-        session = new_secure_session(admin["username"], str(kit.absolute()), timeout=timeout)
+        with redirect_stdout(io.StringIO()):  # NVFlare greets on standard output, which is for results
+            session = new_secure_session(admin["username"], str(kit.absolute()), timeout=timeout)
         try:
             yield session
         finally:
@@ -106,11 +102,7 @@ def _collect(session: Session, job: str, meta: dict[str, Any], out: Path | None)
 
 
 def submit_job(
-    job: str | PathLike[str],
-    *,
-    kit: str | PathLike[str],
-    wait: bool = False,
-    out: str | PathLike[str] | None = None,
+    job: str | PathLike[str], *, kit: str | PathLike[str], wait: bool = False, out: str | PathLike[str] | None = None
 ) -> Submitted:
     """Submit a job to a running federation.
 

@@ -43,11 +43,7 @@ def write_job(folder: Path, method: str, settings: Settings) -> None:
 
 
 def export_job(
-    *,
-    out: str | PathLike[str],
-    method: str | None = None,
-    config: str | PathLike[str] | None = None,
-    **settings: Any,
+    *, out: str | PathLike[str], method: str | None = None, config: str | PathLike[str] | None = None, **settings: Any
 ) -> Path:
     """Write a job folder that the admin console or `submit_job` takes as it is, and return its path.
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from octfl.errors import InputError
 from octfl.files import read_mapping, shipped, write_atomic
-from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR
+from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, STORAGE
 
 Kind = Literal["server", "client", "admin"]
 _KIT_OF = {"server": "the server's", "client": "a hospital's", "admin": "an admin's"}
@@ -49,9 +49,10 @@ def harden(kit: Path, kind: Literal["server", "client"]) -> None:
     resources["components"] = [c for c in resources["components"] if c["id"] not in _LOG_FORWARDERS]
     if kind == "server":
         resources["servers"][0]["heart_beat_timeout"] = _HEARTBEAT_SECONDS
-        resources["snapshot_persistor"]["args"]["storage"]["args"]["root_dir"] = "{WORKSPACE}/snapshot-storage"
-        manager = next(c for c in resources["components"] if c["id"] == "job_manager")
-        manager["args"]["uri_root"] = "{WORKSPACE}/jobs-storage"
+        resources["snapshot_persistor"]["args"]["storage"] = {"path": STORAGE, "args": {"folder": "snapshot-storage"}}
+        components = {component["id"]: component for component in resources["components"]}
+        components["job_store"].update(path=STORAGE, args={"folder": "."})
+        components["job_manager"]["args"]["uri_root"] = "jobs-storage"
         write_atomic(kit / "local" / COORDINATOR_FILE, template(COORDINATOR_FILE))
     else:
         resources["allow_log_streaming"] = False

@@ -2,6 +2,7 @@
 
 CONTROLLER = "octfl.flare.controller.Coordinator"
 EXECUTOR = "octfl.flare.executor.SiteExecutor"
+STORAGE = "octfl.flare.storage.KitStorage"
 TASK = "octfl"
 PAYLOAD = "octfl_message"
 JOB_SETTINGS = "octfl.yaml"

@@ -115,8 +115,7 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
     (scratch / "kits").symlink_to(root / "kits")
     kits = root / "kits" if is_plain(root) else scratch / "kits"
     write_json(
-        root / _RECORD,
-        record | {"scratch": str(scratch), "kits": str(kits), "python": str(plain_python(scratch))},
+        root / _RECORD, record | {"scratch": str(scratch), "kits": str(kits), "python": str(plain_python(scratch))}
     )
     try:
         _provision(root, source, folders, record["port"])

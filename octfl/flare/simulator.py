@@ -58,11 +58,7 @@ def _follow(process: subprocess.Popen[bytes], path: Path) -> None:
 
 
 def run_simulator(
-    run: Path,
-    method: str,
-    settings: Settings,
-    sites: Mapping[str, SiteConfig],
-    coordinator: CoordinatorConfig,
+    run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
 ) -> None:
     """Finish the run in `run` as an NVFlare job. NVFlare's own output goes to `nvflare.log` there."""
     if len(sites) * _BYTES_PER_SITE > psutil.virtual_memory().available:

@@ -115,10 +115,7 @@ class _Checks:
         faults = loosened(self.kit)
         yield from (("FAIL", fault) for fault in faults)
         if not faults:
-            yield (
-                "ok",
-                f"label_edits is {self.config.label_edits}. No custom code, remote shell or log streaming.",
-            )
+            yield ("ok", f"label_edits is {self.config.label_edits}. No custom code, remote shell or log streaming.")
 
     def certificates(self) -> Results:
         for name in ("client.crt", "rootCA.pem"):
@@ -165,11 +162,7 @@ def _run(check: Callable[[], Results]) -> list[Finding]:
         findings.append(Finding("FAIL", check.__name__, str(error)))
     except OSError as error:
         findings.append(
-            Finding(
-                "FAIL",
-                check.__name__,
-                f"{error.filename}: {error.strerror}. Check the path and its permissions.",
-            )
+            Finding("FAIL", check.__name__, f"{error.filename}: {error.strerror}. Check the path and its permissions.")
         )
     return findings
 

@@ -7,7 +7,7 @@ from octfl.federation.method import Method, State, Step
 from octfl.federation.records import Empty, Record
 from octfl.federation.site import Site
 from octfl.methods.check.search import STEPS, require_two_sites, run_check
-from octfl.methods.check.settings import ConcordSettings
+from octfl.methods.check.settings import ConcordSettings, LabelCheckSettings
 from octfl.methods.check.site_half import Checked
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, averaging_round, train
 
@@ -70,7 +70,7 @@ def apply_ruling(site: Site[ConcordSettings], request: Ruling) -> Empty:
 class LabelCheck(Method[ConcordSettings, State]):
     """Says which sites' labels are wrong, or that none are, and corrects them. Needs no training."""
 
-    settings_type = ConcordSettings
+    settings_type: type[ConcordSettings] = LabelCheckSettings
     state_type = State
     steps = (*STEPS, apply_ruling)
     trains = False
@@ -99,6 +99,7 @@ class LabelCheck(Method[ConcordSettings, State]):
 class Concord(LabelCheck):
     """The label check, then federated training on the corrected labels."""
 
+    settings_type = ConcordSettings
     steps = (*LabelCheck.steps, train)
     trains = True
 

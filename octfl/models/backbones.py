@@ -32,10 +32,7 @@ BACKBONES = {
         "shufflenet_v2_x1_0", "conv1.0", ("conv1 maxpool stage2", "stage3", "stage4 conv5"), 1024
     ),
     "regnet_y_400mf": Backbone(
-        "regnet_y_400mf",
-        "stem.0",
-        ("stem trunk_output.block1", *(f"trunk_output.block{i}" for i in (2, 3, 4))),
-        440,
+        "regnet_y_400mf", "stem.0", ("stem trunk_output.block1", *(f"trunk_output.block{i}" for i in (2, 3, 4))), 440
     ),
 }
 

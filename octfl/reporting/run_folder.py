@@ -25,10 +25,7 @@ def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None
     """Pooled over the sites whose labels are in no doubt, and apart from them over the others."""
     if not record.held_back:
         return None
-    doubted = {
-        *state.sites("noisy"),
-        *(s for s, j in state.judgements.items() if j.evidence.get("table_needed")),
-    }
+    doubted = {*state.sites("noisy"), *(s for s, j in state.judgements.items() if j.evidence.get("table_needed"))}
     pools = {"unflagged": record.held_back.keys() - doubted, "flagged": record.held_back.keys() & doubted}
     return {name: _with_counts(np.sum([record.held_back[s] for s in sites], axis=0)) for name, sites in pools.items()}
 
@@ -96,11 +93,7 @@ def write_results(
             backbone=settings.backbone,
             classes=classes,
             preparation=settings.preparation,
-            origin={
-                "run": checkpoint.run,
-                "method": checkpoint.method,
-                "audit": list(_heads(records[-2:-1])),
-            },
+            origin={"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(records[-2:-1]))},
         )
     summary = {
         "run": checkpoint.run,

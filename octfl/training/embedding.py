@@ -1,6 +1,7 @@
 """Frozen features for the label check: of each scan, and of an imitation of it on another scanner."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,8 @@ from octfl.training.device import Compute
 EMBEDDER = "resnet18-lite"
 PREPARATION = Preparation("retina", 128)
 WIDTH = 384
-_BATCH = {"cpu": 4, "cuda": 128}
+_MOST_IMITATED = 512
+_BATCH = {"cpu": 8, "cuda": 64}
 
 
 def imitate_scanner(image: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
@@ -56,24 +58,40 @@ def _prepare(folder: Path, scans: Sequence[Scan], cache: Cache) -> None:
         raise InputError(f"Files in {folder} changed while they were in use. Start the run again.")
 
 
-def embeddings(folder: Path, scans: Sequence[Scan], cache: Cache, compute: Compute, weights: Weights) -> np.ndarray:
-    """Shape (N, 2, WIDTH), float32. Each scan is embedded once for all runs that share the cache."""
+@dataclass(frozen=True)
+class Embedded:
+    """Every scan's features, (N, WIDTH), and how those of some scans move under another scanner, (M, WIDTH)."""
+
+    features: np.ndarray
+    shifts: np.ndarray
+
+
+def _cached(
+    folder: Path, scans: Sequence[Scan], cache: Cache, compute: Compute, weights: Weights, *, imitated: bool
+) -> np.ndarray:
     body = {name: array for name, array in weights.items() if not name.startswith("head.")}
-    store = ArrayStore(cache, f"features-{model_hash(body)[:16]}", (2, WIDTH), np.float32)
+    name = f"{'imitations' if imitated else 'features'}-{model_hash(body)[:16]}"
+    store = ArrayStore(cache, name, (WIDTH,), np.float32)
     missing = store.missing(scan.pixel_hash for scan in scans)
     if new := list({scan.pixel_hash: scan for scan in scans if scan.pixel_hash in missing}.values()):
         _prepare(folder, new, cache)
         model = compute.place(build(EMBEDDER, len(weights["head.bias"]))).eval()
         load_weights(model, weights)
         size = _BATCH[compute.device.type]
-        for chunk in in_batches(new, 32 * size, f"Embedding the scans of {folder.name}"):
-            images, keys = prepared_images(cache, PREPARATION, chunk), [scan.pixel_hash for scan in chunk]
-            found = {}
-            for start in range(0, len(chunk), size):
-                batch, names = compute.images(images[start : start + size]), keys[start : start + size]
-                shifted = [imitate_scanner(image[None], stream(key)) for image, key in zip(batch, names, strict=True)]
-                with torch.inference_mode():
-                    views = _pooled(model, torch.cat([batch, *shifted])).view(2, len(batch), WIDTH)
-                found |= dict(zip(names, views.transpose(0, 1).cpu().numpy(), strict=True))
-            store.add(found)
+        for chunk in in_batches(new, 32 * size, f"Embedding {folder.name}{' as if rescanned' * imitated}"):
+            keys = [scan.pixel_hash for scan in chunk]
+            images = compute.images(prepared_images(cache, PREPARATION, chunk)[:])
+            if imitated:
+                images = torch.cat([imitate_scanner(i[None], stream(key)) for i, key in zip(images, keys, strict=True)])
+            with torch.inference_mode():
+                found = torch.cat([_pooled(model, batch) for batch in images.split(size)])
+            store.add(dict(zip(keys, found.cpu().numpy(), strict=True)))
     return store.rows([scan.pixel_hash for scan in scans])[:]
+
+
+def embeddings(folder: Path, scans: Sequence[Scan], cache: Cache, compute: Compute, weights: Weights) -> Embedded:
+    """Each scan is embedded once for all runs that share the cache. A few hundred imitations give their spread."""
+    features = _cached(folder, scans, cache, compute, weights, imitated=False)
+    sample = sorted(range(len(scans)), key=lambda i: scans[i].pixel_hash)[:_MOST_IMITATED]
+    imitations = _cached(folder, [scans[i] for i in sample], cache, compute, weights, imitated=True)
+    return Embedded(features, imitations - features[sample])

@@ -48,12 +48,7 @@ def test_changing_withholding_and_withdrawing_are_each_logged(open_store, tmp_pa
     for number, label in enumerate([1, 1, 2, NO_LABEL, 0], 1):
         store.begin_round(number, None)
         store.propose(proposal(label, 0, 1, 1))
-    assert actions(tmp_path) == [
-        ("edit", "A", "B"),
-        ("edit", "B", "C"),
-        ("edit", "C", None),
-        ("withdraw", None, "A"),
-    ]
+    assert actions(tmp_path) == [("edit", "A", "B"), ("edit", "B", "C"), ("edit", "C", None), ("withdraw", None, "A")]
 
 
 @pytest.mark.parametrize("policy", ["review", "never"])

@@ -117,15 +117,7 @@ def test_one_bad_scan_is_named_and_a_diverging_loss_fails_the_run(federation, tm
     broken = next((fed / "site-1/CNV").iterdir())
     broken.write_bytes(broken.read_bytes()[:100])
     result = cli(
-        "simulate",
-        fed,
-        "--method",
-        "fedavg",
-        "--out",
-        tmp_path / "run",
-        *SMALL,
-        "--set",
-        "learning_rate=1e30",
+        "simulate", fed, "--method", "fedavg", "--out", tmp_path / "run", *SMALL, "--set", "learning_rate=1e30"
     )
     assert broken.name in result.err
     assert result.status == 1

@@ -51,11 +51,7 @@ def test_a_frames_own_row_outranks_its_volumes_and_a_copied_volume_counts_once(t
     shutil.copy(tmp_path / "v", tmp_path / "w")
     (tmp_path / "labels.csv").write_text("file,frame,label\nv,,DME\nv,2,NORMAL\n")
     scans = take_inventory(tmp_path, cache).scans
-    assert [(s.frame, s.label, s.patient) for s in scans] == [
-        (1, "DME", "p"),
-        (2, "NORMAL", "p"),
-        (3, "DME", "p"),
-    ]
+    assert [(s.frame, s.label, s.patient) for s in scans] == [(1, "DME", "p"), (2, "NORMAL", "p"), (3, "DME", "p")]
 
 
 def test_data_check_accounts_for_every_file_and_writes_none(tmp_path, cli):
@@ -93,13 +89,13 @@ def test_only_new_and_changed_files_are_decoded(tmp_path, cache):
 
     assert [a.pixel_hash == b.pixel_hash for a, b in zip(first, second, strict=True)] == [True, False]
     assert (decoding.prepared_images(cache, preparation, second)[1:] == 77).all()
-    assert (cache.folder / "paper-32.bin").stat().st_size == 3 * 32 * 32
+    assert (cache.folder / "paper-32x32.bin").stat().st_size == 3 * 32 * 32
 
 
 def test_half_a_row_left_by_a_crash_does_not_shift_later_rows(cache):
     store = ArrayStore(cache, "rows", (4,), np.uint8)
     store.add({"a": np.arange(4)})
-    with (cache.folder / "rows.bin").open("ab") as file:
+    with (cache.folder / "rows-4.bin").open("ab") as file:
         file.write(b"\xff\xff")
     store.add({"b": np.arange(4, 8)})
     assert store.rows(["b", "a"])[:].tolist() == [[4, 5, 6, 7], [0, 1, 2, 3]]

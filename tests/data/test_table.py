@@ -65,11 +65,7 @@ def test_what_cannot_be_understood_is_named_with_its_row(text, message, tmp_path
 NAMES = st.text("aZé0,;\"'=+-@ ", max_size=6).map(lambda text: f"{text.strip()}.png")
 
 
-@given(
-    st.lists(NAMES, min_size=1, max_size=5),
-    st.sampled_from(",;\t"),
-    st.sampled_from(["utf-8", "utf-16", "cp1252"]),
-)
+@given(st.lists(NAMES, min_size=1, max_size=5), st.sampled_from(",;\t"), st.sampled_from(["utf-8", "utf-16", "cp1252"]))
 def test_any_names_survive_any_separator_and_encoding(tmp_path_factory, names, separator, encoding):
     folder = tmp_path_factory.mktemp("table")
     save_csv(folder / "ours.csv", [("file", "label"), *((name, "CNV") for name in names)])

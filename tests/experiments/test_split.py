@@ -53,13 +53,7 @@ def test_any_split_keeps_patients_whole_and_gives_the_clean_sites_every_class(se
     groups = np.arange(2400) // 3
     labels = groups % 4
     parts = partition(
-        labels,
-        groups,
-        sites=sites,
-        alpha=alpha,
-        noisy_share=0.6,
-        test_share=0.2,
-        rng=np.random.default_rng(seed),
+        labels, groups, sites=sites, alpha=alpha, noisy_share=0.6, test_share=0.2, rng=np.random.default_rng(seed)
     )
     assert (parts.place.reshape(-1, 3) == parts.place[::3, None]).all()
     assert (parts.place == TEST).mean() == pytest.approx(0.2, abs=0.01)

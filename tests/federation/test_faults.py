@@ -77,8 +77,7 @@ def test_a_site_that_misses_the_last_refresh_is_named_comes_back_and_gets_it_lat
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason"),
-    [(lambda bias: bias * np.nan, "not finite"), (lambda bias: bias[:1], "wrong fields or shapes")],
+    ("spoil", "reason"), [(lambda bias: bias * np.nan, "not finite"), (lambda bias: bias[:1], "wrong fields or shapes")]
 )
 def test_a_malformed_reply_is_left_out_and_reported(spoil, reason, federation, tmp_path):
     def corrupt(site, message, deliver):

@@ -9,11 +9,7 @@ def update(scans, *tensors):
 
 
 def test_models_are_averaged_by_size_and_counters_come_from_the_largest_site():
-    updates = {
-        "a": update(100, [1.0, 2.0], 7),
-        "b": update(300, [3.0, 6.0], 9),
-        "idle": update(0, [9.0, 9.0], 0),
-    }
+    updates = {"a": update(100, [1.0, 2.0], 7), "b": update(300, [3.0, 6.0], 9), "idle": update(0, [9.0, 9.0], 0)}
     result = combine(updates, shares_by_size(updates), {})
     assert (result["0"].tolist(), result["1"]) == ([2.5, 5], 9)
 

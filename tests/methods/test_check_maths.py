@@ -1,19 +1,11 @@
 import numpy as np
 import pytest
 
-from octfl.methods.check.accounts import (
-    SHARPNESS,
-    class_scores,
-    class_sums,
-    clean_fits,
-    noise_rates,
-    noisy_fit,
-    scaled,
-)
+from octfl.methods.check.accounts import SHARPNESS, class_scores, class_sums, clean_fits, noise_rates, noisy_fit, scaled
 from octfl.methods.check.naming import renamings
 from octfl.methods.check.whitening import Scatter, spread_of, whitening
 from octfl.methods.concord import soft_targets
-from octfl.training.embedding import WIDTH
+from octfl.training.embedding import WIDTH, Embedded
 
 
 def test_a_scan_is_scored_without_its_own_patient_and_without_the_means_own_noise():
@@ -57,9 +49,8 @@ def test_a_scatter_keeps_its_diagonal_but_not_the_span_of_a_small_site():
 
 def test_whitening_damps_the_direction_in_which_scanners_differ():
     rng = np.random.default_rng(0)
-    views = np.repeat(rng.normal(size=(900, 1, WIDTH)), 2, axis=1)
-    views[:, 1, 0] += 5 * rng.normal(size=900)
-    lengths = np.linalg.norm(whitening([spread_of(views)], classes=4)[1], axis=1)
+    embedded = Embedded(rng.normal(size=(900, WIDTH)), 5 * rng.normal(size=(200, 1)) * np.eye(WIDTH)[0])
+    lengths = np.linalg.norm(whitening([spread_of(embedded)], classes=4)[1], axis=1)
     assert lengths[0] < 0.25 * lengths[1:].min()
 
 

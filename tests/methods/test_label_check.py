@@ -47,11 +47,7 @@ def test_the_noisy_site_is_found_measured_and_corrected_without_training(federat
     assert {name: s["verdict"] for name, s in summary["sites"].items() if s["verdict"] != "clean"} == {noisy: "noisy"}
     assert summary["sites"][noisy]["evidence"]["noise_rate"] == pytest.approx(0.5, abs=0.06)
     assert min(summary["truth"]["recovery"], summary["truth"]["precision"]) > 0.9
-    assert (summary["rounds_completed"], summary["test"], (tmp_path / "run/model").exists()) == (
-        0,
-        None,
-        False,
-    )
+    assert (summary["rounds_completed"], summary["test"], (tmp_path / "run/model").exists()) == (0, None, False)
     edits = [e for e in octfl.audit_entries(tmp_path / "run/sites" / noisy) if e["action"] == "edit"]
     assert len(edits) == summary["sites"][noisy]["edits"]
     assert min(entry["scores"]["confidence"] for entry in edits) >= 0.6
@@ -142,13 +138,7 @@ def test_on_real_scans_it_corrects_the_noisy_site_and_leaves_right_labels_alone(
     results = {}
     for rate in (0, 0.6):
         octfl.split_data(
-            tmp_path / "data",
-            out=tmp_path / f"fed{rate}",
-            sites=3,
-            alpha=2,
-            noisy_share=1 / 3,
-            rate=rate,
-            test_share=0,
+            tmp_path / "data", out=tmp_path / f"fed{rate}", sites=3, alpha=2, noisy_share=1 / 3, rate=rate, test_share=0
         )
         results[rate] = check(tmp_path / f"fed{rate}", tmp_path / f"run{rate}")
 

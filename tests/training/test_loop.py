@@ -10,8 +10,7 @@ from octfl.training.losses import cross_entropy, distillation, log_prior
 
 LABELS = np.arange(24) % 2
 IMAGES = Rows(
-    (np.random.default_rng(0).random((24, 32, 32)) * (60 + 190 * LABELS[:, None, None])).astype(np.uint8),
-    np.arange(24),
+    (np.random.default_rng(0).random((24, 32, 32)) * (60 + 190 * LABELS[:, None, None])).astype(np.uint8), np.arange(24)
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -19,11 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def train(compute, rate=1e-3):
     model = compute.place(build("resnet18-lite", 2))
     recipe = Recipe(
-        epochs=10,
-        batch_size=8,
-        learning_rate=rate,
-        weight_decay=0,
-        augment=["flip", "shift", "speckle", "blur"],
+        epochs=10, batch_size=8, learning_rate=rate, weight_decay=0, augment=["flip", "shift", "speckle", "blur"]
     )
 
     def loss(model, images, scans):

@@ -8,13 +8,7 @@ from octfl.data.readers.images import read_image
 
 _IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SCAN_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom"}
-_VENDOR_FORMATS = {
-    ".vol": "Heidelberg",
-    ".e2e": "Heidelberg",
-    ".fda": "Topcon",
-    ".fds": "Topcon",
-    ".img": "Zeiss",
-}
+_VENDOR_FORMATS = {".vol": "Heidelberg", ".e2e": "Heidelberg", ".fda": "Topcon", ".fds": "Topcon", ".img": "Zeiss"}
 
 
 def _reader(path: Path) -> Callable[[Path], Iterator[Frame]]:

@@ -11,14 +11,7 @@ from octfl.federation.gate import Aggregate, CountTable, Shape
 from octfl.federation.method import Step
 from octfl.federation.records import Record
 from octfl.federation.site import Site
-from octfl.methods.check.accounts import (
-    NoisyFit,
-    class_scores,
-    class_sums,
-    clean_fits,
-    noise_rates,
-    noisy_fit,
-)
+from octfl.methods.check.accounts import NoisyFit, class_scores, class_sums, clean_fits, noise_rates, noisy_fit
 from octfl.methods.check.naming import renamings
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.whitening import Spread, spread_of
@@ -92,7 +85,10 @@ class Account(Record):
     def flagged(self, settings: CheckSettings) -> np.ndarray:
         """Shape (R,). Whether the labels need the confusion table, under each renaming."""
         assert self.clean
-        return (self.noisy - self.clean.values > settings.min_evidence) & (self.rates() > settings.min_noise_rate)
+        gain = self.noisy - self.clean.values
+        # At a large site the features' own steady mistakes add up to evidence, so it must be strong per scan too.
+        material = (self.rates() > settings.min_noise_rate) | (gain > settings.min_evidence_per_scan * self.judged)
+        return (gain > settings.min_evidence) & material
 
 
 class Accounts(Record):
@@ -135,9 +131,9 @@ def _sums(checked: Checked, weights: np.ndarray) -> Sums:
 @Step
 def embed_scans(site: Site[CheckSettings], request: Model) -> Spread:
     """Embed the scans with the frozen network, and report their spread."""
-    views = site.embed(request.weights)
-    site.scratch["features"] = views[:, 0]
-    return spread_of(views)
+    embedded = site.embed(request.weights)
+    site.scratch["features"] = embedded.features
+    return spread_of(embedded)
 
 
 @Step

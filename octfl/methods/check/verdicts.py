@@ -73,22 +73,13 @@ def _verdict(explanation: Explanation, k: int, account: Account, classes: Sequen
         )
         in_use = sum(rows.sum(axis=1) for rows in explanation.tables) > 0
         if orphans := [classes[c] for c in np.flatnonzero(in_use & (held == 0))]:
-            return (
-                "undetermined",
-                f"Its labels look noisy, but no unflagged site holds {', '.join(orphans)}. {_ASK}",
-            )
+            return ("undetermined", f"Its labels look noisy, but no unflagged site holds {', '.join(orphans)}. {_ASK}")
         return "noisy", "A confusion table explains its labels far better than their being right does."
     chance = 1 / len(classes)
     if account.judged < _FEWEST_SCANS or not explanation.tables[k].any():
-        return (
-            "undetermined",
-            f"Only {account.judged} of its scans could be judged, too few to call it clean.",
-        )
+        return ("undetermined", f"Only {account.judged} of its scans could be judged, too few to call it clean.")
     if account.agreement < chance + _LEAST_AGREEMENT_BEYOND_CHANCE * (1 - chance):
-        return (
-            "undetermined",
-            "The features predict its labels too poorly to tell right ones from wrong ones.",
-        )
+        return ("undetermined", "The features predict its labels too poorly to tell right ones from wrong ones.")
     return "clean", "What the other scans look like explains its labels."
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from octfl.federation.gate import Aggregate, Directions, Shape
 from octfl.federation.records import Record
-from octfl.training.embedding import WIDTH
+from octfl.training.embedding import WIDTH, Embedded
 
 _MAX_RANK = 192
-NUISANCE_WEIGHT = 3.0
-RIDGE = 0.25
+_NUISANCE_WEIGHT = 3.0
+_RIDGE = 0.25
 
 
 class Scatter(Record):
@@ -50,9 +50,9 @@ class Spread(Record):
     nuisance: Scatter
 
 
-def spread_of(views: np.ndarray) -> Spread:
-    """`views` is (N, 2, D): the features of each scan, and of its imitation on another scanner."""
-    features, shifts = views[:, 0], (views[:, 1] - views[:, 0]) * np.float32(0.5**0.5)
+def spread_of(embedded: Embedded) -> Spread:
+    """A shift lies between two scanners, so each is given half of its variance."""
+    features, shifts = embedded.features, embedded.shifts * np.float32(0.5**0.5)
     mean = features.mean(axis=0, dtype=np.float64)
     return Spread(
         mean=Aggregate(count=len(features), values=mean),
@@ -71,7 +71,7 @@ def whitening(spreads: Sequence[Spread], classes: int) -> tuple[np.ndarray, np.n
     nuisance = sum(s.nuisance.matrix() for s in spreads) / sum(s.nuisance.top.count for s in spreads)
     scale = np.sqrt(np.maximum(np.diag(covariance), 1e-12))
     covariance, nuisance = (matrix / np.outer(scale, scale) for matrix in (covariance, nuisance))
-    values, vectors = np.linalg.eigh(covariance + NUISANCE_WEIGHT * nuisance + RIDGE * np.eye(len(centre)))
+    values, vectors = np.linalg.eigh(covariance + _NUISANCE_WEIGHT * nuisance + _RIDGE * np.eye(len(centre)))
     matrix = (vectors / np.sqrt(values)) @ vectors.T
     leading = np.linalg.eigvalsh(matrix @ covariance @ matrix)[1 - classes :].mean()
     return centre, matrix / scale[:, None] / np.sqrt(max(leading, 1e-12))

@@ -17,21 +17,22 @@ class StageOneSettings(CheckSettings):
     identify: Identify = Field("spectral", description=_IDENTIFY)
     stage1_epochs: int = Field(5, ge=1, description="Epochs that each site trains alone in Stage I.")
     stage1_learning_rate: float | None = Field(
-        None,
-        gt=0,
-        description="Unset: 0.007 over the median site's number of steps, kept between 5e-5 and 3e-4.",
+        None, gt=0, description="Unset: 0.1 over the median site's number of steps, kept between 5e-5 and 1e-3."
     )
     stage1_weight_decay: float = Field(5e-2, ge=0, description="Of Adam in Stage I.")
 
     def stage1_rate(self, scans: float) -> float:
-        """The published 5e-5 suits thousands of scans per site. Fewer steps get a rate that goes as far."""
+        """The published 5e-5 suits thousands of scans per site. A run of fewer steps needs longer ones."""
         steps = self.stage1_epochs * math.ceil(scans / self.batch_size)
-        return self.stage1_learning_rate or min(max(0.007 / steps, 5e-5), 3e-4)
+        return self.stage1_learning_rate or min(max(0.1 / steps, 5e-5), 1e-3)
 
 
 class FedSirSettings(StageOneSettings):
     """Adds Stage II, with a switch for each of the paper's ablations."""
 
+    principal_rank: int | None = Field(
+        3, ge=1, description="How many of a class's directions come before its residual ones. `null`: as published."
+    )
     relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
     distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")
     logit_adjust: bool = Field(True, description="Adjust the logits by each site's class shares.")

@@ -98,7 +98,10 @@ def train_alone(site: Site[StageOneSettings], request: StageOne) -> Description:
 def describe_classes(site: Site[FedSirSettings], request: Model) -> Spectra:
     """At a clean site: the main and residual directions of each class, under the reference model."""
     z, labels = features(site.model(request.weights), site.images, site.compute), site.labels.current
-    return Spectra(by_class={c: spectral.class_spectrum(z[labels == c]) for c in range(site.classes) if c in labels})
+    rank = site.settings.principal_rank
+    return Spectra(
+        by_class={c: spectral.class_spectrum(z[labels == c], rank) for c in range(site.classes) if c in labels}
+    )
 
 
 @Step
@@ -118,11 +121,7 @@ def train_distilling(site: Site[FedSirSettings], request: Distilling) -> Update:
     settled = site.recall("settled", Settled)
     unsettled = ~settled.scans if settled else np.ones(len(site.images), dtype=bool)
     teacher = site.model(request.weights, "teacher").eval() if request.weight else None
-    labels, offset, tensor = (
-        site.labels.current,
-        logit_offset(site, request.logit_adjust),
-        site.compute.tensor,
-    )
+    labels, offset, tensor = (site.labels.current, logit_offset(site, request.logit_adjust), site.compute.tensor)
 
     def loss(model: Classifier, images: torch.Tensor, scans: np.ndarray) -> torch.Tensor:
         logits = model(images) + offset

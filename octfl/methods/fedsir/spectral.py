@@ -57,11 +57,11 @@ def noisy_posteriors(by_site: np.ndarray, seed: int) -> np.ndarray:
     return mixture.predict_proba(scaled)[:, mixture.means_[:, 0].argmax()]
 
 
-def class_spectrum(features: np.ndarray) -> ClassSpectrum:
-    """The residual directions follow the smallest rank that holds 10/11 of the singular values' sum."""
+def class_spectrum(features: np.ndarray, rank: int | None = None) -> ClassSpectrum:
+    """The residual directions follow the first `rank`; unset, the fewest that hold 10/11 of the singular values."""
     values, vectors = _svd(features)
     total = max(values.sum(), 1e-300)
-    rank = int(np.argmax(11 * np.cumsum(values) >= 10 * total * (1 - 1e-9))) + 1
+    rank = rank or int(np.argmax(11 * np.cumsum(values) >= 10 * total * (1 - 1e-9))) + 1
     chosen = [0, *range(rank, min(rank + RESIDUAL_RANK, len(values)))]
     return ClassSpectrum(
         count=len(features),

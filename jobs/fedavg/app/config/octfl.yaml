@@ -4,12 +4,12 @@ classes: null
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
-image_size: 96
+image_size: 80
 augment:
 - flip
 rounds: 20
 local_epochs: 1
-batch_size: 32
+batch_size: 16
 learning_rate: 0.001
 weight_decay: 0.0005
 seed: 0

@@ -25,10 +25,12 @@ resume_from: null
 check_weights: imagenet
 min_evidence: 10
 min_noise_rate: 0.08
+min_evidence_per_scan: 0.05
 identify: spectral
 stage1_epochs: 5
 stage1_learning_rate: 5.0e-05
 stage1_weight_decay: 0.05
+principal_rank: null
 relabel: true
 distill: true
 logit_adjust: true

@@ -4,12 +4,12 @@ classes: null
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
-image_size: 96
+image_size: 80
 augment:
 - flip
 rounds: 20
 local_epochs: 1
-batch_size: 32
+batch_size: 16
 learning_rate: 0.001
 weight_decay: 0.0005
 seed: 0
@@ -25,6 +25,7 @@ resume_from: null
 check_weights: imagenet
 min_evidence: 10
 min_noise_rate: 0.08
+min_evidence_per_scan: 0.05
 identify: spectral
 stage1_epochs: 5
 stage1_learning_rate: null

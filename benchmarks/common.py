@@ -1,0 +1,60 @@
+"""What the benchmarks share: their arguments, the machine's description, and result files that can resume."""
+
+import argparse
+import json
+import platform
+import re
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from octfl.files import usable_cores
+
+RESULTS = Path(__file__).parent / "results"
+OCTFL = str(Path(sys.executable).with_name("octfl"))
+
+
+def parser(description: str | None, *, data: bool) -> argparse.ArgumentParser:
+    """Arguments for a scratch folder and, if `data`, the real scans."""
+    arguments = argparse.ArgumentParser(description=description)
+    if data:
+        arguments.add_argument("data", type=Path, help="class folders of Kermany's scans")
+    arguments.add_argument("--work", type=Path, required=True, help="a scratch folder")
+    return arguments
+
+
+def machine() -> str:
+    """The processor, the cores in use, the memory and PyTorch's version."""
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{name[1] if name else platform.processor()}, {usable_cores()} cores, {memory:.0f} GiB, torch {version('torch')}"
+
+
+def recorded(name: str) -> list[dict[str, Any]]:
+    """The rows of `results/NAME.jsonl`."""
+    path = RESULTS / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def measure_once(name: str, case: dict[str, Any], measure: Callable[..., dict[str, Any]]) -> None:
+    """Append `measure(**case)` to the results, unless they hold that case. Delete the file to measure afresh."""
+    if all(row["case"] != case for row in recorded(name)):
+        row = {"case": case, **measure(**case), "machine": machine()}
+        RESULTS.mkdir(exist_ok=True)
+        with (RESULTS / f"{name}.jsonl").open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        print(row, file=sys.stderr, flush=True)
+
+
+def print_table(header: list[str], rows: list[list[object]]) -> None:
+    """A Markdown table, with floats as percentages."""
+    for row in (header, ["---"] * len(header), *rows):
+        print(
+            "| " + " | ".join(f"{c:.1%}" if isinstance(c, float) else "–" if c is None else str(c) for c in row) + " |"
+        )
+    print()
