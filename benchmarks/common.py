@@ -5,7 +5,7 @@ import json
 import platform
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,8 @@ def machine() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
     memory = psutil.virtual_memory().total / 2**30
-    return f"{name[1] if name else platform.processor()}, {usable_cores()} cores, {memory:.0f} GiB, torch {version('torch')}"
+    processor = name[1] if name else platform.processor()
+    return f"{processor}, {usable_cores()} cores, {memory:.0f} GiB, torch {version('torch')}"
 
 
 def recorded(name: str) -> list[dict[str, Any]]:
@@ -53,7 +54,8 @@ def measure_once(name: str, case: dict[str, Any], measure: Callable[..., dict[st
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:
     """A Markdown table, with floats as percentages."""
-    for row in (header, ["---"] * len(header), *rows):
+    lines: list[Sequence[object]] = [header, ["---"] * len(header), *rows]
+    for row in lines:
         print(
             "| " + " | ".join(f"{c:.1%}" if isinstance(c, float) else "–" if c is None else str(c) for c in row) + " |"
         )

@@ -77,7 +77,7 @@ def build(data: Path, scratch: Path, scenario: str, **split: Any) -> Path:
         data = subset(data, scratch / "data", split["seed"], scans, classes)
     octfl.split_data(data, out=federation, **options, **split)
     if change or merge:
-        probe = octfl.split_data(data, out=scratch / "probe", **options, **split | {"rate": 1})
+        probe = octfl.split_data(data, out=scratch / "probe", **options, alpha=split["alpha"], seed=split["seed"])
         first, *others = (federation / name for name, folder in probe.items() if not folder.wrong and name != "test")
         if change:
             shift(first, change)

@@ -1,4 +1,4 @@
-"""`fedavg` on the local engine against the usual script: whole commands, from a cold cache. Run it on an idle machine."""
+"""`fedavg` on the local engine against the usual script: whole commands, from a cold cache."""
 
 import json
 import os

@@ -85,7 +85,7 @@ class _YamlLoader(yaml.SafeLoader):
     """Reads `NO` and `on` as text, as YAML 1.2 does, since they can be class names; refuses repeated keys."""
 
     def construct_flag(self, node: yaml.ScalarNode) -> bool | str:
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+        return node.value.lower() == "true" if node.value.lower() in ("true", "false") else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -65,7 +65,7 @@ class Network:
 
 
 def run_over_network(federation, out, method, *, fault=None, site=None, states=None, **settings):
-    """Start or resume a run as hospitals would have it: `site` changes fields of their site.yaml, by site or for all."""
+    """Start or resume a run over `Network`. `site` changes fields of site.yaml, by site or for "all" of them."""
     name, chosen = configure(method, None, TINY | settings)
     configs = sharing_one_machine(site_folders(federation), states or out / "sites", user_cache(), 1)
     site = site or {}

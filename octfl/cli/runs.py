@@ -42,10 +42,8 @@ def simulate(
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in RUN.")] = False,
 ) -> None:
     """Run a method over a federation on this machine."""
-    settings = overrides(sets, rounds=rounds, seed=seed)
-    _show(
-        octfl.simulate(federation, out=out, method=method, engine=engine, config=config, resume=resume, **settings), out
-    )  # type: ignore[arg-type]
+    settings = overrides(sets, rounds=rounds, seed=seed, engine=engine)
+    _show(octfl.simulate(federation, out=out, method=method, config=config, resume=resume, **settings), out)
 
 
 def methods() -> None:

@@ -48,14 +48,10 @@ def _weight_files(settings: Settings) -> dict[str, Path]:
 
 def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> list[str]:
     for inventory in inventories.values():
-        scan = next(
-            (s for s in inventory.scans if s.row and s.label not in (None, *(settings.classes or [s.label]))), None
-        )
-        if scan:
-            raise InputError(
-                f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. "
-                f"{suggest(scan.label or '', settings.classes or [])}"
-            )
+        for scan in inventory.scans:
+            if settings.classes and scan.row and scan.label and scan.label not in settings.classes:
+                advice = suggest(scan.label, settings.classes)
+                raise InputError(f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. {advice}")
     return agree_on_classes({name: i.class_counts() for name, i in inventories.items()}, settings.classes)
 
 

@@ -1,7 +1,7 @@
 """`truth.csv`, and scoring a run's edits against it. Nothing else reads that file."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def read_truth(federation: Path) -> dict[tuple[str, str, int], str]:
         return {}
 
 
-def score_labels(by_site: dict[str, list[tuple[str | None, str | None, str]]]) -> dict[str, Any]:
+def score_labels(by_site: Mapping[str, Sequence[tuple[str | None, str | None, str]]]) -> dict[str, Any]:
     """Score each site's (source, final, true) labels. A site with any wrong source label counts as noisy."""
     noisy = [site for site, rows in by_site.items() if any(source != true for source, _, true in rows)]
     rows = [row for site_rows in by_site.values() for row in site_rows]

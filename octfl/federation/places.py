@@ -37,9 +37,9 @@ class SiteConfig(_LocalFile):
     labels: Path | None = None
     spellings: dict[str, str] = {}
     label_edits: Policy = "review"
-    min_class_count: int = Field(5, ge=1)
+    min_class_count: int = Field(default=5, ge=1)
     allowed_methods: Names | None = None
-    device: str = Field("auto", pattern=DEVICE, description="Use auto, cpu or cuda:N.")
+    device: str = Field(default="auto", pattern=DEVICE, description="Use auto, cpu or cuda:N.")
     threads: int | None = Field(None, ge=1)
     cache: Path | None = None
     turns: Path | None = None

@@ -209,7 +209,6 @@ class SiteRuntime:
             session.rounds.save(request.round, labels.round_start, site.memory)
         if type(reply) is not step.reply_type:
             raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
-        audit = AuditStatus(
-            **labels.head._asdict(), round_start=labels.round_start.length, labels=labels.hash, **labels.tally()
-        )
+        position = {**labels.head._asdict(), "round_start": labels.round_start.length, "labels": labels.hash}
+        audit = AuditStatus.model_validate(position | labels.tally())
         return Response(audit=audit, body=session.gate.release(reply).model_dump())

@@ -76,9 +76,9 @@ def _follow(session: Session, job: str) -> dict[str, Any]:
             f"Waiting to start: {why}" for why in meta.get("schedule_history", []) if meta["status"] == "SUBMITTED"
         ]
         if meta["status"] == "RUNNING":
-            with suppress(api_spec.JobNotRunning, api_spec.InternalError, api_spec.NoReply):
+            with suppress(api_spec.JobNotRunning, api_spec.JobNotFound, api_spec.InternalError, api_spec.NoReply):
                 stats = session.show_stats(job, "server") or {}
-                lines = stats.get("server", stats).get(PROGRESS_GROUP, {}).get("progress", [])
+                lines = (stats.get("server") or {}).get(PROGRESS_GROUP, {}).get("progress", [])
         relay(line for line in lines if line not in seen)
         seen.update(lines)
         time.sleep(1)

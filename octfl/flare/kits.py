@@ -66,7 +66,7 @@ def loosened(kit: Path) -> list[str]:
     resources, found = _in_force(kit, "resources.json"), []
     if resources.get("class_allow_list") != [EXECUTOR] or resources.get("class_list_enforcement_mode") == "warn":
         found.append(
-            f'Jobs are not held to octfl\'s executor. In local/resources.json, enforce "class_allow_list": ["{EXECUTOR}"].'
+            f'Jobs can load other classes. In local/resources.json, enforce "class_allow_list": ["{EXECUTOR}"].'
         )
     if resources.get("allow_log_streaming") is not False:
         found.append('Error logs can leave the site. In local/resources.json, set "allow_log_streaming": false.')

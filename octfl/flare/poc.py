@@ -1,16 +1,16 @@
 """`octfl poc`: real kits, mutual TLS and separate processes, all on this machine's loopback."""
 
 import secrets
-import shutil
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from nvflare.fuel.flare_api.api_spec import JobNotRunning
+from nvflare.fuel.flare_api.api_spec import JobNotFound, JobNotRunning
 
 from octfl.data.cache import user_cache
 from octfl.errors import InputError, OctflError, RunError
@@ -19,14 +19,7 @@ from octfl.federation.places import CoordinatorConfig
 from octfl.files import read_mapping, require_new, require_outside, write_json
 from octfl.flare.admin import FINISHED, admin_session, connected_sites
 from octfl.flare.names import COORDINATOR_FILE, SITE_FILE
-from octfl.flare.processes import (
-    is_plain,
-    marked_environment,
-    marked_processes,
-    plain_python,
-    plain_temporary_folder,
-    stop_marked,
-)
+from octfl.flare.processes import marked_environment, marked_processes, require_plain, stop_marked
 from octfl.flare.provisioning import provision_project
 from octfl.progress import log
 
@@ -61,10 +54,13 @@ def _provision(root: Path, federation: Path, folders: dict[str, Path], port: int
             site.model_copy(update={"turns": root / "turns"}).write(path)
 
 
+def _mark(root: Path) -> str:
+    return str(read_mapping(root / _RECORD)["mark"])
+
+
 def start_participant(root: Path, name: str) -> subprocess.Popen[bytes]:
     """Start one kit of the workspace `root`. Its output goes to `console.log` in the kit."""
-    record = read_mapping(root / _RECORD)
-    kit = Path(record["kits"], name)
+    kit = root / "kits" / name
     with (kit / "console.log").open("ab") as output:
         return subprocess.Popen(
             ["bash", str(kit / "startup" / "sub_start.sh"), "--once"],
@@ -72,7 +68,7 @@ def start_participant(root: Path, name: str) -> subprocess.Popen[bytes]:
             stdout=output,
             stderr=output,
             cwd=kit,
-            env=marked_environment(record["mark"], Path(record["python"])),
+            env=marked_environment(_mark(root), Path(sys.executable)),
             start_new_session=True,
         )
 
@@ -102,6 +98,7 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
     folders = site_folders(source)
     require_nvflare_names(folders)
     require_outside(root, source)
+    require_plain(root)
     if (root / _RECORD).exists():
         record = read_mapping(root / _RECORD)
         if marked_processes(record["mark"]):
@@ -111,18 +108,13 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
     else:
         require_new(Path(workspace), "Choose another --workspace")
         record = {"federation": str(source.resolve()), "port": free_port(), "mark": secrets.token_hex(16)}
-    scratch = plain_temporary_folder()
-    (scratch / "kits").symlink_to(root / "kits")
-    kits = root / "kits" if is_plain(root) else scratch / "kits"
-    write_json(
-        root / _RECORD, record | {"scratch": str(scratch), "kits": str(kits), "python": str(plain_python(scratch))}
-    )
+        write_json(root / _RECORD, record)
     try:
         _provision(root, source, folders, record["port"])
         log.info("Starting a server and %d sites", len(folders))
         _await_sites(root, {name: start_participant(root, name) for name in (SERVER, *folders)})
     except BaseException:
-        _stop(root, grace=0)
+        stop_marked(record["mark"], grace=0)
         raise
     return Path(workspace) / "admin"
 
@@ -130,24 +122,18 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
 def _abort_jobs(root: Path) -> None:
     """A job that the server is stopped under would stay RUNNING in its store for good."""
     with admin_session(root / "admin", timeout=5) as session:
-        give_up, aborted = time.monotonic() + _ABORT_SECONDS, set()
+        give_up = time.monotonic() + _ABORT_SECONDS
+        aborted: set[str] = set()
         while time.monotonic() < give_up:
             running = {job.job_id for job in session.get_system_info().job_info}
             jobs = {j["job_id"] for j in session.list_jobs() if j["status"] in ("SUBMITTED", "DISPATCHED")} | running
             for job in jobs - aborted:
-                with suppress(JobNotRunning):
+                with suppress(JobNotFound, JobNotRunning):
                     session.abort_job(job)
             aborted |= jobs
             if all(session.get_job_meta(job)["status"].startswith(FINISHED) for job in aborted) and not running:
                 return
             time.sleep(1)
-
-
-def _stop(root: Path, grace: float) -> None:
-    record = read_mapping(root / _RECORD)
-    stop_marked(record["mark"], grace)
-    if Path(record["scratch"], "kits").is_symlink():
-        shutil.rmtree(record["scratch"])
 
 
 def poc_down(*, workspace: str | PathLike[str]) -> None:
@@ -156,8 +142,8 @@ def poc_down(*, workspace: str | PathLike[str]) -> None:
     if not (root / _RECORD).exists():
         raise InputError(f"{workspace} is not a POC workspace. Give the --workspace of 'octfl poc up'.")
     try:
-        if marked_processes(read_mapping(root / _RECORD)["mark"]):
+        if marked_processes(_mark(root)):
             with suppress(OctflError):  # a server that has died has no job to abort
                 _abort_jobs(root)
     finally:
-        _stop(root, grace=3)
+        stop_marked(_mark(root), grace=3)

@@ -10,22 +10,31 @@ from pathlib import Path
 
 import psutil
 
+from octfl.errors import InputError
+
 _MARK = "OCTFL_FEDERATION"
 
 
-def is_plain(path: Path | str) -> bool:
+def _is_plain(path: Path | str) -> bool:
     """Whether a path survives NVFlare, which splits its command lines at spaces and reads braces as variables."""
     return re.search(r"""[\s'"\\{}$]""", str(path)) is None
 
 
+def require_plain(kit: Path) -> None:
+    """Refuse a place for kits, or for this Python, from which NVFlare could start no job."""
+    for path in (kit.resolve(), sys.executable):
+        if not _is_plain(path):
+            raise InputError(f"NVFlare cannot start jobs under {path}. Use a path without spaces, quotes or braces.")
+
+
 def plain_temporary_folder() -> Path:
     """A new private folder with a plain path."""
-    return Path(tempfile.mkdtemp(prefix="octfl-", dir=None if is_plain(tempfile.gettempdir()) else "/tmp"))
+    return Path(tempfile.mkdtemp(prefix="octfl-", dir=None if _is_plain(tempfile.gettempdir()) else "/tmp"))
 
 
 def plain_python(scratch: Path) -> Path:
     """This interpreter, reached through a link in `scratch` if its own path is not plain."""
-    if is_plain(sys.executable):
+    if _is_plain(sys.executable):
         return Path(sys.executable)
     (scratch / "python").symlink_to(sys.prefix)
     return scratch / "python" / Path(sys.executable).relative_to(sys.prefix)

@@ -22,7 +22,7 @@ from octfl.federation.runtime import site_inventory
 from octfl.files import require_outside
 from octfl.flare.kits import declared_gpus, loosened, startup_config
 from octfl.flare.names import SITE_FILE
-from octfl.flare.processes import is_plain
+from octfl.flare.processes import require_plain
 from octfl.methods import find_method
 from octfl.training.device import choose_compute, gpu_count
 
@@ -86,10 +86,7 @@ class _Checks:
         tempfile.TemporaryFile(dir=self.config.state).close()
         free, needed = shutil.disk_usage(self.config.state).free, self.scans * _BYTES_PER_SCAN + _SPARE_BYTES
         if free < needed:
-            yield (
-                "FAIL",
-                f"{free / 2**30:.1f} GiB is free for the state, and it needs {needed / 2**30:.1f}. Free some, or move 'state'.",
-            )
+            yield ("FAIL", f"The state needs {needed >> 20} MiB, and {free >> 20} are free. Free some, or move it.")
         else:
             yield "ok", f"{free / 2**30:.1f} GiB is free for the state."
 
@@ -106,7 +103,7 @@ class _Checks:
         if (declared := declared_gpus(self.kit)) > gpu_count():
             yield (
                 "FAIL",
-                f"The kit declares {declared} GPUs, and PyTorch finds {gpu_count()}. Correct 'num_of_gpus' in local/resources.json.",
+                f"The kit declares {declared} GPUs, not {gpu_count()}. Correct 'num_of_gpus' in local/resources.json.",
             )
 
     def policy(self) -> Results:
@@ -141,16 +138,8 @@ class _Checks:
         else:
             yield "FAIL", f"{found}. Install nvflare 2.9."
         if Path(shutil.which("python3") or "").parent != Path(sys.executable).parent:
-            yield (
-                "warn",
-                "start.sh would run another python3 than this one. Activate this environment first, or use the service unit.",
-            )
-        for path in (self.kit.absolute(), sys.executable):
-            if not is_plain(path):
-                yield (
-                    "FAIL",
-                    f"NVFlare cannot start jobs under {path}. Move it to a path without spaces, quotes or braces.",
-                )
+            yield ("warn", "start.sh would run another python3. Activate this environment, or use the service unit.")
+        require_plain(self.kit)
 
 
 def _run(check: Callable[[], Results]) -> list[Finding]:

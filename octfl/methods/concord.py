@@ -1,5 +1,7 @@
 """The label check as a job of its own, and Concord, which then trains on the check's soft targets."""
 
+from typing import Any, ClassVar
+
 import numpy as np
 
 from octfl.audit.store import NO_LABEL, Proposal
@@ -72,7 +74,7 @@ class LabelCheck(Method[ConcordSettings, State]):
 
     settings_type: type[ConcordSettings] = LabelCheckSettings
     state_type = State
-    steps = (*STEPS, apply_ruling)
+    steps: ClassVar[tuple[Step[Any, Any], ...]] = (*STEPS, apply_ruling)
     trains = False
 
     @classmethod

@@ -31,8 +31,9 @@ def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None
 
 
 def _with_counts(table: np.ndarray | None) -> dict[str, Any] | None:
-    found = scores(table)
-    return found and {**found, "samples": int(np.sum(table)), "confusion": np.asarray(table).tolist()}
+    if table is None or not (found := scores(table)):
+        return None
+    return {**found, "samples": int(table.sum()), "confusion": table.tolist()}
 
 
 def metrics_line(record: RoundRecord, state: State) -> dict[str, Any]:

@@ -92,6 +92,7 @@ def test_bad_usage_gets_one_message_and_leaves_nothing(arguments, message, feder
         ("job export --method fedavg --out {}/job --set weights=/srv/w.pth", "carries no path"),
         ("job submit {} --kit {}", "not a job folder"),
         ("site check {}", "not a hospital's kit"),
+        ("poc up {data} --workspace {}/it's", "without spaces, quotes"),
         ("poc down --workspace {}", "not a POC workspace"),
         ("provision {}/project.yml --out {}/kits", "Cannot read"),
     ],

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import secrets
 import shutil
 import subprocess
@@ -142,7 +141,7 @@ def test_poc_listens_on_loopback_resumes_a_stopped_job_and_leaves_nothing_behind
     (home := tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(home))
     octfl.split_data(phantoms, out=tmp_path / "fed", sites=2, alpha=100, noisy_share=0)
-    workspace, settings = tmp_path / "poc é", TINY | {"method": "fedavg", "weights": "none", "rounds": 8}
+    workspace, settings = tmp_path / "poc-é", TINY | {"method": "fedavg", "weights": "none", "rounds": 8}
     kit = octfl.poc_up(tmp_path / "fed", workspace=workspace)
     mark = json.loads((workspace / "poc.json").read_text())["mark"]
     try:
@@ -166,4 +165,4 @@ def test_poc_listens_on_loopback_resumes_a_stopped_job_and_leaves_nothing_behind
     assert (summary["run"], summary["rounds_completed"], summary["test"] is None) == (first, 8, False)
     assert octfl.verify_audit(workspace / "sites/site-1", heads=tmp_path / "run/audit-heads.jsonl").heads
     assert not marked_processes(mark)
-    assert not [name for name in os.listdir(home) if "nvflare" in name]
+    assert not [name for name in home.iterdir() if "nvflare" in name.name]

@@ -1,11 +1,12 @@
 """From the sites' accounts to a verdict on each, or to the reason why there can be none."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from octfl.federation.method import Judgement
+from octfl.federation.method import Judgement, Verdict
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.site_half import Account
 
@@ -59,27 +60,20 @@ def _evidence(explanation: Explanation, k: int, classes: Sequence[str]) -> dict[
     }
 
 
-def _verdict(explanation: Explanation, k: int, account: Account, classes: Sequence[str]) -> tuple[str, str]:
+def _verdict(explanation: Explanation, k: int, account: Account, classes: Sequence[str]) -> tuple[Verdict, str]:
     flagged = explanation.flagged[:, 0] & ~explanation.trusted
     if explanation.contested()[k]:
-        return (
-            "undetermined",
-            f"The sites disagree on which class is which, and the data cannot say who is right. {_ASK}",
-        )
+        return "undetermined", f"The sites disagree on which class is which, and none can be shown right. {_ASK}"
     if flagged[k]:
-        held = sum(
-            (rows.sum(axis=1) for rows, f in zip(explanation.tables, flagged, strict=True) if not f),
-            np.zeros(len(classes)),
-        )
-        in_use = sum(rows.sum(axis=1) for rows in explanation.tables) > 0
-        if orphans := [classes[c] for c in np.flatnonzero(in_use & (held == 0))]:
-            return ("undetermined", f"Its labels look noisy, but no unflagged site holds {', '.join(orphans)}. {_ASK}")
+        holds = np.stack(explanation.tables).any(axis=2)
+        if orphans := list(compress(classes, holds.any(axis=0) & ~holds[~flagged].any(axis=0))):
+            return "undetermined", f"Its labels look noisy, but no unflagged site holds {', '.join(orphans)}. {_ASK}"
         return "noisy", "A confusion table explains its labels far better than their being right does."
     chance = 1 / len(classes)
     if account.judged < _FEWEST_SCANS or not explanation.tables[k].any():
-        return ("undetermined", f"Only {account.judged} of its scans could be judged, too few to call it clean.")
+        return "undetermined", f"Only {account.judged} of its scans could be judged, too few to call it clean."
     if account.agreement < chance + _LEAST_AGREEMENT_BEYOND_CHANCE * (1 - chance):
-        return ("undetermined", "The features predict its labels too poorly to tell right ones from wrong ones.")
+        return "undetermined", "The features predict its labels too poorly to tell right ones from wrong ones."
     return "clean", "What the other scans look like explains its labels."
 
 
