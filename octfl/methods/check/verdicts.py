@@ -65,7 +65,7 @@ def _verdict(explanation: Explanation, k: int, account: Account, classes: Sequen
     if explanation.contested()[k]:
         return "undetermined", f"The sites disagree on which class is which, and none can be shown right. {_ASK}"
     if flagged[k]:
-        holds = np.stack(explanation.tables).any(axis=2)
+        holds = np.stack(explanation.tables).sum(axis=2) > 0
         if orphans := list(compress(classes, holds.any(axis=0) & ~holds[~flagged].any(axis=0))):
             return "undetermined", f"Its labels look noisy, but no unflagged site holds {', '.join(orphans)}. {_ASK}"
         return "noisy", "A confusion table explains its labels far better than their being right does."

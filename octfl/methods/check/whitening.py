@@ -11,7 +11,8 @@ from octfl.training.embedding import WIDTH, Embedded
 
 _MAX_RANK = 192
 _NUISANCE_WEIGHT = 3.0
-_RIDGE = 0.25
+_LEAST_RIDGE = 0.25
+_SCANS_PER_DIMENSION = 4
 
 
 class Scatter(Record):
@@ -61,6 +62,17 @@ def spread_of(embedded: Embedded) -> Spread:
     )
 
 
+def _ridge(values: np.ndarray, variances: np.ndarray, scans: float) -> float:
+    """Large enough that several scans are left for each dimension that whitening opens up.
+
+    With fewer, every scan ends up equally far from every other, and none can be judged by the rest.
+    """
+    ridge = _LEAST_RIDGE
+    while (variances / (values + ridge)).sum() > scans / _SCANS_PER_DIMENSION:
+        ridge *= 1.25
+    return ridge
+
+
 def whitening(spreads: Sequence[Spread], classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The centre, (D,), and the matrix, (D, D), with which x = (z − centre) @ matrix."""
     counts = np.array([spread.mean.count for spread in spreads])
@@ -71,7 +83,8 @@ def whitening(spreads: Sequence[Spread], classes: int) -> tuple[np.ndarray, np.n
     nuisance = sum(s.nuisance.matrix() for s in spreads) / sum(s.nuisance.top.count for s in spreads)
     scale = np.sqrt(np.maximum(np.diag(covariance), 1e-12))
     covariance, nuisance = (matrix / np.outer(scale, scale) for matrix in (covariance, nuisance))
-    values, vectors = np.linalg.eigh(covariance + _NUISANCE_WEIGHT * nuisance + _RIDGE * np.eye(len(centre)))
-    matrix = (vectors / np.sqrt(values)) @ vectors.T
+    values, vectors = np.linalg.eigh(covariance + _NUISANCE_WEIGHT * nuisance)
+    ridge = _ridge(values, ((covariance @ vectors) * vectors).sum(axis=0), counts.sum())
+    matrix = (vectors / np.sqrt(values + ridge)) @ vectors.T
     leading = np.linalg.eigvalsh(matrix @ covariance @ matrix)[1 - classes :].mean()
     return centre, matrix / scale[:, None] / np.sqrt(max(leading, 1e-12))
