@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 
 def fold(name: str) -> str:
-    """Reduce a name to what stays when case, spacing and word separators are ignored."""
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+    """Reduce a name to what stays when case, spacing, word separators and a closing full stop are ignored."""
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)|\.$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def natural(name: str) -> tuple[list[str | int], str]:

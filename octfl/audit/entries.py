@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
@@ -52,10 +53,19 @@ def digest(value: Any) -> str:
     return sha256(rfc8785.dumps(value))
 
 
+def _readable_again(value: Any) -> Any:
+    """RFC 8785 prints a float like 1e18 as an integer that it forbids when read back. Such numbers become text."""
+    if isinstance(value, dict):
+        return {key: _readable_again(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_readable_again(item) for item in value]
+    return repr(value) if isinstance(value, int | float) and 2**53 <= abs(value) < math.inf else value
+
+
 def seal(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
     """The line that follows `previous`, and the new head. The line is the hash, then the rest in RFC 8785."""
     unsealed = rfc8785.dumps(
-        vars(draft)
+        _readable_again(vars(draft))
         | {
             "format": FORMAT,
             "seq": previous.length + 1,

@@ -1,5 +1,6 @@
 """The commands. Each parses its arguments, calls one public function and prints the result."""
 
+import io
 import logging
 import os
 import signal
@@ -54,6 +55,8 @@ def _fail(message: object, status: int) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit with 0 (done), 1 (a check or run failed) or 2 (bad usage or input)."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # exported tables must not depend on the locale
     log.handlers, log.propagate = [_Progress()], False
     log.setLevel(logging.INFO)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that child processes are stopped too

@@ -64,7 +64,7 @@ def _line(entry: dict[str, Any]) -> str:
         parts += [f"round {entry['round']}"] * (entry["round"] is not None)
         parts += [entry["scan"][:12], entry["file"] + f" frame {entry['frame']}" * (entry["frame"] > 1)]
         parts += [f"{entry['old'] or '(none)'} -> {entry['new'] or '(none)'}"]
-        parts += [f"{name}={value:.2f}" for name, value in (entry["scores"] or {}).items()]
+        parts += [f"{name}={float(value):.2f}" for name, value in (entry["scores"] or {}).items()]
     elif entry["run"]:
         parts += [
             f"run {entry['run']}",

@@ -27,7 +27,7 @@ class Cache:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder / _LAYOUT
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._database() as database:
             database.execute(
                 "CREATE TABLE IF NOT EXISTS items (section, key, value, PRIMARY KEY (section, key)) WITHOUT ROWID"

@@ -87,6 +87,15 @@ def test_a_torn_write_is_no_tampering_and_its_bytes_stay(cut, then, log, open_st
     assert [entry["action"] for entry in octfl.audit_entries(log.parent)][-2:] == then
 
 
+def test_no_number_that_a_job_chooses_can_make_the_log_unreadable(tmp_path):
+    log = AuditLog(tmp_path, "site", lambda entry: None)
+    log.append(lambda: [Draft("note", detail={"settings": [1e-7, 1.0, 1e18, 10**20]})])
+    with pytest.raises(ValueError, match="nan"):
+        log.append(lambda: [Draft("note", scores={"x": float("nan")})])
+    assert b'[1e-7,1,"1e+18","100000000000000000000"]' in (tmp_path / "audit.jsonl").read_bytes()
+    assert octfl.verify_audit(tmp_path).entries == 1
+
+
 def test_a_newer_format_is_refused_by_name(log):
     entry = lines(log)[0] | {"format": 2}
     del entry["hash"]

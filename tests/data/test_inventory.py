@@ -30,7 +30,7 @@ def test_labels_come_from_folders_never_from_names_and_scans_are_in_natural_orde
 def test_a_table_outranks_folders_and_its_paths_may_be_loose(tmp_path, cache):
     save_pictures(tmp_path, "A/1.png", "A/2.png", "A/3.png", "A/4.png", "A/5.png")
     (tmp_path / "labels.csv").write_text(
-        "file,label,patient\nA/1.png,CNV,p\nC:\\scans\\a\\2.PNG,cnv ,p\n3,healthy,q\n"
+        "file,label,patient\nA/1.png,CNV,p\nC:\\scans\\a\\2.PNG,cnv. ,p\n3,healthy,q\n"
         "A/4.png,CNV,\nA/4.png,DME,\ngone.png,CNV,\n"
     )
     inventory = take_inventory(tmp_path, cache, spellings={"Healthy": "NORMAL"})

@@ -115,6 +115,14 @@ def test_a_job_that_carries_code_is_refused(consortium, tmp_path):
         octfl.submit_job(job, kit=consortium.admin, wait=True)
 
 
+def test_a_job_that_asks_for_a_gpu_waits_while_no_site_declares_one(consortium, tmp_path):
+    job = octfl.submit_job(octfl.export_job(out=tmp_path / "job", method="fedavg", gpus=1), kit=consortium.admin).job_id
+    with admin_session(consortium.admin) as session:
+        reasons = wait_for(lambda: session.get_job_meta(job).get("schedule_history"))
+        session.abort_job(job)
+    assert "resource" in reasons[0]
+
+
 def test_a_failing_site_is_left_out_and_nothing_planted_reaches_the_server(consortium, tmp_path, cli):
     with (consortium.root / FOLDER / SITES[1] / "labels.csv").open("a") as table:
         table.write(f"\nx.png,CNV,p,{PATIENT}{FILE}\n")
