@@ -43,7 +43,7 @@ def main() -> None:
             return {"seconds": round(seconds, 1), "accuracy": accuracy}
 
     rows: list[list[object]] = []
-    for backbone, rounds in (("squeezenet1_1", 10), ("resnet18-lite", 3)):
+    for backbone, rounds in (("squeezenet1_1", 10), ("resnet18-lite", 2)):
         for program in ("octfl", "usual"):
             measure_once("speed", {"program": program, "backbone": backbone, "rounds": rounds}, measure)
         seconds = {r["case"]["program"]: r["seconds"] for r in recorded("speed") if r["case"]["backbone"] == backbone}

@@ -75,9 +75,9 @@ def save_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 def check_format(version: object, where: object) -> None:
     """Refuse a stored file that this release cannot read."""
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise InputError(
-            f"{where} has format version {version}, and this octfl reads version {FORMAT}. Upgrade octfl to open it."
+            f"{where} has format version {version}, and this octfl reads up to {FORMAT}. Upgrade octfl to open it."
         )
 
 

@@ -7,6 +7,9 @@ runs: ../runs
 # A data folder on which every round's model is scored. Without one, set "holdback" in the job.
 test: null
 
+# Where the test set is scored: auto, cpu or cuda:N.
+device: auto
+
 # Weight files, by the name that a job gives as "weights" or "check_weights".
 # For example: {resnet18-copy: /srv/octfl/resnet18.safetensors}
 weights: {}

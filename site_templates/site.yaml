@@ -14,6 +14,10 @@ state: ../state
 # This site's class names, mapped to the study's. For example: {Drusen: DRUSEN, healthy: NORMAL}
 spellings: {}
 
+# The class names that may leave the site, such as [CNV, DME, NORMAL]. With any other label in its data, the site
+# stays out of jobs. With null, every folder name or label is sent as a class, even one that names a patient.
+classes: null
+
 # What happens when a method wants to change a label. The source labels are never written.
 #   review  It is logged as a proposal, and used only once a person has accepted it.
 #   apply   It is logged and used at once.

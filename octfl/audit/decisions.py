@@ -22,10 +22,13 @@ def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -
             raise InputError("The run proposes nothing for this scan. Use relabel to choose a class yourself.")
         if ledger.policy == "never":
             raise InputError("The run was under 'label_edits: never'. Use relabel to choose the class yourself.")
-        return ledger.findings[scan].label
+        proposed = ledger.findings[scan].label
+        if label != proposed:  # a running job may have changed its mind since the person looked
+            raise InputError(f"The run now proposes {proposed} for this scan. To accept that, pass it as --label.")
+        return proposed
     if decision == "relabel":
-        if label not in ledger.classes:
-            raise InputError(f"Give the new class with --label. {suggest(label or '', ledger.classes)}")
+        if label not in ledger.classes.values():
+            raise InputError(f"Give the new class with --label. {suggest(label or '', ledger.classes.values())}")
         return label
     if decision == "undo":
         if scan not in ledger.decisions:
@@ -33,7 +36,7 @@ def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -
         without = ledger.copy()
         del without.decisions[scan]
         return without.label(scan)
-    return ledger.imported[scan].label if decision == "keep" else None
+    return ledger.sources[scan].label if decision == "keep" else None
 
 
 def decide(
@@ -51,8 +54,8 @@ def decide(
     Args:
         state: The site's state folder.
         scan: The scan's id, or the relative path of a file that holds one scan.
-        decision: `accept` the run's proposal, `keep` the source label, `relabel` it as `label`, `exclude` the
-            scan, or `undo` the standing decision.
+        decision: `accept` the run's proposal of `label`, `keep` the source label, `relabel` it as `label`,
+            `exclude` the scan, or `undo` the standing decision.
         by: The name of the person who decides.
         reason: Why. It is stored in the log, so name no patient.
         run: The run whose proposal is meant. By default, the latest.
@@ -61,8 +64,8 @@ def decide(
         raise InputError(f"'{decision}' is not a decision. {suggest(decision, (*DECISIONS, 'undo'))}")
     if not by.strip() or not reason.strip():
         raise InputError("A decision needs a person's name and a reason. Give both --by and --reason.")
-    if label is not None and decision != "relabel":
-        raise InputError(f"--label goes with relabel, not with {decision}. Drop it, or use relabel.")
+    if label is not None and decision not in ("accept", "relabel"):
+        raise InputError(f"--label goes with accept or relabel, not with {decision}. Drop it.")
     folder = Path(state)
     ledger = Ledger(find_run(folder, run))
     found, *others = find_scans(folder, scan)

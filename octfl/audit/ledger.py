@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, sha256
 from octfl.audit.log import read_log
 from octfl.errors import InputError
-from octfl.text import some
+from octfl.text import fold, some
+
+_OTHER_ACTIONS = {*FINDINGS, "withdraw", "targets", "open", "close", "recover"}
 
 
 class Source(NamedTuple):
@@ -39,8 +41,9 @@ class Ledger:
     findings: dict[str, Mark] = field(default_factory=dict)
     targets: str | None = None
     """The hash of the run's file of soft targets."""
-    classes: set[str] = field(default_factory=set)
-    """Every class that any run has used."""
+    classes: dict[str, str] = field(default_factory=dict)
+    """The run's classes, by their folded names."""
+    closed: bool = False
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -65,8 +68,8 @@ class Ledger:
             self.decisions[scan] = Mark(action, entry["new"])
         elif action == "undo":
             del self.decisions[scan]
-        elif action == "open":
-            self.classes.update(entry["detail"]["classes"])
+        elif action not in _OTHER_ACTIONS:
+            raise InputError(f"Entry {entry['seq']} of the log is a '{action}', which is unknown here. Upgrade octfl.")
         if self.run is not None and entry["run"] == self.run:
             self._apply_to_run(entry)
 
@@ -74,7 +77,10 @@ class Ledger:
         action = entry["action"]
         if action == "open":
             self.policy = entry["detail"]["policy"]
-            self.at_opening = dict(self.sources)
+            self.at_opening, self.closed = dict(self.sources), False
+            self.classes = {fold(name): name for name in entry["detail"]["classes"]}
+        elif action == "close":
+            self.closed = True
         elif action in FINDINGS:
             self.findings[entry["scan"]] = Mark(action, entry["new"])
         elif action == "withdraw":
@@ -88,8 +94,13 @@ class Ledger:
         return mark is not None and not (mark.action == "accept" and self.policy == "never")
 
     def given(self, scan: str) -> str | None:
-        """The label before the method: a person's, or else the source's."""
-        return self.decisions[scan].label if self.decided(scan) else self.sources[scan].label
+        """The label before the method: a person's, or else the source's.
+
+        A person's class is taken in this run's spelling. If the run lacks that class, the scan has no label in it.
+        """
+        if not self.decided(scan) or self.decisions[scan].action == "keep":
+            return self.sources[scan].label
+        return self.classes.get(fold(self.decisions[scan].label or ""))
 
     def origin(self, scan: str) -> Literal["original", "method", "reviewer"]:
         """Who set the label in force."""

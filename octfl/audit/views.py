@@ -10,6 +10,7 @@ from octfl.audit.identity import read_index
 from octfl.audit.ledger import find_run, replay
 from octfl.audit.log import read_log, require_log
 from octfl.errors import InputError
+from octfl.progress import log
 from octfl.text import natural
 
 
@@ -28,6 +29,8 @@ def export_labels(state: str | PathLike[str], *, run: str | None = None) -> list
     """A run's final labels with people's decisions on top, in path order. By default, the latest run's."""
     folder = Path(state)
     ledger = replay(read_log(folder), find_run(folder, run))
+    if ledger.run and not ledger.closed:
+        log.warning("Run %s has not finished here, so these are its labels so far. --run picks another.", ledger.run)
     index = read_index(folder)
     rows = [
         LabelRow(index[scan][0], index[scan][1], source.label, ledger.label(scan), ledger.origin(scan))

@@ -33,7 +33,7 @@ def decide(
     decision: Annotated[str, typer.Argument(metavar="DECISION", help="accept, keep, relabel, exclude or undo.")],
     by: Annotated[str, typer.Option(metavar="NAME", help="Who decides.")],
     reason: Annotated[str, typer.Option(help="Why. It goes into the log, so name no patient.")],
-    label: Annotated[str | None, typer.Option(help="The new class, for relabel.")] = None,
+    label: Annotated[str | None, typer.Option(help="The class, for accept and relabel.")] = None,
     run: Run = None,
 ) -> None:
     """Accept a proposal or overrule a method. The decision outlives runs."""

@@ -16,6 +16,10 @@ from octfl.errors import RunError
 _LAYOUT = "v1"  # change it whenever decoding, preparation or embedding gives other values
 
 
+class CacheError(RunError):
+    """The cache cannot be written or read."""
+
+
 def user_cache() -> Path:
     """The cache that simulations share: `OCTFL_CACHE`, or else `~/.cache/octfl`."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octfl"
@@ -39,7 +43,7 @@ class Cache:
             with closing(sqlite3.connect(self.folder / "index.sqlite", timeout=600)) as database, database:
                 yield database
         except sqlite3.Error as error:
-            raise RunError(
+            raise CacheError(
                 f"The cache in {self.folder} cannot be used: {error}. Free some disk space, or delete "
                 "that folder; it is rebuilt from the scans."
             ) from error
@@ -113,7 +117,7 @@ class ArrayStore:
         try:
             return Rows(np.memmap(self._path, self._dtype, "r", shape=(numbers.max() + 1, *self._shape)), numbers)
         except (FileNotFoundError, ValueError):
-            raise RunError(
+            raise CacheError(
                 f"The cache file {self._path} is missing or cut short. Delete {self._cache.folder}; "
                 "it is rebuilt from the scans."
             ) from None

@@ -119,14 +119,15 @@ def simulate(
             "'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume."
         )
 
+    require_outside(run, source)
     sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), chosen.threads)
     coordinator = CoordinatorConfig(
         runs=run.parent,
         test=test_folder(source) if find_method(name).trains else None,
         weights=_weight_files(chosen),
+        device=chosen.device,
         cache=user_cache(),
     )
-    require_outside(run, source)
     if engine == "nvflare":
         require_nvflare_names(sites)
     choose_compute(chosen.device)

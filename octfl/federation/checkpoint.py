@@ -62,9 +62,9 @@ class Checkpoint(Record):
             raise InputError(f"The run used the method {self.method}, not {method}. Resume it with that one.")
         stored = type(settings).model_validate(self.settings)
         settings = settings.model_copy(update={"classes": settings.classes or stored.classes, "resume_from": None})
-        if not self.history:  # nothing was finished, so a setting that made it fail may be put right
-            return settings
         free = OPERATIONAL | ({"rounds"} if settings.rounds > stored.rounds else set())
+        if not self.history:  # a setting that made it fail may be put right, but the sites' scans must stay the same
+            free = type(settings).model_fields.keys() - {"seed", "holdback"}
         changed = [f"{k}={v}" for k, v in stored.model_dump(exclude=free).items() if v != getattr(settings, k)]
         if changed:
             raise InputError(f"A run keeps its settings when it resumes. Use {', '.join(changed)}, or start a new run.")

@@ -14,6 +14,7 @@ from octfl.data.records import Scan, patient_groups
 from octfl.errors import InputError
 from octfl.federation.gate import CountTable, Shape
 from octfl.federation.method import Step
+from octfl.federation.places import CoordinatorConfig
 from octfl.federation.records import Record
 from octfl.federation.settings import Settings
 from octfl.federation.site import Site
@@ -53,13 +54,14 @@ def evaluate(site: Site[Any], request: Model) -> Evaluation:
 class CentralTest:
     """The coordinator's own test set. Only the round loop holds it; no method can reach it."""
 
-    def __init__(self, folder: Path, cache: Cache, settings: Settings, classes: Sequence[str]) -> None:
+    def __init__(self, folder: Path, config: CoordinatorConfig, settings: Settings) -> None:
+        cache, classes = Cache(config.cache or config.runs / "cache"), settings.classes or []
         inventory = take_inventory(folder, cache, preparation=settings.preparation)
         scans = [scan for scan in inventory.scans if scan.label is not None]
         check_test_classes(folder, list(inventory.class_counts()), classes)
         self._images = prepared_images(cache, settings.preparation, scans)
         self._labels = np.array([classes.index(scan.label) for scan in scans])
-        self._compute = choose_compute(settings.device)
+        self._compute = choose_compute(config.device)
         self._model = self._compute.place(build(settings.backbone, len(classes)))
 
     def score(self, weights: Weights) -> np.ndarray:

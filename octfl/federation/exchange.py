@@ -154,7 +154,7 @@ class Federation:
             try:
                 reply = gate_for(self.settings).release(step.reply_type.model_validate(response.body))
             except ValueError:
-                self.missing[site] = "its reply has the wrong fields or shapes"
+                self.reject(site)
                 continue
             if is_finite(reply):
                 replies[site] = reply
@@ -162,6 +162,10 @@ class Federation:
                 self.missing[site] = "its reply holds numbers that are not finite (lower 'learning_rate')"
         self._require_quorum()
         return replies
+
+    def reject(self, site: str) -> None:
+        """Leave a site out of the rest of the round, for a reply of the wrong shape."""
+        self.missing[site] = "its reply has the wrong fields or shapes"
 
     def ask_all(self, step: Step[RequestT, ReplyT], request: RequestT) -> dict[str, ReplyT]:
         """`ask` every site, with one request."""

@@ -34,5 +34,5 @@ class LocalLink:
 
     def exchange(self, messages: Mapping[str, bytes], deadline: float) -> dict[str, bytes]:
         """Slow sites go first, so that the cores finish together."""
-        order = sorted(messages, key=lambda site: -self._seconds[site])
+        order = sorted(messages.keys() & self._runtimes.keys(), key=lambda site: -self._seconds[site])
         return dict(zip(order, self._pool.map(self._answer, order, [messages[site] for site in order]), strict=True))

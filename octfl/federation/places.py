@@ -1,14 +1,16 @@
 """`site.yaml` and `coordinator.yaml`: what each participant decides for itself. A job cannot change them."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from octfl.audit.entries import Policy
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE, Names, Strict, validated
-from octfl.files import read_mapping, write_yaml
+from octfl.files import read_mapping, require_outside, write_yaml
+
+Device = Annotated[str, Field(pattern=DEVICE, description="Use auto, cpu or cuda:N.")]
 
 
 class _LocalFile(Strict):
@@ -36,13 +38,20 @@ class SiteConfig(_LocalFile):
     state: Path
     labels: Path | None = None
     spellings: dict[str, str] = {}
+    classes: Names | None = None
     label_edits: Policy = "review"
     min_class_count: int = Field(default=5, ge=1)
     allowed_methods: Names | None = None
-    device: str = Field(default="auto", pattern=DEVICE, description="Use auto, cpu or cuda:N.")
+    device: Device = "auto"
     threads: int | None = Field(None, ge=1)
     cache: Path | None = None
     turns: Path | None = None
+
+    @model_validator(mode="after")
+    def _scans_are_only_read(self) -> Self:
+        for folder in (self.state, self.cache_folder):
+            require_outside(folder, self.data)
+        return self
 
     @property
     def cache_folder(self) -> Path:
@@ -56,6 +65,7 @@ class CoordinatorConfig(_LocalFile):
     runs: Path = Path("runs")
     test: Path | None = None
     weights: dict[str, Path] = {}
+    device: Device = "auto"
     cache: Path | None = None
 
     def weight_source(self, name: str) -> str | Path:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from octfl.data.cache import Cache
 from octfl.errors import RunError
 from octfl.federation.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.evaluation import CentralTest, Model, evaluate
@@ -79,9 +78,7 @@ class Run:
         settings, federation.samples = federation.settings, checkpoint.samples
         rounds = settings.rounds if self._kind.trains else 0
         if config.test and rounds:
-            self._test = CentralTest(
-                config.test, Cache(config.cache or config.runs / "cache"), settings, federation.classes
-            )
+            self._test = CentralTest(config.test, config, settings)
         method = self._kind(federation, settings)
         if checkpoint.history:
             state = self._kind.state_type.model_validate(checkpoint.state)

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from octfl.audit.log import BrokenLog
 from octfl.audit.store import DataChanged, LabelStore
-from octfl.data.cache import Cache
+from octfl.data.cache import Cache, CacheError
 from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory
 from octfl.data.records import Inventory, Preparation, patient_groups
@@ -43,6 +43,7 @@ _FAILURE_OF: dict[type[Exception], Failure] = {
     BrokenLog: "audit",
     torch.OutOfMemoryError: "device",
     OSError: "disk",
+    CacheError: "disk",
 }
 
 
@@ -73,6 +74,11 @@ def site_inventory(config: SiteConfig, preparation: Preparation | None) -> Inven
         raise InputError(
             f"{config.data} has {sum(counts.values())} labelled scans, and a site needs at least "
             f"{max(config.min_class_count, 2)}. Put its scans in class folders, or add labels.csv."
+        )
+    if config.classes is not None and (strange := sorted(counts.keys() - set(config.classes))):
+        raise InputError(
+            f"{config.data} has the label '{strange[0]}', which is not under 'classes' in site.yaml. Correct the "
+            "label, map it under 'spellings', or add it."
         )
     if len(counts) > MAX_CLASSES:
         raise InputError(
@@ -207,6 +213,8 @@ class SiteRuntime:
         reply = step.run(site, body)
         if site.memory is not memory:
             session.rounds.save(request.round, labels.round_start, site.memory)
+        if step is close:
+            session.rounds.forget(request.round)
         if type(reply) is not step.reply_type:
             raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
         position = {**labels.head._asdict(), "round_start": labels.round_start.length, "labels": labels.hash}

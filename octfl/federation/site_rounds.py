@@ -43,6 +43,10 @@ class SiteRounds:
         began = Head(*self._read(number).began) if self._path(number).exists() else None
         return began, self._read(earlier[-1]).memory if earlier else {}
 
+    def forget(self, number: int) -> None:
+        """Drop the closing round, so that a longer run's round of that number is not taken for a repeat."""
+        self._path(number).unlink()
+
     def save(self, number: int, began: Head, memory: dict[str, dict[str, Any]]) -> None:
         """Store the round, atomically."""
         write_atomic(self._path(number), encode(SavedRound(began=began, memory=memory)))

@@ -19,7 +19,6 @@ from octfl.data.check import report_on
 from octfl.errors import OctflError
 from octfl.federation.places import SiteConfig
 from octfl.federation.runtime import site_inventory
-from octfl.files import require_outside
 from octfl.flare.kits import declared_gpus, loosened, startup_config
 from octfl.flare.names import SITE_FILE
 from octfl.flare.processes import require_plain
@@ -52,10 +51,7 @@ class _Checks:
         path = self.kit / "local" / SITE_FILE
         if not path.exists():
             raise OctflError(f"{path} is missing. Run 'octfl site init'.")
-        config = SiteConfig.read(path)
-        for folder in (config.state, config.cache_folder):
-            require_outside(folder, config.data)
-        self.config = config
+        self.config = SiteConfig.read(path)
         yield "ok", f"Read {path}."
 
     def data(self) -> Results:
@@ -75,6 +71,8 @@ class _Checks:
             "ok",
             f"Jobs will learn these names, without the counts: {', '.join(f'{c} ({n})' for c, n in counts.items())}.",
         )
+        if self.config.classes is None:
+            yield "warn", "Any folder name or label would leave as a class. List the right ones under 'classes'."
         if rare := [name for name, count in counts.items() if count < self.config.min_class_count]:
             yield (
                 "warn",

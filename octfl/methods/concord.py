@@ -94,7 +94,11 @@ class LabelCheck(Method[ConcordSettings, State]):
             )
             for site, judgement in result.judgements.items()
         }
-        self.federation.ask(apply_ruling, rulings)
+        applied = self.federation.ask(apply_ruling, rulings)
+        for site, judgement in result.judgements.items():
+            if judgement.verdict == "noisy" and site not in applied:
+                judgement.verdict = "undetermined"
+                judgement.reason = "Its labels look noisy, but it missed the step that corrects them. Start a new run."
         return State(weights=weights, judgements=result.judgements)
 
 

@@ -14,8 +14,8 @@ def scans():
 def open_store(tmp_path, scans):
     """Opens a run on the state in `tmp_path`, in its first round."""
 
-    def opened(run="r1", policy="apply", began=None):
-        store = LabelStore(tmp_path, "site", run=run, method="m", policy=policy, classes="ABC")
+    def opened(run="r1", policy="apply", began=None, classes="ABC"):
+        store = LabelStore(tmp_path, "site", run=run, method="m", policy=policy, classes=classes)
         store.open(scans, np.zeros(len(scans), bool), {})
         store.begin_round(1, began)
         return store

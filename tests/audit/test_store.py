@@ -62,7 +62,7 @@ def test_without_apply_an_edit_is_only_a_proposal_and_training_is_one_hot(policy
 
 def test_an_accepted_proposal_counts_under_review_and_not_under_never(open_store, tmp_path):
     open_store(policy="review").propose(proposal(1, 2, 1, 1))
-    octfl.decide(tmp_path, "Smith-0.png", "accept", **WHO)
+    octfl.decide(tmp_path, "Smith-0.png", "accept", label="B", **WHO)
     octfl.decide(tmp_path, "Smith-3.png", "relabel", label="C", **WHO)
     assert open_store("r2", "review").current.tolist() == [1, 0, 1, 2]
     assert open_store("r3", "never").current.tolist() == [0, 0, 1, 2]
@@ -97,6 +97,23 @@ def test_a_decision_survives_added_scans_and_lapses_when_the_pixels_change(open_
     scans[1].pixel_hash = "e" * 64
     scans.insert(0, type(scans[0])("new.png", 1, "d" * 64, label="B"))
     assert open_store("r2").current.tolist() == [1, 2, 0, 1, 1]
+
+
+def test_a_proposal_that_changed_since_the_person_looked_is_not_accepted(open_store, tmp_path):
+    open_store(policy="review").propose(proposal(2, 0, 1, 1))
+    with pytest.raises(octfl.InputError, match="now proposes C"):
+        octfl.decide(tmp_path, "Smith-0.png", "accept", label="B", **WHO)
+
+
+def test_decisions_follow_a_change_of_spelling(open_store, scans, tmp_path):
+    open_store()
+    octfl.decide(tmp_path, "Smith-0.png", "keep", **WHO)
+    octfl.decide(tmp_path, "Smith-1.png", "relabel", label="B", **WHO)
+    octfl.decide(tmp_path, "Smith-2.png", "relabel", label="C", **WHO)
+    for scan in scans:
+        scan.label = scan.label.lower()
+    assert open_store("r2", classes="ab").current.tolist() == [0, 1, NO_LABEL, 1]
+    assert [label for label, _ in exported(tmp_path)] == ["a", "b", None, "b"]
 
 
 def test_a_source_label_edited_by_hand_is_logged_and_stops_a_resume(open_store, scans, tmp_path):

@@ -1,5 +1,6 @@
 """Real sites and a real coordinator, with a network between them that loses or spoils messages."""
 
+import re
 import shutil
 
 import numpy as np
@@ -54,11 +55,11 @@ def test_a_run_that_crashes_after_a_site_has_worked_resumes_to_the_same_weights_
     with pytest.raises(Crash):
         run_over_network(federation, tmp_path / "run", fault=crash, **SIR)
     assert len(lines(tmp_path / "run/metrics.jsonl")) == moment[0] - 1
+    assert len(list(tmp_path.glob(f"run/sites/{noisy}/runs/run/round-*"))) == 2
     run_over_network(federation, tmp_path / "run", **SIR)
 
     assert (tmp_path / "run/model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
     assert history(tmp_path / "run", noisy) == history(whole, noisy)
-    assert len(list(tmp_path.glob(f"run/sites/{noisy}/runs/run/round-*"))) == 2
     assert octfl.verify_audit(tmp_path / "run/sites" / noisy, heads=tmp_path / "run/audit-heads.jsonl").heads > 1
 
 
@@ -115,6 +116,43 @@ def test_classes_that_a_site_lacks_are_normal_and_two_spellings_stop_the_run(fed
     renamed = {"site-2": {"spellings": {"CNV": "RVO"}}}
     summary = run_over_network(federation, tmp_path / "b", "fedavg", site=renamed, rounds=1)
     assert summary["classes"] == ["CNV", "DME", "DRUSEN", "NORMAL", "RVO"]
+
+
+def test_a_noisy_site_that_misses_its_corrections_is_not_reported_as_dealt_with(unbroken, federation, tmp_path):
+    def lose(site, message, deliver):
+        return None if (site, at(message)[1]) == (unbroken[1], "apply_ruling") else deliver(message)
+
+    site = run_over_network(federation, tmp_path / "run", "label-check", fault=lose)["sites"][unbroken[1]]
+    assert (site["verdict"], site["edits"], "missed the step" in site["reason"]) == ("undetermined", 0, True)
+
+
+def test_a_label_that_the_site_has_not_listed_never_leaves(federation, tmp_path):
+    site = {"site-2": {"spellings": {"CNV": "Smith"}, "classes": ["CNV", "DME", "DRUSEN", "NORMAL"]}}
+    summary = run_over_network(federation, tmp_path / "run", "fedavg", site=site, rounds=1)
+    assert ("Smith" in str(summary), summary["missing"][0]["site"]) == (False, "site-2")
+
+
+def test_nothing_about_a_scan_of_a_class_too_small_to_report_is_in_the_checks_sums(federation, tmp_path):
+    fed = shutil.copytree(federation, tmp_path / "fed")
+    table = fed / "site-1/labels.csv"
+    header, first, *rest = table.read_text().splitlines()
+    table.write_text("\n".join([header, re.sub(r",\w+,", ",RARE,", first, count=1), *rest]))
+    heard = []
+
+    def listen(site, message, deliver):
+        answer = deliver(message)
+        if site == "site-1":
+            heard.append((decode(message, Request).body, decode(answer, Response).body))
+        return answer
+
+    run_over_network(fed, tmp_path / "run", "label-check", fault=listen)
+
+    mean, (whitening, opening) = heard[1][1]["spread"]["mean"], heard[2]
+    total = mean["count"] * (mean["values"] - whitening["centre"]) @ whitening["matrix"]
+    later = [account["sums"] for _, reply in heard[3:] for account in reply.get("accounts", []) if account["sums"]]
+    assert (mean["count"], len(later) > 8) == (len(rest), True)
+    for sums in (opening["sums"], *later):  # so no subtraction leaves a remainder
+        np.testing.assert_allclose(sum(c["values"][:-3] for c in sums["by_class"].values()), total, atol=1e-2)
 
 
 def test_scans_and_source_labels_are_only_read(federation, tmp_path):

@@ -23,7 +23,7 @@ def test_review_trains_on_just_the_accepted_labels_and_never_on_none(federation,
     assert (sites[noisy]["edits"], sites[noisy]["proposals"] > 10) == (0, True)
     accepted = [entry for entry in octfl.audit_entries(states / noisy) if entry["action"] == "propose"][:3]
     for entry in accepted:
-        octfl.decide(states / noisy, entry["scan"], "accept", by="A. Tester", reason="a test")
+        octfl.decide(states / noisy, entry["scan"], "accept", label=entry["new"], by="A. Tester", reason="a test")
 
     assert run("second", "review", states=states)["sites"][noisy]["edits"] == 3
     assert run("never", "never", states=states)["sites"][noisy]["edits"] == 0

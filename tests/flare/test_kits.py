@@ -82,6 +82,8 @@ def test_a_new_site_reviews_edits_and_passes_its_check(hospital, federation, cli
     ("file", "old", "new", "topic", "remedy"),
     [
         ("site.yaml", "label_edits: review", "label_edits: reveiw", "settings", "Did you mean 'review'"),
+        ("site.yaml", "state: ../state", "state: DATA/state", "settings", "only reads"),
+        ("site.yaml", "classes: null", "classes: [CNV, DME]", "data", "not under 'classes'"),
         ("site.yaml", "site-1", "site-9", "data", "Give the folder"),
         ("site.yaml", "device: auto", "device: cuda:99", "device", "Set 'device'"),
         ("site.yaml", "allowed_methods: null", "allowed_methods: [concorde]", "policy", "Did you mean 'concord'"),
@@ -90,9 +92,9 @@ def test_a_new_site_reviews_edits_and_passes_its_check(hospital, federation, cli
         ("authorization.json.default", '"byoc": "none"', '"byoc": "any"', "policy", "their own code"),
     ],
 )
-def test_the_check_fails_with_a_remedy(file, old, new, topic, remedy, hospital):
+def test_the_check_fails_with_a_remedy(file, old, new, topic, remedy, hospital, federation):
     path = hospital / "local" / file
-    path.write_text(path.read_text().replace(old, new))
+    path.write_text(path.read_text().replace(old, new.replace("DATA", str(federation / "site-1"))))
     found = failures(hospital)
     assert list(found) == [topic]
     assert remedy in found[topic]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octfl.errors import InputError
+from octfl.errors import InputError, RunError
 from octfl.federation.evaluation import Model
 from octfl.federation.exchange import Federation
 from octfl.federation.method import Judgement, Step
@@ -97,6 +97,9 @@ def _ask(federation: Federation, step: Step[Pools, Accounts], starts: list[_Star
     """Each start's accounts, by site."""
     pools = [start.pools() for start in starts]
     replies = federation.ask(step, {site: Pools(pools=[by_site[site] for by_site in pools]) for site in pools[0]})
+    for site in [site for site, reply in replies.items() if len(reply.accounts) != len(starts)]:
+        federation.reject(site)
+        del replies[site]
     return [{site: reply.accounts[k] for site, reply in replies.items()} for k in range(len(starts))]
 
 
@@ -108,12 +111,15 @@ def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
     embedder = federation.load_weights(EMBEDDER, settings.check_weights, remedy)
     classes = len(federation.classes)
     log.info("Label check: embedding the scans")
-    spreads = federation.ask_all(embed_scans, Model(weights=embedder))
+    replies = federation.ask_all(embed_scans, Model(weights=embedder))
+    spreads = [reply.spread for reply in replies.values() if reply.spread]
+    if not spreads:
+        raise RunError("No site has enough scans of any class for the label check. Add scans, or use fedavg.")
     log.info("Label check: weighing each site's labels against the others' scans")
-    centre, matrix = whitening(list(spreads.values()), classes)
+    centre, matrix = whitening(spreads, classes)
     openings = federation.ask_all(whiten_scans, Whitening(centre=centre, matrix=matrix))
-    largest = max(_FULL_WEIGHT_UP_TO, float(np.median([spread.mean.count for spread in spreads.values()])))
-    caps = {site: min(1.0, largest / spread.mean.count) for site, spread in spreads.items()}
+    largest = max(_FULL_WEIGHT_UP_TO, float(np.median(list(federation.samples.values()))))
+    caps = {site: min(1.0, largest / count) for site, count in federation.samples.items()}
 
     starts = _first_starts(openings, caps, settings.trusted_sites, classes)
     for iteration in range(_ITERATIONS):

@@ -1,6 +1,6 @@
 """The site's steps in the label check. Features, scores and posteriors stay in `site.scratch`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import numpy as np
@@ -16,6 +16,12 @@ from octfl.methods.check.naming import renamings
 from octfl.methods.check.settings import CheckSettings
 from octfl.methods.check.whitening import Spread, spread_of
 from octfl.training.embedding import WIDTH
+
+
+class Embedding(Record):
+    """The spread of a site's features, unless it has too few scans to report."""
+
+    spread: Spread | None
 
 
 class Whitening(Record):
@@ -99,7 +105,10 @@ class Accounts(Record):
 
 @dataclass
 class Checked:
-    """A site's labelled scans during the check. `weights` and `fits` have an item for each start."""
+    """A site's labelled scans during the check.
+
+    `one_hot` is zero for the scans that go into no sum. `weights` and `fits` have an item for each start.
+    """
 
     scans: np.ndarray
     x: np.ndarray
@@ -116,9 +125,22 @@ def _effective_counts(weights: np.ndarray) -> np.ndarray:
     return np.minimum(mass, mass**2 / np.maximum((weights**2).sum(axis=0), 1e-300))
 
 
+def _pooled_scans(site: Site[CheckSettings]) -> np.ndarray:
+    """Shape (N,). The scans that go into sums: always the same ones, and none of a class too small to report.
+
+    Were some scans in one sum and not in another, subtracting the two would give their features away.
+    """
+    given = site.labels.given
+    counts = np.bincount(given[given != NO_LABEL], minlength=site.classes)
+    return (given != NO_LABEL) & (counts[given] >= site.min_class_count)
+
+
 def _reportable(weights: np.ndarray, least: int) -> np.ndarray:
-    """`weights` without the classes that the gate would withhold, so that the site knows what was pooled."""
-    return weights * (_effective_counts(weights) >= least)
+    """Move the weight of classes too small to report to the others, so that it cannot be had as a remainder."""
+    while (few := weights.any(axis=0) & (_effective_counts(weights) < least)).any():
+        weights = weights * ~few
+        weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    return weights
 
 
 def _sums(checked: Checked, weights: np.ndarray) -> Sums:
@@ -129,11 +151,14 @@ def _sums(checked: Checked, weights: np.ndarray) -> Sums:
 
 
 @Step
-def embed_scans(site: Site[CheckSettings], request: Model) -> Spread:
+def embed_scans(site: Site[CheckSettings], request: Model) -> Embedding:
     """Embed the scans with the frozen network, and report their spread."""
     embedded = site.embed(request.weights)
     site.scratch["features"] = embedded.features
-    return spread_of(embedded)
+    pooled = embedded.features[_pooled_scans(site)]
+    if min(len(pooled), len(embedded.shifts)) < max(site.min_class_count, 2):
+        return Embedding(spread=None)
+    return Embedding(spread=spread_of(replace(embedded, features=pooled)))
 
 
 @Step
@@ -143,10 +168,9 @@ def whiten_scans(site: Site[CheckSettings], request: Whitening) -> Opening:
     scans = scans[np.argsort(site.groups[scans], kind="stable")]
     x = (site.scratch.pop("features")[scans] - request.centre.astype(np.float32)) @ request.matrix.astype(np.float32)
     labels, groups = site.labels.given[scans], np.unique(site.groups[scans], return_inverse=True)[1]
-    one_hot = np.eye(site.classes)[labels]
-    checked = site.scratch["check"] = Checked(scans, x, labels, groups, one_hot)
-    weights = _reportable(one_hot, site.min_class_count)
-    used = weights.any(axis=1)
+    used = _pooled_scans(site)[scans]
+    weights = np.eye(site.classes)[labels] * used[:, None]
+    checked = site.scratch["check"] = Checked(scans, x, labels, groups, weights)
     separation = 0.0
     if used.any():
         centred, counts = x[used] - x[used].mean(axis=0), weights.sum(axis=0)
@@ -159,7 +183,7 @@ def whiten_scans(site: Site[CheckSettings], request: Whitening) -> Opening:
 def _account(site: Site[CheckSettings], start: int, pool: Pool) -> Account:
     """Fit both accounts against one pool, whose renaming is applied to what the site has stored."""
     checked: Checked = site.scratch["check"]
-    own = checked.weights.get(start, _reportable(checked.one_hot, site.min_class_count))[:, pool.renaming]
+    own = checked.weights.get(start, checked.one_hot)[:, pool.renaming]
     checked.weights[start] = own
     checked.fits.pop(start, None)
     if not len(own):
@@ -197,7 +221,7 @@ def reweigh_scans(site: Site[CheckSettings], request: Pools) -> Accounts:
         weights = checked.one_hot.copy()
         if account.judged and (account.flagged(site.settings)[0] if pool.believed is None else not pool.believed):
             judged, fit = checked.fits[start]
-            weights[judged] = fit.posterior
+            weights[judged] = fit.posterior * weights[judged].sum(axis=1, keepdims=True)
         checked.weights[start] = _reportable(weights, site.min_class_count)
         account.sums = _sums(checked, checked.weights[start])
     return accounts

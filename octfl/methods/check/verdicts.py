@@ -1,7 +1,6 @@
 """From the sites' accounts to a verdict on each, or to the reason why there can be none."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -60,21 +59,27 @@ def _evidence(explanation: Explanation, k: int, classes: Sequence[str]) -> dict[
     }
 
 
-def _verdict(explanation: Explanation, k: int, account: Account, classes: Sequence[str]) -> tuple[Verdict, str]:
-    flagged = explanation.flagged[:, 0] & ~explanation.trusted
+def _own_verdict(explanation: Explanation, k: int, account: Account, classes: int) -> tuple[Verdict, str]:
+    """What the site's own evidence says."""
+    if account.judged < _FEWEST_SCANS:
+        return "undetermined", f"Only {account.judged} of its scans could be judged, which is too few."
     if explanation.contested()[k]:
         return "undetermined", f"The sites disagree on which class is which, and none can be shown right. {_ASK}"
-    if flagged[k]:
-        holds = np.stack(explanation.tables).sum(axis=2) > 0
-        if orphans := list(compress(classes, holds.any(axis=0) & ~holds[~flagged].any(axis=0))):
-            return "undetermined", f"Its labels look noisy, but no unflagged site holds {', '.join(orphans)}. {_ASK}"
+    if explanation.flagged[k, 0]:
         return "noisy", "A confusion table explains its labels far better than their being right does."
-    chance = 1 / len(classes)
-    if account.judged < _FEWEST_SCANS or not explanation.tables[k].any():
-        return "undetermined", f"Only {account.judged} of its scans could be judged, too few to call it clean."
-    if account.agreement < chance + _LEAST_AGREEMENT_BEYOND_CHANCE * (1 - chance):
+    if account.agreement < 1 / classes + _LEAST_AGREEMENT_BEYOND_CHANCE * (1 - 1 / classes):
         return "undetermined", "The features predict its labels too poorly to tell right ones from wrong ones."
     return "clean", "What the other scans look like explains its labels."
+
+
+def _require_anchors(judgements: Mapping[str, Judgement]) -> None:
+    """A site is called noisy only if every class has a clean site to say what it looks like."""
+    held = [(j.verdict, name) for j in judgements.values() for name in j.evidence.get("recorded_as", {})]
+    orphans = sorted({name for _, name in held} - {name for verdict, name in held if verdict == "clean"})
+    for judgement in judgements.values():
+        if orphans and judgement.verdict == "noisy":
+            judgement.verdict = "undetermined"
+            judgement.reason = f"Its labels look noisy, but no clean site holds {', '.join(orphans)}. {_ASK}"
 
 
 def judge(explanation: Explanation, sites: Sequence[str], classes: Sequence[str]) -> dict[str, Judgement]:
@@ -85,11 +90,12 @@ def judge(explanation: Explanation, sites: Sequence[str], classes: Sequence[str]
         judgement = Judgement(verdict="undetermined", reason=reason)
         if site in explanation.accounts:
             k = list(explanation.accounts).index(site)
-            verdict, reason = _verdict(explanation, k, explanation.accounts[site], classes)
+            verdict, reason = _own_verdict(explanation, k, explanation.accounts[site], len(classes))
             evidence = {"table_needed": bool(explanation.flagged[k, 0]), **_evidence(explanation, k, classes)}
             judgement = Judgement(verdict=verdict, reason=reason, evidence=evidence)
         if site in explanation.settings.trusted_sites:
             doubt = ", though the evidence is against it" if judgement.evidence.get("table_needed") else ""
             judgement.verdict, judgement.reason = "clean", f"It is named in 'trusted_sites'{doubt}."
         judgements[site] = judgement
+    _require_anchors(judgements)
     return judgements

@@ -158,12 +158,12 @@ class OctFedSir(_StageOne[FedSirSettings]):
     def _refresh_labels(self, state: SirState, sites: list[str]) -> None:
         federation = self.federation
         spectra = federation.ask(describe_classes, dict.fromkeys(state.sites("clean"), Model(weights=state.reference)))
-        if len(spectra) < len(state.sites("clean")) / 2:
-            return
         subspaces = {}
         for c, name in enumerate(federation.classes):
             if subspace := spectral.consensus([s.by_class[c] for s in spectra.values() if c in s.by_class]):
                 subspaces[c] = subspace
+            elif len(spectra) < len(state.sites("clean")):
+                return  # the missing site may hold the class, so the refresh stays owed
             else:
                 state.note(f"At a refresh no clean site supplied {name}, so no label moved to it or from it.")
         if len(subspaces) > 1:
