@@ -60,7 +60,7 @@ class CentralTest:
         scans = [scan for scan in inventory.scans if scan.label is not None]
         check_test_classes(folder, list(inventory.class_counts()), classes)
         self._images = prepared_images(cache, settings.preparation, scans)
-        self._labels = np.array([classes.index(scan.label) for scan in scans])
+        self._labels = np.array([classes.index(scan.label or "") for scan in scans])
         self._compute = choose_compute(config.device)
         self._model = self._compute.place(build(settings.backbone, len(classes)))
 
