@@ -15,4 +15,4 @@ seed: 0
 # Sites whose labels are known to be right.
 trusted_sites: []
 # The probability that another class needs before a label changes to it.
-min_confidence: 0.6
+min_confidence: 0.7

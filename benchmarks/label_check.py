@@ -149,7 +149,7 @@ def report(name: str) -> None:
 def main() -> None:
     """Run what is not yet recorded, and print the tables."""
     arguments = parser(__doc__, data=True)
-    arguments.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    arguments.add_argument("--seeds", nargs="*", type=int, default=[3, 4, 5])
     arguments.add_argument("--only", default="", help="run the scenarios whose name holds this text")
     arguments.add_argument("--results", default="label-check", help="the name of the result file")
     given = arguments.parse_args()

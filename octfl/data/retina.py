@@ -7,6 +7,7 @@ from scipy import ndimage
 _SIDE = 256
 _ABOVE, _BELOW = 96, 32  # rows kept on either side of the fitted curve, out of _SIDE
 _NEAR_WHITE = 249.5 / 255
+_SLAB, _SLAB_THICKNESS = 150, 6  # the least area and thickness, in pixels of a _SIDE square
 _RIM = 3  # compression and interpolation leave a bright rim this wide along a wedge
 
 
@@ -30,6 +31,20 @@ def blank_wedges(image: np.ndarray) -> np.ndarray:
             reach = min(runs.max(), lines.shape[1])
             target[:, :reach][np.arange(reach) < runs[:, None]] = 0
     return blanked
+
+
+def blank_slabs(image: np.ndarray) -> np.ndarray:
+    """Blacken solid white areas that no run from a border reaches, as when an aligned scan is turned again.
+
+    A saturated layer of the retina is too thin to count as one.
+    """
+    white = image >= _NEAR_WHITE
+    if np.count_nonzero(white) < _SLAB:
+        return image
+    regions, _ = ndimage.label(white)
+    thick = np.unique(regions[ndimage.minimum_filter(white, _SLAB_THICKNESS)])
+    slabs = np.isin(regions, thick[np.bincount(regions.ravel())[thick] >= _SLAB])
+    return np.where(ndimage.binary_dilation(slabs, iterations=_RIM), np.float32(0), image)
 
 
 def outer_retina(image: np.ndarray) -> np.ndarray:
@@ -56,7 +71,7 @@ def outer_retina(image: np.ndarray) -> np.ndarray:
 
 def flatten(image: np.ndarray) -> np.ndarray:
     """Straighten the retina and keep the half of the height around it."""
-    square = resize(blank_wedges(image), _SIDE)
+    square = blank_slabs(resize(blank_wedges(image), _SIDE))
     curve = outer_retina(square)
     whole = np.floor(curve)
     rows = np.clip(whole.astype(int) + np.arange(-_ABOVE, _BELOW + 1)[:, None], -1, _SIDE) + 1

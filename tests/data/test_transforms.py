@@ -27,6 +27,14 @@ def test_a_tilted_curved_retina_comes_out_level_even_with_oedema(swelling):
     assert np.ptp(rows) < 4
 
 
+def test_a_white_slab_off_the_border_goes_and_a_saturated_layer_stays():
+    image = np.where(np.abs(ROWS - CURVE) < 2, np.float32(1), retina())
+    slabbed = image.copy()
+    slabbed[230:245, 100:240] = 1
+    assert flatten(image).max() > 0.99
+    np.testing.assert_array_equal(flatten(slabbed), flatten(image))
+
+
 def test_white_wedges_go_and_white_tissue_stays():
     image = np.full((100, 100), 0.2, np.float32)
     image[np.add.outer(np.arange(100), np.arange(100)) < 30] = image[50:55, 40:60] = image[-2:] = 1

@@ -50,7 +50,7 @@ def test_the_noisy_site_is_found_measured_and_corrected_without_training(federat
     assert (summary["rounds_completed"], summary["test"], (tmp_path / "run/model").exists()) == (0, None, False)
     edits = [e for e in octfl.audit_entries(tmp_path / "run/sites" / noisy) if e["action"] == "edit"]
     assert len(edits) == summary["sites"][noisy]["edits"]
-    assert min(entry["scores"]["confidence"] for entry in edits) >= 0.6
+    assert min(entry["scores"]["confidence"] for entry in edits) >= 0.7
 
 
 def test_right_labels_draw_no_flag_and_a_lone_slip_is_listed_but_not_changed(phantoms, tmp_path):

@@ -24,7 +24,7 @@ class ConcordSettings(CheckSettings):
     """Settings of the methods that edit labels from the check."""
 
     min_confidence: float = Field(
-        0.6, ge=0.5, le=1, description="The probability that another class needs before a label changes to it."
+        0.7, ge=0.5, le=1, description="The probability that another class needs before a label changes to it."
     )
 
 

@@ -26,4 +26,4 @@ check_weights: imagenet
 min_evidence: 10
 min_noise_rate: 0.08
 min_evidence_per_scan: 0.05
-min_confidence: 0.6
+min_confidence: 0.7
