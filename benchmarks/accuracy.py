@@ -1,4 +1,4 @@
-"""The methods side by side, with their defaults: 5 sites, alpha 0.5, three of them with 60% wrong labels."""
+"""OCT-FedSIR beside FedAvg, with their defaults: 5 sites, alpha 0.5, three of them with 60% wrong labels."""
 
 import time
 from typing import Any
@@ -10,7 +10,7 @@ CASES = [
     {"method": method, "noise": noise, "seed": seed}
     for noise, seed in (("symmetric", 0), ("symmetric", 1), ("symmetric", 2), ("asymmetric", 0))
     for method in ("oct-fedsir", "fedavg")
-] + [{"method": "concord", "noise": "symmetric", "seed": 0}]
+]
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def test_white_wedges_go_and_white_tissue_stays():
 def test_a_blank_scan_is_prepared_like_any_other(mode, value):
     prepared = Compose([PrepareScan(Preparation(mode, 32))])(np.full((20, 50), value, np.float32))
     assert (prepared.shape, prepared.dtype) == ((32, 32), np.uint8)
-    assert prepared[16, 16] == round(255 * value)
+    assert prepared[16, 16] == (0 if (mode, value) == ("retina", 1) else round(255 * value))  # white is a wedge
 
 
 def test_the_setting_offers_exactly_the_augmentations_that_exist():
