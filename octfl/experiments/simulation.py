@@ -119,8 +119,9 @@ def simulate(
             "'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume."
         )
 
+    folders = site_folders(source)
     require_outside(run, source)
-    sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), chosen.threads)
+    sites = sharing_one_machine(folders, run / "sites", user_cache(), chosen.threads)
     coordinator = CoordinatorConfig(
         runs=run.parent,
         test=test_folder(source) if find_method(name).trains else None,
