@@ -1,6 +1,5 @@
 """OCT-FedSIR beside FedAvg, with their defaults: 5 sites, alpha 0.5, three of them with 60% wrong labels."""
 
-import time
 from typing import Any
 
 import octfl
@@ -24,18 +23,11 @@ def main() -> None:
         federation, run = given.work / f"fed-{method}-{noise}-{seed}", given.work / f"run-{method}-{noise}-{seed}"
         if not federation.exists():
             octfl.split_data(given.data, out=federation, noise=noise, seed=seed)
-        began = time.monotonic()
         summary = octfl.simulate(
             federation, out=run, method=method, engine=given.engine, resume=run.exists(), seed=seed, evaluate_every=20
         )
         flagged = [name for name, site in summary["sites"].items() if site["flagged"]]
-        return {
-            "flagged": flagged,
-            **summary["truth"],
-            **summary["test"],
-            "engine": given.engine,
-            "seconds": round(time.monotonic() - began),
-        }
+        return {"flagged": flagged, **summary["truth"], **summary["test"], "engine": given.engine}
 
     for number in range(len(CASES)) if given.only is None else given.only:
         measure_once("accuracy", CASES[number], measure)
