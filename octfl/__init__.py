@@ -10,10 +10,13 @@ from octfl.errors import InputError, OctflError, RunError
 
 if TYPE_CHECKING:
     from octfl.audit.decisions import decide
+    from octfl.audit.export import export_audit
+    from octfl.audit.revert import revert_edits
     from octfl.audit.verify import verify_audit
     from octfl.audit.views import audit_entries, export_labels
     from octfl.data.check import check_data
     from octfl.experiments.demonstration import demo
+    from octfl.experiments.grid import bench
     from octfl.experiments.simulation import simulate
     from octfl.experiments.split import split_data
     from octfl.flare.admin import submit_job
@@ -22,46 +25,64 @@ if TYPE_CHECKING:
     from octfl.flare.provisioning import provision
     from octfl.flare.site_check import check_site
     from octfl.flare.site_setup import init_site
+    from octfl.inference.export import export_model
+    from octfl.inference.prediction import predict
     from octfl.methods import list_methods
+    from octfl.reporting.report import write_report
+    from octfl.review.server import serve_review
 
 _HOMES = {  # imported on first use, since PyTorch takes seconds to load
     "audit_entries": "audit.views",
+    "bench": "experiments.grid",
     "check_data": "data.check",
     "check_site": "flare.site_check",
     "decide": "audit.decisions",
     "demo": "experiments.demonstration",
+    "export_audit": "audit.export",
     "export_job": "flare.jobs",
     "export_labels": "audit.views",
+    "export_model": "inference.export",
     "init_site": "flare.site_setup",
     "list_methods": "methods",
     "poc_down": "flare.poc",
     "poc_up": "flare.poc",
+    "predict": "inference.prediction",
     "provision": "flare.provisioning",
+    "revert_edits": "audit.revert",
+    "serve_review": "review.server",
     "simulate": "experiments.simulation",
     "split_data": "experiments.split",
     "submit_job": "flare.admin",
     "verify_audit": "audit.verify",
+    "write_report": "reporting.report",
 }
 __all__ = [
     "InputError",
     "OctflError",
     "RunError",
     "audit_entries",
+    "bench",
     "check_data",
     "check_site",
     "decide",
     "demo",
+    "export_audit",
     "export_job",
     "export_labels",
+    "export_model",
     "init_site",
     "list_methods",
     "poc_down",
     "poc_up",
+    "predict",
     "provision",
+    "revert_edits",
+    "serve_review",
     "simulate",
     "split_data",
     "submit_job",
     "verify_audit",
+    "write_report",
 ]
 
 

@@ -10,16 +10,26 @@ from typing import Annotated
 
 import typer
 
-from octfl.cli import data, deploy, records, runs
+from octfl.cli import data, deploy, models, records, results, review, runs
 from octfl.cli.common import group
 from octfl.errors import InputError, OctflError
 from octfl.progress import log
 from octfl.text import printable
 
 app = group("Federated learning on retinal OCT when the labels can't all be trusted.")
-for command in (runs.demo, runs.simulate, runs.methods, deploy.provision):
+for command in (
+    runs.demo,
+    runs.simulate,
+    runs.methods,
+    results.report,
+    results.bench,
+    models.predict,
+    review.review,
+    deploy.provision,
+):
     app.command()(command)
 app.add_typer(data.app, name="data")
+app.add_typer(models.model, name="model")
 app.add_typer(runs.job, name="job")
 app.add_typer(deploy.site, name="site")
 app.add_typer(deploy.poc, name="poc")

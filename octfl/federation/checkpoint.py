@@ -14,6 +14,14 @@ from octfl.files import write_atomic
 CHECKPOINT = "checkpoint.safetensors"
 
 
+class TestScores(Record):
+    """The final model on the central test set: probabilities (N, C), labels (N,) and a number per patient (N,)."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+    patients: np.ndarray
+
+
 class RoundRecord(Record):
     """What happened in one round. Tables count scans by label (rows) and prediction (columns)."""
 
@@ -24,6 +32,8 @@ class RoundRecord(Record):
     measures: dict[str, Any] = {}
     test: np.ndarray | None = None
     held_back: dict[str, np.ndarray] = {}
+    test_scores: TestScores | None = None
+    """In the closing record alone."""
 
 
 class Checkpoint(Record):

@@ -12,6 +12,7 @@ from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory
 from octfl.data.records import Scan, patient_groups
 from octfl.errors import InputError
+from octfl.federation.checkpoint import TestScores
 from octfl.federation.gate import CountTable, Shape
 from octfl.federation.method import Step
 from octfl.federation.places import CoordinatorConfig
@@ -21,7 +22,7 @@ from octfl.federation.site import Site
 from octfl.models.weights import Weights, build, load_weights
 from octfl.seeds import stream
 from octfl.training.device import choose_compute
-from octfl.training.loop import confusion
+from octfl.training.loop import confusion, probabilities
 
 
 class Model(Record):
@@ -61,6 +62,7 @@ class CentralTest:
         check_test_classes(folder, list(inventory.class_counts()), classes)
         self._images = prepared_images(cache, settings.preparation, scans)
         self._labels = np.array([classes.index(scan.label or "") for scan in scans])
+        self._patients = patient_groups(scans)
         self._compute = choose_compute(config.device)
         self._model = self._compute.place(build(settings.backbone, len(classes)))
 
@@ -68,6 +70,12 @@ class CentralTest:
         """Shape (C, C). Counts by label (rows) and prediction (columns)."""
         load_weights(self._model, weights)
         return confusion(self._model, self._images, self._labels, self._compute)
+
+    def in_detail(self, weights: Weights) -> TestScores:
+        """Each scan's probabilities, as prediction gives them."""
+        load_weights(self._model, weights)
+        found = probabilities(self._model, self._images, self._compute)
+        return TestScores(probabilities=found, labels=self._labels, patients=self._patients)
 
 
 def check_test_classes(folder: Path, held: Sequence[str], classes: Sequence[str]) -> None:

@@ -99,4 +99,6 @@ class Run:
         closing = self._record(state, scored=final != trained)
         if final == trained:
             closing.test, closing.held_back = checkpoint.history[-1].test, checkpoint.history[-1].held_back
+        if self._test:
+            closing.test_scores = self._test.in_detail(state.weights)
         return state, closing

@@ -2,14 +2,17 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from octfl.data.records import Preparation
-from octfl.files import write_atomic, write_json
-from octfl.models.weights import Weights
+from octfl.errors import InputError
+from octfl.files import read_mapping, write_atomic, write_json
+from octfl.models.backbones import Classifier
+from octfl.models.weights import Weights, build, load_weights
 
 
 def model_hash(weights: Weights) -> str:
@@ -40,3 +43,33 @@ def save_model(
             **origin,
         },
     )
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A model ready for use. `network` is in evaluation mode, on the CPU; `record` is all of `model.json`."""
+
+    network: Classifier
+    classes: list[str]
+    preparation: Preparation
+    record: dict[str, Any]
+    folder: Path
+
+
+def load_model(source: Path) -> SavedModel:
+    """Read a model folder, or the one inside a run's folder."""
+    folder = source if (source / "model.json").exists() else source / "model"
+    if not (folder / "model.json").exists() or not (folder / "model.safetensors").exists():
+        raise InputError(
+            f"{source} holds no model. Give the folder of a finished run that trains one, or its model/ folder."
+        )
+    record, content = read_mapping(folder / "model.json"), (folder / "model.safetensors").read_bytes()
+    if hashlib.sha256(content).hexdigest() != record.get("sha256"):
+        raise InputError(f"{folder / 'model.safetensors'} does not match the hash in model.json. Copy both again.")
+    try:
+        network = build(record["backbone"], len(record["classes"]))
+        load_weights(network, load(content))
+        preparation = Preparation(record["prepare"], record["image_size"])
+    except (KeyError, RuntimeError, TypeError) as error:
+        raise InputError(f"{folder / 'model.json'} does not describe the weights beside it. Restore it.") from error
+    return SavedModel(network.eval(), record["classes"], preparation, record, folder)

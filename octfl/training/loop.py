@@ -93,6 +93,11 @@ def features(model: Classifier, images: Rows, compute: Compute) -> np.ndarray:
     return _apply(model.eval().features, images, compute)
 
 
+def probabilities(model: Classifier, images: Rows, compute: Compute) -> np.ndarray:
+    """Shape (N, C). The softmax in evaluation mode, without augmentation, in float32 throughout."""
+    return _apply(lambda batch: model.eval()(batch).softmax(dim=1), images, compute)
+
+
 def confusion(model: Classifier, images: Rows, labels: np.ndarray, compute: Compute) -> np.ndarray:
     """Shape (C, C). Counts of scans by label (rows) and by the model's prediction (columns)."""
     table = np.zeros((model.head.out_features,) * 2, dtype=np.int64)
