@@ -32,8 +32,9 @@ def _add_scans(inventory: Inventory, contents: Mapping[str, Content]) -> None:
         elif file != same_uid[0]:
             inventory.left_out.append(LeftOut(file, f"a copy of {same_uid[0]}, with the same DICOM UID"))
         else:
+            volume = file if len(content.pixel_hashes) > 1 else None
             inventory.scans += [
-                Scan(file, frame, pixel_hash, content.uid, content.patient)
+                Scan(file, frame, pixel_hash, content.uid, content.patient, volume=volume)
                 for frame, pixel_hash in enumerate(content.pixel_hashes, 1)
             ]
             if content.warning:
@@ -48,19 +49,22 @@ def take_inventory(
     preparation: Preparation | None = None,
     table: Path | None = None,
     spellings: Mapping[str, str] | None = None,
+    labelled: bool = True,
 ) -> Inventory:
     """Find, decode and label the scans of a data folder. Nothing in it is written.
 
     Args:
-        folder: Class folders, or any tree with a label table.
+        folder: Class folders, or any tree with a label table. Or one file, and then `Inventory.folder` is its folder.
         cache: Remembers decoded files, so that only new and changed ones are read.
         preparation: If given, the scans are also prepared into the cache, in the same pass.
         table: The label table. By default `labels.csv` or `labels.xlsx` in the folder, if there is one.
         spellings: The site's class names, mapped to the study's.
+        labelled: Without it, no table is read, no scan gets a label, and nothing is said about labels or patients.
     """
-    if not folder.is_dir():
+    if not folder.exists():
         raise InputError(f"{folder} is not a folder. Give the folder that holds the scans.")
-    files, left_out = walk(folder)
+    files, left_out = walk(folder) if folder.is_dir() else ([folder.name], [])
+    folder = folder if folder.is_dir() else folder.parent
     tables = [file for file in files if file.lower() in _TABLE_NAMES]
     if table is None and len(tables) > 1:
         raise InputError(f"{folder} holds both {tables[0]} and {tables[1]}. Keep only the right one there.")
@@ -76,7 +80,8 @@ def take_inventory(
             f"{folder} holds no readable scan{why}. Put PNG, JPEG, TIFF or DICOM files in it, in one folder "
             "per class or with a labels.csv."
         )
-    assign_labels(inventory, spellings or {})
+    if labelled:
+        assign_labels(inventory, spellings or {})
     return inventory
 
 

@@ -30,6 +30,11 @@ class Scan:
     label: str | None = None
     row: int | None = None
     """The label table's row that gave the label."""
+    volume: str | None = None
+    """Shared by the scans of one volume: its file or folder, with a series if the file holds several.
+
+    None for a picture that stands alone.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """Decoding one file into B-scans. The format is told from the content, not from the name."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
+
+import numpy as np
 
 from octfl.data.readers.frame import Frame, Refused, Skipped
 from octfl.data.readers.images import read_image
+from octfl.errors import InputError
 
 _IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SCAN_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom"}
@@ -42,3 +46,14 @@ def read_frames(path: Path) -> Iterator[Frame]:
     except Exception as error:  # decoders raise almost anything on damaged input
         cause = type(error).__name__
         raise Refused(f"it is damaged, cut off or cannot be decoded ({cause}); export it again") from error
+
+
+def original_frame(folder: Path, file: str, frame: int) -> np.ndarray:
+    """Shape (H, W), float32 from 0 to 1. The B-scan of a `Scan`'s `file` and `frame`, before any preparation."""
+    try:
+        found = next(islice(read_frames(folder / file), frame - 1, None), None) if frame > 0 else None
+    except (Skipped, Refused) as error:
+        raise InputError(f"Cannot read {folder / file}: {error}.") from None
+    if found is None:
+        raise InputError(f"{folder / file} has no frame {frame}. Restore the file.")
+    return found.scaled()
