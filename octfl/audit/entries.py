@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-import rfc8785
-
-from octfl.files import FORMAT
+from octfl.audit.canonical import LARGEST, canonical, misfit, read_if_canonical
+from octfl.errors import InputError
+from octfl.files import FORMAT, check_format
 
 Entry = dict[str, Any]
 Policy = Literal["apply", "review", "never"]
 FINDINGS = ("edit", "propose", "suspect")
 DECISIONS = ("accept", "keep", "relabel", "exclude")
+_HASH_FIRST = b'{"hash":"%s",'
+_REST = len(_HASH_FIRST % (b"0" * 64))
 
 
 class Head(NamedTuple):
@@ -48,34 +50,46 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def digest(value: Any) -> str:
-    """SHA-256 of a value's RFC 8785 form."""
-    return sha256(rfc8785.dumps(value))
-
-
 def _readable_again(value: Any) -> Any:
     """RFC 8785 prints a float like 1e18 as an integer that it forbids when read back. Such numbers become text."""
     if isinstance(value, dict):
         return {key: _readable_again(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_readable_again(item) for item in value]
-    return repr(value) if isinstance(value, int | float) and 2**53 <= abs(value) < math.inf else value
+    return repr(value) if isinstance(value, int | float) and LARGEST < abs(value) < math.inf else value
 
 
 def seal(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
     """The line that follows `previous`, and the new head. The line is the hash, then the rest in RFC 8785."""
-    unsealed = rfc8785.dumps(
-        _readable_again(vars(draft))
-        | {
-            "format": FORMAT,
-            "seq": previous.length + 1,
-            "prev": previous.hash,
-            "site": site,
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        }
-    )
+    fields = vars(draft) | {
+        "scores": draft.scores and _readable_again(draft.scores),
+        "detail": draft.detail and _readable_again(draft.detail),
+        "format": FORMAT,
+        "seq": previous.length + 1,
+        "prev": previous.hash,
+        "site": site,
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+    }
+    try:
+        unsealed = canonical(fields)
+    except ValueError as error:
+        if isinstance(error.__cause__, UnicodeError):
+            raise InputError("A name or reason is not valid UTF-8 text, so nothing was logged. Retype it.") from None
+        raise
+    if cause := misfit(fields):  # once written, it would stop every reader
+        raise ValueError(cause)
     head = Head(previous.length + 1, sha256(unsealed))
-    return b'{"hash":"%s",%s\n' % (head.hash.encode(), unsealed[1:]), head
+    return _HASH_FIRST % head.hash.encode() + unsealed[1:] + b"\n", head
+
+
+def unseal(line: bytes) -> Entry | None:
+    """The entry on a line that is just as `seal` writes it, hash checked. Any other line needs `parse` and `flaw`."""
+    unsealed = b"{" + line[_REST:-1]
+    stated = sha256(unsealed)
+    if not line.startswith(_HASH_FIRST % stated.encode()) or not line.endswith(b"\n"):
+        return None
+    fields = read_if_canonical(unsealed)
+    return {"hash": stated, **fields} if fields and fields["format"] == FORMAT else None
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -97,15 +111,22 @@ def parse(line: bytes) -> Entry | None:
     return entry if isinstance(entry, dict) else None
 
 
-def fault(entry: Entry, previous: Head) -> str | None:
-    """Why `entry` cannot follow `previous`, or None if it can."""
+def flaw(entry: Entry, where: object) -> str | None:
+    """What is wrong with an entry taken alone, if anything. An entry of a newer format is refused."""
+    fields = {key: value for key, value in entry.items() if key != "hash"}
     try:
-        if digest({key: value for key, value in entry.items() if key != "hash"}) != entry.get("hash"):
+        if sha256(canonical(fields)) != entry.get("hash"):
             return "its content does not match its hash, so it was altered"
-    except rfc8785.CanonicalizationError:
+    except (ValueError, RecursionError):
         return "it holds a value that the format forbids, so it was altered"
-    if entry.get("seq") != previous.length + 1:
-        return f"entry {entry.get('seq')} stands in its place, so entries were removed, inserted or moved"
-    if entry.get("prev") != previous.hash:
+    check_format(entry.get("format", FORMAT), where)
+    return (cause := misfit(fields)) and f"octfl did not write it ({cause})"
+
+
+def misplaced(entry: Entry, previous: Head) -> str | None:
+    """Why a sound entry cannot follow `previous`, or None if it can."""
+    if entry["seq"] != previous.length + 1:
+        return f"entry {entry['seq']} stands in its place, so entries were removed, inserted or moved"
+    if entry["prev"] != previous.hash:
         return "it does not follow from the entry before it, so one of the two was replaced"
     return None

@@ -1,16 +1,17 @@
 """The labels in force, as a pure function of the log."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, sha256
-from octfl.audit.log import read_log
+from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, parse, sha256
+from octfl.audit.log import LOG_NAME, require_log
 from octfl.errors import InputError
 from octfl.text import fold, some
 
-_OTHER_ACTIONS = {*FINDINGS, "withdraw", "targets", "open", "close", "recover"}
+_OTHER_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "close", "recover"}
 
 
 class Source(NamedTuple):
@@ -44,6 +45,10 @@ class Ledger:
     classes: dict[str, str] = field(default_factory=dict)
     """The run's classes, by their folded names."""
     closed: bool = False
+    reverted: set[str] = field(default_factory=set)
+    """The scans whose edit a person has reverted. For the rest of the run, the method can only propose for them."""
+    _source_lines: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """What `labels_hash` covers before any change, in order. Copies share it."""
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -52,7 +57,7 @@ class Ledger:
 
     def copy(self) -> "Ledger":
         """A view of the run that later entries do not change."""
-        return replace(self, decisions=dict(self.decisions), findings=dict(self.findings))
+        return replace(self, decisions=dict(self.decisions), findings=dict(self.findings), reverted=set(self.reverted))
 
     def apply(self, entry: Entry) -> None:
         """Take in the next entry."""
@@ -63,11 +68,11 @@ class Ledger:
             self.imported[scan] = Source(entry["image"], entry["new"])
             self.images[scan] = entry["image"]
         elif action == "remove":
-            del self.imported[scan]
+            self.imported.pop(scan, None)
         elif action in DECISIONS:
             self.decisions[scan] = Mark(action, entry["new"])
         elif action == "undo":
-            del self.decisions[scan]
+            self.decisions.pop(scan, None)
         elif action not in _OTHER_ACTIONS:
             raise InputError(f"Entry {entry['seq']} of the log is a '{action}', which is unknown here. Upgrade octfl.")
         if self.run is not None and entry["run"] == self.run:
@@ -84,7 +89,9 @@ class Ledger:
         elif action in FINDINGS:
             self.findings[entry["scan"]] = Mark(action, entry["new"])
         elif action == "withdraw":
-            del self.findings[entry["scan"]]
+            self.findings.pop(entry["scan"], None)
+        elif action == "revert":
+            self.reverted.add(entry["scan"])
         elif action == "targets":
             self.targets = entry["detail"]["sha256"]
 
@@ -92,6 +99,10 @@ class Ledger:
         """Whether a person's decision fixes the label. Under `never`, accepting a method's edit does not."""
         mark = self.decisions.get(scan)
         return mark is not None and not (mark.action == "accept" and self.policy == "never")
+
+    def overruled(self, scan: str) -> bool:
+        """Whether a decision or a reversion keeps the method from changing the label."""
+        return scan in self.reverted or self.decided(scan)
 
     def given(self, scan: str) -> str | None:
         """The label before the method: a person's, or else the source's.
@@ -107,16 +118,34 @@ class Ledger:
         if self.decided(scan):
             return "reviewer"
         edited = self.policy == "apply" and scan in self.findings and self.findings[scan].action == "edit"
-        return "method" if edited else "original"
+        return "method" if edited and scan not in self.reverted else "original"
 
     def label(self, scan: str) -> str | None:
         """The label in force. None means unlabelled, withheld or excluded."""
         return self.findings[scan].label if self.origin(scan) == "method" else self.given(scan)
 
+    def changes(self) -> dict[str, str | None]:
+        """The labels in force that differ from the source's."""
+        sources = self.sources
+        marked = (scan for scan in self.findings.keys() | self.decisions.keys() if scan in sources)
+        return {scan: label for scan in marked if (label := self.label(scan)) != sources[scan].label}
+
+    def tally(self) -> dict[str, int]:
+        """How many labels differ from the source, and how many proposals and suspects await a person."""
+        waiting = Counter(mark.action for scan, mark in self.findings.items() if scan not in self.decisions)
+        return {"edits": len(self.changes()), "proposals": waiting["propose"], "suspects": waiting["suspect"]}
+
     def labels_hash(self) -> str:
         """SHA-256 of one line per scan, `ID IMAGE LABEL`, in order of id."""
-        lines = (f"{scan} {source.image} {self.label(scan) or ''}\n" for scan, source in self.sources.items())
-        return sha256("".join(sorted(lines)).encode())
+
+        def line(scan: str, label: str | None) -> str:
+            return f"{scan} {self.sources[scan].image} {label or ''}\n"
+
+        lines = {} if self.at_opening is None else self._source_lines
+        if not lines:
+            lines.update({scan: line(scan, self.sources[scan].label) for scan in sorted(self.sources)})
+        changed = {scan: line(scan, label) for scan, label in self.changes().items()}
+        return sha256("".join((lines | changed).values()).encode())
 
 
 def replay(entries: Iterable[Entry], run: str | None) -> Ledger:
@@ -127,9 +156,17 @@ def replay(entries: Iterable[Entry], run: str | None) -> Ledger:
     return ledger
 
 
+def opened_runs(state: Path) -> list[tuple[int, str]]:
+    """The number and run of each opening entry. It only skims the log, so follow it with a pass that verifies."""
+    require_log(state)
+    with (state / LOG_NAME).open("rb", buffering=2**20) as file:
+        entries = [parse(line) or {} for line in file if b'"open"' in line]
+    return [(e["seq"], str(e.get("run"))) for e in entries if e.get("action") == "open" and type(e.get("seq")) is int]
+
+
 def find_run(state: Path, run: str | None) -> str | None:
     """Check that the log knows `run`. Without one, the run that was opened last, if any."""
-    runs = [entry["run"] for entry in read_log(state) if entry["action"] == "open"]
+    runs = [name for _, name in opened_runs(state)]
     if run is None:
         return runs[-1] if runs else None
     if run not in runs:

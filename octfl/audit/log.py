@@ -1,17 +1,20 @@
 """The append-only, hash-chained file `STATE/audit.jsonl`."""
 
-import json
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock
 
-from octfl.audit.entries import Draft, Entry, Head, fault, parse, seal, sha256
+from octfl.audit.entries import Draft, Entry, Head, flaw, misplaced, parse, seal, sha256, unseal
 from octfl.errors import InputError, RunError
-from octfl.files import check_format, sync_folder
+from octfl.files import sync_folder
 
 LOG_NAME = "audit.jsonl"
+_READ_UNDER_LOCK = 2**20
+_MOST_TORN_LINES = 100  # each takes another crash, during the recovery from the one before
 
 
 class BrokenLog(RunError):
@@ -35,32 +38,44 @@ class LogReader:
             "restore the log from a backup."
         )
 
-    def _check(self, entry: Entry) -> None:
+    def size(self) -> int:
+        """The file's length in bytes."""
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def _take(self, line: bytes) -> Entry | None:
+        entry, cause = unseal(line), None
+        if entry is None:
+            if line == b"\n" and not self.torn:  # ends an entry that was first read without its newline
+                self.offset += 1
+                return None
+            if (entry := parse(line)) is None:
+                self.torn += line
+                return None
+            cause = flaw(entry, self.path)
         if self.torn and not (entry.get("action") == "recover" and entry.get("detail") == _about(self.torn)):
             raise self.broken("it is not valid JSON")
-        if cause := fault(entry, self.head):
+        if cause := cause or misplaced(entry, self.head):
             raise self.broken(cause)
-        check_format(entry.get("format"), self.path)
+        self.offset += len(self.torn) + len(line)
+        self.head, self.torn = Head(entry["seq"], entry["hash"]), b""
+        return entry
 
     def entries(self) -> Iterator[Entry]:
         """The entries not yet read."""
         self.torn = b""
-        if (self.path.stat().st_size if self.path.exists() else 0) < self.offset:
+        if self.size() < self.offset:
             raise self.broken("the log has become shorter")
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
-                if line == b"\n" and not self.torn:  # ends an entry that was first read without its newline
-                    self.offset += 1
-                elif (entry := parse(line)) is None:
-                    self.torn += line
-                else:
-                    self._check(entry)
-                    self.offset += len(self.torn) + len(line)
-                    self.head, self.torn = Head(entry["seq"], entry["hash"]), b""
+                if entry := self._take(line):
                     yield entry
+                elif self.torn.count(b"\n") > _MOST_TORN_LINES:
+                    raise self.broken("it is not valid JSON")
+                if not line.endswith(b"\n"):  # reading on could take the rest of a write under way for a new line
+                    break
         if self.torn.endswith(b"\n"):  # a write that was cut short never reached its newline
             raise self.broken("it is not valid JSON")
 
@@ -89,40 +104,51 @@ class AuditLog:
 
     def __init__(self, state: Path, site: str, listener: Callable[[Entry], None]) -> None:
         self._reader, self._site, self._listener = LogReader(state), site, listener
-        self._lock = FileLock(state / "audit.lock")
+        self._lock, self._threads = FileLock(state / "audit.lock"), threading.RLock()
 
     @property
     def head(self) -> Head:
         """The position that the listener has reached."""
         return self._reader.head
 
-    def catch_up(self) -> None:
-        """Hear what others have written."""
+    def _hear_what_is_settled(self) -> None:
+        """Read the bulk without the lock, so that a long log keeps no other writer waiting."""
         with self._lock:
+            settled = self._reader.size()
+        if settled - self._reader.offset > 2 * _READ_UNDER_LOCK:
             for entry in self._reader.entries():
                 self._listener(entry)
+                if self._reader.offset > settled - _READ_UNDER_LOCK:
+                    break
+
+    def catch_up(self) -> None:
+        """Hear what others have written."""
+        self.append(list)
 
     def append(self, compose: Callable[[], Iterable[Draft]]) -> None:
         """Write the drafts that `compose` gives once the listener is up to date, and sync them to disk.
 
         If the write fails, as on a full disk, the file is as it was before.
         """
-        with self._lock:
-            self.catch_up()
-            drafts = list(compose())
-            if not drafts:
-                return
-            if self._reader.torn:
-                about = _about(self._reader.torn + b"\n")
-                drafts.insert(0, Draft("recover", reason="a write was cut short", detail=about))
-            head, lines = self.head, []
-            for draft in drafts:
-                line, head = seal(draft, self._site, head)
-                lines.append(line)
-            self._reader.offset = self._write(b"".join(lines))
-            self._reader.head, self._reader.torn = head, b""
-            for line in lines:
-                self._listener(json.loads(line))
+        with self._threads:
+            self._hear_what_is_settled()
+            with self._lock:
+                for entry in self._reader.entries():
+                    self._listener(entry)
+                if drafts := list(compose()):
+                    self._add(drafts)
+
+    def _add(self, drafts: list[Draft]) -> None:
+        if self._reader.torn:
+            drafts.insert(0, Draft("recover", reason="a write was cut short", detail=_about(self._reader.torn + b"\n")))
+        head, lines = self.head, []
+        for draft in drafts:
+            line, head = seal(draft, self._site, head)
+            lines.append(line)
+        self._reader.offset = self._write(b"".join(lines))
+        self._reader.head, self._reader.torn = head, b""
+        for line in lines:
+            self._listener(msgspec.json.decode(line))
 
     def _write(self, content: bytes) -> int:
         with self._reader.path.open("a+b", buffering=0) as file:

@@ -1,6 +1,6 @@
 """A site's labels during one run. Every change is in the log, on disk, before it can be read here."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -17,6 +17,7 @@ from octfl.audit.log import AuditLog, BrokenLog, LogReader
 from octfl.data.records import Scan
 from octfl.errors import RunError
 from octfl.files import FORMAT, write_atomic
+from octfl.progress import log
 
 NO_LABEL = -1
 
@@ -31,8 +32,8 @@ class Proposal:
 
     Attributes:
         labels: Shape (N,). The class that each scan should have; `NO_LABEL` withholds its label.
-        reason: Why, in words for a clinician.
-        scores: Each of shape (N,). Logged with every entry.
+        reason: Why, in words for a clinician: one reason for all scans, or a sequence of N.
+        scores: Each of shape (N,). Logged with every entry, except where NaN or infinite.
         model: The hash of the model that gave the scores.
         suspects: Shape (N,). For a scan that keeps its label but deserves a look, the likelier class;
             elsewhere `NO_LABEL`.
@@ -41,12 +42,21 @@ class Proposal:
     """
 
     labels: np.ndarray
-    reason: str
+    reason: str | Sequence[str]
     scores: Mapping[str, np.ndarray] = field(default_factory=dict)
     model: str | None = None
     suspects: np.ndarray | None = None
     targets: np.ndarray | None = None
     binding: bool = True
+
+    def grounds(self, i: int) -> dict[str, Any]:
+        """The fields of an entry that say why scan `i` is proposed for."""
+        scores = {name: float(values[i]) for name, values in self.scores.items()}
+        return {
+            "reason": self.reason if isinstance(self.reason, str) else str(self.reason[i]),
+            "scores": {name: round(score, 6) for name, score in scores.items() if math.isfinite(score)},
+            "model": self.model,
+        }
 
 
 class LabelStore:
@@ -90,6 +100,13 @@ class LabelStore:
             if scan not in sources:
                 yield Draft("remove", scan=scan, image=image, old=label)
 
+    def _warn_of_changed_labels(self, sources: Mapping[str, Source]) -> None:
+        before = self._logged.imported
+        if count := sum(before.get(scan, source).label != source.label for scan, source in sources.items()):
+            log.warning(
+                "%s: %d source labels have changed since the last run. The log records each.", self._site, count
+            )
+
     def open(self, scans: Sequence[Scan], held_back: np.ndarray, about: Mapping[str, Any]) -> None:
         """Log what has changed in the source labels, and open or reopen the run.
 
@@ -101,11 +118,14 @@ class LabelStore:
         ids = register(self._state, self._site, scans)
         sources = {i: Source(scan.pixel_hash, scan.label) for i, scan in zip(ids, scans, strict=True)}
         self._ids = [scan for scan, held in zip(ids, held_back, strict=True) if not held]
-        self._held_ids = [scan for scan, held in zip(ids, held_back, strict=True) if held]
+        self._rows = {scan: row for row, scan in enumerate(ids)}
+        self._held = np.asarray(held_back, dtype=bool)
+        self._source_labels = self._numbers([scan.label for scan in scans])
 
         def compose() -> Iterator[Draft]:
             if self._logged.at_opening is None:
                 yield from self._imports(sources)
+                self._warn_of_changed_labels(sources)
             elif self._logged.at_opening != sources:
                 raise DataChanged("The scans or source labels have changed since the run began. Start a new run.")
             detail = {**about, "policy": self._policy, "classes": self._classes}
@@ -134,11 +154,17 @@ class LabelStore:
     def _name(self, number: int) -> str | None:
         return None if number == NO_LABEL else self._classes[number]
 
+    def _with(self, changes: Mapping[str, str | None]) -> np.ndarray:
+        labels = self._source_labels.copy()
+        labels[[self._rows[scan] for scan in changes]] = self._numbers(list(changes.values()))
+        return labels
+
     def _refresh(self) -> None:
-        self.given = self._numbers([self._view.given(scan) for scan in self._ids])
-        self.current = self._numbers([self._view.label(scan) for scan in self._ids])
-        self.held_back = self._numbers([self._view.given(scan) for scan in self._held_ids])
-        self.hash = self._view.labels_hash()
+        view = self._view
+        given = self._with({scan: view.given(scan) for scan in view.decisions if scan in self._rows})
+        self.given, self.held_back = given[~self._held], given[self._held]
+        self.current = self._with(view.changes())[~self._held]
+        self.hash = view.labels_hash()
 
     def _targets_file(self, file_hash: str) -> Path:
         return self._state / "targets" / f"{file_hash}.safetensors"
@@ -153,7 +179,7 @@ class LabelStore:
         if sha256(content) != self._view.targets:
             raise BrokenLog(f"{path} is missing or does not match the hash in the log. Restore it.")
         soft = load(content)["targets"]
-        undecided = np.array([not self._view.decided(scan) for scan in self._ids])
+        undecided = np.array([not self._view.overruled(scan) for scan in self._ids])
         return np.where((undecided & (top_class(soft, self.current) == self.current))[:, None], soft, one_hot)
 
     def _store_targets(self, proposal: Proposal) -> str | None:
@@ -173,7 +199,7 @@ class LabelStore:
             for i in np.flatnonzero(proposal.suspects != NO_LABEL):
                 marks[self._ids[i]] = Mark("suspect", self._name(proposal.suspects[i]))
         for i in np.flatnonzero(proposal.labels != self.given):
-            applied = proposal.binding and self._policy == "apply" and not self._view.decided(self._ids[i])
+            applied = proposal.binding and self._policy == "apply" and not self._view.overruled(self._ids[i])
             marks[self._ids[i]] = Mark("edit" if applied else "propose", self._name(proposal.labels[i]))
         return marks
 
@@ -182,13 +208,7 @@ class LabelStore:
             standing, wanted = self._logged.findings.get(scan), marks.get(scan)
             if standing == wanted:
                 continue
-            about = {
-                "scan": scan,
-                "image": self._logged.sources[scan].image,
-                "reason": proposal.reason,
-                "scores": {name: round(float(values[i]), 6) for name, values in proposal.scores.items()},
-                "model": proposal.model,
-            }
+            about = {"scan": scan, "image": self._logged.sources[scan].image, **proposal.grounds(i)}
             old = self._logged.label(scan)
             if standing and (wanted is None or (standing.action == "edit" and wanted.action != "edit")):
                 yield self._draft("withdraw", old=old, new=self._logged.given(scan), **about)
@@ -203,6 +223,8 @@ class LabelStore:
         """
         if self._proposed:
             raise ValueError("A method may propose labels only once in a round.")
+        if not isinstance(proposal.reason, str) and len(proposal.reason) != len(self._ids):
+            raise ValueError("A proposal needs one reason, or one for each scan.")
         marks, targets = self._marks(proposal), self._store_targets(proposal)
 
         def compose() -> Iterator[Draft]:
@@ -216,11 +238,7 @@ class LabelStore:
 
     def tally(self) -> dict[str, int]:
         """How many labels differ from the source, and how many proposals and suspects await a person."""
-        view = self._view
-        waiting = Counter(mark.action for scan, mark in view.findings.items() if scan not in view.decisions)
-        marked = (view.findings.keys() | view.decisions.keys()) & view.sources.keys()
-        edits = sum(view.label(scan) != view.sources[scan].label for scan in marked)
-        return {"edits": edits, "proposals": waiting["propose"], "suspects": waiting["suspect"]}
+        return self._view.tally()
 
     def close(self, model: str | None) -> None:
         """Log the end of the run, with the hashes of its model and of the labels in force."""

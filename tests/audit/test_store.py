@@ -158,3 +158,16 @@ def test_soft_targets_are_used_only_from_the_file_whose_hash_is_logged(open_stor
     file.write_bytes(file.read_bytes()[:-1] + b"\1")
     with pytest.raises(BrokenLog, match="does not match"):
         store.targets()
+
+
+def test_each_scan_can_have_its_own_reason_and_a_score_that_is_no_number_is_left_out(open_store, tmp_path):
+    scores = {"loss": np.array([np.nan, -np.inf, 0.5, 0]), "margin": np.array([0.25, np.inf, 1, 0])}
+    store = open_store()
+    with pytest.raises(ValueError, match="one for each scan"):
+        store.propose(Proposal(np.array([2, 2, 2, 1]), ["too", "few"], scores))
+    store.propose(Proposal(np.array([2, 2, 2, 1]), np.array(["one", "two", "three", ""]), scores))
+    assert [(e["reason"], e["scores"]) for e in lines(tmp_path / "audit.jsonl")[-3:]] == [
+        ("one", {"margin": 0.25}),
+        ("two", {}),
+        ("three", {"loss": 0.5, "margin": 1}),
+    ]
