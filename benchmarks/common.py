@@ -37,7 +37,7 @@ def machine() -> str:
 
 
 def recorded(name: str) -> list[dict[str, Any]]:
-    """The rows of `results/NAME.jsonl`."""
+    """The rows of `results/NAME.jsonl`, or of `NAME.jsonl` if the name is an absolute path."""
     path = RESULTS / f"{name}.jsonl"
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
@@ -46,8 +46,9 @@ def measure_once(name: str, case: dict[str, Any], measure: Callable[..., dict[st
     """Append `measure(**case)` to the results, unless they hold that case. Delete the file to measure afresh."""
     if all(row["case"] != case for row in recorded(name)):
         row = {"case": case, **measure(**case), "machine": machine()}
-        RESULTS.mkdir(exist_ok=True)
-        with (RESULTS / f"{name}.jsonl").open("a") as file:
+        path = RESULTS / f"{name}.jsonl"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         print(row, file=sys.stderr, flush=True)
 

@@ -1,6 +1,7 @@
-"""FedAvg as it is usually written, without octfl: ImageFolder, decoding in every epoch, float32.
+"""FedAvg as it is usually written, without octfl: ImageFolder, RGB, decoding in every epoch, float32.
 
 It gets what such a script would: every core for PyTorch, and loader workers that outlive the epoch.
+`usual_client.py` runs the same training under NVFlare.
 """
 
 import argparse
@@ -12,56 +13,98 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
 
-
-def network(name: str, classes: int) -> nn.Module:
-    """SqueezeNet 1.1, or the first three stages of ResNet-18, from random weights."""
-    if name == "squeezenet1_1":
-        return models.squeezenet1_1(num_classes=classes)
-    resnet = models.resnet18()
-    resnet.layer4, resnet.fc = nn.Identity(), nn.Linear(256, classes)
-    return resnet
+IMAGE_SIZE, BATCH_SIZE, LEARNING_RATE, WEIGHT_DECAY = 128, 32, 3e-4, 5e-4
 
 
-def loader(folder: Path, classes: list[str], workers: int, training: bool) -> DataLoader:
-    """Batches of 32 at 128 pixels."""
-    steps = [transforms.Resize((128, 128)), *[transforms.RandomHorizontalFlip()] * training]
+class Network(nn.Sequential):
+    """SqueezeNet 1.1, or the first three stages of ResNet-18, pooled, with a linear head."""
+
+    def __init__(self, backbone: str, classes: int) -> None:
+        if backbone == "squeezenet1_1":
+            layers, width = list(models.squeezenet1_1().features), 512
+        else:
+            layers, width = list(models.resnet18().children())[:7], 256
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The arguments of this script, and of the NVFlare job and its client."""
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("federation", type=Path)
+    arguments.add_argument("--backbone", required=True)
+    arguments.add_argument("--weights", type=Path, required=True, help="the network's first state dict")
+    arguments.add_argument("--rounds", type=int, required=True)
+    arguments.add_argument("--device", default="cpu")
+    arguments.add_argument("--workers", type=int, default=2, help="of each data loader")
+    return arguments
+
+
+def site_names(federation: Path) -> list[str]:
+    """In order."""
+    return sorted(folder.name for folder in federation.glob("site-*"))
+
+
+def class_names(federation: Path) -> list[str]:
+    """All that any site holds, in order."""
+    return sorted({folder.name for folder in federation.glob("site-*/*") if folder.is_dir()})
+
+
+def loader(arguments: argparse.Namespace, folder: str, part: slice = slice(None)) -> DataLoader:
+    """Batches of a site's scans, shuffled and flipped, or of `part` of the test set."""
+    training, classes = folder != "test", class_names(arguments.federation)
+    steps = [transforms.Resize((IMAGE_SIZE, IMAGE_SIZE)), *[transforms.RandomHorizontalFlip()] * training]
     steps += [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
-    dataset = datasets.ImageFolder(folder, transforms.Compose(steps))
-    dataset.samples = [(path, classes.index(dataset.classes[c])) for path, c in dataset.samples]
-    return DataLoader(dataset, 32, shuffle=training, num_workers=workers, persistent_workers=workers > 0)
+    dataset = datasets.ImageFolder(arguments.federation / folder, transforms.Compose(steps))
+    dataset.samples = [(path, classes.index(dataset.classes[c])) for path, c in dataset.samples[part]]
+    return DataLoader(
+        dataset,
+        BATCH_SIZE,
+        shuffle=training,
+        num_workers=arguments.workers,
+        persistent_workers=arguments.workers > 0,
+        pin_memory=arguments.device != "cpu",
+    )
+
+
+def new_network(arguments: argparse.Namespace) -> Network:
+    """On the device, with random weights."""
+    return Network(arguments.backbone, len(class_names(arguments.federation))).to(arguments.device)
+
+
+def train(model: nn.Module, batches: DataLoader, device: str) -> int:
+    """One epoch with a new optimiser. Returns the number of scans."""
+    optimiser, scans = torch.optim.Adam(model.train().parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY), 0
+    for images, labels in batches:
+        optimiser.zero_grad()
+        logits = model(images.to(device, non_blocking=True))
+        nn.functional.cross_entropy(logits, labels.to(device, non_blocking=True)).backward()
+        optimiser.step()
+        scans += len(labels)
+    return scans
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, batches: DataLoader, device: str) -> float:
+    """The share of the scans that the model gets right."""
+    hits = [model.eval()(images.to(device)).argmax(dim=1) == labels.to(device) for images, labels in batches]
+    return torch.cat(hits).float().mean().item()
 
 
 def main() -> None:
     """Train, and print the test accuracy after each round."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("federation", type=Path)
-    parser.add_argument("--backbone", required=True)
-    parser.add_argument("--rounds", type=int, required=True)
-    parser.add_argument("--workers", type=int, default=2)
-    arguments = parser.parse_args()
-
+    arguments = parser(__doc__).parse_args()
     torch.manual_seed(0)
-    classes = sorted(path.name for path in (arguments.federation / "test").iterdir() if path.is_dir())
-    sites = [loader(folder, classes, arguments.workers, True) for folder in sorted(arguments.federation.glob("site-*"))]
-    test = loader(arguments.federation / "test", classes, arguments.workers, False)
-    sizes = [len(site.dataset) for site in sites]  # type: ignore[arg-type]
-    shared = network(arguments.backbone, len(classes))
+    sites, test = [loader(arguments, site) for site in site_names(arguments.federation)], loader(arguments, "test")
+    shared = new_network(arguments)
+    shared.load_state_dict(torch.load(arguments.weights))
     for _ in range(arguments.rounds):
-        states = []
-        for site in sites:
-            model = copy.deepcopy(shared).train()
-            optimiser = torch.optim.Adam(model.parameters(), 3e-4, weight_decay=5e-4)
-            for images, labels in site:
-                optimiser.zero_grad()
-                nn.functional.cross_entropy(model(images), labels).backward()
-                optimiser.step()
-            states.append(model.state_dict())
+        trained = [copy.deepcopy(shared) for _ in sites]
+        sizes = [train(model, site, arguments.device) for model, site in zip(trained, sites, strict=True)]
+        states = [model.state_dict() for model in trained]
         shared.load_state_dict(
             {k: sum(s[k] * n for s, n in zip(states, sizes, strict=True)) / sum(sizes) for k in states[0]}
         )
-        with torch.no_grad():
-            hits = torch.cat([shared.eval()(images).argmax(dim=1) == labels for images, labels in test])
-        print(hits.float().mean().item(), flush=True)
+        print("test accuracy", accuracy(shared, test, arguments.device), flush=True)
 
 
 if __name__ == "__main__":
