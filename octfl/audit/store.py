@@ -1,7 +1,7 @@
 """A site's labels during one run. Every change is in the log, on disk, before it can be read here."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -31,7 +31,8 @@ class Proposal:
     """All that a method now holds about a site's labels. It replaces the method's earlier proposal.
 
     Attributes:
-        labels: Shape (N,). The class that each scan should have; `NO_LABEL` withholds its label.
+        labels: Shape (N,). The class that each scan should have; `NO_LABEL` withholds its label. Where
+            there is nothing to change it is `LabelStore.given`, which also takes back an earlier change.
         reason: Why, in words for a clinician: one reason for all scans, or a sequence of N.
         scores: Each of shape (N,). Logged with every entry, except where NaN or infinite.
         model: The hash of the model that gave the scores.
@@ -49,6 +50,26 @@ class Proposal:
     targets: np.ndarray | None = None
     binding: bool = True
 
+    def check(self, scans: int, classes: int) -> None:
+        """Raise ValueError for a proposal that a method got wrong, whatever the site's policy would make of it."""
+        for name, numbers in (("labels", self.labels), ("suspects", self.suspects)):
+            if numbers is not None and not (
+                numbers.shape == (scans,)
+                and numbers.dtype.kind in "iu"
+                and ((numbers >= NO_LABEL) & (numbers < classes)).all()
+            ):
+                raise ValueError(f"A proposal's {name} must be a class number or NO_LABEL for each scan.")
+        if not isinstance(self.reason, str) and len(self.reason) != scans:
+            raise ValueError("A proposal needs one reason, or one for each scan.")
+        if any(np.shape(values) != (scans,) for values in self.scores.values()):
+            raise ValueError("Each of a proposal's scores needs a value for each scan.")
+        if self.targets is not None:
+            if self.targets.shape != (scans, classes) or not np.isfinite(self.targets).all():
+                raise ValueError("Soft targets need a finite value for each scan and class.")
+            top = top_class(self.targets.astype(np.float32), self.labels)
+            if ((top != self.labels) & (self.labels != NO_LABEL)).any():
+                raise ValueError("A soft target's top class must be the proposed label.")
+
     def grounds(self, i: int) -> dict[str, Any]:
         """The fields of an entry that say why scan `i` is proposed for."""
         scores = {name: float(values[i]) for name, values in self.scores.items()}
@@ -65,10 +86,15 @@ class LabelStore:
     Attributes:
         given: Shape (N,). Source labels with people's decisions on top.
         current: Shape (N,). The labels in force: `given`, with the method's edits where the policy applies them.
+        decided: Shape (N,). True where a person's decision fixes the label, so that no proposal can change it.
+        excluded: Shape (N,). True where that decision is that the scan is ungradable. A method must not use such a
+            scan at all, not even as an unlabelled one.
     """
 
     given: np.ndarray
     current: np.ndarray
+    decided: np.ndarray
+    excluded: np.ndarray
 
     def __init__(
         self, state: Path, site: str, *, run: str, method: str, policy: Policy, classes: Sequence[str]
@@ -159,9 +185,17 @@ class LabelStore:
         labels[[self._rows[scan] for scan in changes]] = self._numbers(list(changes.values()))
         return labels
 
+    def _mask(self, scans: Iterable[str]) -> np.ndarray:
+        mask = np.zeros(len(self._rows), dtype=bool)
+        mask[[self._rows[scan] for scan in scans]] = True
+        return mask[~self._held]
+
     def _refresh(self) -> None:
         view = self._view
-        given = self._with({scan: view.given(scan) for scan in view.decisions if scan in self._rows})
+        decided = [scan for scan in view.decisions if scan in self._rows and view.decided(scan)]
+        self.decided = self._mask(decided)
+        self.excluded = self._mask(scan for scan in decided if view.decisions[scan].action == "exclude")
+        given = self._with({scan: view.given(scan) for scan in decided})
         self.given, self.held_back = given[~self._held], given[self._held]
         self.current = self._with(view.changes())[~self._held]
         self.hash = view.labels_hash()
@@ -179,15 +213,13 @@ class LabelStore:
         if sha256(content) != self._view.targets:
             raise BrokenLog(f"{path} is missing or does not match the hash in the log. Restore it.")
         soft = load(content)["targets"]
-        undecided = np.array([not self._view.overruled(scan) for scan in self._ids])
+        undecided = ~self.decided & ~self._mask(self._view.reverted)
         return np.where((undecided & (top_class(soft, self.current) == self.current))[:, None], soft, one_hot)
 
     def _store_targets(self, proposal: Proposal) -> str | None:
         if proposal.targets is None or not proposal.binding or self._policy != "apply":
             return None
         targets = np.ascontiguousarray(proposal.targets, dtype=np.float32)
-        if ((top_class(targets, proposal.labels) != proposal.labels) & (proposal.labels != NO_LABEL)).any():
-            raise ValueError("A soft target's top class must be the proposed label.")
         ids = np.frombuffer(bytes.fromhex("".join(self._ids)), np.uint8).reshape(-1, 16)
         content = save({"targets": targets, "scans": ids}, metadata={"format": str(FORMAT)})
         write_atomic(self._targets_file(sha256(content)), content)
@@ -196,9 +228,9 @@ class LabelStore:
     def _marks(self, proposal: Proposal) -> dict[str, Mark]:
         marks = {}
         if proposal.suspects is not None:
-            for i in np.flatnonzero(proposal.suspects != NO_LABEL):
+            for i in np.flatnonzero((proposal.suspects != NO_LABEL) & ~self.excluded):
                 marks[self._ids[i]] = Mark("suspect", self._name(proposal.suspects[i]))
-        for i in np.flatnonzero(proposal.labels != self.given):
+        for i in np.flatnonzero((proposal.labels != self.given) & ~self.excluded):
             applied = proposal.binding and self._policy == "apply" and not self._view.overruled(self._ids[i])
             marks[self._ids[i]] = Mark("edit" if applied else "propose", self._name(proposal.labels[i]))
         return marks
@@ -223,8 +255,7 @@ class LabelStore:
         """
         if self._proposed:
             raise ValueError("A method may propose labels only once in a round.")
-        if not isinstance(proposal.reason, str) and len(proposal.reason) != len(self._ids):
-            raise ValueError("A proposal needs one reason, or one for each scan.")
+        proposal.check(len(self._ids), len(self._classes))
         marks, targets = self._marks(proposal), self._store_targets(proposal)
 
         def compose() -> Iterator[Draft]:

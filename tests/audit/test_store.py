@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import octfl
 from octfl.audit.log import BrokenLog
-from octfl.audit.store import NO_LABEL, DataChanged, Proposal
+from octfl.audit.store import NO_LABEL, DataChanged, LabelStore, Proposal
+from octfl.data.records import Scan
 from tests.support import lines
 
 WHO = {"by": "A. Tester", "reason": "a test"}
@@ -171,3 +174,51 @@ def test_each_scan_can_have_its_own_reason_and_a_score_that_is_no_number_is_left
         ("two", {}),
         ("three", {"loss": 0.5, "margin": 1}),
     ]
+
+
+def test_methods_are_told_which_scans_people_decided_on_and_excluded(open_store, scans, tmp_path):
+    open_store(policy="review").propose(proposal(0, 0, 1, 2))
+    octfl.decide(tmp_path, "Smith-1.png", "exclude", **WHO)
+    octfl.decide(tmp_path, "Smith-3.png", "accept", label="C", **WHO)
+    store = LabelStore(tmp_path, "site", run="r2", method="m", policy="apply", classes="ABC")
+    store.open(scans, np.array([True, False, False, False]), {})
+    store.begin_round(1, None)
+    assert (store.decided.tolist(), store.excluded.tolist()) == ([True, False, True], [True, False, False])
+    store.propose(Proposal(np.array([0, 1, 2]), "why", targets=np.eye(3)))
+    assert store.targets().tolist() == [[0, 0, 0], [0, 1, 0], [0, 0, 1]]
+    assert open_store("r3", "never").decided.tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("policy", ["apply", "review", "never"])
+def test_each_thing_that_a_method_can_do_follows_the_policy(policy, open_store, scans, tmp_path):
+    scans.append(Scan("unlabelled.png", 1, "a" * 64))
+    store = open_store(policy=policy)
+    soft = np.array([[0.25, 0.75, 0], [0.5, 0.5, 0], [0, 0.5, 0.5], [0, 0.75, 0.25], [0, 0, 1]])
+    store.propose(
+        Proposal(np.array([1, NO_LABEL, 1, 1, 2]), "why", suspects=np.array([-1, -1, 2, -1, -1]), targets=soft)
+    )
+
+    act = "edit" if policy == "apply" else "propose"
+    assert actions(tmp_path) == [(act, "A", "B"), (act, "A", None), ("suspect", "B", "C"), (act, None, "C")]
+    soft[1] = 0
+    one_hot = [[1, 0, 0], [1, 0, 0], [0, 1, 0], [0, 1, 0], [0, 0, 0]]
+    assert store.targets().tolist() == (soft.tolist() if policy == "apply" else one_hot)
+    assert (tmp_path / "targets").exists() == (policy == "apply")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"labels": np.array([0, 0, 1])},
+        {"labels": np.array([0, 0, 1, -2])},
+        {"labels": np.array([0.0, 0, 1, 2])},
+        {"suspects": np.array([0, 0, 1, 3])},
+        {"scores": {"loss": np.zeros(3)}},
+        {"targets": np.full((4, 3), np.nan)},
+        {"targets": np.eye(3)[[0, 0, 1, 1]]},
+    ],
+)
+def test_a_malformed_proposal_is_refused_even_where_it_would_not_be_applied(wrong, open_store, tmp_path):
+    with pytest.raises(ValueError, match=r"proposal's|target"):
+        open_store(policy="review").propose(replace(proposal(1, 0, 1, 1), **wrong))
+    assert actions(tmp_path) == []
