@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 def shipped(name: str) -> Path:
-    """`app_configs`, `jobs` or `site_templates`, from the wheel or from a checkout."""
+    """`app_configs`, `grids`, `jobs` or `site_templates`, from the wheel or from a checkout."""
     package = Path(__file__).parent
     in_wheel = package / "shipped" / name
     return in_wheel if in_wheel.is_dir() else package.parent / name
