@@ -1,6 +1,5 @@
 """The files of a run's folder. All but the summary and the model are rewritten from the checkpoint each round."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,12 @@ import numpy as np
 from octfl.federation.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.method import State
 from octfl.federation.settings import Settings
-from octfl.files import FORMAT, write_atomic, write_json, write_yaml
+from octfl.files import write_json, write_yaml
 from octfl.models.saved import save_model
+from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import scores
 
-SUMMARY = "summary.json"
-
-
-def _write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    write_atomic(path, "".join(json.dumps({"format": FORMAT, **line}) + "\n" for line in lines))
+SUMMARY, CONFIG, METRICS, HEADS = "summary.json", "config.yaml", "metrics.jsonl", "audit-heads.jsonl"
 
 
 def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None:
@@ -62,9 +58,9 @@ def _heads(records: Iterable[RoundRecord]) -> Iterator[dict[str, Any]]:
 def write_progress(folder: Path, checkpoint: Checkpoint, state: State) -> None:
     """Bring the settings, metrics and audit heads up to the checkpoint."""
     (folder / SUMMARY).unlink(missing_ok=True)
-    write_yaml(folder / "config.yaml", {"method": checkpoint.method, **checkpoint.settings})
-    _write_lines(folder / "metrics.jsonl", (metrics_line(record, state) for record in checkpoint.history[1:]))
-    _write_lines(folder / "audit-heads.jsonl", _heads(checkpoint.history))
+    write_yaml(folder / CONFIG, {"method": checkpoint.method, **checkpoint.settings})
+    write_lines(folder / METRICS, (metrics_line(record, state) for record in checkpoint.history[1:]))
+    write_lines(folder / HEADS, _heads(checkpoint.history))
 
 
 def _site_summary(site: str, samples: int, state: State, closing: RoundRecord) -> dict[str, Any]:
@@ -86,7 +82,7 @@ def write_results(
     """Write the model, the last audit heads and, last of all, the summary."""
     write_progress(folder, checkpoint, state)
     records, classes = [*checkpoint.history, closing], settings.classes or []
-    _write_lines(folder / "audit-heads.jsonl", _heads(records))
+    write_lines(folder / HEADS, _heads(records))
     if state.weights:
         save_model(
             folder / "model",

@@ -1,0 +1,28 @@
+"""Files with one JSON object on each line."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from octfl.errors import InputError
+from octfl.files import FORMAT, check_format, write_atomic
+
+
+def write_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    """Replace the file, with each line under the current format version."""
+    write_atomic(path, "".join(json.dumps({"format": FORMAT, **line}) + "\n" for line in lines))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The objects, without their format version, which is checked. Blank lines are passed over."""
+    found = []
+    for number, text in enumerate(path.read_bytes().splitlines(), 1):
+        if text.strip():
+            try:
+                line = dict(json.loads(text))
+            except (ValueError, TypeError):
+                raise InputError(f"{path}, line {number}, is not a JSON object. Restore or delete the line.") from None
+            check_format(line.pop("format", FORMAT), path)
+            found.append(line)
+    return found
