@@ -44,6 +44,7 @@ PROGRAMS = {
 }
 BACKBONES = ["squeezenet1_1", "resnet18-lite"]
 _ROUNDS_WITH_TIMED_PASSES = 4
+_THREAD_CAPS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def _arguments() -> argparse.Namespace:
@@ -166,6 +167,8 @@ class Race:
             "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in paths),
             **({"CUDA_VISIBLE_DEVICES": ""} if self._arguments.device == "cpu" else {}),
         }
+        for cap in _THREAD_CAPS:  # they would bind the usual script alone, since octfl sets its own threads
+            environment.pop(cap, None)
         output, began = scratch / "output.log", time.monotonic()
         try:
             with output.open("wb") as file:  # not a pipe, which a worker that lingers would hold open
