@@ -97,4 +97,10 @@ AUGMENTATIONS: dict[str, Callable[[], _PerScan]] = {
 
 def augmenter(names: Sequence[str], seed: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """The named augmentations, in order, drawing from one seed."""
-    return Compose([AUGMENTATIONS[name]() for name in names]).set_random_state(seed=seed)
+    composed = Compose([AUGMENTATIONS[name]() for name in names]).set_random_state(seed=seed)
+
+    def augment(images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(images.device.type, enabled=False):  # bf16 cannot address a pixel
+            return composed(images)
+
+    return augment

@@ -1,6 +1,6 @@
 """Scoring the model on the coordinator's test set and on the patients that each site holds back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,10 +19,11 @@ from octfl.federation.places import CoordinatorConfig
 from octfl.federation.records import Record
 from octfl.federation.settings import Settings
 from octfl.federation.site import Site
-from octfl.models.weights import Weights, build, load_weights
+from octfl.models.weights import Weights
 from octfl.seeds import stream
 from octfl.training.device import choose_compute
-from octfl.training.loop import confusion, probabilities
+from octfl.training.loop import confusion, count_table, outputs, probabilities
+from octfl.training.networks import Networks
 
 
 class Model(Record):
@@ -44,12 +45,17 @@ def hold_back(scans: list[Scan], share: float, seed: int, site: str) -> np.ndarr
     return np.isin(groups, order[: round(share * len(order))])
 
 
-@Step
-def evaluate(site: Site[Any], request: Model) -> Evaluation:
-    """Score the model against the labels of the held-back scans, which no method edits."""
+def held_back_table(site: Site[Any], weights: Weights) -> Evaluation:
+    """Score a model against the labels of the held-back scans, which no method edits."""
     labelled = np.flatnonzero(site.labels.held_back != NO_LABEL)
     images, labels = site.held_back.select(labelled), site.labels.held_back[labelled]
-    return Evaluation(table=CountTable(rows=confusion(site.model(request.weights), images, labels, site.compute)))
+    return Evaluation(table=CountTable(rows=confusion(site.model(weights), images, labels, site.compute)))
+
+
+@Step
+def evaluate(site: Site[Any], request: Model) -> Evaluation:
+    """Score the global model on the held-back scans."""
+    return held_back_table(site, request.weights)
 
 
 class CentralTest:
@@ -60,22 +66,30 @@ class CentralTest:
         inventory = take_inventory(folder, cache, preparation=settings.preparation)
         scans = [scan for scan in inventory.scans if scan.label is not None]
         check_test_classes(folder, list(inventory.class_counts()), classes)
-        self._images = prepared_images(cache, settings.preparation, scans)
         self._labels = np.array([classes.index(scan.label or "") for scan in scans])
         self._patients = patient_groups(scans)
         self._compute = choose_compute(config.device)
-        self._model = self._compute.place(build(settings.backbone, len(classes)))
+        self._images = self._compute.hold(prepared_images(cache, settings.preparation, scans))
+        self._model = Networks(settings.backbone, len(classes), self._compute)
 
     def score(self, weights: Weights) -> np.ndarray:
         """Shape (C, C). Counts by label (rows) and prediction (columns)."""
-        load_weights(self._model, weights)
-        return confusion(self._model, self._images, self._labels, self._compute)
+        return confusion(self._model(weights), self._images, self._labels, self._compute)
 
     def in_detail(self, weights: Weights) -> TestScores:
         """Each scan's probabilities, as prediction gives them."""
-        load_weights(self._model, weights)
-        found = probabilities(self._model, self._images, self._compute)
+        found = probabilities(self._model(weights), self._images, self._compute)
         return TestScores(probabilities=found, labels=self._labels, patients=self._patients)
+
+    def under_heads(self, weights: Weights) -> Callable[[Weights], np.ndarray]:
+        """`score` for any Mahalanobis head on the backbone of `weights`, which must have such a head itself."""
+        features = outputs(self._model(weights), self._images, self._compute)[0]
+
+        def score(head: Weights) -> np.ndarray:
+            logits = features @ head["discriminants"].T + head["offsets"]
+            return count_table(self._labels, logits.argmax(axis=1), logits.shape[1])
+
+        return score
 
 
 def check_test_classes(folder: Path, held: Sequence[str], classes: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,10 +16,11 @@ from octfl.federation.protocol import FAILURES, AuditStatus, Greeting, Request, 
 from octfl.federation.records import Empty, Record, decode, encode
 from octfl.federation.settings import Settings
 from octfl.federation.site import Site
-from octfl.models.backbones import BACKBONES
-from octfl.models.weights import Weights, build, initial_weights
+from octfl.models.weights import Weights, initial_weights
 from octfl.seeds import draw_seed, stream
 from octfl.text import suggest
+from octfl.training.device import Compute, choose_compute
+from octfl.training.networks import Networks
 
 HELLO = "hello"
 _LEAST_SECONDS_TO_GREET = 600  # a site first has to start up and read its data
@@ -46,18 +47,6 @@ def close(site: Site[Any], request: Closing) -> Empty:
     """Log the end of the run."""
     site.labels.close(request.model)
     return Empty()
-
-
-@cache
-def _model_shapes(backbone: str, classes: int) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in build(backbone, classes).state_dict().items()}
-
-
-def gate_for(settings: Settings, min_class_count: int = 0) -> Gate:
-    """The gate of a run whose classes are agreed."""
-    classes = len(settings.classes or [])
-    shapes = _model_shapes(settings.backbone, classes)
-    return Gate(classes, BACKBONES[settings.backbone].features, shapes, min_class_count)
 
 
 def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None) -> list[str]:
@@ -114,6 +103,16 @@ class Federation:
         """The run's classes."""
         return self.settings.classes or []
 
+    @cached_property
+    def compute(self) -> Compute:
+        """The coordinator's own device."""
+        return choose_compute(self._config.device)
+
+    @cached_property
+    def model(self) -> Networks:
+        """Gives the network with some weights loaded, on the coordinator's device."""
+        return Networks(self.settings.backbone, len(self.classes), self.compute)
+
     def begin_round(self, number: int, missed_before: Iterable[str]) -> None:
         """Give every site a new chance to answer."""
         self.round, self.missed_before = number, set(missed_before)
@@ -152,7 +151,8 @@ class Federation:
         replies = {}
         for site, response in self._exchange(step.name, requests, self.settings.deadline).items():
             try:
-                reply = gate_for(self.settings).release(step.reply_type.model_validate(response.body))
+                gate = Gate.after(requests[site], self.settings.dimensions())
+                reply = gate.release(step.reply_type.model_validate(response.body))
             except ValueError:
                 self.reject(site)
                 continue

@@ -1,25 +1,28 @@
 """The one way out of a site, and the coordinator's check of what arrives.
 
-A reply may hold single numbers, the model's weights, and arrays wrapped in `Aggregate`, `Directions` or
-`CountTable`, each with a declared `Shape` that cannot depend on the number of scans. Anything else is refused.
-This is data minimisation. It is no formal privacy guarantee.
+A reply may hold single numbers, weights of the shapes that its request brought, and arrays wrapped in `Aggregate`,
+`Directions` or `CountTable`, each with a declared `Shape` that cannot depend on the number of scans. Anything else
+is refused. This is data minimisation. It is no formal privacy guarantee.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 
 from octfl.federation.records import Record, RecordT
 
-Dimension = int | Literal["classes", "features"] | Callable[[int], int]
+Dimension = int | str | Callable[[int], int]
 _MAX_LIST = 8
 
 
 class Shape:
-    """Declares the shape of a field's arrays. A function is called with the number of classes."""
+    """Declares the shape of a field's arrays, and of those in its records that declare none.
+
+    A name is one of the settings' `dimensions`. A function is called with the number of classes.
+    """
 
     def __init__(self, *dimensions: Dimension) -> None:
         self.dimensions = dimensions
@@ -58,15 +61,20 @@ class Undeclared(ValueError):
 class Gate:
     """The shapes that a run's replies may have, and a site's smallest reportable number of scans."""
 
-    classes: int
-    features: int
+    dimensions: Mapping[str, int]
     model: Mapping[str, tuple[int, ...]]
     min_class_count: int = 0
 
-    def release(self, reply: RecordT) -> RecordT:
+    @staticmethod
+    def after(request: Record, dimensions: Mapping[str, int], min_class_count: int = 0) -> "Gate":
+        """The gate for the reply to `request`."""
+        shapes = {name: array.shape for name, array in getattr(request, "weights", {}).items()}
+        return Gate(dimensions, shapes, min_class_count)
+
+    def release(self, reply: RecordT, inherited: Sequence[Any] = ()) -> RecordT:
         """A copy of `reply` without the statistics that cover too few scans, and within the rank limit."""
         fields = {
-            name: self._value(getattr(reply, name), info.metadata, name)
+            name: self._value(getattr(reply, name), [*info.metadata, *inherited], name)
             for name, info in type(reply).model_fields.items()
         }
         return type(reply).model_validate(fields)
@@ -81,11 +89,11 @@ class Gate:
         if isinstance(value, Aggregate | Directions | CountTable):
             return self._statistic(value, self._shape(declared, name), name)
         if isinstance(value, Record):
-            return self.release(value)
+            return self.release(value, declared)
         if isinstance(value, list) and len(value) <= _MAX_LIST and all(isinstance(v, Record) for v in value):
             return [self._value(item, declared, name) for item in value]
         if isinstance(value, dict) and all(
-            k in range(self.classes) and isinstance(v, Record) for k, v in value.items()
+            k in range(self.dimensions["classes"]) and isinstance(v, Record) for k, v in value.items()
         ):
             by_class = {k: self._value(v, declared, name) for k, v in value.items() if not self._too_few(v)}
             return {k: v for k, v in by_class.items() if v is not None}
@@ -101,9 +109,9 @@ class Gate:
         shape = next((item for item in declared if isinstance(item, Shape)), None)
         if shape is None:
             raise Undeclared(f"'{name}' declares no shape")
-        named = {"classes": self.classes, "features": self.features}
+        named = self.dimensions
         return tuple(
-            named[d] if isinstance(d, str) else d(self.classes) if callable(d) else d for d in shape.dimensions
+            named[d] if isinstance(d, str) else d(named["classes"]) if callable(d) else d for d in shape.dimensions
         )
 
     def _statistic(self, value: Aggregate | Directions | CountTable, shape: tuple[int, ...], name: str) -> Any:

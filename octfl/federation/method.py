@@ -38,8 +38,13 @@ class Judgement(Record):
 
 
 class State(Record):
-    """All that the coordinator carries from round to round. A method adds its own fields in a subclass."""
+    """All that the coordinator carries from round to round. A method adds its own fields in a subclass.
 
+    `planned` is the number of rounds that the run began with. Stages follow it, so that a run which is resumed with
+    more rounds only lengthens its last stage.
+    """
+
+    planned: int = 0
     weights: dict[str, np.ndarray] = {}
     judgements: dict[str, Judgement] = {}
     notes: list[str] = []

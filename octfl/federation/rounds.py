@@ -7,10 +7,13 @@ from typing import Any
 
 from octfl.errors import RunError
 from octfl.federation.checkpoint import Checkpoint, RoundRecord
+from octfl.federation.closing_head import fit_heads, install_heads
 from octfl.federation.evaluation import CentralTest, Model, evaluate
 from octfl.federation.exchange import Closing, Federation, Link, agree_on_classes, check_sites, close
 from octfl.federation.method import Method, State
+from octfl.federation.personal_scores import compare_heads
 from octfl.federation.places import CoordinatorConfig
+from octfl.models.heads import head_name
 from octfl.models.saved import model_hash
 from octfl.progress import log
 
@@ -48,6 +51,7 @@ class Run:
 
     def _record(self, state: State, *, scored: bool) -> RoundRecord:
         federation, held_back = self._federation, {}
+        scored = scored and head_name(state.weights) != "projector"
         if scored and federation.settings.holdback:
             replies = federation.ask_all(evaluate, Model(weights=state.weights))
             held_back = {site: reply.table.rows for site, reply in replies.items()}
@@ -71,6 +75,15 @@ class Run:
         self._checkpoint.save(self._folder)
         observe(self._checkpoint, state)
 
+    def _close(self, method: Method[Any, Any], state: State) -> None:
+        """The head is fitted first, on the labels of the last round, since a method may release those as it closes."""
+        federation, settings = self._federation, self._federation.settings
+        heads = fit_heads(federation, state) if settings.mahalanobis_head and method.trains else None
+        method.close(state)
+        if heads:
+            local = install_heads(federation, state, heads)
+            federation.measures |= compare_heads(heads, local, self._test, state.weights, settings.personal_scans)
+
     def finish(self, observe: Observer) -> tuple[State, RoundRecord]:
         """Do what is left, calling `observe` after each saved round. Returns the final state and closing record."""
         federation, checkpoint, config = self._federation, self._checkpoint, self._config
@@ -84,6 +97,7 @@ class Run:
             state = self._kind.state_type.model_validate(checkpoint.state)
         else:
             state = method.start()
+            state.planned = rounds
             self._save(self._record(state, scored=False), state, observe)
         for number in range(len(checkpoint.history), rounds + 1):
             federation.begin_round(number, checkpoint.history[-1].missing)
@@ -93,7 +107,7 @@ class Run:
 
         federation.begin_round(rounds + 1, checkpoint.history[-1].missing)
         trained = model_hash(state.weights)
-        method.close(state)
+        self._close(method, state)
         final = model_hash(state.weights)
         federation.ask_all(close, Closing(model=final if rounds else None))
         closing = self._record(state, scored=final != trained)

@@ -20,8 +20,9 @@ from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory
 from octfl.data.records import Inventory, Preparation, patient_groups
 from octfl.errors import InputError, OctflError
+from octfl.federation import closing_head
 from octfl.federation.evaluation import evaluate, hold_back
-from octfl.federation.exchange import HELLO, close, gate_for
+from octfl.federation.exchange import HELLO, close
 from octfl.federation.gate import Gate, leaves
 from octfl.federation.method import Method, Step
 from octfl.federation.places import SiteConfig
@@ -31,10 +32,13 @@ from octfl.federation.settings import Settings, validated
 from octfl.federation.site import Site
 from octfl.federation.site_rounds import SiteRounds
 from octfl.federation.turns import turn
-from octfl.files import FORMAT, usable_cores
-from octfl.training.device import choose_compute
+from octfl.files import FORMAT, usable_cores, write_json
+from octfl.models.saved import save_model
+from octfl.models.weights import Weights
+from octfl.training.device import choose_compute, use_threads
 from octfl.training.embedding import embeddings
 from octfl.training.loop import Diverged
+from octfl.training.networks import Networks
 
 FindMethod = Callable[[str], type[Method[Any, Any]]]
 _FAILURE_OF: dict[type[Exception], Failure] = {
@@ -93,7 +97,6 @@ class _Session:
     attempt: str
     site: Site[Any]
     steps: dict[str, Step[Any, Any]]
-    gate: Gate
     rounds: SiteRounds
     entered: int | None = None
 
@@ -152,12 +155,12 @@ class SiteRuntime:
             method = self._find_method(request.method)
             settings = validated(method.settings_type, request.settings, "The job")
         threads = config.threads or settings.threads or usable_cores()
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
+        use_threads(threads)
         with turn(config.turns, threads):
             if self._inventory is None:
                 with _failing_as("data"):
                     self._inventory = site_inventory(config, settings.preparation)
+                write_json(config.state / "data.json", {"folder": str(config.data)})
             if request.step == HELLO:
                 counts = self._inventory.class_counts()
                 return Response(greeting=Greeting(classes=list(counts), samples=len(self._inventory.scans)))
@@ -183,21 +186,33 @@ class SiteRuntime:
         cache = Cache(config.cache_folder)
         images = prepared_images(cache, settings.preparation, scans)
         used = np.flatnonzero(~held)
+
+        def keep_model(weights: Weights, notes: dict[str, Any]) -> None:
+            save_model(
+                config.state / "models" / request.run,
+                weights,
+                backbone=settings.backbone,
+                classes=classes,
+                preparation=settings.preparation,
+                origin={"run": request.run, "method": request.method, **notes},
+            )
+
         site = Site(
             name=self._name,
             settings=settings,
             classes=len(classes),
             min_class_count=config.min_class_count,
-            images=images.select(used),
+            images=compute.hold(images.select(used)),
             held_back=images.select(np.flatnonzero(held)),
             groups=patient_groups(scans)[used],
             labels=labels,
             compute=compute,
+            model=Networks(settings.backbone, len(classes), compute),
+            keep_model=keep_model,
             embed=partial(embeddings, inventory.folder, [scans[i] for i in used], cache, compute),
         )
-        steps = {step.name: step for step in (*method.steps, evaluate, close)}
-        gate = gate_for(settings, config.min_class_count)
-        return _Session(request.attempt, site, steps, gate, SiteRounds(config.state, request.run))
+        steps = {step.name: step for step in (*method.steps, *closing_head.STEPS, evaluate, close)}
+        return _Session(request.attempt, site, steps, SiteRounds(config.state, request.run))
 
     def _step(self, session: _Session, request: Request) -> Response:
         site, labels = session.site, session.site.labels
@@ -219,4 +234,5 @@ class SiteRuntime:
             raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
         position = {**labels.head._asdict(), "round_start": labels.round_start.length, "labels": labels.hash}
         audit = AuditStatus.model_validate(position | labels.tally())
-        return Response(audit=audit, body=session.gate.release(reply).model_dump())
+        gate = Gate.after(body, site.settings.dimensions(), site.min_class_count)
+        return Response(audit=audit, body=gate.release(reply).model_dump())

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from octfl.data.labelling import two_spellings
 from octfl.data.records import Preparation
 from octfl.errors import InputError
+from octfl.models.backbones import BACKBONES, POOLED_STAGES
 from octfl.text import suggest
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -25,6 +26,7 @@ def _listed(value: object) -> object:
 
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Augmentation = Literal["flip", "shift", "rotate", "zoom", "gain", "gamma", "speckle", "blur"]
+Augmentations = Annotated[list[Augmentation], BeforeValidator(_listed)]
 
 
 class Strict(BaseModel):
@@ -48,14 +50,26 @@ class Settings(Strict):
         "retina", description="`retina` blanks white wedges, flattens and crops. `paper` only resizes."
     )
     image_size: int = Field(80, ge=32, le=1024, description="The side of the network's input, in pixels.")
-    augment: Annotated[list[Augmentation], BeforeValidator(_listed)] = Field(
+    augment: Augmentations = Field(
         ["flip"], description="Any of flip, shift, rotate, zoom, gain, gamma, speckle and blur, in the order given."
     )
     rounds: int = Field(20, ge=1, description="Rounds of training.")
     local_epochs: int = Field(1, ge=1, description="Passes over a site's scans in each round.")
     batch_size: int = Field(16, ge=2, description="The most scans in one step.")
-    learning_rate: float = Field(1e-3, gt=0, description="Of Adam, which starts afresh in each round.")
-    weight_decay: float = Field(5e-4, ge=0, description="Of Adam.")
+    optimiser: Literal["adam", "sgd"] = Field(
+        "adam", description="`adam`, or `sgd` with momentum 0.9. It starts afresh in each round."
+    )
+    learning_rate: float = Field(1e-3, gt=0, description="Of the optimiser.")
+    weight_decay: float = Field(5e-4, ge=0, description="Of the optimiser.")
+    clip_norm: float | None = Field(None, gt=0, description="The longest gradient. Unset: no limit.")
+    frozen_stages: int = Field(0, ge=0, le=2, description="How many of the backbone's first stages are not trained.")
+    mahalanobis_head: bool = Field(
+        False, description="Close by replacing the head with FedGRC's, and leave a personal one at each site."
+    )
+    head_ridge: float = Field(0.1, gt=0, description="That head's ridge, as a share of the mean variance.")
+    personal_scans: float = Field(
+        64, gt=0, description="With this many scans of a class, a personal head goes halfway to the site's own mean."
+    )
     seed: int = Field(0, ge=0, lt=2**53, description="Every random stream derives from it.")
     trusted_sites: Names = Field([], description="Sites whose labels count as clean whatever the evidence.")
     holdback: float = Field(0, ge=0, le=0.5, description="The share of each site's patients kept for evaluation.")
@@ -81,6 +95,16 @@ class Settings(Strict):
     def weight_names(self) -> dict[str, str]:
         """The settings that name a file of weights, which only the coordinator can find."""
         return {k: v for k, v in self if k.endswith("weights") and v not in ("imagenet", "none")}
+
+    def dimensions(self) -> dict[str, int]:
+        """The sizes that replies may declare their shapes in."""
+        widths = BACKBONES[self.backbone].widths
+        return {
+            "classes": len(self.classes or []),
+            "features": widths[-1],
+            "stages": POOLED_STAGES,
+            "pooled": sum(widths),
+        }
 
     @property
     def preparation(self) -> Preparation:

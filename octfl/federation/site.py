@@ -1,7 +1,7 @@
 """What a method's steps see of the site where they run."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,11 +11,12 @@ from octfl.data.cache import Rows
 from octfl.federation.records import Record, RecordT
 from octfl.federation.settings import Settings
 from octfl.models.backbones import Classifier
-from octfl.models.weights import Weights, build, load_weights
+from octfl.models.weights import Weights
 from octfl.seeds import stream
-from octfl.training.device import Compute
+from octfl.training.device import Compute, Images
 from octfl.training.embedding import Embedded
-from octfl.training.loop import Loss, Recipe, fit
+from octfl.training.loop import Loss, Recipe, fit, outputs
+from octfl.training.networks import Networks
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -28,6 +29,8 @@ class Site(Generic[SettingsT]):
         classes: The number of classes in the run.
         images: The prepared scans.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
+        model: Gives the network with some weights loaded. There is one for each role.
+        keep_model: Stores a model of the site's own, with notes for its record. It never leaves.
         embed: Gives the scans' frozen features, from the embedder's weights.
         memory: What `remember` has stored. It is saved with each round.
         scratch: For values that the steps of one round share. It is emptied when the next begins.
@@ -37,16 +40,22 @@ class Site(Generic[SettingsT]):
     settings: SettingsT
     classes: int
     min_class_count: int
-    images: Rows
+    images: Images
     held_back: Rows
     groups: np.ndarray
     labels: LabelStore
     compute: Compute
+    model: Networks
+    keep_model: Callable[[Weights, dict[str, Any]], None]
     embed: Callable[[Weights], Embedded]
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     scratch: dict[str, Any] = field(default_factory=dict)
-    _models: dict[str, Classifier] = field(default_factory=dict)
+
+    @property
+    def trusted(self) -> bool:
+        """Whether the run names this site in `trusted_sites`."""
+        return self.name in self.settings.trusted_sites
 
     def rng(self, purpose: str) -> np.random.Generator:
         """The random stream for one purpose in this round."""
@@ -60,19 +69,19 @@ class Site(Generic[SettingsT]):
         """Shape (C,). Of the labels in force."""
         return np.bincount(self.labels.current[self.labelled()], minlength=self.classes)
 
-    def model(self, weights: Weights, role: str = "trained") -> Classifier:
-        """The network with `weights` loaded. There is one for each role, built once."""
-        if role not in self._models:
-            self._models[role] = self.compute.place(build(self.settings.backbone, self.classes))
-        load_weights(self._models[role], weights)
-        return self._models[role]
+    def score(self, model: Classifier) -> tuple[np.ndarray, np.ndarray]:
+        """Every scan's features, (N, D), and logits, (N, C), in evaluation mode and without augmentation."""
+        return outputs(model, self.images, self.compute)
 
-    def fit(self, model: Classifier, loss: Loss, **changes: int | float | Sequence[str]) -> float:
-        """Train on the labelled scans and return the mean loss. `changes` replace fields of the `Recipe`."""
-        s = self.settings
-        recipe = Recipe(s.local_epochs, s.batch_size, s.learning_rate, s.weight_decay, s.augment)
-        recipe = replace(recipe, **changes)  # type: ignore[arg-type]
-        return fit(model, self.images, self.labelled(), loss, recipe, self.compute, self.rng("fit"))
+    def fit(self, model: Classifier, loss: Loss, scans: np.ndarray | None = None, **changes: Any) -> float:
+        """Train on `scans`, by default those with a label in force, and return the mean loss.
+
+        `changes` replace fields of the `Recipe`.
+        """
+        shared = self.settings.model_dump(include=set(Recipe.__dataclass_fields__))
+        recipe = Recipe(**{"epochs": self.settings.local_epochs} | shared | changes)
+        scans = self.labelled() if scans is None else scans
+        return fit(model, self.images, scans, loss, recipe, self.compute, self.rng("fit"))
 
     def remember(self, key: str, record: Record) -> None:
         """Keep a record for later rounds, across restarts."""

@@ -1,11 +1,12 @@
 """FedAvg (McMahan et al., AISTATS 2017), and the local training that other methods build on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from octfl.audit.store import NO_LABEL
 from octfl.federation.exchange import Federation
 from octfl.federation.method import Method, State, Step
 from octfl.federation.records import Record
@@ -35,27 +36,34 @@ def logit_offset(site: Site[Any], adjust: bool) -> torch.Tensor:
 def label_loss(site: Site[Any], adjust: bool) -> Loss:
     """Cross entropy against the labels in force, which are soft where the method has stored targets."""
     targets, offset = site.labels.targets(), logit_offset(site, adjust)
-    return lambda model, images, scans: cross_entropy(model(images) + offset, site.compute.tensor(targets[scans]))
+    return lambda model, batch: cross_entropy(model(batch.images) + offset, batch.take(targets))
 
 
-def update_from(site: Site[Any], model: Classifier, loss: float) -> Update:
-    """The reply to a request for training."""
-    return Update(weights=weights_of(model), scans=len(site.labelled()), loss=loss)
+def trained(site: Site[Any], model: Classifier, loss: Loss, **changes: Any) -> Update:
+    """Train `model` with `site.fit`, and give the reply. It counts every scan that has a label before the method."""
+    mean = site.fit(model, loss, **changes)
+    return Update(weights=weights_of(model), scans=int((site.labels.given != NO_LABEL).sum()), loss=mean)
 
 
 @Step
 def train(site: Site[Settings], request: Training) -> Update:
     """Train on the labels in force."""
-    model = site.model(request.weights)
-    return update_from(site, model, site.fit(model, label_loss(site, request.logit_adjust)))
+    return trained(site, site.model(request.weights), label_loss(site, request.logit_adjust))
+
+
+def adopt(
+    federation: Federation, state: State, updates: Mapping[str, Update], shares: Mapping[str, float] | None = None
+) -> None:
+    """Make the average of `updates`, by size unless `shares` are given, the global model, and report the round."""
+    shares = shares_by_size(updates) if shares is None else shares
+    state.weights = combine(updates, shares, state.weights)
+    federation.measures |= measures(updates, shares)
 
 
 def averaging_round(federation: Federation, state: State, sites: Iterable[str], *, logit_adjust: bool) -> None:
     """Have `sites` train the global model, and average their models by size."""
-    updates = federation.ask(train, dict.fromkeys(sites, Training(weights=state.weights, logit_adjust=logit_adjust)))
-    shares = shares_by_size(updates)
-    state.weights = combine(updates, shares, state.weights)
-    federation.measures |= measures(updates, shares)
+    request = Training(weights=state.weights, logit_adjust=logit_adjust)
+    adopt(federation, state, federation.ask(train, dict.fromkeys(sites, request)))
 
 
 class FedAvg(Method[Settings, State]):

@@ -1,4 +1,4 @@
-"""The networks. Each takes one grey channel and is a list of stages with a linear head."""
+"""The networks. Each takes one grey channel and is a list of stages with a head."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,32 +7,44 @@ import torch
 import torchvision
 from torch import nn
 
+from octfl.models.heads import MahalanobisHead
+
+POOLED_STAGES = 3
+
 
 @dataclass(frozen=True)
 class Backbone:
-    """Which layers of a torchvision network make up each stage, and how wide its features are."""
+    """Which layers of a torchvision network make up each stage, and how wide the last three are."""
 
     network: str
     stem: str
     stages: tuple[str, ...]
-    features: int
+    widths: tuple[int, int, int]
+
+    @property
+    def features(self) -> int:
+        """The width of the last stage."""
+        return self.widths[-1]
 
 
 _RESNET = ("conv1 bn1 relu maxpool layer1", "layer2", "layer3", "layer4")
 BACKBONES = {
-    "resnet18-lite": Backbone("resnet18", "conv1", _RESNET[:3], 256),
-    "resnet18": Backbone("resnet18", "conv1", _RESNET, 512),
+    "resnet18-lite": Backbone("resnet18", "conv1", _RESNET[:3], (64, 128, 256)),
+    "resnet18": Backbone("resnet18", "conv1", _RESNET, (128, 256, 512)),
     "squeezenet1_1": Backbone(
         "squeezenet1_1",
         "features.0",
         tuple(" ".join(f"features.{i}" for i in range(*ends)) for ends in ((0, 5), (5, 8), (8, 13))),
-        512,
+        (128, 256, 512),
     ),
     "shufflenet_v2_x1_0": Backbone(
-        "shufflenet_v2_x1_0", "conv1.0", ("conv1 maxpool stage2", "stage3", "stage4 conv5"), 1024
+        "shufflenet_v2_x1_0", "conv1.0", ("conv1 maxpool stage2", "stage3", "stage4 conv5"), (116, 232, 1024)
     ),
     "regnet_y_400mf": Backbone(
-        "regnet_y_400mf", "stem.0", ("stem trunk_output.block1", *(f"trunk_output.block{i}" for i in (2, 3, 4))), 440
+        "regnet_y_400mf",
+        "stem.0",
+        ("stem trunk_output.block1", *(f"trunk_output.block{i}" for i in (2, 3, 4))),
+        (104, 208, 440),
     ),
 }
 
@@ -53,7 +65,8 @@ class Classifier(nn.Module):
         stem = network.get_submodule(spec.stem)
         stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True)), 1
         self.stages = nn.ModuleList(nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages)
-        self.head = nn.Linear(spec.features, classes)
+        self.head: nn.Module = nn.Linear(spec.features, classes)
+        self.classes = classes
 
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
         """The output of every stage, each (B, D, H, W)."""
@@ -69,5 +82,15 @@ class Classifier(nn.Module):
         """Shape (B, D). The last stage, pooled in float32."""
         return self.maps(images)[-1].mean(dim=(2, 3), dtype=torch.float32)
 
+    def pooled(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """The last three stages, each pooled in float32."""
+        return [maps.mean(dim=(2, 3), dtype=torch.float32) for maps in self.maps(images)[-POOLED_STAGES:]]
+
+    def outputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The features that the head reads, and its logits."""
+        wide = isinstance(self.head, MahalanobisHead)
+        features = torch.cat(self.pooled(images), dim=1) if wide else self.features(images)
+        return features, self.head(features).float()
+
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.head(self.features(images)).float()
+        return self.outputs(images)[1]

@@ -12,7 +12,8 @@ from octfl.data.records import Preparation
 from octfl.errors import InputError
 from octfl.files import read_mapping, write_atomic, write_json
 from octfl.models.backbones import Classifier
-from octfl.models.weights import Weights, build, load_weights
+from octfl.models.heads import head_name
+from octfl.models.weights import Weights, network_of
 
 
 def model_hash(weights: Weights) -> str:
@@ -36,7 +37,7 @@ def save_model(
         {
             "classes": list(classes),
             "backbone": backbone,
-            "head": "linear",
+            "head": head_name(weights),
             "prepare": preparation.mode,
             "image_size": preparation.size,
             "sha256": model_hash(weights),
@@ -67,8 +68,7 @@ def load_model(source: Path) -> SavedModel:
     if hashlib.sha256(content).hexdigest() != record.get("sha256"):
         raise InputError(f"{folder / 'model.safetensors'} does not match the hash in model.json. Copy both again.")
     try:
-        network = build(record["backbone"], len(record["classes"]))
-        load_weights(network, load(content))
+        network = network_of(record["backbone"], len(record["classes"]), load(content))
         preparation = Preparation(record["prepare"], record["image_size"])
     except (KeyError, RuntimeError, TypeError) as error:
         raise InputError(f"{folder / 'model.json'} does not describe the weights beside it. Restore it.") from error

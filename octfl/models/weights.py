@@ -2,6 +2,8 @@
 
 import pickle
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 
 from octfl.errors import InputError
 from octfl.models.backbones import BACKBONES, Classifier
+from octfl.models.heads import HEAD, head_for
 
 Weights = dict[str, np.ndarray]
 _RESNET_ON_THE_HUB = ("timm/resnet18.a1_in1k", "model.safetensors")
@@ -28,11 +31,27 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> None:
     model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
 
 
-def build(backbone: str, classes: int, seed: int = 0, source: dict[str, torch.Tensor] | None = None) -> Classifier:
-    """A network whose random layers depend on `seed` alone."""
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Layers made in this block depend on `seed` alone."""
     with _SEEDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        yield
+
+
+def build(backbone: str, classes: int, seed: int = 0, source: dict[str, torch.Tensor] | None = None) -> Classifier:
+    """A network whose random layers depend on `seed` alone."""
+    with seeded(seed):
         return Classifier(backbone, classes, source)
+
+
+def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
+    """A network that holds `weights`, with whichever head they have."""
+    model, spec = build(backbone, classes), BACKBONES[backbone]
+    with seeded(0):
+        model.head = head_for(weights, spec.features, sum(spec.widths), classes)
+    load_weights(model, weights)
+    return model
 
 
 def _download(network: str) -> dict[str, torch.Tensor]:
@@ -71,12 +90,13 @@ def initial_weights(backbone: str, classes: int, source: str | Path, seed: int, 
                 f"The ImageNet weights of {backbone} could not be downloaded ({type(error).__name__}). {remedy}"
             ) from error
     try:
-        if pretrained is None or "head.weight" not in pretrained:
+        if pretrained is None or not any(name.startswith(HEAD) for name in pretrained):
             return weights_of(build(backbone, classes, seed, pretrained))
         model = build(backbone, classes, seed)
-        model.load_state_dict(pretrained | model.head.state_dict(prefix="head."))
+        body = {name: tensor for name, tensor in pretrained.items() if not name.startswith(HEAD)}
+        model.load_state_dict(body | model.head.state_dict(prefix=HEAD))
         return weights_of(model)
-    except (KeyError, RuntimeError, TypeError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise InputError(
             f"The weights in {source} do not fit {backbone}. Set 'backbone' to the network that they are for."
         ) from error

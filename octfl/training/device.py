@@ -11,9 +11,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from octfl.data.cache import Rows
 from octfl.errors import InputError
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
+_MOST_BYTES_ON_DEVICE = 2**30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_TOP_PAD = -1, -3, -2
 
 
@@ -30,6 +32,24 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**30)
         mallopt(_M_MMAP_THRESHOLD, 2**30)
         mallopt(_M_TOP_PAD, 2**26)
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """Prepared scans, (N, H, W) uint8, in the device's memory."""
+
+    pixels: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: np.ndarray | slice) -> torch.Tensor:
+        if isinstance(index, slice):
+            return self.pixels[index]
+        return self.pixels.index_select(0, torch.from_numpy(index).to(self.pixels.device, non_blocking=True))
+
+
+Images = Rows | OnDevice
 
 
 @dataclass(frozen=True)
@@ -52,9 +72,21 @@ class Compute:
         tensor = torch.from_numpy(values)
         return (tensor.float() if tensor.is_floating_point() else tensor).to(self.device, non_blocking=True)
 
-    def images(self, pixels: np.ndarray) -> torch.Tensor:
+    def images(self, pixels: np.ndarray | torch.Tensor) -> torch.Tensor:
         """From (B, H, W) uint8 to (B, 1, H, W) between 0 and 1."""
-        return self.tensor(pixels).unsqueeze(1).float().div_(255)
+        return (self.tensor(pixels) if isinstance(pixels, np.ndarray) else pixels).unsqueeze(1).float().div_(255)
+
+    def hold(self, rows: Rows) -> Images:
+        """Scans that will be read many times. A GPU keeps them in its own memory, if they are few enough."""
+        if self.device.type == "cpu" or len(rows) * rows.array[:1].nbytes > _MOST_BYTES_ON_DEVICE:
+            return rows
+        return OnDevice(self.tensor(rows[:]))
+
+
+def use_threads(threads: int) -> None:
+    """Set PyTorch's number of CPU threads, on which the last bits of its results depend."""
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 def gpu_count() -> int:

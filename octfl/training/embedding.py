@@ -13,6 +13,7 @@ from octfl.data.decoding import decode_files, prepared_images
 from octfl.data.records import Preparation, Scan
 from octfl.errors import InputError
 from octfl.models.backbones import Classifier
+from octfl.models.heads import with_head
 from octfl.models.saved import model_hash
 from octfl.models.weights import Weights, build, load_weights
 from octfl.progress import in_batches
@@ -69,8 +70,7 @@ class Embedded:
 def _cached(
     folder: Path, scans: Sequence[Scan], cache: Cache, compute: Compute, weights: Weights, *, imitated: bool
 ) -> np.ndarray:
-    body = {name: array for name, array in weights.items() if not name.startswith("head.")}
-    name = f"{'imitations' if imitated else 'features'}-{model_hash(body)[:16]}"
+    name = f"{'imitations' if imitated else 'features'}-{model_hash(with_head(weights, {}))[:16]}"
     store = ArrayStore(cache, name, (WIDTH,), np.float32)
     missing = store.missing(scan.pixel_hash for scan in scans)
     if new := list({scan.pixel_hash: scan for scan in scans if scan.pixel_hash in missing}.values()):

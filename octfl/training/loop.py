@@ -3,36 +3,84 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
 
 from octfl.data.augment import augmenter
-from octfl.data.cache import Rows
 from octfl.errors import RunError
 from octfl.models.backbones import Classifier
 from octfl.seeds import draw_seed
-from octfl.training.device import Compute
+from octfl.training.device import Compute, Images
 
+ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 _SCORING_BATCH = {"cpu": 16, "cuda": 256}  # small batches stay in the CPU's cache
-
-Loss = Callable[[Classifier, torch.Tensor, np.ndarray], torch.Tensor]
-"""From the model, a batch of augmented images and those scans' numbers, to each scan's loss."""
 
 
 class Diverged(RunError):
     """The loss is no longer a number."""
 
 
+@dataclass
+class Batch:
+    """The scans of one step.
+
+    Attributes:
+        scans: Shape (B,). Their numbers.
+        plain: Shape (B, 1, H, W). Their images, before augmentation.
+        augment: Gives a new random view of any images.
+        epoch: Counted from 0.
+        progress: The share of all steps that came before this one.
+    """
+
+    scans: np.ndarray
+    plain: torch.Tensor
+    augment: Callable[[torch.Tensor], torch.Tensor]
+    compute: Compute
+    epoch: int
+    progress: float
+
+    @cached_property
+    def images(self) -> torch.Tensor:
+        """The augmented images."""
+        return self.augment(self.plain)
+
+    def take(self, values: np.ndarray) -> torch.Tensor:
+        """This batch's rows of an array with one row per scan, on the device."""
+        return self.compute.tensor(values[self.scans])
+
+
+Loss = Callable[[Classifier, Batch], torch.Tensor]
+"""Gives the batch's loss, or one for each scan, which the loop averages."""
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """How to optimise. Adam starts afresh in each call of `fit`."""
+    """How to optimise. The optimiser starts afresh in each call of `fit`.
+
+    Attributes:
+        clip_norm: The longest gradient.
+        frozen_stages: How many of the backbone's first stages keep their weights.
+        keep_statistics: Batch norm uses its stored statistics, and leaves them as they are.
+        private: More tensors to train, by SGD at `private_rate` and without weight decay.
+        after_step: Called after each step of the optimiser.
+    """
 
     epochs: int
     batch_size: int
     learning_rate: float
     weight_decay: float
     augment: Sequence[str]
+    optimiser: Literal["adam", "sgd"] = "adam"
+    momentum: float = 0.9
+    clip_norm: float | None = None
+    frozen_stages: int = 0
+    keep_statistics: bool = False
+    private: Sequence[torch.Tensor] = ()
+    private_rate: float = 0.01
+    after_step: Callable[[], None] | None = None
 
 
 def batches(scans: np.ndarray, batch_size: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -41,67 +89,97 @@ def batches(scans: np.ndarray, batch_size: int, rng: np.random.Generator) -> lis
     return np.array_split(rng.permutation(scans), count) if count else []
 
 
-def _pace_batch_norm(model: Classifier, steps: int) -> None:
-    """A small site takes so few steps that, at the usual momentum, its statistics would lag its weights."""
+def _get_ready(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
+    """A small site takes so few steps that, at the usual momentum, its batch statistics would lag its weights."""
+    model.train(not recipe.keep_statistics)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = min(max(2 / max(steps, 1), 0.1), 0.5)
+    for number, stage in enumerate(model.stages if isinstance(model, Classifier) else ()):
+        stage.requires_grad_(number >= recipe.frozen_stages)
+
+
+def _optimisers(model: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    """The model's, then that of the private tensors if there are any."""
+    parameters, rate, decay = model.parameters(), recipe.learning_rate, recipe.weight_decay
+    first = (
+        torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay)
+        if recipe.optimiser == "sgd"
+        else torch.optim.Adam(parameters, rate, (recipe.momentum, 0.999), weight_decay=decay, fused=True)
+    )
+    return [first, torch.optim.SGD(recipe.private, recipe.private_rate, recipe.momentum)] if recipe.private else [first]
 
 
 def fit(
-    model: Classifier,
-    images: Rows,
+    model: ModelT,
+    images: Images,
     scans: np.ndarray,
-    loss: Loss,
+    loss: Callable[[ModelT, Batch], torch.Tensor],
     recipe: Recipe,
     compute: Compute,
     rng: np.random.Generator,
 ) -> float:
     """Train `model` in place on the rows `scans` of `images`, and return the last epoch's mean loss."""
-    augment = augmenter(recipe.augment, draw_seed(rng))
-    optimiser = torch.optim.Adam(model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
+    augment, optimisers = augmenter(recipe.augment, draw_seed(rng)), _optimisers(model, recipe)
     scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.autocast_type == torch.float16)
-    model.train()
-    _pace_batch_norm(model, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
+    _get_ready(model, recipe, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
     mean = 0.0
-    for _ in range(recipe.epochs):
-        total = torch.zeros((), device=compute.device)
-        for batch in batches(scans, recipe.batch_size, rng):
-            inputs = augment(compute.images(images[batch]))
+    for epoch in range(recipe.epochs):
+        total, parts = torch.zeros((), device=compute.device), batches(scans, recipe.batch_size, rng)
+        for step, part in enumerate(parts):
+            progress = (epoch + step / len(parts)) / recipe.epochs
             with compute.autocast():
-                losses = loss(model, inputs, batch)
-            scaler.scale(losses.mean()).backward()
-            scaler.step(optimiser)
+                value = loss(model, Batch(part, compute.images(images[part]), augment, compute, epoch, progress)).mean()
+            scaler.scale(value).backward()
+            if recipe.clip_norm:
+                scaler.unscale_(optimisers[0])
+                torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
+            for optimiser in optimisers:
+                scaler.step(optimiser)
+                optimiser.zero_grad()
             scaler.update()
-            optimiser.zero_grad()
-            total += losses.detach().sum()
+            if recipe.after_step:
+                recipe.after_step()
+            total.add_(value.detach(), alpha=len(part))
         mean = total.item() / max(len(scans), 1)  # the epoch's only wait for the device
         if not math.isfinite(mean):
             raise Diverged("The loss is no longer finite. Lower 'learning_rate'.")
     return mean
 
 
-def _apply(function: Callable[[torch.Tensor], torch.Tensor], images: Rows, compute: Compute) -> np.ndarray:
+def apply(function: Callable[[torch.Tensor], torch.Tensor], images: Images, compute: Compute) -> np.ndarray:
+    """`function` of every scan, in batches and without gradients."""
     size = _SCORING_BATCH[compute.device.type]
     with torch.inference_mode():
         parts = [function(compute.images(images[i : i + size])) for i in range(0, len(images), size)]
-    return torch.cat(parts).cpu().numpy()
+    return torch.cat(parts).float().cpu().numpy()
 
 
-def features(model: Classifier, images: Rows, compute: Compute) -> np.ndarray:
+def features(model: Classifier, images: Images, compute: Compute) -> np.ndarray:
     """Shape (N, D). Pooled features in evaluation mode, without augmentation, in float32 throughout."""
-    return _apply(model.eval().features, images, compute)
+    return apply(model.eval().features, images, compute)
 
 
-def probabilities(model: Classifier, images: Rows, compute: Compute) -> np.ndarray:
+def outputs(model: Classifier, images: Images, compute: Compute) -> tuple[np.ndarray, np.ndarray]:
+    """Features, (N, D), and logits, (N, C), in evaluation mode, at the precision of training."""
+    model.eval()
+    with compute.autocast():
+        both = apply(lambda batch: torch.cat(model.outputs(batch), dim=1), images, compute)
+    return both[:, : -model.classes], both[:, -model.classes :]
+
+
+def probabilities(model: Classifier, images: Images, compute: Compute) -> np.ndarray:
     """Shape (N, C). The softmax in evaluation mode, without augmentation, in float32 throughout."""
-    return _apply(lambda batch: model.eval()(batch).softmax(dim=1), images, compute)
+    model.eval()
+    return apply(lambda batch: model(batch).softmax(dim=1), images, compute)
 
 
-def confusion(model: Classifier, images: Rows, labels: np.ndarray, compute: Compute) -> np.ndarray:
-    """Shape (C, C). Counts of scans by label (rows) and by the model's prediction (columns)."""
-    table = np.zeros((model.head.out_features,) * 2, dtype=np.int64)
-    if len(images):
-        with compute.autocast():
-            np.add.at(table, (labels, _apply(model.eval(), images, compute).argmax(axis=1)), 1)
-    return table
+def count_table(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
+    """Shape (C, C). Counts of scans by label (rows) and by prediction (columns)."""
+    return np.bincount(labels * classes + predictions, minlength=classes**2).reshape(classes, classes)
+
+
+def confusion(model: Classifier, images: Images, labels: np.ndarray, compute: Compute) -> np.ndarray:
+    """The `count_table` of the model's predictions."""
+    predictions = outputs(model, images, compute)[1].argmax(axis=1) if len(images) else labels
+    return count_table(labels, predictions, model.classes)

@@ -1,13 +1,21 @@
-"""Losses that methods share. Each returns one value per scan."""
+"""Losses that methods share. Each returns one value per scan unless it says otherwise."""
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+_LOG_OF_NOTHING = -1e4
+_REVERSE_FLOOR = math.log(1e-4)
 
-def log_prior(counts: np.ndarray) -> np.ndarray:
-    """Shape (C,). The offset of logit adjustment, with counts floored at 1 so that it stays finite."""
+
+def log_prior(counts: np.ndarray, *, drop_absent: bool = False) -> np.ndarray:
+    """Shape (C,). The offset of logit adjustment. An absent class counts as one scan, or drops out of the softmax."""
     floored = np.maximum(counts, 1)
+    if drop_absent:
+        return np.where(counts > 0, np.log(floored / max(counts.sum(), 1)), _LOG_OF_NOTHING)
     return np.log(floored / floored.sum())
 
 
@@ -16,7 +24,60 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits, targets, reduction="none")
 
 
-def distillation(logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float) -> torch.Tensor:
-    """KL(softmax(teacher / temperature) ‖ softmax(logits))."""
+def symmetric_cross_entropy(
+    logits: torch.Tensor, labels: torch.Tensor, forward: float = 0.1, reverse: float = 1.0
+) -> torch.Tensor:
+    """Cross entropy plus its reverse, in which ln 1e-4 stands in for ln 0."""
+    plain = cross_entropy(logits, labels)
+    return forward * plain - reverse * _REVERSE_FLOOR * (1 - torch.exp(-plain))
+
+
+def entropy(logits: torch.Tensor) -> torch.Tensor:
+    """Of the softmax."""
+    logs = logits.log_softmax(dim=1)
+    return -(logs.exp() * logs).sum(dim=1)
+
+
+def distillation(
+    logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float, classes: torch.Tensor | float = 1.0
+) -> torch.Tensor:
+    """KL(softmax(teacher / temperature) ‖ softmax(logits)), summed over the classes where `classes` is 1."""
     teacher = functional.log_softmax(teacher_logits / temperature, dim=1)
-    return (teacher.exp() * (teacher - functional.log_softmax(logits, dim=1))).sum(dim=1)
+    return (classes * teacher.exp() * (teacher - functional.log_softmax(logits, dim=1))).sum(dim=1)
+
+
+def jensen_shannon(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Between rows of probabilities."""
+    middle = ((first + second) / 2 + 1e-10).log()
+    return sum((p * ((p + 1e-10).log() - middle)).sum(dim=1) for p in (first, second)) / 2  # type: ignore[return-value]
+
+
+def sharpen(probabilities: torch.Tensor, temperature: float) -> torch.Tensor:
+    """Shape (B, C). Each row to the power 1 / temperature, scaled to sum 1."""
+    powers = probabilities ** (1 / temperature)
+    return powers / powers.sum(dim=1, keepdim=True)
+
+
+def dots(rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """`rows @ others.T`, in full precision also under autocast."""
+    with torch.autocast(rows.device.type, enabled=False):
+        return rows @ others.T
+
+
+def contrastive(units: torch.Tensor, groups: torch.Tensor, temperature: float) -> torch.Tensor:
+    """Draws each unit vector to the others of its group, of which there must be one, and away from the rest."""
+    itself = torch.eye(len(units), dtype=torch.bool, device=units.device)
+    logs = (dots(units, units) / temperature).masked_fill(itself, _LOG_OF_NOTHING).log_softmax(dim=1)
+    partners = (groups[:, None] == groups) & ~itself
+    return -(logs * partners).sum(dim=1) / partners.sum(dim=1)
+
+
+def mixer(share: float, partners: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Mixup: blends each row of a tensor with the row that `partners` names."""
+    return lambda rows: share * rows + (1 - share) * rows[partners]
+
+
+def squared_drift(model: torch.nn.Module) -> Callable[[], torch.Tensor]:
+    """A function that gives one number: the squared distance of the model's parameters from where they are now."""
+    pairs = [(parameter, parameter.detach().clone()) for parameter in model.parameters()]
+    return lambda: torch.stack([functional.mse_loss(now, then, reduction="sum") for now, then in pairs]).sum()

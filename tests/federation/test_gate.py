@@ -10,7 +10,7 @@ from octfl.federation.gate import Aggregate, CountTable, Directions, Gate, Model
 from octfl.federation.method import Judgement
 from octfl.federation.records import Record, decode, encode
 
-GATE = Gate(classes=2, features=3, model={"w": (2, 3)}, min_class_count=5)
+GATE = Gate({"classes": 2, "features": 3}, model={"w": (2, 3)}, min_class_count=5)
 
 
 class Loose(Record):

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from octfl.federation.scatter import Scatter
 from octfl.methods.check.accounts import SHARPNESS, class_scores, class_sums, clean_fits, noise_rates, noisy_fit, scaled
 from octfl.methods.check.naming import renamings
-from octfl.methods.check.whitening import Scatter, spread_of, whitening
+from octfl.methods.check.whitening import spread_of, whitening
 from octfl.methods.concord import soft_targets
 from octfl.training.embedding import WIDTH, Embedded
 

@@ -21,10 +21,10 @@ def train(compute, rate=1e-3):
         epochs=10, batch_size=8, learning_rate=rate, weight_decay=0, augment=["flip", "shift", "speckle", "blur"]
     )
 
-    def loss(model, images, scans):
-        return cross_entropy(model(images), compute.tensor(LABELS[scans]))
+    def loss(model, batch):
+        return cross_entropy(model(batch.images), batch.take(LABELS))
 
-    fit(model, IMAGES, np.arange(24), loss, recipe, compute, np.random.default_rng(0))
+    fit(model, compute.hold(IMAGES), np.arange(24), loss, recipe, compute, np.random.default_rng(0))
     return model
 
 

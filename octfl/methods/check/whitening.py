@@ -5,50 +5,22 @@ from typing import Annotated
 
 import numpy as np
 
-from octfl.federation.gate import Aggregate, Directions, Shape
+from octfl.federation.gate import Aggregate, Shape
 from octfl.federation.records import Record
+from octfl.federation.scatter import Scatter
 from octfl.training.embedding import WIDTH, Embedded
 
-_MAX_RANK = 192
 _NUISANCE_WEIGHT = 3.0
 _LEAST_RIDGE = 0.25
 _SCANS_PER_DIMENSION = 4
-
-
-class Scatter(Record):
-    """A scatter matrix as its top eigenpairs and the diagonal of the rest.
-
-    The whole matrix would give away the span of a small site's features.
-    """
-
-    top: Annotated[Directions, Shape(WIDTH)]
-    rest: Annotated[Aggregate, Shape(WIDTH)]
-
-    @staticmethod
-    def of(rows: np.ndarray) -> "Scatter":
-        """Σ row·rowᵀ, in at most half as many directions as there are rows."""
-        matrix = np.zeros((WIDTH, WIDTH))
-        for part in np.array_split(rows, len(rows) // 4096 + 1):
-            matrix += part.T.astype(np.float64) @ part
-        values, vectors = np.linalg.eigh(matrix)
-        rank = min(_MAX_RANK, len(rows) // 2)
-        values, vectors = values[::-1][:rank], vectors.T[::-1][:rank]
-        return Scatter(
-            top=Directions(count=len(rows), vectors=vectors, weights=values),
-            rest=Aggregate(count=len(rows), values=np.diag(matrix) - values @ vectors**2),
-        )
-
-    def matrix(self) -> np.ndarray:
-        """Shape (D, D)."""
-        return (self.top.vectors.T * self.top.weights) @ self.top.vectors + np.diag(self.rest.values)
 
 
 class Spread(Record):
     """How a site's features vary between scans, and between imitated scanners."""
 
     mean: Annotated[Aggregate, Shape(WIDTH)]
-    scans: Scatter
-    nuisance: Scatter
+    scans: Annotated[Scatter, Shape(WIDTH)]
+    nuisance: Annotated[Scatter, Shape(WIDTH)]
 
 
 def spread_of(embedded: Embedded) -> Spread:

@@ -8,9 +8,9 @@ import numpy as np
 from octfl.errors import InputError, RunError
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement, Method, State
-from octfl.methods.averaging import combine, measures, shares_by_distance, shares_by_size
+from octfl.methods.averaging import combine, shares_by_distance, shares_by_size
 from octfl.methods.check.search import STEPS, require_two_sites, run_check
-from octfl.methods.fedavg import LOGIT_ADJUSTMENT, averaging_round, train
+from octfl.methods.fedavg import LOGIT_ADJUSTMENT, adopt, averaging_round, train
 from octfl.methods.fedsir import spectral
 from octfl.methods.fedsir.settings import (
     FedSirSettings,
@@ -185,11 +185,9 @@ class OctFedSir(_StageOne[FedSirSettings]):
         distilling = plain.model_copy(update={"weight": distillation_weight(t, settings.rounds) * settings.distill})
         updates = federation.ask(train_distilling, {s: distilling if s in noisy else plain for s in federation.sites})
 
-        shares = shares_by_distance(updates, clean, noisy if settings.distance_aware else [])
-        state.weights = combine(updates, shares, state.weights)
+        adopt(federation, state, updates, shares_by_distance(updates, clean, noisy if settings.distance_aware else []))
         from_clean = {site: updates[site] for site in clean if site in updates}
         state.reference = combine(from_clean, shares_by_size(from_clean), state.reference) if noisy else {}
-        federation.measures |= measures(updates, shares)
 
 
 class FedSir(OctFedSir):

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from octfl.methods.check.settings import CheckSettings
+from octfl.methods.schedules import gaussian_ramp
 
 Identify = Literal["confirmed", "spectral"]
 _IDENTIFY = "`spectral` splits the sites in two, as published. `confirmed` flags only those that the label check does."
@@ -52,5 +53,4 @@ def relabel_rounds(rounds: int) -> set[int]:
 
 def distillation_weight(t: float, rounds: int) -> float:
     """Ramps up to 0.2 between 2% and 49% of the run."""
-    progress = min(max((100 * t / rounds - 2) / 47, 0), 1)
-    return 0.2 * math.exp(-5 * (1 - progress) ** 2)
+    return 0.2 * gaussian_ramp((100 * t / rounds - 2) / 47)

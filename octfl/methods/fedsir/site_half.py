@@ -12,12 +12,12 @@ from octfl.federation.method import Step
 from octfl.federation.records import Empty, Record
 from octfl.federation.site import Site
 from octfl.methods.averaging import Update
-from octfl.methods.fedavg import Training, label_loss, logit_offset, update_from
+from octfl.methods.fedavg import Training, label_loss, logit_offset, trained
 from octfl.methods.fedsir import spectral
 from octfl.methods.fedsir.settings import FedSirSettings, StageOneSettings
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
-from octfl.training.loop import features
+from octfl.training.loop import Batch, features
 from octfl.training.losses import cross_entropy, distillation
 
 _DESCRIBED_FROM = 20
@@ -83,7 +83,8 @@ def _describe(site: Site[StageOneSettings], model: Classifier, balance: bool) ->
 def train_alone(site: Site[StageOneSettings], request: StageOne) -> Description:
     """Stage I."""
     model = site.model(request.weights)
-    loss = site.fit(
+    update = trained(
+        site,
         model,
         label_loss(site, request.logit_adjust),
         epochs=site.settings.stage1_epochs,
@@ -91,7 +92,7 @@ def train_alone(site: Site[StageOneSettings], request: StageOne) -> Description:
         weight_decay=site.settings.stage1_weight_decay,
     )
     descriptors = _describe(site, model, request.balance) if request.describe else None
-    return Description(update=update_from(site, model, loss), descriptors=descriptors)
+    return Description(update=update, descriptors=descriptors)
 
 
 @Step
@@ -123,17 +124,16 @@ def train_distilling(site: Site[FedSirSettings], request: Distilling) -> Update:
     teacher = site.model(request.weights, "teacher").eval() if request.weight else None
     labels, offset, tensor = (site.labels.current, logit_offset(site, request.logit_adjust), site.compute.tensor)
 
-    def loss(model: Classifier, images: torch.Tensor, scans: np.ndarray) -> torch.Tensor:
-        logits = model(images) + offset
-        losses = cross_entropy(logits, tensor(labels[scans]))
-        if teacher is None or not unsettled[scans].any():
+    def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+        logits = model(batch.images) + offset
+        losses = cross_entropy(logits, batch.take(labels))
+        if teacher is None or not unsettled[batch.scans].any():
             return losses
-        rows = tensor(np.flatnonzero(unsettled[scans]))
+        rows = tensor(np.flatnonzero(unsettled[batch.scans]))
         with torch.no_grad():
-            taught = teacher(images[rows])
+            taught = teacher(batch.images[rows])
         return losses.index_add(
             0, rows, distillation(logits[rows], taught, _TEMPERATURE) - losses[rows], alpha=request.weight
         )
 
-    model = site.model(request.weights)
-    return update_from(site, model, site.fit(model, loss))
+    return trained(site, site.model(request.weights), loss)
