@@ -100,10 +100,17 @@ def require_log(state: Path) -> None:
 
 
 class AuditLog:
-    """Appends to a site's log, beside any other writers. `listener` hears every entry once, in order."""
+    """Appends to a site's log, beside any other writers. `listener` hears every entry once, in order.
 
-    def __init__(self, state: Path, site: str, listener: Callable[[Entry], None]) -> None:
+    A caller that has verified the log up to some head and byte offset can go on from `after` them.
+    """
+
+    def __init__(
+        self, state: Path, site: str, listener: Callable[[Entry], None], after: tuple[Head, int] | None = None
+    ) -> None:
         self._reader, self._site, self._listener = LogReader(state), site, listener
+        if after:
+            self._reader.head, self._reader.offset = after
         self._lock, self._threads = FileLock(state / "audit.lock"), threading.RLock()
 
     @property
