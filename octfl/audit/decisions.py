@@ -1,6 +1,6 @@
 """A person's decision on a label. It outranks every method and outlives runs."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -39,6 +39,48 @@ def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -
     return ledger.sources[scan].label if decision == "keep" else None
 
 
+def still_held(ledger: Ledger, scan: str) -> bool:
+    """Whether the site still holds the picture that the run saw."""
+    now, then = ledger.imported.get(scan), ledger.sources.get(scan)
+    return now is not None and then is not None and now.image == then.image
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """A decision as a person gives it. `blind` says that the scan's labels were hidden as they chose."""
+
+    decision: Decision
+    by: str
+    reason: str
+    label: str | None = None
+    blind: bool = False
+
+    def __post_init__(self) -> None:
+        if self.decision not in (*DECISIONS, "undo"):
+            raise InputError(f"'{self.decision}' is not a decision. {suggest(self.decision, (*DECISIONS, 'undo'))}")
+        if not self.by.strip() or not self.reason.strip():
+            raise InputError("A decision needs a person's name and a reason. Give both --by and --reason.")
+        if self.label is not None and self.decision not in ("accept", "relabel"):
+            raise InputError(f"--label goes with accept or relabel, not with {self.decision}. Drop it.")
+
+    def draft(self, ledger: Ledger, scan: str) -> Draft:
+        """The log's entry, given a ledger that is up to date on `scan`."""
+        if not still_held(ledger, scan):
+            raise InputError("This scan was removed or replaced after that run. Decide on a later run's scans.")
+        return Draft(
+            self.decision,
+            self.by.strip(),
+            "person",
+            ledger.run,
+            scan=scan,
+            image=ledger.imported[scan].image,
+            old=ledger.label(scan),
+            new=_outcome(ledger, scan, self.decision, self.label),
+            reason=self.reason,
+            detail={"blind": True} if self.blind else {},
+        )
+
+
 def decide(
     state: str | PathLike[str],
     scan: str,
@@ -60,26 +102,11 @@ def decide(
         reason: Why. It is stored in the log, so name no patient.
         run: The run whose proposal is meant. By default, the latest.
     """
-    if decision not in (*DECISIONS, "undo"):
-        raise InputError(f"'{decision}' is not a decision. {suggest(decision, (*DECISIONS, 'undo'))}")
-    if not by.strip() or not reason.strip():
-        raise InputError("A decision needs a person's name and a reason. Give both --by and --reason.")
-    if label is not None and decision not in ("accept", "relabel"):
-        raise InputError(f"--label goes with accept or relabel, not with {decision}. Drop it.")
+    ruling = Ruling(decision, by, reason, label)
     folder = Path(state)
     ledger = Ledger(find_run(folder, run))
     found, *others = find_scans(folder, scan)
     if others:
         raise InputError(f"'{scan}' fits {len(others) + 1} scans. Give one id, as 'octfl audit show' prints them.")
-
-    def compose() -> Iterator[Draft]:
-        now, then = ledger.imported.get(found), ledger.sources.get(found)
-        if now is None or then is None or now.image != then.image:
-            raise InputError("This scan was removed or replaced after that run. Decide on a later run's scans.")
-        old, new = ledger.label(found), _outcome(ledger, found, decision, label)
-        yield Draft(
-            decision, by.strip(), "person", ledger.run, scan=found, image=now.image, old=old, new=new, reason=reason
-        )
-
-    AuditLog(folder, site_name(folder), ledger.apply).append(compose)
+    AuditLog(folder, site_name(folder), ledger.apply).append(lambda: [ruling.draft(ledger, found)])
     return ledger.label(found)
