@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 import yaml
@@ -62,7 +63,9 @@ def write_yaml(path: Path, content: Mapping[str, Any]) -> None:
 
 def write_csv(out: TextIO, rows: Iterable[Sequence[object]]) -> None:
     """Write rows as CSV that is safe to open in a spreadsheet."""
-    csv.writer(out, lineterminator="\n").writerows(
+    # Some Pythons quote a carriage return in a cell only if rows end in one. Unquoted, it would start a new row.
+    lines = SimpleNamespace(write=lambda line: out.write(line[:-2] + "\n"))
+    csv.writer(lines, lineterminator="\r\n").writerows(
         [spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
 
