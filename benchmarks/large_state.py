@@ -71,14 +71,14 @@ def write_state(
     Args:
         state: A new folder.
         scans: How many scans to make up, or the scans themselves.
-        entries: At least two more than there are scans.
+        entries: At least three more than there are scans.
     """
     listed = made_up_scans(scans) if isinstance(scans, int) else list(scans)
-    if entries < len(listed) + 2 or (state / LOG_NAME).exists():
-        raise ValueError("Give a new folder, and at least two more entries than scans.")
+    if entries < len(listed) + 3 or (state / LOG_NAME).exists():
+        raise ValueError("Give a new folder, and at least three more entries than scans.")
     ids, rng, head, ledger = register(state, SITE, listed), random.Random(seed), Head(), Ledger(None)
     classes = sorted({scan.label for scan in listed if scan.label})
-    runs = max(1, round((entries - len(ids)) / max(2, len(ids) * _ENTRIES_IN_A_ROUND * _ROUNDS_IN_A_RUN)))
+    runs = max(1, round((entries - len(ids)) / max(3, len(ids) * _ENTRIES_IN_A_ROUND * _ROUNDS_IN_A_RUN)))
 
     with (state / LOG_NAME).open("wb") as file:
 
@@ -97,11 +97,16 @@ def write_state(
             opening = Draft("open", "concord", "method", ledger.run, detail=detail)
             write(opening)
             activity, last_round = _activity(ledger, ids, classes, rng), 0
-            while head.length < end - 1:
-                write(draft := next(activity))
-                last_round = draft.round or last_round
-            detail = {"labels": ledger.labels_hash(), **ledger.tally()}
-            write(replace(opening, action="close", round=last_round + 1, detail=detail))
+            while head.length < end - 2:
+                draft = next(activity)
+                if (draft.round or 0) > last_round:
+                    last_round += 1
+                    write(replace(opening, action="begin", round=last_round, detail={"labels": ledger.labels_hash()}))
+                if head.length < end - 2:
+                    write(draft if draft.round is None else replace(draft, round=last_round))
+            detail = {"labels": ledger.labels_hash()}
+            write(replace(opening, action="begin", round=last_round + 1, detail=detail))
+            write(replace(opening, action="close", round=last_round + 1, detail=detail | ledger.tally()))
     anchor = {"format": 1, "round": last_round + 1, "site": SITE, **head._asdict(), "round_start": head.length - 1}
     (state / "audit-heads.jsonl").write_text(json.dumps(anchor | {"labels": detail["labels"]}) + "\n")
     return LargeState(listed, ids, f"run-{runs}", head)

@@ -1,9 +1,10 @@
 """An entry's fields, and their RFC 8785 form.
 
-The `rfc8785` library defines that form, but is too slow for a million entries. Text, nulls and small whole numbers
-look the same from a compiled encoder with sorted keys, so it is used wherever the two are known to agree.
+The `rfc8785` library writes every entry. It is too slow to read a million, so the reader has a shortcut: text, nulls
+and short numbers look the same from a compiled encoder with sorted keys. Whatever is in doubt goes to the library.
 """
 
+import math
 import re
 from typing import Annotated, Any, TypedDict
 
@@ -38,14 +39,37 @@ class Fields(TypedDict):
 
 
 _decode, _encode = msgspec.json.Decoder(Fields).decode, msgspec.json.Encoder(order="sorted").encode
+_MAYBE_HUGE = re.compile(rb"[:,\[]-?(?:[0-9]{16}|[0-9.]+e\+)")
 _SHORT_DECIMALS = re.compile(rb'\{(?:"[a-z][a-z0-9_ ]*":-?[0-9]{1,9}(?:\.[0-9]{0,5}[1-9])?[,}])+')
+
+
+def huge_as_text(value: Any) -> Any:
+    """`value`, with each number that is too large for the log turned into text."""
+    if isinstance(value, dict):
+        return {key: huge_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [huge_as_text(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map(huge_as_text, value))
+    return repr(value) if isinstance(value, int | float) and LARGEST < abs(value) < math.inf else value
+
+
+def canonical(value: Any) -> bytes:
+    """The RFC 8785 form. Raises ValueError for a value that has none, or that holds a number beyond 2^53 - 1.
+
+    The RFC would print the float 1e18 as an integer that it forbids when read back.
+    """
+    text = rfc8785.dumps(value)
+    if _MAYBE_HUGE.search(text) and huge_as_text(value) != value:
+        raise ValueError("a number is beyond 2^53 - 1")
+    return text
 
 
 def _encoders_agree(nested: Any) -> bool:
     if not nested:
         return True
     text = _encode(nested)
-    return bool(_SHORT_DECIMALS.fullmatch(text)) or text == rfc8785.dumps(nested)
+    return bool(_SHORT_DECIMALS.fullmatch(text)) or text == canonical(nested)
 
 
 def read_if_canonical(text: bytes) -> dict[str, Any] | None:
@@ -56,16 +80,6 @@ def read_if_canonical(text: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError, msgspec.MsgspecError):
         return None
     return fields if sure else None
-
-
-def canonical(fields: dict[str, Any]) -> bytes:
-    """The RFC 8785 form. Raises ValueError for a value that has none."""
-    try:
-        if read_if_canonical(text := _encode(fields)) == fields:
-            return text
-    except (TypeError, ValueError):
-        pass
-    return rfc8785.dumps(fields)
 
 
 def misfit(fields: dict[str, Any]) -> str | None:

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from octfl.audit.canonical import LARGEST, canonical, misfit, read_if_canonical
+from octfl.audit.canonical import canonical, misfit, read_if_canonical
 from octfl.errors import InputError
 from octfl.files import FORMAT, check_format
 
@@ -50,20 +49,9 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _readable_again(value: Any) -> Any:
-    """RFC 8785 prints a float like 1e18 as an integer that it forbids when read back. Such numbers become text."""
-    if isinstance(value, dict):
-        return {key: _readable_again(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_readable_again(item) for item in value]
-    return repr(value) if isinstance(value, int | float) and LARGEST < abs(value) < math.inf else value
-
-
 def seal(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
     """The line that follows `previous`, and the new head. The line is the hash, then the rest in RFC 8785."""
     fields = vars(draft) | {
-        "scores": draft.scores and _readable_again(draft.scores),
-        "detail": draft.detail and _readable_again(draft.detail),
         "format": FORMAT,
         "seq": previous.length + 1,
         "prev": previous.hash,
@@ -109,6 +97,16 @@ def parse(line: bytes) -> Entry | None:
     except (ValueError, RecursionError):
         return None
     return entry if isinstance(entry, dict) else None
+
+
+def could_be_torn(tail: bytes) -> bool:
+    """Whether a write that was cut short can end so. It cannot leave anything but zeros after a whole entry."""
+    text = tail.rstrip(b"\0").decode(errors="replace")
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return True
+    return not isinstance(value, dict) or (end == len(text) and tail.endswith(b"\0"))
 
 
 def flaw(entry: Entry, where: object) -> str | None:

@@ -11,7 +11,7 @@ from octfl.audit.log import LOG_NAME, require_log
 from octfl.errors import InputError
 from octfl.text import fold, some
 
-_OTHER_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "close", "recover"}
+_OTHER_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "begin", "close", "recover"}
 
 
 class Source(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from octfl.audit.entries import Draft, Entry, Head, flaw, misplaced, parse, seal, sha256, unseal
+from octfl.audit.entries import Draft, Entry, Head, could_be_torn, flaw, misplaced, parse, seal, sha256, unseal
 from octfl.errors import InputError, RunError
 from octfl.files import sync_folder
 
@@ -76,7 +76,8 @@ class LogReader:
                     raise self.broken("it is not valid JSON")
                 if not line.endswith(b"\n"):  # reading on could take the rest of a write under way for a new line
                     break
-        if self.torn.endswith(b"\n"):  # a write that was cut short never reached its newline
+        last = self.torn.rpartition(b"\n")[2]  # a write that was cut short never reached its newline
+        if self.torn and not (last and could_be_torn(last)):
             raise self.broken("it is not valid JSON")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
+from octfl.audit.canonical import huge_as_text
 from octfl.audit.entries import Draft, Head, Policy, sha256
 from octfl.audit.identity import register
 from octfl.audit.ledger import Ledger, Mark, Source, replay
@@ -75,7 +76,7 @@ class Proposal:
         scores = {name: float(values[i]) for name, values in self.scores.items()}
         return {
             "reason": self.reason if isinstance(self.reason, str) else str(self.reason[i]),
-            "scores": {name: round(score, 6) for name, score in scores.items() if math.isfinite(score)},
+            "scores": {name: huge_as_text(round(score, 6)) for name, score in scores.items() if math.isfinite(score)},
             "model": self.model,
         }
 
@@ -154,23 +155,35 @@ class LabelStore:
                 self._warn_of_changed_labels(sources)
             elif self._logged.at_opening != sources:
                 raise DataChanged("The scans or source labels have changed since the run began. Start a new run.")
-            detail = {**about, "policy": self._policy, "classes": self._classes}
+            detail = {**huge_as_text(dict(about)), "policy": self._policy, "classes": self._classes}
             yield Draft("open", self._method, "method", self._run, detail=detail)
 
         self._log.append(compose)
 
     def begin_round(self, number: int, began: Head | None) -> None:
-        """Take in people's decisions so far. A repeated round reads the log only to where it `began` before."""
+        """Take in people's decisions so far, and log the hash of the labels that the round starts from.
+
+        A repeated round logs nothing, and reads the log only to where it `began` before.
+        """
         self._round, self._proposed = number, False
-        self._log.catch_up()
+
+        def compose() -> Iterator[Draft]:
+            self._look_at(self._logged.copy())
+            yield self._draft("begin", detail={"labels": self.hash})
+
         if began is None:
-            self._view, self.round_start = self._logged.copy(), self.head
+            self._log.append(compose)
         else:
+            self._log.catch_up()
             reader = LogReader(self._state)
-            self._view, self.round_start = replay(islice(reader.entries(), began.length), self._run), began
+            view = replay(islice(reader.entries(), began.length), self._run)
             if reader.head != began:
                 raise BrokenLog(f"{reader.path} was cut short or replaced during the run. Restore it.")
-        self._view.policy = self._policy
+            self._look_at(view)
+        self.round_start = began or self.head
+
+    def _look_at(self, view: Ledger) -> None:
+        self._view, view.policy = view, self._policy
         self._refresh()
 
     def _numbers(self, names: Sequence[str | None]) -> np.ndarray:

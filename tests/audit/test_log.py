@@ -11,13 +11,13 @@ import pytest
 import octfl
 from octfl.audit.entries import Draft, Head, seal
 from octfl.audit.log import AuditLog
-from octfl.audit.store import Proposal
+from octfl.audit.store import LabelStore, Proposal
 from tests.support import lines
 
 
 @pytest.fixture
 def log(open_store, tmp_path):
-    """A log of 4 imports, an opening and 2 edits, with its head beside it."""
+    """A log of 4 imports, an opening, the start of a round and 2 edits, with its head beside it."""
     store = open_store()
     store.propose(Proposal(np.array([1, 2, 1, 1]), "Ödem", {"score": np.array([1.0, 0.25, 0, 0])}))
     (tmp_path / "heads.jsonl").write_text(json.dumps({"format": 1, "site": "site", **store.head._asdict()}))
@@ -45,13 +45,14 @@ def test_a_verifier_written_from_the_manual_agrees(log):
 @pytest.mark.parametrize(
     ("change", "first_bad"),
     [
-        (lambda rows: [*rows[:5], rows[5].replace(b'"new":"B"', b'"new":"C"'), rows[6]], 6),
+        (lambda rows: [*rows[:6], rows[6].replace(b'"new":"B"', b'"new":"C"'), rows[7]], 7),
         (lambda rows: rows[:2] + rows[3:], 3),
         (lambda rows: rows[:3] + rows[2:], 4),
         (lambda rows: [rows[1], rows[0], *rows[2:]], 1),
         (lambda rows: [*rows[:3], b"junk\n", *rows[3:]], 4),
         (lambda rows: [*rows[:6], b"junk\n"], 7),
-        (lambda rows: [*rows[:6], rows[6].replace(b"0.25", b"NaN")], 7),
+        (lambda rows: [*rows[:7], rows[7].replace(b"0.25", b"NaN")], 8),
+        (lambda rows: [*rows[:7], rows[7][:-1] + b"x"], 8),
         (lambda rows: [*rows[:6], rows[6].replace(b'"new":', b'"new":"A","new":')], 7),
     ],
 )
@@ -78,22 +79,30 @@ def test_only_the_heads_catch_a_log_cut_short_emptied_or_rewritten(change, log, 
     assert cli("audit", "verify", log.parent, "--heads", heads).status == 1
 
 
-@pytest.mark.parametrize(("cut", "then"), [(40, ["recover", "open"]), (1, ["edit", "open"])])
+@pytest.mark.parametrize(("cut", "then"), [(40, ["recover", "open", "begin"]), (1, ["edit", "open", "begin"])])
 def test_a_torn_write_is_no_tampering_and_its_bytes_stay(cut, then, log, open_store):
     log.write_bytes(torn := log.read_bytes()[:-cut])
     assert bool(octfl.verify_audit(log.parent).torn_bytes) == (cut > 1)
     open_store("r2")
     assert log.read_bytes().startswith(torn)
-    assert [entry["action"] for entry in octfl.audit_entries(log.parent)][-2:] == then
+    assert [entry["action"] for entry in octfl.audit_entries(log.parent)][-3:] == then
 
 
-def test_no_number_that_a_job_chooses_can_make_the_log_unreadable(tmp_path):
-    log = AuditLog(tmp_path, "site", lambda entry: None)
-    log.append(lambda: [Draft("note", detail={"settings": [1e-7, 1.0, 1e18, 10**20]})])
-    with pytest.raises(ValueError, match="nan"):
-        log.append(lambda: [Draft("note", scores={"x": float("nan")})])
+@pytest.mark.parametrize("number", [float("nan"), float("inf"), 2**53, -(2**53), 1e18, 1e300])
+def test_a_number_that_the_format_forbids_is_not_written(number, log):
+    before = log.read_bytes()
+    with pytest.raises(ValueError, match=r"representable|exceeds|beyond"):
+        AuditLog(log.parent, "site", lambda entry: None).append(lambda: [Draft("note", detail={"x": [number]})])
+    assert log.read_bytes() == before
+
+
+def test_no_number_that_a_job_chooses_can_make_the_log_unreadable(scans, tmp_path):
+    store = LabelStore(tmp_path, "site", run="r1", method="m", policy="apply", classes="ABC")
+    store.open(scans, np.zeros(4, bool), {"settings": [1e-7, 1.0, 1e18, 10**20]})
+    store.begin_round(1, None)
+    store.propose(Proposal(np.array([1, 0, 1, 1]), "why", {"loss": np.full(4, 1e30)}))
     assert b'[1e-7,1,"1e+18","100000000000000000000"]' in (tmp_path / "audit.jsonl").read_bytes()
-    assert octfl.verify_audit(tmp_path).entries == 1
+    assert list(octfl.audit_entries(tmp_path))[-1]["scores"] == {"loss": "1e+30"}
 
 
 def test_a_newer_format_is_refused_by_name(log):

@@ -150,7 +150,7 @@ def test_two_runs_at_one_site_keep_their_own_labels(open_store, tmp_path):
     two.propose(proposal(0, 2, 1, 1))
     one.begin_round(2, None)
     assert (one.current.tolist(), two.current.tolist()) == ([1, 0, 1, 1], [0, 2, 1, 1])
-    assert octfl.verify_audit(tmp_path).entries == 4 + 2 + 2
+    assert octfl.verify_audit(tmp_path).entries == 4 + 2 + 3 + 2  # imports, openings, rounds, edits
 
 
 def test_soft_targets_are_used_only_from_the_file_whose_hash_is_logged(open_store, tmp_path):
