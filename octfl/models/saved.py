@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.numpy import load, save
 
 from octfl.data.records import Preparation
@@ -16,9 +17,14 @@ from octfl.models.heads import head_name
 from octfl.models.weights import Weights, network_of
 
 
+def _stored(weights: Weights) -> bytes:
+    """Safetensors copies an array's memory as it lies, which would scramble a transposed one."""
+    return save({name: np.asarray(array, order="C") for name, array in weights.items()})
+
+
 def model_hash(weights: Weights) -> str:
     """SHA-256 of the weights as `model.safetensors` would store them."""
-    return hashlib.sha256(save(weights)).hexdigest()
+    return hashlib.sha256(_stored(weights)).hexdigest()
 
 
 def save_model(
@@ -31,7 +37,7 @@ def save_model(
     origin: Mapping[str, Any],
 ) -> None:
     """Write `model.safetensors` and `model.json`. `origin` says which run and labels gave the model."""
-    write_atomic(folder / "model.safetensors", save(weights))
+    write_atomic(folder / "model.safetensors", _stored(weights))
     write_json(
         folder / "model.json",
         {
@@ -70,6 +76,8 @@ def load_model(source: Path) -> SavedModel:
     try:
         network = network_of(record["backbone"], len(record["classes"]), load(content))
         preparation = Preparation(record["prepare"], record["image_size"])
-    except (KeyError, RuntimeError, TypeError) as error:
+        if preparation.mode not in ("retina", "paper") or preparation.size not in range(32, 1025):
+            raise ValueError(preparation)
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{folder / 'model.json'} does not describe the weights beside it. Restore it.") from error
     return SavedModel(network.eval(), record["classes"], preparation, record, folder)
