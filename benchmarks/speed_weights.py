@@ -18,7 +18,7 @@ from octfl.models.weights import build, initial_weights, load_weights, weights_o
 from octfl.seeds import draw_seed, stream
 from octfl.training.device import Compute
 from octfl.training.embedding import EMBEDDER
-from octfl.training.loop import Recipe, fit
+from octfl.training.loop import Batch, Recipe, fit
 
 SEED = 0
 
@@ -63,9 +63,9 @@ def distil(path: Path, backbone: str, teacher_source: str, federation: Path, com
         targets = torch.cat([teacher.maps(batch)[-1] for batch in batches])
     targets = (targets - targets.mean(dim=(0, 2, 3), keepdim=True)) / targets.std()
 
-    def loss(model: Classifier, batch: torch.Tensor, scans: np.ndarray) -> torch.Tensor:
-        maps = model.maps(batch)[-1]
-        wanted = functional.adaptive_avg_pool2d(targets[compute.tensor(scans)], maps.shape[-1])
+    def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+        maps = model.maps(batch.images)[-1]
+        wanted = functional.adaptive_avg_pool2d(targets[compute.tensor(batch.scans)], maps.shape[-1])
         return (model.head(maps.movedim(1, 3)).float() - wanted.movedim(1, 3)).square().mean(dim=(1, 2, 3))
 
     student, recipe = compute.place(build(backbone, targets.shape[1], SEED)), Recipe(epochs, 16, 5e-4, 0, [])

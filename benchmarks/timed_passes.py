@@ -55,7 +55,7 @@ def main() -> None:
     watch = Stopwatch()
     log.addFilter(watch)
     with (
-        patch.object(Classifier, "forward", watch.timing(Classifier.forward)),
+        patch.object(Classifier, "outputs", watch.timing(Classifier.outputs)),
         patch.object(torch.Tensor, "backward", watch.timing(torch.Tensor.backward)),
         suppress(SystemExit),
     ):
