@@ -1,5 +1,6 @@
 """The commands that use a trained model."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -7,17 +8,31 @@ import typer
 
 import octfl
 from octfl.cli.common import group
+from octfl.text import printable
 
 model = group("Export a trained model.")
 Source = Annotated[Path, typer.Argument(metavar="RUN_OR_MODEL", help="A run's folder, or a model folder.")]
 
 
-def predict(source: Source, data: Annotated[Path, typer.Argument(metavar="DATA", help="Scans.")]) -> None:
+def predict(
+    source: Source,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A scan, or a folder of them. It needs no labels.")],
+    per_volume: Annotated[bool, typer.Option("--per-volume", help="One row for each volume: its scans' mean.")] = False,
+    healthy: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="Judge a volume by the three scans least like this class.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
+) -> None:
     """Print each scan's predicted class and probabilities as CSV."""
-    octfl.predict(source, data)
+    octfl.predict(source, data, per_volume=per_volume, healthy=healthy, device=device).write_csv(sys.stdout)
 
 
 @model.command()
-def export(source: Source, out: Annotated[Path, typer.Option(metavar="PATH", help="Where to write it.")]) -> None:
-    """Write the model for another runtime."""
-    octfl.export_model(source, out=out)
+def export(
+    source: Source,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="A new folder, or for ONNX a file NAME.onnx.")],
+    format: Annotated[str, typer.Option(help="onnx or monai-bundle.")] = "onnx",
+) -> None:
+    """Write the model for another runtime, with its preparation and a model card."""
+    card = octfl.export_model(source, out=out, format=format)  # type: ignore[arg-type]
+    print(printable(f"The model is in {out}. Its card, {card}, says how to run it."))

@@ -1,0 +1,120 @@
+"""The model card of an export: what the model is, how it was made and scored, and what it is not for."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+from octfl.files import read_mapping
+from octfl.models.saved import SavedModel
+from octfl.reporting.run_folder import SUMMARY
+from octfl.text import printable
+
+UNCALIBRATED = (
+    "The Mahalanobis head's probabilities are uncalibrated: they rank the classes, and are no measure of confidence."
+)
+_HEADS = {
+    "linear": "A linear layer on the pooled features.",
+    "mahalanobis": f"The nearest class mean, over the last three stages' pooled features. **{UNCALIBRATED}**",
+    "prototypes": "The likeness of the pooled features to each class's prototype.",
+}
+_PREPARATIONS = {
+    "retina": "White wedges are blanked, the retina is flattened and cropped, and the scan is scaled to a square.",
+    "paper": "The scan is scaled to a square.",
+}
+_PERSONAL = """\
+**This model is site data.** It was fitted to one site's own scans and labels, and can reveal something of them. Share it
+only as that site's rules for its data allow.
+
+"""
+_CARD = """\
+# Retinal OCT classifier
+
+{personal}Sorts retinal OCT B-scans into {count} classes. **It is for research. It is not a medical device, has not been
+clinically validated, and must not guide a patient's care.**
+
+## The model
+
+| | |
+|---|---|
+| Classes, in the order of the outputs | {classes} |
+| Network | {backbone}, {parameters:,} parameters |
+| Head | {head} |
+| Input | Float32 of shape (batch, 1, {size}, {size}), from 0 to 1: prepared B-scans, with depth down the rows and tissue bright. |
+| Preparation | `{prepare}`. {preparation} |
+| Method | {method} |
+| Run | {run} |
+| SHA-256 of the weights, as the run stored them | {sha256} |
+| Exported by | octfl {octfl} |
+
+## Training and scores
+
+{training}
+
+## Using it
+
+{usage}
+
+`scripts/` is a copy of octfl's own code for reading and preparing scans (Apache-2.0). It needs Python 3.11 or later,
+and no octfl. Heidelberg's formats need `pip install eyepy` too.
+
+## Limits
+
+- It gives every picture one of its classes, even a disease that it never saw, a poor scan or no scan at all.
+- Accuracy can fall on another scanner, protocol or population. Test it on your own scans first.
+- Its probabilities were not calibrated, and its training labels may have held mistakes.
+- Weights can reveal something of the scans that they were trained on. No formal privacy guarantee applies.
+"""
+
+
+def _plain(text: object) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", printable(str(text)))
+
+
+def description(saved: SavedModel) -> dict[str, Any]:
+    """What an export says of its model. It names no site."""
+    kept = ("classes", "backbone", "head", "prepare", "image_size", "sha256", "run", "method", "personal")
+    return {key: saved.record[key] for key in kept if key in saved.record}
+
+
+def _training(saved: SavedModel) -> str:
+    """From the summary beside the model's folder, if it is that model's."""
+    path = saved.folder.resolve().parent / SUMMARY
+    summary = read_mapping(path) if path.is_file() and not saved.record.get("personal") else {}
+    if "run" not in summary or summary["run"] != saved.record.get("run"):
+        return "No scores came with this model. Its run's report has those of the shared model."
+    sites, test = list(summary["sites"].values()), summary["test"]
+    lines = [
+        f"- Sites: {len(sites)}, with {sum(site['samples'] for site in sites):,} scans in all.",
+        f"- Rounds: {summary['rounds_completed']}.",
+        f"- Sites flagged for doubtful labels: {sum(site['flagged'] for site in sites)}."
+        if any(site["verdict"] for site in sites)
+        else "- The method judged no site's labels.",
+        f"- Labels changed: {sum(site['edits'] for site in sites):,}.",
+    ]
+    scored = {"the central test set": test, "held-back patients": (summary.get("held_back") or {}).get("unflagged")}
+    scores = [
+        f"- On {name}: accuracy {found['accuracy']:.1%}, macro F1 {found['macro_f1']:.1%}."
+        for name, found in scored.items()
+        if found
+    ]
+    return "\n".join(lines + (scores or ["- The model was not scored."]))
+
+
+def model_card(saved: SavedModel, usage: str) -> str:
+    """The card, in Markdown. `usage` says how to run the export."""
+    record = saved.record
+    return _CARD.format(
+        personal=_PERSONAL if record.get("personal") else "",
+        count=len(saved.classes),
+        classes=", ".join(map(_plain, saved.classes)),
+        parameters=sum(parameter.numel() for parameter in saved.network.parameters()),
+        head=f"`{record['head']}`. {_HEADS[record['head']]}",
+        size=saved.preparation.size,
+        prepare=saved.preparation.mode,
+        preparation=_PREPARATIONS[saved.preparation.mode],
+        octfl=version("octfl"),
+        training=_training(saved),
+        usage=usage,
+        **{key: _plain(record.get(key, "unknown")) for key in ("backbone", "method", "run", "sha256")},
+    )

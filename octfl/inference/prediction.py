@@ -1,0 +1,62 @@
+"""`octfl predict`: a trained model's answer for each scan or volume."""
+
+import re
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from octfl.errors import InputError
+from octfl.federation.settings import DEVICE
+from octfl.inference.answers import Predictions, by_scan, by_volume
+from octfl.inference.card import UNCALIBRATED
+from octfl.inference.scans import PreparedScans
+from octfl.models.saved import load_model
+from octfl.progress import in_batches, log
+from octfl.text import suggest
+from octfl.training.device import choose_compute
+from octfl.training.loop import probabilities
+
+
+def predict(
+    model: str | PathLike[str],
+    data: str | PathLike[str],
+    *,
+    per_volume: bool = False,
+    healthy: str | None = None,
+    device: str = "auto",
+) -> Predictions:
+    """Classify scans, prepared exactly as they were for training. Unreadable files are named, and the rest go on.
+
+    Args:
+        model: A run's folder, or a model folder.
+        data: One file, or any tree of them. It needs no labels, and is only read.
+        per_volume: Give one row for each volume, the mean of its scans, instead of one for each scan.
+        healthy: With `per_volume`, the class that means no disease. A volume's row is then the mean of its three
+            least healthy scans, so that a small lesion is not outvoted.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+    Returns:
+        `classes`; `rows`, each with `file`, `frame`, `label` and `probabilities`; `left_out`, the reason for each
+        file without a row; and `write_csv(stream)`.
+
+    Raises:
+        InputError: There is no usable model, or no readable scan.
+    """
+    if not re.fullmatch(DEVICE, device):
+        raise InputError(f"There is no device '{device}'. Use auto, cpu or cuda:N.")
+    if healthy is not None and not per_volume:
+        raise InputError("--healthy says how to combine a volume's scans. Pass --per-volume too, or leave it out.")
+    saved, compute = load_model(Path(model)), choose_compute(device)
+    if healthy is not None and healthy not in saved.classes:
+        raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
+    scans, network = PreparedScans(Path(data), saved.preparation), compute.place(saved.network)
+    parts = in_batches(range(len(scans)), 256, "Classifying scans")
+    found = np.concatenate([probabilities(network, scans.images.select(np.array(part)), compute) for part in parts])
+    if saved.record["head"] == "mahalanobis":
+        log.warning(UNCALIBRATED)
+    if not per_volume:
+        return by_scan(scans.inventory, saved.classes, found)
+    if not any(scan.volume for scan in scans.inventory.scans):
+        log.warning("%s holds no volume, so each scan has a row of its own.", data)
+    return by_volume(scans.inventory, saved.classes, found, healthy)

@@ -1,0 +1,1 @@
+"""What runs an exported model. These modules are copied into it."""

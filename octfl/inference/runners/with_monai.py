@@ -1,0 +1,54 @@
+"""The components that an exported MONAI bundle's `inference.json` names."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.inferers import Inferer
+
+from octfl.data.records import Preparation
+from octfl.data.transforms import PrepareScan
+from octfl.files import read_mapping, require_new
+from octfl.inference.answers import by_scan
+from octfl.inference.scans import PreparedScans
+from octfl.models.backbones import BACKBONES, Classifier
+from octfl.models.heads import head_for, with_head
+
+__all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "classifier"]
+
+
+def classifier(backbone: str, classes: int, head: Mapping[str, Sequence[int]]) -> Classifier:
+    """An untrained network, whose head has tensors of these names and shapes."""
+    network, spec = Classifier(backbone, classes), BACKBONES[backbone]
+    shaped = with_head({}, {name: np.empty(shape) for name, shape in head.items()})
+    network.head = head_for(shaped, spec.features, sum(spec.widths), classes)
+    return network
+
+
+@dataclass
+class CsvEvaluator:
+    """Classifies a dataset into a CSV file. Unlike MONAI's evaluators, it needs no Ignite."""
+
+    description: str
+    dataset: PreparedScans
+    dataloader: Iterable[torch.Tensor]
+    network: torch.nn.Module
+    weights: Mapping[str, torch.Tensor]
+    device: torch.device
+    inferer: Inferer
+    postprocessing: Callable[[torch.Tensor], torch.Tensor]
+    output_dir: str
+
+    def run(self) -> None:
+        """Write `predictions.csv`, which must be new, in `output_dir`."""
+        out, inventory = Path(self.output_dir, "predictions.csv"), self.dataset.inventory
+        require_new(out, "Choose another --output_dir")
+        self.network.load_state_dict(self.weights)
+        with torch.inference_mode():
+            logits = torch.cat([self.inferer(batch.to(self.device), self.network.eval()) for batch in self.dataloader])
+            found = self.postprocessing(logits).cpu().numpy()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("w", encoding="utf-8", newline="") as file:
+            by_scan(inventory, read_mapping(Path(self.description))["classes"], found).write_csv(file)

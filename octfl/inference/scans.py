@@ -1,0 +1,43 @@
+"""Reading and preparing the scans to classify. Exported models carry this module, so it must not need PyTorch."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from octfl.data.cache import Cache
+from octfl.data.decoding import prepared_images
+from octfl.data.inventory import take_inventory, warn_of_problems
+from octfl.data.records import Preparation
+from octfl.errors import InputError
+from octfl.progress import log
+from octfl.text import some
+
+
+class PreparedScans:
+    """Every scan of a folder or file. An item is the network's input: (1, S, S) float32 from 0 to 1.
+
+    Attributes:
+        inventory: The scans, in the items' order, and the files that gave none.
+        images: The same scans as (S, S) uint8.
+    """
+
+    def __init__(self, data: Path, preparation: Preparation) -> None:
+        if not data.exists():
+            raise InputError(f"{data} does not exist. Give a scan, or a folder of scans.")
+        if Path(tempfile.gettempdir()).resolve().is_relative_to(data.resolve()):
+            raise InputError(f"{data} holds the folder for temporary files. Set TMPDIR to a folder outside it.")
+        # The mapped images outlive their folder, so no copy of a patient's scan stays on the disk.
+        with tempfile.TemporaryDirectory(prefix="octfl-") as scratch:
+            cache = Cache(Path(scratch))
+            self.inventory = take_inventory(data, cache, preparation=preparation, labelled=False)
+            self.images = prepared_images(cache, preparation, self.inventory.scans)
+        warn_of_problems(self.inventory)
+        if skipped := [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]:
+            log.warning("Passed over %s.", some(skipped))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.images[np.array([index])] / np.float32(255)

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from octfl.data.phantoms import CLASSES, phantom
+from octfl.data.records import Preparation
+from octfl.inference.scans import PreparedScans
+from octfl.models.heads import with_head
+from octfl.models.saved import save_model
+from octfl.models.weights import build, weights_of
+from octfl.seeds import stream
+from octfl.training.device import choose_compute
+from octfl.training.loop import apply
+from tests.support import dicom
+
+AWKWARD_CLASSES = ["=CNV", "œdème, | *mild*", "$import this", "NORMAL"]
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    """One picture of each class, a DICOM volume of those four and two more, and a text file. No labels."""
+    folder = tmp_path_factory.mktemp("scans") / "new scans é"
+    (folder / "deep/er").mkdir(parents=True)
+    pictures = [phantom(kind, stream(i, kind)) for i, kind in enumerate([*CLASSES, "NORMAL", "NORMAL"])]
+    for name, pixels in zip(["b2.png", "b10.png", "c.tif", "deep/er/d.png"], pictures, strict=False):
+        Image.fromarray(pixels).save(folder / name)
+    dicom(np.stack(pictures)).save_as(folder / "volume.dcm", enforce_file_format=True)
+    (folder / "notes.txt").write_text("Monday's clinic")
+    return folder
+
+
+def _nearest_of(features):
+    """Weights and offsets that give scan i class i, softly enough for errors to show in the probabilities."""
+    centred = features - features.mean(axis=0)
+    weights = 2 * np.linalg.pinv(centred.astype(float), rcond=1e-4).T
+    return weights.astype(np.float32), (-weights @ features.mean(axis=0)).astype(np.float32)
+
+
+@pytest.fixture(scope="session")
+def models(scans, tmp_path_factory):
+    """A model folder for each head. Each gives the four pictures of `scans` the four classes, in order."""
+    folder, compute, found = tmp_path_factory.mktemp("models"), choose_compute("cpu"), {}
+    network = build("resnet18-lite", 4).eval()
+    for head, mode, size in (("linear", "retina", 48), ("mahalanobis", "paper", 32), ("prototypes", "retina", 32)):
+        preparation = Preparation(mode, size)
+        images = PreparedScans(scans, preparation).images.select(np.arange(4))
+        stages = [apply(lambda batch, i=i: network.pooled(batch)[i], images, compute) for i in range(3)]
+        weight, bias = _nearest_of(np.hstack(stages) if head == "mahalanobis" else stages[-1])
+        tensors = {
+            "linear": {"weight": weight, "bias": bias},
+            "mahalanobis": {"discriminants": weight, "offsets": bias},
+            "prototypes": {
+                "projection.weight": np.pad(weight, ((0, 3), (0, 0))),
+                "projection.bias": np.pad(bias, (0, 3)),
+                "prototypes": 2 * np.eye(4, 7, dtype=np.float32),
+            },
+        }[head]
+        personal = head == "mahalanobis"
+        found[head] = folder / ("state/models/run-1" if personal else head)
+        save_model(
+            found[head],
+            with_head(weights_of(network), tensors),
+            backbone="resnet18-lite",
+            classes=AWKWARD_CLASSES if head == "prototypes" else CLASSES,
+            preparation=preparation,
+            origin={"run": "run-1", "method": "test", **({"personal": True, "site": "st-odilia"} if personal else {})},
+        )
+    return found
