@@ -1,1 +1,1 @@
-"""The clinician's page."""
+"""The clinician's page: label edits beside the scans."""

@@ -1,0 +1,124 @@
+"""Keeps the database level with the state folder, in a thread of its own so that the page can show progress."""
+
+import json
+import threading
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from octfl.audit.identity import read_index
+from octfl.errors import InputError
+from octfl.progress import log
+from octfl.review.cases import Casebook
+from octfl.review.database import Database
+from octfl.review.log_index import LogIndex, Outdated
+from octfl.text import natural
+
+_SCANS_AT_ONCE = 2000
+_CHECKED_AT_ONCE = 1 << 25
+"""A log of more bytes than this is compared with the index in the background."""
+
+
+class Busy(Exception):
+    """The database is not level with the log yet."""
+
+    def __init__(self, doing: str, share: float) -> None:
+        self.doing, self.share = doing, share
+
+
+class Catalogue:
+    """The index of the log, the scans' files, and the cases of each run that someone has opened."""
+
+    def __init__(self, state: Path) -> None:
+        self._state, self.database = state, Database(state)
+        self.index = LogIndex(state, self.database)
+        self._worker = ThreadPoolExecutor(1, "octfl-review")
+        self._progress, self._said, self._closed = ("Reading the audit log", 0.0), time.monotonic(), False
+        if self.index.path.stat().st_size <= _CHECKED_AT_ONCE:
+            self._compare()
+        else:
+            threading.Thread(target=self._compare, daemon=True).start()
+
+    def _compare(self) -> None:
+        if not self.index.unchanged():
+            self.start_over()
+
+    def start_over(self) -> None:
+        """Have the whole log verified and indexed again."""
+        self._worker.submit(self._forget)
+
+    def _forget(self) -> None:
+        log.warning("%s was changed or replaced since the review page last read it. Reading it again.", self.index.path)
+        self.database.clear()
+
+    def close(self) -> None:
+        """Stop at the end of the current batch. The next start goes on from there."""
+        self._closed = True
+        self._worker.shutdown(cancel_futures=True)
+
+    def settle(self, run: str | None, patience: float = 0.5) -> str:
+        """Take in all that was logged so far, and return `run`, or else the latest.
+
+        Raises:
+            Busy: It takes more than `patience` seconds. The work goes on.
+        """
+        work = self._worker.submit(self._refresh, run)
+        try:
+            return work.result(patience)
+        except TimeoutError:
+            work.cancel()  # only if it is still waiting behind other work
+            raise Busy(*self._progress) from None
+
+    def casebook(self, run: str, scans: list[str]) -> Casebook:
+        """What the log itself says about some scans, as far as it is indexed."""
+        return Casebook(run, self.index.entries(scans, run, self.index.position()[0].length))
+
+    def _report(self, doing: str, share: float) -> None:
+        if self._closed:
+            raise CancelledError
+        self._progress = doing, share
+        if time.monotonic() - self._said > 5:
+            log.info("%s: %.0f%%", doing, 100 * share)
+            self._said = time.monotonic()
+
+    def _refresh(self, run: str | None) -> str:
+        self._progress, self._said = ("Reading the audit log", 0.0), time.monotonic()
+        with suppress(Outdated):
+            return self._level(run)
+        self._forget()
+        return self._level(run)
+
+    def _level(self, run: str | None) -> str:
+        self.index.catch_up(self._report)
+        found = self.database.value("SELECT run FROM runs WHERE ?1 IS NULL OR run = ?1 ORDER BY seq DESC", run)
+        if found is None:
+            cause = f"has no run '{run}'. Choose another" if run else "holds no run yet. Run a job at this site first"
+            raise InputError(f"{self.index.path} {cause}.")
+        self._level_cases(found)
+        return found
+
+    def _level_cases(self, run: str) -> None:
+        with self.database.writing() as connection:
+            done, length = self.database.note(f"cases {run}") or 0, self.index.position()[0].length
+            if done == length:
+                return
+            opened = self.database.value("SELECT seq FROM runs WHERE run = ?", run)
+            scans = self.index.touched(run, 0 if opened > done else done)  # a new opening can change the policy
+            for start in range(0, len(scans), _SCANS_AT_ONCE):
+                self._report("Putting the queue in order", start / len(scans))
+                some = scans[start : start + _SCANS_AT_ONCE]
+                if rows := [case.row() for case in map(self.casebook(run, some).case, some) if case]:
+                    names = list(rows[0])
+                    connection.executemany(f"REPLACE INTO cases ({','.join(names)}) VALUES (:{',:'.join(names)})", rows)
+            if opened > done:
+                connection.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", self._files())
+            self.database.set_note(f"cases {run}", length)
+
+    def _files(self) -> list[tuple[str, int, str, str, int]]:
+        """Names are stored as JSON, since a file's name need not be valid Unicode."""
+        known = sorted(read_index(self._state).items(), key=lambda item: (natural(item[1][0]), item[1][1]))
+        return sorted(
+            (scan, place, json.dumps(patient or [file]), json.dumps(file), frame)
+            for place, (scan, (file, frame, patient, *_)) in enumerate(known)
+        )

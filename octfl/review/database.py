@@ -1,0 +1,98 @@
+"""The page's SQLite file. All that it holds is derived from the state folder, so it can be deleted at any time."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+_VERSION = 1
+"""Raise it whenever the tables, or the rules that fill them, change. A file of another version is started afresh."""
+_TABLES = {
+    "notes": "(name TEXT PRIMARY KEY, value)",
+    "entries": "(seq INTEGER PRIMARY KEY, start INT, size INT, crc INT, scan TEXT, owner TEXT)",
+    "runs": "(run TEXT PRIMARY KEY, seq INT, time TEXT, method TEXT)",
+    "files": "(scan TEXT PRIMARY KEY, place INT, patient TEXT, file TEXT, frame INT) WITHOUT ROWID",
+    "cases": """(run TEXT, scan TEXT, version TEXT, image TEXT, kind TEXT, recorded TEXT, proposed TEXT, label TEXT,
+        outcome TEXT, confidence REAL, rank REAL, draw INT, PRIMARY KEY (run, scan)) WITHOUT ROWID""",
+}
+_INDEXES = {
+    "entries_by_scan": "entries (scan, owner)",
+    "files_by_patient": "files (patient, place)",
+    "queue": "cases (run, rank, scan, kind, recorded, proposed, outcome) WHERE kind IS NOT NULL",
+    "tally": "cases (run, kind, recorded, proposed, outcome) WHERE kind IS NOT NULL",
+    "sample": "cases (run, draw) WHERE draw IS NOT NULL",
+    "examples": "cases (run, label, kind, outcome)",
+}
+
+
+class Database:
+    """Gives each thread its own connection. Several servers on one state folder take turns to write."""
+
+    def __init__(self, state: Path) -> None:
+        self._path, self._local = state / "cache" / "review.sqlite", threading.local()
+        self._path.parent.mkdir(mode=0o700, exist_ok=True)
+        self._turn = FileLock(self._path.with_suffix(".lock"))
+        if not self._usable():
+            with self._turn:
+                if not self._usable():
+                    self._create()
+
+    def _usable(self) -> bool:
+        try:
+            return self._path.exists() and self.value("PRAGMA user_version") == _VERSION
+        except sqlite3.DatabaseError:
+            return False
+
+    def _create(self) -> None:
+        self._local = threading.local()
+        for suffix in ("", "-wal", "-shm"):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        self._path.touch(mode=0o600)  # it names files and patients
+        statements = [
+            "PRAGMA journal_mode = WAL",
+            *(f"CREATE TABLE {name} {columns}" for name, columns in _TABLES.items()),
+            *(f"CREATE INDEX {name} ON {columns}" for name, columns in _INDEXES.items()),
+            f"PRAGMA user_version = {_VERSION}",
+        ]
+        self._connection.executescript(";".join(statements))
+
+    @property
+    def _connection(self) -> sqlite3.Connection:
+        if not hasattr(self._local, "connection"):
+            connection = sqlite3.connect(self._path, timeout=30)
+            connection.row_factory = sqlite3.Row
+            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -64000")
+            self._local.connection = connection
+        return self._local.connection
+
+    def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        """The result of a query."""
+        return self._connection.execute(query, values).fetchall()
+
+    def value(self, query: str, *values: object) -> Any:
+        """The first cell of a query's result, or None."""
+        return next((row[0] for row in self.rows(query, *values)), None)
+
+    def note(self, name: str) -> Any:
+        """A value that `set_note` stored, or None."""
+        return self.value("SELECT value FROM notes WHERE name = ?", name)
+
+    def set_note(self, name: str, value: int | str) -> None:
+        """Store one value. Call it while `writing`."""
+        self._connection.execute("REPLACE INTO notes VALUES (?, ?)", (name, value))
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, with no other writer at work from its first read to its end."""
+        with self._turn, self._connection as connection:
+            yield connection
+
+    def clear(self) -> None:
+        """Forget everything."""
+        with self.writing() as connection:
+            for table in _TABLES:
+                connection.execute(f"DELETE FROM {table}")

@@ -1,0 +1,71 @@
+"""The original B-scans as PNG, served only if their pixels are those that the log names."""
+
+import io
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from octfl.data.readers import original_frame
+from octfl.data.readers.frame import Frame
+from octfl.errors import InputError
+from octfl.files import read_mapping
+
+_DEPTHS = (8, 16, 12, *range(9, 12), *range(13, 16), *range(1, 8))
+_THUMBNAIL = (320, 200)
+
+
+class NoPicture(InputError):
+    """The scan that the log names cannot be shown. The message names no file, which could give away a class."""
+
+
+def data_folder(state: Path, given: Path | None) -> Path:
+    """The folder that holds the site's scans."""
+    if given is None and not (state / "data.json").exists():
+        raise InputError(f"{state} does not record where the site's scans are. Give their folder with --data.")
+    folder = given or Path(read_mapping(state / "data.json")["folder"])
+    if not folder.is_dir():
+        raise InputError(f"The site's scans are not at {folder}. Give the folder where they are now with --data.")
+    return folder
+
+
+def _matches(pixels: np.ndarray, image: str) -> bool:
+    """The hash covers the stored values, which scaling back by the right bit depth restores exactly."""
+    whites = (2**bits - 1 for bits in _DEPTHS)
+    return any(Frame(np.rint(pixels * white), white).pixel_hash() == image for white in whites)
+
+
+@lru_cache(maxsize=32)
+def _decoded(folder: Path, file: str, frame: int, image: str, _stamp: object) -> Image.Image:
+    try:
+        pixels = original_frame(folder, file, frame)
+    except InputError:
+        raise NoPicture("The scan's file can no longer be read. Restore it, or run a new job.") from None
+    if not _matches(pixels, image):
+        raise NoPicture(
+            "The file's pixels no longer match the audit log, so it is not the scan that the method judged. "
+            "Restore it, or run a new job."
+        )
+    brightest = float(pixels.max())
+    gain = 255 / brightest if 0 < brightest < 0.25 else 255  # 12-bit values in a 16-bit file would look black
+    return Image.fromarray(np.rint(pixels * gain).astype(np.uint8))
+
+
+@lru_cache(maxsize=256)
+def _png(small: bool, *which: object) -> bytes:
+    picture, out = _decoded(*which), io.BytesIO()
+    if small:
+        picture = picture.copy()
+        picture.thumbnail(_THUMBNAIL)
+    picture.save(out, "PNG", compress_level=1)
+    return out.getvalue()
+
+
+def png(folder: Path, file: str, frame: int, image: str, *, small: bool = False) -> bytes:
+    """A scan whose pixel hash is `image`, at full size or as a thumbnail."""
+    try:
+        stat = (folder / file).stat()
+    except OSError:
+        raise NoPicture(f"The scan's file is not in {folder}. If the scans have moved, restart with --data.") from None
+    return _png(small, folder, file, frame, image, (stat.st_ino, stat.st_size, stat.st_ctime_ns))

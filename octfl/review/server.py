@@ -1,0 +1,51 @@
+"""`octfl review`."""
+
+import logging
+import secrets
+import socket
+from contextlib import closing, suppress
+from os import PathLike
+from pathlib import Path
+
+import waitress
+
+from octfl.errors import InputError
+from octfl.progress import log
+from octfl.review.catalogue import Busy
+from octfl.review.desk import Desk
+from octfl.review.routes import create_app
+
+_HOST = "127.0.0.1"
+
+
+def _listen(port: int) -> socket.socket:
+    if port not in range(65536):
+        raise InputError(f"{port} is not a port. Give --port a number up to 65535, or 0 for any free one.")
+    try:
+        return socket.create_server((_HOST, port))
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise InputError(f"Cannot listen on port {port}: {cause}. Choose another --port, or 0 for any.") from None
+
+
+def serve_review(state: str | PathLike[str], *, port: int = 8765, data: str | PathLike[str] | None = None) -> None:
+    """Serve a site's review page on 127.0.0.1 until interrupted, and print its address, which holds a new token.
+
+    Args:
+        state: The site's state folder.
+        port: The port. With 0, any free one.
+        data: The folder of the site's scans, if it has moved since the last run.
+    """
+    desk = Desk(Path(state), None if data is None else Path(data))
+    with closing(desk.catalogue), _listen(port) as listener:
+        with suppress(Busy):  # a small log's faults are reported here, and a large one's on the page
+            desk.catalogue.settle(None)
+        token = secrets.token_urlsafe(24)
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a burst of thumbnails is no cause for alarm
+        server = waitress.create_server(
+            create_app(desk, token), sockets=[listener], threads=8, ident="octfl", max_request_body_size=1 << 16
+        )
+        log.info("Open this address in a browser, and keep it to yourself. Ctrl-C stops the page.")
+        print(f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}", flush=True)
+        with closing(server):
+            server.run()
