@@ -44,9 +44,9 @@ class LogIndex:
 
     def entries(self, scans: Sequence[str], run: str, until: int) -> list[Entry]:
         """Up to entry `until`, all that a ledger of `run` needs in order to know about `scans`."""
-        wanted = "(owner IS NULL OR owner = ?2) AND seq <= ?3"
-        query = f"""SELECT * FROM entries WHERE scan IN (SELECT value FROM json_each(?1)) AND {wanted}
-            UNION ALL SELECT * FROM entries WHERE scan IS NULL AND {wanted} ORDER BY seq"""
+        select = "SELECT * FROM entries INDEXED BY entries_by_scan WHERE coalesce(owner, ?2) = ?2 AND +seq <= ?3"
+        query = f"""{select} AND scan IN (SELECT value FROM json_each(?1))
+            UNION ALL {select} AND scan IS NULL ORDER BY seq"""
         return self._read(self._database.rows(query, json.dumps(scans), run, until))
 
     def history(self, scan: str, most: int) -> tuple[list[Entry], int]:

@@ -1,6 +1,7 @@
 """The original B-scans as PNG, served only if their pixels are those that the log names."""
 
 import io
+import zlib
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from octfl.errors import InputError
 from octfl.files import read_mapping
 
 _DEPTHS = (8, 16, 12, *range(9, 12), *range(13, 16), *range(1, 8))
-_THUMBNAIL = (320, 200)
+_THUMBNAIL = (256, 160)
 
 
 class NoPicture(InputError):
@@ -58,7 +59,7 @@ def _png(small: bool, *which: object) -> bytes:
     if small:
         picture = picture.copy()
         picture.thumbnail(_THUMBNAIL)
-    picture.save(out, "PNG", compress_level=1)
+    picture.save(out, "PNG", compress_level=1, compress_type=zlib.Z_RLE)  # speckle has no repeats to look for
     return out.getvalue()
 
 

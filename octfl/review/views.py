@@ -82,7 +82,8 @@ class RunView:
 
     def _examples(self, label: str, patient: str, most: int) -> Json:
         """Scans of a class that nobody has questioned, or else that a person confirmed; one for each patient."""
-        query = f"SELECT * FROM {_WITH_FILES} WHERE run = ? AND label = ? AND patient != ?"
+        query = """SELECT * FROM cases INDEXED BY examples CROSS JOIN files USING (scan)
+            WHERE run = ? AND label = ? AND patient != ?"""
         by_patient: dict[str, Row] = {}
         for test in ("kind IS NULL", "outcome IS NOT NULL"):
             if len(by_patient) < most:
