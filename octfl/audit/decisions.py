@@ -9,7 +9,7 @@ from octfl.audit.entries import DECISIONS, Draft
 from octfl.audit.identity import site_name
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import AuditLog
-from octfl.audit.views import find_scans
+from octfl.audit.selection import find_scans
 from octfl.errors import InputError
 from octfl.text import suggest
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, parse, sha256
-from octfl.audit.log import LOG_NAME, require_log
+from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, sha256
+from octfl.audit.log import skim
 from octfl.errors import InputError
 from octfl.text import fold, some
 
@@ -158,10 +158,7 @@ def replay(entries: Iterable[Entry], run: str | None) -> Ledger:
 
 def opened_runs(state: Path) -> list[tuple[int, str]]:
     """The number and run of each opening entry. It only skims the log, so follow it with a pass that verifies."""
-    require_log(state)
-    with (state / LOG_NAME).open("rb", buffering=2**20) as file:
-        entries = [parse(line) or {} for line in file if b'"open"' in line]
-    return [(e["seq"], str(e.get("run"))) for e in entries if e.get("action") == "open" and type(e.get("seq")) is int]
+    return [(entry["seq"], str(entry["run"])) for entry in skim(state, "open") if entry["action"] == "open"]
 
 
 def find_run(state: Path, run: str | None) -> str | None:

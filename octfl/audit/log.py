@@ -1,5 +1,6 @@
 """The append-only, hash-chained file `STATE/audit.jsonl`."""
 
+import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
+from octfl.audit.canonical import misfit
 from octfl.audit.entries import Draft, Entry, Head, could_be_torn, flaw, misplaced, parse, seal, sha256, unseal
 from octfl.errors import InputError, RunError
 from octfl.files import sync_folder
@@ -89,6 +91,16 @@ def read_log(state: Path) -> Iterator[Entry]:
     """Every entry of a site's log, verified."""
     require_log(state)
     return LogReader(state).entries()
+
+
+def skim(state: Path, word: str) -> Iterator[Entry]:
+    """The entries that hold `word` as a whole JSON string, unchained. Follow it with a pass that verifies."""
+    require_log(state)
+    wanted = json.dumps(word).encode()
+    with (state / LOG_NAME).open("rb", buffering=2**20) as file:
+        for line in file:
+            if wanted in line and (entry := unseal(line) or parse(line)) and "hash" in entry and not misfit(entry):
+                yield entry
 
 
 def require_log(state: Path) -> None:

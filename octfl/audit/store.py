@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load, save
 
 from octfl.audit.canonical import huge_as_text
-from octfl.audit.entries import Draft, Head, Policy, sha256
+from octfl.audit.entries import Draft, Head, Policy
 from octfl.audit.identity import register
 from octfl.audit.ledger import Ledger, Mark, Source, replay
 from octfl.audit.log import AuditLog, BrokenLog, LogReader
+from octfl.audit.targets import read_targets, write_targets
 from octfl.data.records import Scan
 from octfl.errors import RunError
-from octfl.files import FORMAT, write_atomic
 from octfl.progress import log
 
 NO_LABEL = -1
@@ -213,30 +212,19 @@ class LabelStore:
         self.current = self._with(view.changes())[~self._held]
         self.hash = view.labels_hash()
 
-    def _targets_file(self, file_hash: str) -> Path:
-        return self._state / "targets" / f"{file_hash}.safetensors"
-
     def targets(self) -> np.ndarray:
         """Shape (N, C). The method's soft targets where they are in force, and else one-hot labels."""
         one_hot = (self.current[:, None] == np.arange(len(self._classes))).astype(np.float32)
         if self._view.targets is None or self._policy != "apply":
             return one_hot
-        path = self._targets_file(self._view.targets)
-        content = path.read_bytes() if path.exists() else b""
-        if sha256(content) != self._view.targets:
-            raise BrokenLog(f"{path} is missing or does not match the hash in the log. Restore it.")
-        soft = load(content)["targets"]
+        soft = read_targets(self._state, self._view.targets)
         undecided = ~self.decided & ~self._mask(self._view.reverted)
         return np.where((undecided & (top_class(soft, self.current) == self.current))[:, None], soft, one_hot)
 
     def _store_targets(self, proposal: Proposal) -> str | None:
         if proposal.targets is None or not proposal.binding or self._policy != "apply":
             return None
-        targets = np.ascontiguousarray(proposal.targets, dtype=np.float32)
-        ids = np.frombuffer(bytes.fromhex("".join(self._ids)), np.uint8).reshape(-1, 16)
-        content = save({"targets": targets, "scans": ids}, metadata={"format": str(FORMAT)})
-        write_atomic(self._targets_file(sha256(content)), content)
-        return sha256(content)
+        return write_targets(self._state, self._ids, proposal.targets)
 
     def _marks(self, proposal: Proposal) -> dict[str, Mark]:
         marks = {}

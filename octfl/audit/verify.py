@@ -1,68 +1,63 @@
 """`octfl audit verify`."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from octfl.audit.entries import parse
-from octfl.audit.identity import site_name
-from octfl.audit.log import BrokenLog, LogReader, require_log
+from octfl.audit.heads import anchored_entries, read_anchors
+from octfl.audit.log import LogReader, require_log
+from octfl.audit.rebuild import rebuild
+from octfl.audit.targets import read_targets
 from octfl.errors import InputError
-from octfl.files import check_format
 
 
 @dataclass(frozen=True)
 class Verified:
-    """A log that passed. `heads` were checked up to entry `anchored`; `torn_bytes` follow the last entry."""
+    """A log that passed.
+
+    Attributes:
+        entries: How many it has.
+        hash: That of the last.
+        heads: How many heads were checked.
+        anchored: The last entry that they vouch for.
+        torn_bytes: The length of an unfinished write after the last entry.
+        recoveries: How many earlier crashes the log records.
+    """
 
     entries: int
     hash: str
     heads: int
     anchored: int
     torn_bytes: int
+    recoveries: int
 
 
-def _read_heads(path: Path, site: str) -> dict[int, set[str]]:
-    try:
-        lines = path.read_bytes().splitlines()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a run's audit-heads.jsonl.") from None
-    heads = defaultdict(set)
-    for number, line in enumerate(lines, 1):
-        head = parse(line) or {}
-        if line.strip() and not ({"format", "site", "hash"} <= head.keys() and isinstance(head.get("length"), int)):
-            raise InputError(f"{path}, line {number} is not an audit head. Give a run's audit-heads.jsonl.")
-        if head.get("site") == site:
-            check_format(head["format"], path)
-            heads[head["length"]].add(str(head["hash"]))
-    if not heads:
-        raise InputError(f"{path} has no head of site {site}. Give the file of a run that the site took part in.")
-    return dict(heads)
-
-
-def verify_audit(state: str | PathLike[str], *, heads: str | PathLike[str] | None = None) -> Verified:
-    """Check a site's hash chain.
+def verify_audit(
+    state: str | PathLike[str], *, heads: str | PathLike[str] | None = None, labels: bool = False
+) -> Verified:
+    """Check a site's hash chain, in constant memory.
 
     Args:
-        state: The site's state folder.
-        heads: A run's `audit-heads.jsonl`. Without it, a log cut short or rewritten whole would pass.
+        state: The site's state folder, or any folder with a copy of its `audit.jsonl`.
+        heads: A run's `audit-heads.jsonl` or a model's `model.json`. Without it, a log cut short or rewritten whole
+            would pass.
+        labels: Also rebuild the labels behind each head, and check them and their soft targets against their hashes.
+            This takes a second pass, and memory for each scan.
 
     Raises:
         RunError: The log is broken. The message names the first bad entry.
     """
     folder = Path(state)
-    expected = _read_heads(Path(heads), site_name(folder)) if heads else {}
-    if not expected:
+    if labels and not heads:
+        raise InputError("--labels checks the labels against the hashes in a run's heads. Give --heads too.")
+    anchors = read_anchors(Path(heads), folder) if heads else []
+    if not anchors:
         require_log(folder)
     reader = LogReader(folder)
-    for entry in reader.entries():
-        if expected.get(entry["seq"], {entry["hash"]}) != {entry["hash"]}:
-            raise BrokenLog(
-                f"{reader.path}: entry {entry['seq']} does not match the head in {heads}, so the log was "
-                "rewritten at or before it, or the heads are another log's. Restore the log from a backup."
-            )
-    anchored = max(expected, default=0)
-    if reader.head.length < anchored:
-        raise reader.broken(f"it is missing, though {heads} counts {anchored} entries, so the log was cut short")
-    return Verified(*reader.head, len(expected), anchored, len(reader.torn))
+    recoveries = sum(entry["action"] == "recover" for entry in anchored_entries(reader, anchors))
+    if labels:
+        for ledger in rebuild(folder, anchors):
+            if ledger.targets:
+                read_targets(folder, ledger.targets)
+    anchored = max((anchor.length for anchor in anchors), default=0)
+    return Verified(*reader.head, len(anchors), anchored, len(reader.torn), recoveries)

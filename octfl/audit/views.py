@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from octfl.audit.heads import read_anchors
 from octfl.audit.identity import read_index
-from octfl.audit.ledger import find_run, replay
-from octfl.audit.log import read_log, require_log
+from octfl.audit.ledger import Ledger, find_run, opened_runs, replay
+from octfl.audit.log import BrokenLog, LogReader, read_log, require_log
+from octfl.audit.rebuild import rebuild, round_anchor
+from octfl.audit.selection import selected
 from octfl.errors import InputError
 from octfl.progress import log
 from octfl.text import natural
@@ -16,54 +21,121 @@ from octfl.text import natural
 
 @dataclass(frozen=True)
 class LabelRow:
-    """One scan's label. `source` is `original`, `method` or `reviewer`; None is no label."""
+    """One scan's label. `source` is `original`, `method` or `reviewer`; None is no label, or no patient id."""
 
     file: str
     frame: int
     original_label: str | None
     label: str | None
     source: str
+    patient: str | None
 
 
-def export_labels(state: str | PathLike[str], *, run: str | None = None) -> list[LabelRow]:
-    """A run's final labels with people's decisions on top, in path order. By default, the latest run's."""
-    folder = Path(state)
-    ledger = replay(read_log(folder), find_run(folder, run))
+def _latest(state: Path, run: str | None) -> Ledger:
+    ledger = replay(read_log(state), find_run(state, run))
     if ledger.run and not ledger.closed:
         log.warning("Run %s has not finished here, so these are its labels so far. --run picks another.", ledger.run)
-    index = read_index(folder)
-    rows = [
-        LabelRow(index[scan][0], index[scan][1], source.label, ledger.label(scan), ledger.origin(scan))
-        for scan, source in ledger.sources.items()
-    ]
+    return ledger
+
+
+def _at_entry(state: Path, run: str | None, entry: int) -> Ledger:
+    opened = [name for seq, name in opened_runs(state) if seq <= entry]
+    if run and find_run(state, run) not in opened:
+        raise InputError(f"Run {run} had not begun by entry {entry}. Choose a later entry.")
+    reader = LogReader(state)
+    ledger = replay(islice(reader.entries(), max(entry, 0)), run or (opened[-1] if opened else None))
+    if entry < 1 or reader.head.length != entry:
+        raise InputError(f"The log in {state} has no entry {entry}. 'octfl audit show' prints their numbers.")
+    return ledger
+
+
+def _on_record(state: Path, run: str | None, number: int | None, heads: Path) -> Ledger:
+    anchors = read_anchors(heads, state)
+    fitting = [anchor for anchor in anchors if number in (None, anchor.round) and anchor.labels]
+    if not fitting:
+        raise InputError(
+            f"{heads} has no hash of this site's labels in that round. Its last round is {anchors[-1].round}."
+        )
+    (ledger,) = rebuild(state, fitting[-1:])
+    if run not in (None, ledger.run):
+        raise InputError(f"{heads} is of run {ledger.run}, not {run}. Drop --run.")
+    log.info("The labels of round %s of run %s match their hash in %s.", fitting[-1].round, ledger.run, heads)
+    return ledger
+
+
+def _ledger(state: Path, run: str | None, number: int | None, entry: int | None, heads: Path | None) -> Ledger:
+    if entry is not None:
+        if number is not None or heads:
+            raise InputError("--entry goes with neither --round nor --heads. Give one or the other.")
+        return _at_entry(state, run, entry)
+    if heads:
+        return _on_record(state, run, number, heads)
+    if number is None:
+        return _latest(state, run)
+    if (run := find_run(state, run)) is None:
+        raise InputError(f"The log in {state} has no run yet. Drop --round.")
+    (ledger,) = rebuild(state, [round_anchor(state, run, number)])
+    return ledger
+
+
+def export_labels(
+    state: str | PathLike[str],
+    *,
+    run: str | None = None,
+    round: int | None = None,
+    entry: int | None = None,
+    heads: str | PathLike[str] | None = None,
+) -> list[LabelRow]:
+    """A run's final labels with people's decisions on top, or its labels at an earlier moment, in path order.
+
+    Args:
+        state: The site's state folder.
+        run: By default, the latest.
+        round: Give the labels in force when this round ended.
+        entry: Give the labels just after the log's entry of this number.
+        heads: A model's `model.json` or a run's `audit-heads.jsonl`. Gives the labels behind its last round, or
+            behind `round`, and checks them against its hash.
+
+    Raises:
+        RunError: The log is broken, or the labels do not match the hash.
+    """
+    folder = Path(state)
+    require_log(folder)
+    ledger = _ledger(folder, run, round, entry, Path(heads) if heads else None)
+    index, rows = read_index(folder), []
+    for scan, source in ledger.sources.items():
+        if scan not in index:
+            raise BrokenLog(f"The index in {folder} lacks the file of scan {scan}. Restore index.json from a backup.")
+        file, frame, patient, *_ = index[scan]
+        rows.append(LabelRow(file, frame, source.label, ledger.label(scan), ledger.origin(scan), patient))
     return sorted(rows, key=lambda row: (natural(row.file), row.frame))
 
 
-def find_scans(state: Path, name: str) -> list[str]:
-    """The ids that `name` means: a file's relative path, an id, or the first six or more digits of one."""
-    index = read_index(state)
-    found = [scan for scan, (file, *_) in index.items() if file == name.replace("\\", "/")]
-    found = found or [scan for scan in index if len(name) >= 6 and scan.startswith(name)]
-    if not found:
-        raise InputError(f"{state} knows no scan '{name}'. Give its id, or its path from the data folder.")
-    return found
-
-
 def audit_entries(
-    state: str | PathLike[str], *, scan: str | None = None, run: str | None = None, actor: str | None = None
+    state: str | PathLike[str],
+    *,
+    scan: str | None = None,
+    run: str | None = None,
+    actor: str | None = None,
+    since: str | date | None = None,
+    until: str | date | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """The verified entries that match every filter given, each with its scan's `file` and `frame` added."""
+    """The verified entries that match every filter given, each with its scan's `file` and `frame` added.
+
+    Args:
+        state: The site's state folder. Where it holds the log alone, `file` and `frame` are None.
+        scan: A scan's id or its first six or more digits, or a file's path from the data folder.
+        run: A run's id.
+        actor: A method or a person, in any letter case.
+        since: The first day or moment, in ISO 8601. Without an offset it is in UTC.
+        until: The last day or moment.
+    """
     folder = Path(state)
-    require_log(folder)
-    index = read_index(folder)
-    scans = set(find_scans(folder, scan)) if scan else None
-    if run:
-        find_run(folder, run)
-    for entry in read_log(folder):
-        if (
-            (scans is None or entry["scan"] in scans)
-            and run in (None, entry["run"])
-            and actor in (None, entry["actor"])
-        ):
-            file, frame, *_ = index.get(entry["scan"], (None, None))
-            yield entry | {"file": file, "frame": frame}
+    entries = selected(folder, scan=scan, run=run, actor=actor, since=since, until=until)
+    index = read_index(folder) if (folder / "index.json").exists() else {}
+
+    def with_file(entry: dict[str, Any]) -> dict[str, Any]:
+        file, frame, *_ = index.get(entry["scan"], (None, None))
+        return entry | {"file": file, "frame": frame}
+
+    return map(with_file, entries)

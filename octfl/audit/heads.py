@@ -1,0 +1,97 @@
+"""The positions in a site's log that are kept elsewhere: a run's `audit-heads.jsonl`, or a model's `model.json`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from octfl.audit.entries import Entry, parse
+from octfl.audit.identity import site_name
+from octfl.audit.log import LOG_NAME, BrokenLog, LogReader, require_log
+from octfl.errors import InputError
+from octfl.files import FORMAT, check_format
+
+_REMEDY = "Give a run's audit-heads.jsonl or a model's model.json"
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Where a site's log stood when a round ended.
+
+    Attributes:
+        round_start: The number of the round's `begin` entry. People's later entries do not count in the round.
+        labels: The hash of the labels in force, if it is on record.
+    """
+
+    site: str
+    length: Annotated[int, msgspec.Meta(ge=1)]
+    hash: str
+    round: int | None = None
+    round_start: int | None = None
+    labels: str | None = None
+
+
+def _site(state: Path) -> str:
+    """An auditor may hold a copy of the log alone, without the file that holds the site's name and key."""
+    try:
+        return site_name(state)
+    except InputError:
+        require_log(state)
+    with (state / LOG_NAME).open("rb") as file:
+        if site := (parse(file.readline()) or {}).get("site"):
+            return str(site)
+    raise BrokenLog(f"{state / LOG_NAME}: entry 1 is bad: it is missing or unreadable. Restore the log from a backup.")
+
+
+def _records(path: Path) -> list[Any]:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {_REMEDY}.") from None
+    except ValueError:
+        raise InputError(f"{path} is not text. {_REMEDY}.") from None
+    if (model := parse(text.encode())) and isinstance(model.get("audit"), list):
+        check_format(model.get("format", FORMAT), path)
+        return model["audit"]
+    return [parse(line.encode()) for line in text.split("\n") if line.strip()]
+
+
+def read_anchors(path: Path, state: Path) -> list[Anchor]:
+    """The heads in `path` of the site that `state` belongs to, in the file's order."""
+    anchors = []
+    for number, record in enumerate(_records(path), 1):
+        if isinstance(record, dict):
+            check_format(record.get("format", FORMAT), path)
+        try:
+            anchors.append(msgspec.convert(record, Anchor))
+        except msgspec.ValidationError:
+            raise InputError(f"{path}: record {number} is not an audit head. {_REMEDY}.") from None
+    site = _site(state)
+    if not (own := [anchor for anchor in anchors if anchor.site == site]):
+        raise InputError(f"{path} has no head of site {site}. Give the file of a run that the site took part in.")
+    return own
+
+
+def anchored_entries(reader: LogReader, anchors: Iterable[Anchor]) -> Iterator[Entry]:
+    """The reader's entries, held against the anchors."""
+    expected = defaultdict(set)
+    for anchor in anchors:
+        expected[anchor.length].add(anchor.hash)
+    agreed = 0
+    for entry in reader.entries():
+        if (seq := entry["seq"]) in expected:
+            if expected[seq] != {entry["hash"]}:
+                raise BrokenLog(
+                    f"{reader.path}: entry {seq} does not match its head, so the log was rewritten from somewhere in "
+                    f"entries {agreed + 1} to {seq}, or the heads are another log's. Keep this file as evidence and "
+                    "restore the log from a backup."
+                )
+            agreed = seq
+        yield entry
+    if reader.head.length < (length := max(expected, default=0)):
+        raise reader.broken(f"it is missing, though the heads count {length} entries, so the log was cut short")
