@@ -22,8 +22,8 @@ _PREPARATIONS = {
     "paper": "The scan is scaled to a square.",
 }
 _PERSONAL = """\
-**This model is site data.** It was fitted to one site's own scans and labels, and can reveal something of them. Share it
-only as that site's rules for its data allow.
+**This model is site data.** It was fitted to one site's own scans and labels, and can reveal something of them.
+Share it only as that site's rules for its data allow.
 
 """
 _CARD = """\
@@ -39,7 +39,7 @@ clinically validated, and must not guide a patient's care.**
 | Classes, in the order of the outputs | {classes} |
 | Network | {backbone}, {parameters:,} parameters |
 | Head | {head} |
-| Input | Float32 of shape (batch, 1, {size}, {size}), from 0 to 1: prepared B-scans, with depth down the rows and tissue bright. |
+| Input | Float32 of shape (batch, 1, {size}, {size}), from 0 to 1. Depth runs down the rows; tissue is bright. |
 | Preparation | `{prepare}`. {preparation} |
 | Method | {method} |
 | Run | {run} |

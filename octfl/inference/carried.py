@@ -11,7 +11,6 @@ from octfl.files import write_atomic
 _PACKAGE = Path(__file__).parents[1]
 _DISTRIBUTIONS = {"PIL": "pillow", "yaml": "pyyaml"}
 _DICOM_DECODERS = ("pyjpegls", "pylibjpeg", "pylibjpeg-openjpeg", "python-gdcm")  # pydicom finds them itself
-_OPTIONAL = {"eyepy"}
 
 
 def _file_of(module: str) -> Path | None:
@@ -28,6 +27,13 @@ def _own_imports(source: str) -> Iterator[str]:
                 yield from (".".join(parts[:length]) for length in range(2, len(parts) + 1))
 
 
+def _files_needed(source: str) -> Iterator[Path]:
+    """Those that the source imports. A package that loads its modules by name brings them all."""
+    for file in filter(None, map(_file_of, _own_imports(source))):
+        by_name = file.name == "__init__.py" and b"import_module(" in file.read_bytes()
+        yield from file.parent.glob("*.py") if by_name else [file]
+
+
 def _requirements(sources: Iterable[str]) -> set[str]:
     """The packages that the sources import at their tops."""
     modules: set[str] = set()
@@ -36,7 +42,7 @@ def _requirements(sources: Iterable[str]) -> set[str]:
             modules.update(name.name for name in node.names)
         elif isinstance(node, ast.ImportFrom):
             modules.add(node.module or "")
-    tops = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - _OPTIONAL - {"octfl"}
+    tops = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"octfl"}
     return {_DISTRIBUTIONS.get(top, top) for top in tops}
 
 
@@ -55,7 +61,7 @@ def write_scripts(
     sources = {Path("__init__.py"): f'"""Copied from octfl, under its licence."""\n\nfrom {runner} import *\n'}
     pending = list(sources.values())
     while pending:
-        for file in filter(None, map(_file_of, _own_imports(pending.pop()))):
+        for file in _files_needed(pending.pop()):
             if (name := file.relative_to(_PACKAGE)) not in sources:
                 sources[name] = file.read_text(encoding="utf-8")
                 for old, new in (swaps or {}).items():

@@ -21,7 +21,7 @@ def export_model(
 
     Args:
         model: A run's folder, or a model folder.
-        out: A new folder. For `onnx` it may be a file, `NAME.onnx`, and then the rest goes into `NAME-files/` beside it.
+        out: A new folder. For `onnx` it may be a file, `NAME.onnx`, with the rest in `NAME-files/` beside it.
         format: `onnx`, which needs `pip install 'octfl[onnx]'`, or `monai-bundle`.
 
     Raises:

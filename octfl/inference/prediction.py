@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
@@ -52,7 +53,8 @@ def predict(
         raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
     scans, network = PreparedScans(Path(data), saved.preparation), compute.place(saved.network)
     parts = in_batches(range(len(scans)), 256, "Classifying scans")
-    found = np.concatenate([probabilities(network, scans.images.select(np.array(part)), compute) for part in parts])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
+        found = np.concatenate([probabilities(network, scans.images.select(np.array(p)), compute) for p in parts])
     if saved.record["head"] == "mahalanobis":
         log.warning(UNCALIBRATED)
     if not per_volume:

@@ -45,7 +45,9 @@ print(model.probabilities(image[None]))
 ```
 
 The graph takes `images` and gives `probabilities` and `logits`, in opset {opset}. Its metadata holds the classes and
-the preparation, as JSON under `octfl`. **The graph holds no preparation: give it only scans that `scripts/` prepared.**"""
+the preparation, as JSON under `octfl`.
+
+**The graph holds no preparation: give it only scans that `scripts/` prepared.**"""
 
 
 class _WithSoftmax(torch.nn.Module):

@@ -46,7 +46,7 @@ class CsvEvaluator:
         out, inventory = Path(self.output_dir, "predictions.csv"), self.dataset.inventory
         require_new(out, "Choose another --output_dir")
         self.network.load_state_dict(self.weights)
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits = torch.cat([self.inferer(batch.to(self.device), self.network.eval()) for batch in self.dataloader])
             found = self.postprocessing(logits).cpu().numpy()
         out.parent.mkdir(parents=True, exist_ok=True)
