@@ -1,6 +1,7 @@
 """Federated learning on retinal OCT when the labels can't all be trusted.
 
-The names in `__all__` are the public interface. Every submodule is private, and may change in any release.
+The names in `__all__`, here and in `octfl.extend`, are the public interface. Every other submodule is private, and
+may change in any release.
 """
 
 from importlib import import_module

@@ -14,5 +14,8 @@ device: auto
 # For example: {resnet18-copy: /srv/octfl/resnet18.safetensors}
 weights: {}
 
+# Folders of scans that belong to no site and no test set, by the name that a fedned job gives as "public_data".
+public_data: {}
+
 # Where the test set's decoded scans are kept. With null, under "runs".
 cache: null

@@ -23,7 +23,7 @@ from octfl.federation.layout import require_nvflare_names, sharing_one_machine, 
 from octfl.federation.local import LocalLink
 from octfl.federation.places import CoordinatorConfig, SiteConfig
 from octfl.federation.runtime import SiteRuntime, site_inventory
-from octfl.federation.settings import Settings
+from octfl.federation.settings import BUILT_IN, Settings
 from octfl.files import read_mapping, require_new, require_outside, usable_cores, write_json
 from octfl.methods import find_method
 from octfl.methods.configuration import configure
@@ -36,14 +36,15 @@ from octfl.training.device import choose_compute
 Engine = Literal["nvflare", "local"]
 
 
-def _weight_files(settings: Settings) -> dict[str, Path]:
-    """In a simulation, a setting for weights may be a path. The coordinator then lists it under that name."""
-    files = {}
-    for key, name in settings.weight_names().items():
-        if not Path(name).expanduser().is_file():
-            raise InputError(f"'{key}' is '{name}', which is no file. Give imagenet, none or the path of a file.")
-        files[name] = Path(name).expanduser().absolute()
-    return files
+def _local_paths(settings: Settings, section: str, kind: Literal["file", "folder"]) -> dict[str, Path]:
+    """In a simulation, a setting may be a path where a job has a name. The coordinator lists it under that name."""
+    paths = {}
+    for key, name in settings.local_names(section).items():
+        paths[name] = Path(name).expanduser().absolute()
+        if not (paths[name].is_file() if kind == "file" else paths[name].is_dir()):
+            choices = ", ".join(BUILT_IN[section])
+            raise InputError(f"'{key}' is '{name}', which is no {kind}. Give {choices} or the path of a {kind}.")
+    return paths
 
 
 def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> list[str]:
@@ -125,7 +126,8 @@ def simulate(
     coordinator = CoordinatorConfig(
         runs=run.parent,
         test=test_folder(source) if find_method(name).trains else None,
-        weights=_weight_files(chosen),
+        weights=_local_paths(chosen, "weights", "file"),
+        public_data=_local_paths(chosen, "public_data", "folder"),
         device=chosen.device,
         cache=user_cache(),
     )

@@ -48,7 +48,7 @@ def report_moments(site: Site[Any], request: Model) -> Moments:
     means = {c: (n, pooled[labels == c].mean(axis=0)) for c, n in enumerate(site.class_counts().tolist()) if n}
     site.scratch["class_means"] = means
     reported = {c: Aggregate(count=n, values=mean) for c, (n, mean) in means.items() if n >= site.min_class_count}
-    if not reported:
+    if not reported or not site.head_statistics:
         return Moments()
     centred = np.concatenate([pooled[labels == c] - mean.values for c, mean in reported.items()])
     return Moments(means=reported, scatter=Scatter.of(centred))
@@ -87,8 +87,8 @@ def fit_heads(federation: Federation, state: State) -> Heads:
     used = [site for site in scatters if site in sound or sites[site].keys() - covered]
     if len({c for site in used for c in sites[site]}) < 2:
         raise RunError(
-            "The sites reported fewer than two classes for the Mahalanobis head, since none holds 'min_class_count' "
-            "scans of the others. Add scans, or set 'mahalanobis_head' to false."
+            "The sites reported fewer than two classes for the Mahalanobis head. A class needs 'min_class_count' scans "
+            "at a site that sends 'head_statistics'. Add scans, or set 'mahalanobis_head' to false."
         )
     scatter = np.sum([scatters[site].matrix() for site in used], axis=0)
     counts, means, covariance = mahalanobis.pool([sites[site] for site in used], scatter, len(federation.classes))

@@ -62,7 +62,7 @@ class CentralTest:
     """The coordinator's own test set. Only the round loop holds it; no method can reach it."""
 
     def __init__(self, folder: Path, config: CoordinatorConfig, settings: Settings) -> None:
-        cache, classes = Cache(config.cache or config.runs / "cache"), settings.classes or []
+        cache, classes = Cache(config.cache_folder), settings.classes or []
         inventory = take_inventory(folder, cache, preparation=settings.preparation)
         scans = [scan for scan in inventory.scans if scan.label is not None]
         check_test_classes(folder, list(inventory.class_counts()), classes)

@@ -13,6 +13,7 @@ from octfl.federation.gate import Gate, is_finite
 from octfl.federation.method import ReplyT, RequestT, Step
 from octfl.federation.places import CoordinatorConfig
 from octfl.federation.protocol import FAILURES, AuditStatus, Greeting, Request, Response, Sha256
+from octfl.federation.public_images import public_images
 from octfl.federation.records import Empty, Record, decode, encode
 from octfl.federation.settings import Settings
 from octfl.federation.site import Site
@@ -126,12 +127,16 @@ class Federation:
     def load_weights(self, backbone: str, name: str, remedy: str) -> Weights:
         """A network's starting weights, by the name that a job uses for them."""
         seed = draw_seed(stream(self.settings.seed, "weights"))
-        return initial_weights(backbone, len(self.classes), self._config.weight_source(name), seed, remedy=remedy)
+        return initial_weights(backbone, len(self.classes), self._config.source("weights", name), seed, remedy=remedy)
 
     def initial_weights(self) -> Weights:
         """The weights that training starts from. They are the same for every method."""
         remedy = "Set 'weights' to a local file, or to 'none' to start from random weights."
         return self.load_weights(self.settings.backbone, self.settings.weights, remedy)
+
+    def public_images(self, name: str, most: int) -> np.ndarray:
+        """Shape (N, H, W), uint8. Prepared scans that belong to no site, by the name that a job uses for them."""
+        return public_images(self._config, name, self.settings, most)
 
     def greet(self) -> dict[str, Greeting]:
         """Have every site read its data and say which classes it holds."""

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from octfl.audit.entries import Policy
 from octfl.errors import InputError
-from octfl.federation.settings import DEVICE, Names, Strict, validated
+from octfl.federation.settings import BUILT_IN, DEVICE, Names, Strict, validated
 from octfl.files import read_mapping, require_outside, write_yaml
 
 Device = Annotated[str, Field(pattern=DEVICE, description="Use auto, cpu or cuda:N.")]
@@ -42,6 +42,7 @@ class SiteConfig(_LocalFile):
     label_edits: Policy = "review"
     min_class_count: int = Field(default=5, ge=1)
     allowed_methods: Names | None = None
+    head_statistics: bool = True
     device: Device = "auto"
     threads: int | None = Field(None, ge=1)
     cache: Path | None = None
@@ -65,13 +66,19 @@ class CoordinatorConfig(_LocalFile):
     runs: Path = Path("runs")
     test: Path | None = None
     weights: dict[str, Path] = {}
+    public_data: dict[str, Path] = {}
     device: Device = "auto"
     cache: Path | None = None
 
-    def weight_source(self, name: str) -> str | Path:
-        """What a job's name for some weights stands for."""
-        if name in self.weights:
-            return self.weights[name]
-        if name not in ("imagenet", "none"):
-            raise InputError(f"The job names the weights '{name}'. List that file under 'weights' in coordinator.yaml.")
+    @property
+    def cache_folder(self) -> Path:
+        """Where decoded scans are kept."""
+        return self.cache or self.runs / "cache"
+
+    def source(self, section: str, name: str) -> str | Path:
+        """The path that a job's name stands for, or the name itself if it is built in."""
+        if name in getattr(self, section):
+            return getattr(self, section)[name]
+        if name not in BUILT_IN[section]:
+            raise InputError(f"The job names '{name}'. List its path under '{section}' in coordinator.yaml.")
         return name

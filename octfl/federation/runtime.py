@@ -202,6 +202,7 @@ class SiteRuntime:
             settings=settings,
             classes=len(classes),
             min_class_count=config.min_class_count,
+            head_statistics=config.head_statistics,
             images=compute.hold(images.select(used)),
             held_back=images.select(np.flatnonzero(held)),
             groups=patient_groups(scans)[used],

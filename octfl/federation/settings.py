@@ -16,6 +16,8 @@ RUN_ID = r"^[0-9A-Za-z][0-9A-Za-z-]{0,63}$"
 DEVICE = r"^(auto|cpu|cuda(:\d+)?)$"
 OPERATIONAL = {"device", "threads", "gpus", "deadline", "min_sites", "resume_from"}
 """The settings that may change when a run resumes."""
+BUILT_IN = {"weights": ("imagenet", "none"), "public_data": ("synthetic",)}
+"""The sections of `coordinator.yaml` that give names to paths, and the names that need no entry there."""
 
 
 def _listed(value: object) -> object:
@@ -92,9 +94,9 @@ class Settings(Strict):
             raise ValueError("it must list at least two classes, each once")
         return classes
 
-    def weight_names(self) -> dict[str, str]:
-        """The settings that name a file of weights, which only the coordinator can find."""
-        return {k: v for k, v in self if k.endswith("weights") and v not in ("imagenet", "none")}
+    def local_names(self, section: str) -> dict[str, str]:
+        """The settings that name something which only the coordinator can find, under `section` of its own file."""
+        return {k: v for k, v in self if k.endswith(section) and v not in BUILT_IN[section]}
 
     def dimensions(self) -> dict[str, int]:
         """The sizes that replies may declare their shapes in."""

@@ -27,6 +27,7 @@ class Site(Generic[SettingsT]):
 
     Attributes:
         classes: The number of classes in the run.
+        head_statistics: Whether the site sends what the Mahalanobis head is fitted to.
         images: The prepared scans.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
         model: Gives the network with some weights loaded. There is one for each role.
@@ -40,6 +41,7 @@ class Site(Generic[SettingsT]):
     settings: SettingsT
     classes: int
     min_class_count: int
+    head_statistics: bool
     images: Images
     held_back: Rows
     groups: np.ndarray

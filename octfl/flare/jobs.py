@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from octfl.errors import InputError
-from octfl.federation.settings import Settings
+from octfl.federation.settings import BUILT_IN, Settings
 from octfl.files import new_folder, write_atomic, write_yaml
 from octfl.flare.names import CONTROLLER, EXECUTOR, JOB_SETTINGS, TASK
 from octfl.methods.configuration import configure
@@ -54,12 +54,13 @@ def export_job(
         **settings: Single settings, which outrank `config`.
     """
     name, chosen = configure(method, config, settings)
-    for key, value in chosen.weight_names().items():
-        if not re.fullmatch(r"[\w-]+", value):
-            raise InputError(
-                f"A job carries no path, but '{key}' is '{value}'. List the file under 'weights' in the server's "
-                "coordinator.yaml, with a name of letters, digits and '-', and give that name here."
-            )
+    for section in BUILT_IN:
+        for key, value in chosen.local_names(section).items():
+            if not re.fullmatch(r"[\w-]+", value):
+                raise InputError(
+                    f"A job carries no path, but '{key}' is '{value}'. List it under '{section}' in the server's "
+                    "coordinator.yaml, with a name of letters, digits and '-', and give that name here."
+                )
     with new_folder(Path(out)) as folder:
         write_job(folder, name, chosen)
     return Path(out)

@@ -16,7 +16,19 @@ _BUILT_IN = {
     "label-check": "octfl.methods.concord:LabelCheck",
     "fedsir": "octfl.methods.fedsir.coordinator:FedSir",
     "spectral-pruning": "octfl.methods.fedsir.coordinator:SpectralPruning",
+    "fedrg": "octfl.methods.fedrg.coordinator:FedRg",
+    "tabasco": "octfl.methods.tabasco.training:Tabasco",
+    "fedgrc": "octfl.methods.fedgrc:FedGrc",
+    "cafedcl": "octfl.methods.cafedcl.coordinator:Cafedcl",
     "fedavg": "octfl.methods.fedavg:FedAvg",
+    "fedprox": "octfl.methods.robust_losses:FedProx",
+    "sce": "octfl.methods.robust_losses:Sce",
+    "rofl": "octfl.methods.rofl:Rofl",
+    "fedcorr": "octfl.methods.fedcorr.coordinator:FedCorr",
+    "fednoro": "octfl.methods.fednoro:FedNoRo",
+    "fedelc": "octfl.methods.fedelc:FedElc",
+    "fedlsr": "octfl.methods.robust_losses:FedLsr",
+    "fedned": "octfl.methods.fedned:FedNed",
 }
 
 

@@ -1,0 +1,1 @@
+"""CAFedCL (Wu et al., 2026), reconstructed: class prototypes and models averaged by each site's confidence."""

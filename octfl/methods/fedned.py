@@ -1,0 +1,175 @@
+"""FedNed (Lu et al., AAAI 2024): uncertain models are left out of the average, and taught against."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.special import entr, softmax
+
+from octfl.audit.store import NO_LABEL, Proposal
+from octfl.federation.evaluation import Model
+from octfl.federation.method import Judgement, Method, State, Step
+from octfl.federation.records import Empty, Record
+from octfl.federation.settings import Settings
+from octfl.federation.site import Site
+from octfl.files import usable_cores
+from octfl.methods.averaging import Update
+from octfl.methods.fedavg import adopt, averaging_round, label_loss, train, trained
+from octfl.methods.passing import restore_labels, set_aside
+from octfl.methods.schedules import require_rounds, share_of
+from octfl.methods.site_split import TRUSTED
+from octfl.models.backbones import Classifier
+from octfl.models.heads import head_of
+from octfl.models.saved import model_hash
+from octfl.models.weights import Weights, weights_of
+from octfl.training.device import OnDevice, use_threads
+from octfl.training.loop import Batch, Recipe, fit, outputs
+from octfl.training.losses import cross_entropy, distillation
+
+_POOL, _PASSES, _DROPOUT, _TEMPERATURE = 128, 10, 0.3, 2
+_UNSURE = "The site is marked as noisy and the model is unsure of this scan, so its label is left out of this round."
+_SURE = "The site is marked as noisy, so the scan trains on the model's prediction in this round."
+
+
+class FedNedSettings(Settings):
+    """Adds the coordinator's pool of scans, and the thresholds."""
+
+    public_data: str = Field(
+        "synthetic",
+        description="`synthetic`, or a folder of other scans: its path, or in a job its name in `coordinator.yaml`.",
+    )
+    uncertainty_limit: float = Field(1.2, ge=1, description="A model fails above this many times the mean uncertainty.")
+    pseudo_confidence: float = Field(0.95, gt=0, le=1, description="What a prediction needs to serve as a label.")
+    negative_steps: int = Field(10, ge=0, description="Steps of negative distillation in each round.")
+    negative_rate: float = Field(1e-4, gt=0, description="Their learning rate.")
+
+
+class Marked(Model):
+    """Whether the site's model has ever failed."""
+
+    marked: bool
+
+
+class Pair(Record):
+    """The model trained on the given labels, and at a marked site one trained on predictions."""
+
+    supervised: Update
+    pseudo: Update | None = None
+
+
+@Step
+def train_pair(site: Site[FedNedSettings], request: Marked) -> Pair:
+    """A marked site's supervised model serves only as a bad example. Its labels in force train the other."""
+    model, given = site.model(request.weights), site.labels.given
+    if not request.marked:
+        return Pair(supervised=trained(site, model, label_loss(site, adjust=False)))
+    probabilities = softmax(site.score(model)[1], axis=1)
+    sure = probabilities.max(axis=1) >= site.settings.pseudo_confidence
+    labels, reasons = np.where(sure, probabilities.argmax(axis=1), NO_LABEL), [_SURE if s else _UNSURE for s in sure]
+    set_aside(site, Proposal(labels, reasons, model=model_hash(request.weights)), probabilities)
+    supervised = trained(
+        site,
+        model,
+        lambda model, batch: cross_entropy(model(batch.images), batch.take(given)),
+        scans=np.flatnonzero(given != NO_LABEL),
+    )
+    if len(site.labelled()) < site.min_class_count:
+        return Pair(supervised=supervised)
+    return Pair(
+        supervised=supervised, pseudo=trained(site, site.model(request.weights), label_loss(site, adjust=False))
+    )
+
+
+def uncertainty(features: np.ndarray, head: Weights, masks: np.ndarray) -> float:
+    """The mean entropy of a linear head's predictions, each averaged over the dropout `masks`, (passes, N, D)."""
+    predictions = softmax((features * masks) @ head["weight"].T + head["bias"], axis=2).mean(axis=0)
+    return float(entr(predictions).sum(axis=1).mean())
+
+
+def too_uncertain(uncertainties: Mapping[str, float], limit: float) -> list[str]:
+    """Those above `limit` times the mean."""
+    return [site for site, u in uncertainties.items() if u * len(uncertainties) > limit * sum(uncertainties.values())]
+
+
+def negative_loss(logits: torch.Tensor, teachers: torch.Tensor) -> torch.Tensor:
+    """Draws the model to what bad teachers find least likely. `teachers` holds their logits, (B, teachers, C)."""
+    return torch.stack([distillation(logits / _TEMPERATURE, -t, _TEMPERATURE) for t in teachers.unbind(1)]).mean(dim=0)
+
+
+class FedNed(Method[FedNedSettings, State]):
+    """Leaves out the models that are unsure, and learns from their mistakes. For a few sites that are very noisy."""
+
+    settings_type = FedNedSettings
+    state_type = State
+    steps = (train, train_pair, restore_labels)
+
+    @classmethod
+    def loss_terms(cls, settings: FedNedSettings) -> list[str]:
+        return ["at a marked site, a second model on the given labels, which the coordinator distils against"]
+
+    @classmethod
+    def check(cls, settings: FedNedSettings, sites: list[str]) -> None:
+        require_rounds(settings.rounds, 2, "fedned judges models only after a first round")
+
+    @cached_property
+    def _pool(self) -> OnDevice:
+        return OnDevice(self.federation.compute.tensor(self.federation.public_images(self.settings.public_data, _POOL)))
+
+    def start(self) -> State:
+        self._pool  # noqa: B018  a pool that cannot be read stops the run before any training
+        return super().start()
+
+    def _outputs(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
+        return outputs(self.federation.model(weights), self._pool, self.federation.compute)
+
+    def _judge(self, state: State, candidates: Mapping[str, Update]) -> list[str]:
+        """Mark the sites whose candidates fail, for good, and return those."""
+        shape = (_PASSES, len(self._pool), self.settings.dimensions()["features"])
+        masks = (self.federation.rng("dropout").random(shape) >= _DROPOUT) / np.float32(1 - _DROPOUT)
+        found = {s: uncertainty(self._outputs(u.weights)[0], head_of(u.weights), masks) for s, u in candidates.items()}
+        trusted = self.settings.trusted_sites
+        failed = [site for site in too_uncertain(found, self.settings.uncertainty_limit) if site not in trusted]
+        for site in found.keys() - set(state.sites("noisy")):
+            reason = f"Its model was much less sure than the others' in round {self.federation.round}."
+            passed = TRUSTED if site in trusted else "Its model was never much less sure than the others'."
+            evidence: dict[str, Any] = {"uncertainty": round(found[site], 6)}
+            state.judgements[site] = (
+                Judgement(verdict="noisy", reason=reason, evidence=evidence)
+                if site in failed
+                else Judgement(verdict="clean", reason=passed, evidence=evidence)
+            )
+        state.judgements = dict(sorted(state.judgements.items()))
+        return failed
+
+    def _distil_against(self, state: State, teachers: Sequence[Weights]) -> None:
+        federation, settings = self.federation, self.settings
+        taught = np.stack([self._outputs(weights)[1] for weights in teachers], axis=1)
+        recipe = Recipe(settings.negative_steps, _POOL, settings.negative_rate, 0, (), keep_statistics=True)
+        model = federation.model(state.weights)
+
+        def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+            return negative_loss(model(batch.images), batch.take(taught))
+
+        fit(model, self._pool, np.arange(len(self._pool)), loss, recipe, federation.compute, federation.rng("distil"))
+        state.weights = weights_of(model)
+
+    def round(self, state: State, t: int) -> None:
+        federation, marked = self.federation, state.sites("noisy")
+        if t < share_of(state.planned, 0.1):
+            averaging_round(federation, state, federation.sites, logit_adjust=False)
+            return
+        requests = {flag: Marked(weights=state.weights, marked=flag) for flag in (False, True)}
+        replies = federation.ask(train_pair, {site: requests[site in marked] for site in federation.sites})
+        offered = {site: reply.pseudo if site in marked else reply.supervised for site, reply in replies.items()}
+        candidates = {site: update for site, update in offered.items() if update}
+        use_threads(self.settings.threads or usable_cores())
+        failed = self._judge(state, candidates)
+        adopt(federation, state, {site: update for site, update in candidates.items() if site not in failed})
+        if teachers := [replies[site].supervised.weights for site in state.sites("noisy") if site in replies]:
+            self._distil_against(state, teachers)
+
+    def close(self, state: State) -> None:
+        self.federation.ask(restore_labels, dict.fromkeys(state.sites("noisy"), Empty()))

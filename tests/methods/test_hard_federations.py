@@ -1,0 +1,92 @@
+"""Every method meets the same awkward federations, and an interruption."""
+
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import octfl
+from octfl.methods import find_method, method_names
+from tests.support import lines, run_over_network
+
+pytestmark = pytest.mark.parametrize("method", method_names())
+LEAST_ROUNDS = {"fedcorr": 5, "tabasco": 3}
+SHORT = {"stage1_epochs": 1, "negative_steps": 1}
+
+
+def lay_out(phantoms, folder, sites):
+    unused = {kind.name: iter(sorted(kind.iterdir())) for kind in phantoms.iterdir()}
+    for site, counts in sites.items():
+        for kind, count in counts.items():
+            (folder / site / kind).mkdir(parents=True)
+            for _ in range(count):
+                shutil.copy(next(unused[kind]), folder / site / kind)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two_classes(phantoms, tmp_path_factory):
+    sites = {"a": {"CNV": 10, "NORMAL": 10}, "b": {"CNV": 6, "NORMAL": 6}, "c": {"NORMAL": 6}}
+    return lay_out(phantoms, tmp_path_factory.mktemp("two"), sites)
+
+
+@pytest.fixture(scope="module")
+def ragged(phantoms, tmp_path_factory):
+    """Nobody holds DRUSEN, DME is too rare to report, one site has 20 scans and one a single class."""
+    sites = {"a": {"CNV": 10, "NORMAL": 10}, "b": {"CNV": 6, "DME": 2, "NORMAL": 6}, "c": {"CNV": 6}}
+    return lay_out(phantoms, tmp_path_factory.mktemp("ragged"), sites)
+
+
+def run(federation, out, method, **settings):
+    short = {name: value for name, value in SHORT.items() if name in find_method(method).settings_type.model_fields}
+    return run_over_network(federation, out, method, trusted_sites=["a"], **short, **settings)
+
+
+def assert_sound(out, summary, method, rounds):
+    assert all(octfl.verify_audit(state, heads=out / "audit-heads.jsonl").ok for state in (out / "sites").iterdir())
+    assert not list(out.glob("sites/*/errors.log"))
+    assert not summary["sites"]["a"]["flagged"]
+    assert summary["sites"]["a"]["edits"] == 0
+    if find_method(method).trains:
+        assert summary["rounds_completed"] == rounds
+        assert not [line["missing"] for line in lines(out / "metrics.jsonl") if line["missing"]]
+        assert all(np.isfinite(array).all() for array in load_file(out / "model/model.safetensors").values())
+
+
+def test_absent_rare_and_single_classes_in_two_rounds_work_or_are_refused(method, ragged, tmp_path):
+    classes, rounds = ["CNV", "DME", "DRUSEN", "NORMAL"], LEAST_ROUNDS.get(method, 2)
+    if rounds > 2:
+        with pytest.raises(octfl.InputError, match=f"at least {rounds}"):
+            run(ragged, tmp_path / "short", method, classes=classes, rounds=2)
+        assert not list(tmp_path.glob("short/sites/*/audit.jsonl"))
+    assert_sound(
+        tmp_path / "run", run(ragged, tmp_path / "run", method, classes=classes, rounds=rounds), method, rounds
+    )
+
+
+class Interrupted(BaseException):
+    pass
+
+
+def test_two_classes_work_and_an_interrupted_run_ends_as_an_unbroken_one(method, two_classes, tmp_path):
+    rounds, asked = LEAST_ROUNDS.get(method, 3), []
+
+    def interrupt(site, message, deliver):
+        answer = deliver(message)
+        asked.append(site)
+        if len(asked) == stop_at:
+            raise Interrupted
+        return answer
+
+    stop_at, whole, broken = 0, tmp_path / "a/run", tmp_path / "b/run"
+    assert_sound(whole, run(two_classes, whole, method, rounds=rounds, fault=interrupt), method, rounds)
+    stop_at = 2 * len(asked) - 7  # in the last round, or just before it
+    with pytest.raises(Interrupted):
+        run(two_classes, broken, method, rounds=rounds, fault=interrupt)
+    run(two_classes, broken, method, rounds=rounds)
+
+    for site in "abc":
+        assert octfl.export_labels(broken / "sites" / site) == octfl.export_labels(whole / "sites" / site)
+    if find_method(method).trains:
+        assert (broken / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
