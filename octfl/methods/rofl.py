@@ -67,6 +67,11 @@ def small_losses(losses: np.ndarray, forget: float) -> np.ndarray:
     return np.sort(np.argsort(losses, kind="stable")[: max(1, math.floor((1 - forget) * len(losses) + 1e-9))])
 
 
+def confident_loss(logits: torch.Tensor, targets: torch.Tensor, weight: float) -> torch.Tensor:
+    """Cross entropy, plus `weight` times the prediction's entropy."""
+    return cross_entropy(logits, targets) + weight * entropy(logits)
+
+
 def near_own_centroid(features: np.ndarray, labels: np.ndarray, centroids: Centroids) -> np.ndarray:
     """Shape (N,). True also for the scans of a class that has no centroid."""
     known = np.array(list(centroids), dtype=np.int64)
@@ -128,8 +133,7 @@ def train_guided(site: Site[RoflSettings], request: Guided) -> Centred:
         features, logits = model.outputs(batch.images)
         steps.append((batch, features.detach()))
         apart = (features - anchors[batch.take(given)]).square().sum(dim=1)
-        fitted = cross_entropy(logits, batch.take(targets))
-        return fitted + settings.entropy_weight * entropy(logits) + batch.take(pulls) * apart
+        return confident_loss(logits, batch.take(targets), settings.entropy_weight) + batch.take(pulls) * apart
 
     update = trained(site, model, loss)
     shared = request.centroids or {c: mean.values for c, mean in own.items() if mean.count >= site.min_class_count}

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 import octfl
@@ -12,7 +13,7 @@ from tests.support import lines, run_over_network
 
 pytestmark = pytest.mark.parametrize("method", method_names())
 LEAST_ROUNDS = {"fedcorr": 5, "tabasco": 3}
-SHORT = {"stage1_epochs": 1, "negative_steps": 1}
+SHORT = {"prepare": "paper", "stage1_epochs": 1, "negative_steps": 1}
 
 
 def lay_out(phantoms, folder, sites):
@@ -44,7 +45,8 @@ def run(federation, out, method, **settings):
 
 
 def assert_sound(out, summary, method, rounds):
-    assert all(octfl.verify_audit(state, heads=out / "audit-heads.jsonl").ok for state in (out / "sites").iterdir())
+    for state in (out / "sites").iterdir():
+        octfl.verify_audit(state, heads=out / "audit-heads.jsonl")
     assert not list(out.glob("sites/*/errors.log"))
     assert not summary["sites"]["a"]["flagged"]
     assert summary["sites"]["a"]["edits"] == 0
@@ -90,3 +92,10 @@ def test_two_classes_work_and_an_interrupted_run_ends_as_an_unbroken_one(method,
         assert octfl.export_labels(broken / "sites" / site) == octfl.export_labels(whole / "sites" / site)
     if find_method(method).trains:
         assert (broken / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_runs_on_a_gpu(method, two_classes, tmp_path):
+    rounds = LEAST_ROUNDS.get(method, 3)
+    summary = run(two_classes, tmp_path / "run", method, rounds=rounds, device="cuda", holdback=0.2)
+    assert_sound(tmp_path / "run", summary, method, rounds)

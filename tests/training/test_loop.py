@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from octfl.data.augment import AUGMENTATIONS
 from octfl.data.cache import Rows
 from octfl.models.weights import build
 from octfl.training.device import Compute, choose_compute, has_native_bf16
@@ -15,14 +16,15 @@ IMAGES = Rows(
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+def loss(model, batch):
+    return cross_entropy(model(batch.images), batch.take(LABELS))
+
+
 def train(compute, rate=1e-3):
     model = compute.place(build("resnet18-lite", 2))
     recipe = Recipe(
         epochs=10, batch_size=8, learning_rate=rate, weight_decay=0, augment=["flip", "shift", "speckle", "blur"]
     )
-
-    def loss(model, batch):
-        return cross_entropy(model(batch.images), batch.take(LABELS))
 
     fit(model, compute.hold(IMAGES), np.arange(24), loss, recipe, compute, np.random.default_rng(0))
     return model
@@ -42,6 +44,22 @@ def test_the_loop_learns_in_every_precision_and_features_stay_float32(device, pr
     model = train(compute)
     assert np.trace(confusion(model, IMAGES, LABELS, compute)) >= 23
     assert features(model, IMAGES, compute).dtype == np.float32
+
+
+@needs_gpu
+def test_a_gpu_is_waited_for_once_in_an_epoch_and_not_in_each_step():
+    compute = choose_compute("cuda")
+    model, images = train(compute), compute.hold(IMAGES)
+    recipe = Recipe(
+        epochs=1, batch_size=2, learning_rate=1e-3, weight_decay=0, augment=list(AUGMENTATIONS), clip_norm=5
+    )
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            fit(model, images, np.arange(24), loss, recipe, compute, np.random.default_rng(0))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
 
 
 def test_a_loss_that_stops_being_a_number_is_reported():
