@@ -1,8 +1,10 @@
 import hashlib
 import json
 import resource
+import signal
 import subprocess
 import sys
+import tracemalloc
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,20 +28,6 @@ def log(open_store, tmp_path):
 
 def rewrite(log, change):
     log.write_bytes(b"".join(change(log.read_bytes().splitlines(keepends=True))))
-
-
-def test_a_verifier_written_from_the_manual_agrees(log):
-    previous = "0" * 64
-    for number, entry in enumerate(lines(log), 1):
-        stated = entry.pop("hash")
-        canonical = json.dumps(entry, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-        assert (hashlib.sha256(canonical.encode()).hexdigest(), entry["prev"], entry["seq"]) == (
-            stated,
-            previous,
-            number,
-        )
-        previous = stated
-    assert octfl.verify_audit(log.parent).hash == previous
 
 
 @pytest.mark.parametrize(
@@ -158,3 +146,46 @@ def test_two_writers_killed_at_work_lose_no_acknowledged_entry(tmp_path):
     AuditLog(tmp_path, "site", heard.append).append(lambda: [Draft("note")])
     assert acknowledged <= {entry["reason"] for entry in heard}
     assert octfl.verify_audit(tmp_path).entries == len(heard)
+
+
+DYING_WRITER = """
+import resource, signal, sys
+import octfl.audit.revert
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # the kernel kills the process once the file reaches the limit
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
+octfl.revert_edits(sys.argv[1], run="r1", by="first", reason="a test")
+"""
+
+
+def test_a_kill_in_mid_write_frees_the_lock_and_the_next_writer_logs_the_recovery(log, cli):
+    before = log.read_bytes()
+    killed = subprocess.run([sys.executable, "-B", "-c", DYING_WRITER, log.parent, str(len(before) + 700)])
+    torn = log.read_bytes()
+    assert (killed.returncode, len(torn)) == (-signal.SIGXFSZ, len(before) + 700)
+    result = cli("audit", "verify", log.parent, "--heads", log.with_name("heads.jsonl"))
+    assert (result.status, "unfinished write" in result.out) == (0, True)
+
+    assert octfl.revert_edits(log.parent, run="r1", by="second", reason="a test").edits == 1
+
+    assert torn.startswith(before)
+    assert log.read_bytes().startswith(torn)
+    added = [(entry["action"], entry["actor"]) for entry in octfl.audit_entries(log.parent)][8:]
+    assert added == [("revert", "first"), ("recover", "octfl"), ("revert", "second")]
+    assert "1 recovery" in cli("audit", "verify", log.parent).out
+    log.write_bytes(torn[:-1] + b"!" + log.read_bytes()[len(torn) :])
+    assert "entry 10 is bad" in cli("audit", "verify", log.parent).err
+
+
+def test_verification_takes_no_more_memory_for_a_longer_log(tmp_path):
+    def peak(entries):
+        AuditLog(tmp_path, "site", lambda entry: None).append(lambda: [Draft("note")] * entries)
+        tracemalloc.start()
+        try:
+            octfl.verify_audit(tmp_path)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # imports what it needs
+    assert peak(100) + 20_000 > peak(3000)

@@ -7,13 +7,8 @@ import octfl
 from octfl.audit.log import BrokenLog
 from octfl.audit.store import NO_LABEL, DataChanged, LabelStore, Proposal
 from octfl.data.records import Scan
+from tests.audit.history import WHO, proposal
 from tests.support import lines
-
-WHO = {"by": "A. Tester", "reason": "a test"}
-
-
-def proposal(*labels, **more):
-    return Proposal(np.array(labels), "why", {"confidence": np.full(4, 0.9)}, "f" * 64, **more)
 
 
 def actions(state):
