@@ -13,7 +13,7 @@ from octfl.data.phantoms import write_phantoms
 from octfl.experiments.simulation import simulate
 from octfl.experiments.split import split_data
 from octfl.experiments.truth import read_truth
-from octfl.files import require_new
+from octfl.files import require_new, write_json
 from octfl.progress import log
 
 _EXAMPLES = 6
@@ -45,6 +45,8 @@ def demo(*, out: str | PathLike[str] | None = None) -> Demo:
         split_data(phantoms, out=federation, sites=3, alpha=20, noisy_share=1 / 3, rate=0.5)
         summary = simulate(federation, out=run, method="oct-fedsir", rounds=8, image_size=64)
         shutil.move(federation, run)
+    for site in summary["sites"]:  # so that the review page finds the scans where they now are
+        write_json(run / "sites" / site / "data.json", {"folder": str((run / "federation" / site).absolute())})
     truth = read_truth(run / "federation")
     edits = [
         (site, row.file, row.original_label, row.label, truth[site, row.file, row.frame])
