@@ -80,7 +80,10 @@ function agreement({ agreement }, open) {
 function pairs(overview, open, blind) {
   const sorts = questioned(overview);
   if (!sorts.length) return null;
-  const [rows, columns] = ["recorded", "proposed"].map((side) => [...new Set([...overview.classes, ...sorts.map((sort) => sort[side])])]);
+  const [rows, columns] = ["recorded", "proposed"].map((side) => {
+    const used = new Set(sorts.map((sort) => sort[side]));
+    return [...new Set([...overview.classes, ...used])].filter((name) => used.has(name) || overview.classes.length <= 6);
+  });
   const between = (from, to) => sorts.filter((sort) => sort.recorded === from && sort.proposed === to);
   const most = Math.max(...rows.flatMap((from) => columns.map((to) => total(between(from, to)))));
   const cell = (from, to) => {

@@ -1,12 +1,14 @@
 // The panel beside the scan: what the method found, the choices, and the history.
 
 import { bar, byId, fill, make } from "./dom.js";
-import { OUTCOMES, deed, kindOf, named, percent, told, when } from "./words.js";
+import { OUTCOMES, confidence, deed, kindOf, named, told, when } from "./words.js";
+
+const long = (labels) => labels.some((label) => label?.length > 9);
 
 function score([name, value]) {
   const title = name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
   if (name !== "confidence") return [make("dt", title), make("dd", String(Number(value.toPrecision(3))))];
-  return [make("dt", title), make("dd", bar([value, "proposed"]), percent(value))];
+  return [make("dt", title), make("dd", bar([value, "proposed"]), confidence(value))];
 }
 
 function inUse({ label, decision, kind }, policy) {
@@ -28,7 +30,7 @@ function finding(shown, policy) {
   return [
     make("p.heading", make(outcome ? "span.chip" : `span.chip.${kind}`, kindOf(shown)), outcome && make(`span.chip.${outcome}`, OUTCOMES[outcome])),
     make(
-      "div.labels",
+      long([shown.recorded, shown.proposed]) ? "div.labels.long" : "div.labels",
       side("recorded", "Recorded", shown.recorded),
       finding && [make("span.arrow", "→"), side("proposed", kind === "suspect" ? "Suspected" : "Proposed", shown.proposed)],
     ),
@@ -62,7 +64,7 @@ function choices(shown, { classes, policy }, act) {
     shown.finding && button(".accepted", "A", shown.proposed ? `Accept ${shown.proposed}` : "Withhold the label", "accept"),
     !shown.hidden && button(".kept", "K", shown.recorded ? `Keep ${shown.recorded}` : "Keep it unlabelled", "keep"),
     !shown.hidden && make("h3", "Or choose a class"),
-    make("div.classes", classes.slice(0, 9).map((name, i) => button("", String(i + 1), name, "relabel", name))),
+    make(long(classes) ? "div.classes.long" : "div.classes", classes.slice(0, 9).map((name, i) => button("", String(i + 1), name, "relabel", name))),
     classes.length > 9 && button("", "C", "All classes…", "relabel"),
     button("", "X", "Exclude as ungradable", "exclude"),
     make("button.choice.quiet", undo, make("span", shown.decision ? "Undo this decision" : "Undo my last decision"), make("kbd", "U")),

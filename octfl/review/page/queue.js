@@ -2,7 +2,7 @@
 
 import { byId, fill, make, setOptions } from "./dom.js";
 import { ask } from "./server.js";
-import { OUTCOMES, named, pair, percent, place, scans, kindOf } from "./words.js";
+import { OUTCOMES, confidence, kindOf, named, pair, place, scans } from "./words.js";
 
 const list = byId("rows");
 const isOpen = (row) => !row.outcome && (row.hidden || row.kind);
@@ -25,8 +25,9 @@ export function showFilters(overview, blind) {
   setOptions(byId("pair"), [["null", "All class pairs"], ...options], JSON.stringify(filter.pair));
   byId("pair").disabled = blind;
   for (const name of ["status", "kind"]) if (byId(name).value !== filter[name]) byId(name).value = filter[name];
+  const count = matching(overview, filter);
   const order = filter.kind === "sample" ? "in the order drawn" : "most useful first";
-  byId("count").textContent = `${scans(matching(overview, filter))}, ${order}`;
+  byId("count").textContent = count > 1 ? `${scans(count)}, ${order}` : scans(count);
 }
 
 export class Queue {
@@ -51,13 +52,13 @@ export class Queue {
   #draw(row) {
     const item = this.#items.get(row.scan);
     const questioned = row.kind && row.kind !== "none";
-    const title = row.hidden ? `Scan ${row.scan.slice(0, 6)}` : questioned ? pair(row.recorded, row.proposed) : named(row.recorded);
-    const mark = row.outcome ? make(`span.chip.${row.outcome}`, OUTCOMES[row.outcome]) : row.confidence != null && percent(row.confidence);
+    const first = row.hidden ? `Scan ${row.scan.slice(0, 6)}` : named(row.recorded);
+    const mark = row.outcome ? make(`span.chip.${row.outcome}`, OUTCOMES[row.outcome]) : row.confidence != null && confidence(row.confidence);
     const name = row.hidden ? "Labels hidden" : place(row).split("/").at(-1);
     item.classList.toggle("decided", Boolean(row.outcome));
     fill(
       item,
-      make("b", { title }, title),
+      make("b", make("span", first), questioned && [" → ", make("span", named(row.proposed))]),
       make("span.mark", mark),
       make("span.faint", { title: !row.hidden && place(row) }, name),
       make("span.faint.mark", questioned && kindOf(row)),

@@ -63,7 +63,7 @@ export function showRelated(run, { siblings, examples, hidden }, review) {
   const more = siblings.count > others.length && make("span.faint", ` nearest ${others.length} of ${number(siblings.count)}`);
   const classes = examples.map(({ label, scans }) => {
     const buttons = scans.map((row) => makeTile(run, row, `Typical ${label}`, null, review));
-    return strip(hidden ? label : `Typical ${label} here`, buttons, "No unquestioned scan.");
+    return strip(hidden ? label : `Typical ${label} here`, buttons, "None here.");
   });
   const alone = siblings.known ? "This patient has no other scan." : "The patient is not known.";
   fill(byId("related"), strip(["Same patient", more], others, alone), make("div.examples", classes));

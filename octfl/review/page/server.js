@@ -18,10 +18,8 @@ async function request(path, options) {
     const response = await fetch(new URL(path, ROOT), options).catch(() => {
       throw new Failure("The server does not answer. Check that 'octfl review' and any SSH tunnel still run.", 0);
     });
-    if (response.ok) {
-      listeners.busy(null);
-      return response;
-    }
+    if (response.status !== 503) listeners.busy(null);
+    if (response.ok) return response;
     const json = response.headers.get("Content-Type") === "application/json";
     const body = json ? await response.json() : { error: await response.text() };
     if (response.status !== 503) throw new Failure(body.error, response.status);

@@ -13,6 +13,9 @@ export function percent(share) {
   return share > 0 && share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`;
 }
 
+/** The log rounds a method's confidence, which is never certainty. */
+export const confidence = (share) => percent(Math.min(share, 0.999));
+
 const KINDS = { edit: "Edit", propose: "Proposal", suspect: "Suspect" };
 export const kindOf = ({ kind, outcome }) => (kind === "edit" && !outcome ? "Edit in use" : (KINDS[kind] ?? "Not questioned"));
 
