@@ -124,13 +124,12 @@ def main() -> None:
             ["first start, from the command to the first scan", f"{first['start_s']:.1f} s"],
             ["later start, from the command to the first scan", f"{later['start_s']:.1f} s"],
             ["of which opening the page", f"{later['open_s']:.2f} s"],
-            *(
-                [f"next scan, {what}: median, 95th percentile, most", "{median}, {p95}, {most} ms".format(**row[name])]
-                for name, what in moves.items()
-            ),
             ["server's memory after the first start", f"{first['server_mib']:.0f} MiB"],
             ["index on disk", f"{row['index_mib']} MiB"],
         ]
+        for name, what in moves.items():
+            taken = "{median}, {p95}, {most} ms".format(**row[name])
+            lines.append([f"next scan, {what}: median, 95th percentile, most", taken])
         print_table([f"{row['case']['scans']:,} scans, {row['case']['entries']:,} entries", "measured"], lines)
 
 
