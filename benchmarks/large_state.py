@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from octfl.audit.entries import Draft, Head, Policy, seal
 from octfl.audit.identity import register
@@ -93,7 +94,7 @@ def write_state(
         for number in range(1, runs + 1):
             end = head.length + (entries - head.length) // (runs - number + 1)
             ledger = Ledger(f"run-{number}", imported=ledger.imported, decisions=ledger.decisions)
-            detail = {"policy": policy, "classes": classes, "settings": {}, "loss_terms": []}
+            detail: dict[str, Any] = {"policy": policy, "classes": classes, "settings": {}, "loss_terms": []}
             opening = Draft("open", "concord", "method", ledger.run, detail=detail)
             write(opening)
             activity, last_round = _activity(ledger, ids, classes, rng), 0

@@ -18,7 +18,7 @@ def _path(state: Path, file_hash: str) -> Path:
 def write_targets(state: Path, scans: Sequence[str], targets: np.ndarray) -> str:
     """Store one row for each scan id, and return the file's hash."""
     ids = np.frombuffer(bytes.fromhex("".join(scans)), np.uint8).reshape(-1, 16)
-    arrays = {"targets": np.ascontiguousarray(targets, dtype=np.float32), "scans": ids}
+    arrays: dict[str, np.ndarray] = {"targets": np.ascontiguousarray(targets, dtype=np.float32), "scans": ids}
     content = save(arrays, metadata={"format": str(FORMAT)})
     write_atomic(_path(state, file_hash := sha256(content)), content)
     return file_hash
