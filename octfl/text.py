@@ -50,3 +50,17 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def two_spellings(names: Iterable[str]) -> tuple[str, str] | None:
+    """The first two names that differ only in case, spacing or word separators."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if seen.setdefault(fold(name), name) != name:
+            return seen[fold(name)], name
+    return None
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 scan` or `2 scans`."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -4,6 +4,8 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+from octfl.data.records import Preparation
+
 _SIDE = 256
 _ABOVE, _BELOW = 96, 32  # rows kept on either side of the fitted curve, out of _SIDE
 _NEAR_WHITE = 249.5 / 255
@@ -78,3 +80,9 @@ def flatten(image: np.ndarray) -> np.ndarray:
     band = np.take_along_axis(np.pad(square, ((1, 1), (0, 0))), rows, axis=0)
     part = (curve - whole).astype(np.float32)
     return band[:-1] * (1 - part) + band[1:] * part
+
+
+def prepare(image: np.ndarray, preparation: Preparation) -> np.ndarray:
+    """The network's input, as a uint8 square."""
+    image = flatten(image) if preparation.mode == "retina" else image
+    return np.rint(resize(image, preparation.size) * 255).clip(0, 255).astype(np.uint8)

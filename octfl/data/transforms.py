@@ -4,7 +4,7 @@ import numpy as np
 from monai.transforms import Transform
 
 from octfl.data.records import Preparation
-from octfl.data.retina import flatten, resize
+from octfl.data.retina import prepare
 
 
 class PrepareScan(Transform):
@@ -14,5 +14,4 @@ class PrepareScan(Transform):
         self.preparation = preparation
 
     def __call__(self, data: np.ndarray) -> np.ndarray:
-        image = flatten(data) if self.preparation.mode == "retina" else data
-        return np.rint(resize(image, self.preparation.size) * 255).clip(0, 255).astype(np.uint8)
+        return prepare(data, self.preparation)
