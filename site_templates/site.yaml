@@ -5,14 +5,8 @@ format: 1
 # The scans: one folder per class, or any tree with labels.csv. octfl only reads it.
 data: $data
 
-# The label table, if it is not labels.csv in the data folder.
-labels: null
-
 # The audit log, the key behind scan ids, and the cache. Back it up, and keep it as private as the scans.
 state: ../state
-
-# This site's class names, mapped to the study's. For example: {Drusen: DRUSEN, healthy: NORMAL}
-spellings: {}
 
 # The class names that may leave the site, such as [CNV, DME, NORMAL]. With any other label in its data, the site
 # stays out of jobs. With null, every folder name or label is sent as a class, even one that names a patient.
@@ -45,3 +39,35 @@ cache: null
 
 # Sites on one machine that name the same folder here take turns at its cores.
 turns: null
+
+# How to read the data. These options and 'classes' may also stand in a reading.yaml in the data folder, which
+# applies wherever this file keeps the default. Try them with: octfl data check DATA --reading THIS_FILE
+
+# The label table, if it is not labels.csv in the data folder, and the sheet of a workbook that has several.
+labels: null
+sheet: null
+
+# The table's headers for file, label, patient, frame, eye and split, if they are unusual. For example:
+# {label: Final grade, patient: MRN, eye: null}. With null, a column is not used.
+columns: {}
+
+# This site's class names, mapped to the study's, or to null for no label. For example:
+# {Drusen: DRUSEN, healthy: NORMAL, ungradable: null}
+spellings: {}
+
+# Where paths hold the patient, eye or volume. For example: "{patient}/{volume}_{eye}/*"
+path_pattern: null
+
+# The pixels to cut from each side of exported pictures, to remove a fundus view or a caption. For example:
+# {left: 496, bottom: 100}, and if only some need it, files: "screens/*". It changes the scans' pixels, so
+# decisions on their labels lapse.
+crop: null
+
+# Paths to leave out, such as ["*_fundus.jpg"], and words of series descriptions, such as [disc, anterior].
+skip_files: []
+skip_series: []
+
+# DICOM that declares burned-in text, and secondary captures, can show a patient's name. Load them only once
+# you have seen that they are B-scans, and that the crop removes any text.
+load_burned_in: false
+load_secondary_captures: false

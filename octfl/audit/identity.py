@@ -4,17 +4,20 @@ import hmac
 import json
 import secrets
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock
 
 from octfl.audit.log import LOG_NAME, BrokenLog
-from octfl.data.records import Scan
+from octfl.data.readers.frame import Crop
+from octfl.data.records import Inventory, Scan
 from octfl.errors import InputError
 from octfl.files import read_mapping, write_json
 
-_KEY_FILE, _INDEX_FILE = "site.json", "index.json"
+_KEY_FILE, _INDEX_FILE, _SOURCE_FILE = "site.json", "index.json", "data.json"
 
 
 def site_name(state: Path) -> str:
@@ -40,8 +43,33 @@ def scan_id(key: bytes, scan: Scan) -> str:
 
 
 def read_index(state: Path) -> dict[str, list]:
-    """The file, frame and patient of every scan id that the site has used."""
+    """For every scan id that the site has used: its latest file, frame and patient, then two fields for `register`."""
     return read_mapping(state / _INDEX_FILE)["scans"]
+
+
+def _follow_moves(ids: list[str | None], scans: Sequence[Scan], known: dict[str, list]) -> None:
+    """Give a scan at a new place the id of one that has gone, if pixels, or pixels and name, pair only those two."""
+    for by_name in (True, False):
+        taken = set(ids)
+        pairs: dict[tuple[str, str], tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
+        for number, scan in enumerate(scans):
+            if ids[number] is None:
+                pairs[scan.pixel_hash[:16], scan.file.rpartition("/")[2] * by_name][0].append(number)
+        for old, (file, _, _, pixels, _) in known.items():
+            if old not in taken:
+                pairs[pixels, file.rpartition("/")[2] * by_name][1].append(old)
+        for arrived, gone in pairs.values():
+            if len(arrived) == len(gone) == 1:
+                ids[arrived[0]] = gone[0]
+
+
+def _identify(places: list[str], scans: Sequence[Scan], known: dict[str, list]) -> list[str]:
+    """A scan's id is that of the place where it was first seen, unless a scan that moved away took that along."""
+    at_place = {entry[4]: old for old, entry in known.items()}
+    ids = [at_place.get(place) for place in places]
+    if known and None in ids:
+        _follow_moves(ids, scans, known)
+    return [i or (secrets.token_hex(16) if place in known else place) for i, place in zip(ids, places, strict=True)]
 
 
 def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:
@@ -49,9 +77,27 @@ def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(state / "index.lock"):
         key = _key(state, site)
-        ids = [scan_id(key, scan) for scan in scans]
+        places = [scan_id(key, scan) for scan in scans]
         known = read_index(state) if (state / _INDEX_FILE).exists() else {}
-        index = known | {i: [scan.file, scan.frame, scan.patient] for i, scan in zip(ids, scans, strict=True)}
+        ids = _identify(places, scans, known)
+        index = known | {
+            i: [scan.file, scan.frame, scan.patient, scan.pixel_hash[:16], place]
+            for i, scan, place in zip(ids, scans, places, strict=True)
+        }
         if index != known:
             write_json(state / _INDEX_FILE, {"scans": index}, mode=0o600)
     return ids
+
+
+def record_source(state: Path, inventory: Inventory) -> None:
+    """Note where the scans are and how they are cropped, so that the review page can show them as a run saw them."""
+    crop = inventory.crop and asdict(inventory.crop)
+    write_json(state / _SOURCE_FILE, {"folder": str(inventory.folder.absolute()), "crop": crop})
+
+
+def recorded_source(state: Path) -> tuple[Path | None, Crop | None]:
+    """The data folder and the crop of the latest job, if there was one."""
+    if not (state / _SOURCE_FILE).exists():
+        return None, None
+    source = read_mapping(state / _SOURCE_FILE)
+    return Path(source["folder"]), Crop(**source["crop"]) if source.get("crop") else None

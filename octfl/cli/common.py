@@ -1,5 +1,6 @@
 """Options and helpers that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +12,9 @@ MethodName = Annotated[str | None, typer.Option("--method", help="The method; 'o
 Rounds = Annotated[int | None, typer.Option(help="Rounds of training.")]
 Config = Annotated[str | None, typer.Option(metavar="FILE", help="A YAML file of settings, or a preset's name.")]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")]
+ReadingFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Reading options, such as a crop: a YAML file, or a site.yaml.")
+]
 _ARGUMENTS = {"method", "out", "config", "engine", "resume", "federation"}
 
 

@@ -2,41 +2,79 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import octfl
-from octfl.cli.common import group, pairs
-from octfl.text import printable, some, table
+from octfl.cli.common import ReadingFile, group, pairs
+from octfl.text import counted, printable, some, table
+
+if TYPE_CHECKING:
+    from octfl.data.check import DataReport
 
 app = group("Check a data folder, or split one into a federation.")
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, or any tree with labels.csv.")]
+Labels = Annotated[Path | None, typer.Option(metavar="FILE", help="The label table, if not DATA/labels.csv.")]
+_JSON_KEYS = ("samples", "patients", "classes", "skipped", "problems")
+_MOST_SERIES = 30
+
+
+def _print_report(report: "DataReport") -> None:
+    files = report.files
+    outcomes = [f"{files[name]} {name}" for name in ("loaded", "skipped", "refused")]
+    outcomes += [f"{files['describing']} describing the scans"] * bool(files["describing"])
+    print(f"{counted(report.samples, 'scan')} of {counted(report.patients, 'patient')}.", end=" ")
+    print(f"{counted(sum(files.values()), 'file')}: {', '.join(outcomes)}.")
+    print(printable(" ".join(report.notes)), end="\n\n")
+    rows: list[tuple[object, ...]] = [(name, n, report.class_patients[name]) for name, n in report.classes.items()]
+    if unlabelled := report.samples - sum(report.classes.values()):
+        rows.append(("(no label)", unlabelled, ""))
+    print(table([("class", "scans", "patients"), *rows]), end="\n\n")
+    if series := list(report.series.items()):
+        rest = [("(others)", sum(n for _, n in series[_MOST_SERIES:]))] * (len(series) > _MOST_SERIES)
+        print(table([("series ('skip_series' leaves some out)", "scans"), *series[:_MOST_SERIES], *rest]), end="\n\n")
+    by_reason, refused = defaultdict(list), set(report.refused)
+    for item in report.skipped:
+        by_reason["Refused" if item["file"] in refused else "Skipped", item["reason"]].append(item["file"])
+    lines = [
+        f"{outcome} {counted(len(names), 'file')} ({some(names, 20 if outcome == 'Refused' else 5)}): {reason}."
+        for (outcome, reason), names in sorted(by_reason.items(), key=lambda item: item[0][0], reverse=True)
+    ]
+    lines += [f"Problem: {problem}" for problem in report.problems] or ["No problems found."]
+    print("\n".join(map(printable, lines)))
 
 
 @app.command()
 def check(
     data: Data,
-    labels: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The label table, if not DATA/labels.csv.")
-    ] = None,
+    labels: Labels = None,
+    reading: ReadingFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every skipped file.")] = False,
+    listing: Annotated[
+        Path | None, typer.Option("--list", metavar="FILE.csv", help="Write the outcome of every scan and file.")
+    ] = None,
+    preview: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Draw scans of each class as the network will see them.")
+    ] = None,
+    prepare: Annotated[str, typer.Option(help="The preview's preparation: retina or paper.")] = "retina",
+    image_size: Annotated[int, typer.Option(help="The side of the preview's scans.")] = 80,
 ) -> None:
     """Say what a data folder holds, and what is wrong with it."""
-    report = octfl.check_data(data, labels=labels)
+    report = octfl.check_data(
+        data,
+        labels=labels,
+        reading=reading,
+        listing=listing,
+        preview=preview,
+        prepare=prepare,  # type: ignore[arg-type]
+        image_size=image_size,
+    )
     if as_json:
-        print(json.dumps({key: value for key, value in asdict(report).items() if key != "notes"}, indent=2))
-        return
-    by_reason = defaultdict(list)
-    for item in report.skipped:
-        by_reason[item["reason"]].append(item["file"])
-    print(printable(f"{report.samples} scans of {report.patients} patients. {' '.join(report.notes)}"), end="\n\n")
-    print(table([("class", "scans"), *report.classes.items()]), end="\n\n")
-    lines = [f"Skipped {some(files, 20)}: {reason}." for reason, files in by_reason.items()]
-    lines += [f"Problem: {problem}" for problem in report.problems] or ["No problems found."]
-    print("\n".join(map(printable, lines)))
+        print(json.dumps({key: getattr(report, key) for key in _JSON_KEYS}, indent=2))
+    else:
+        _print_report(report)
 
 
 @app.command()
@@ -53,6 +91,8 @@ def split(
     ] = None,
     test_share: Annotated[float, typer.Option(help="The share of scans for the test set.")] = 0.2,
     seed: Annotated[int, typer.Option(help="Decides the split and the noise.")] = 0,
+    labels: Labels = None,
+    reading: ReadingFile = None,
 ) -> None:
     """Split labelled scans into sites by patient, and make some labels wrong."""
     transitions: dict[str, Any] = defaultdict(list)
@@ -69,6 +109,8 @@ def split(
         test_share=test_share,
         seed=seed,
         transitions=transitions or None,
+        labels=labels,
+        reading=reading,
     )
     rows = [(name, sum(f.classes.values()), *f.classes.values(), f.wrong) for name, f in folders.items()]
     print(table([("folder", "scans", *next(iter(folders.values())).classes, "wrong labels"), *rows]))

@@ -30,7 +30,7 @@ class Cache:
     """Text by key, in named sections. Threads and processes may share one folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder / _LAYOUT
+        self.root, self.folder = folder, folder / _LAYOUT
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._database() as database:
             database.execute(
@@ -50,7 +50,7 @@ class Cache:
 
     def get(self, section: str, keys: Iterable[str]) -> dict[str, str]:
         """The values of those keys that are present."""
-        wanted = list(keys)
+        wanted = sorted(keys)  # neighbours share a page of the index
         found: dict[str, str] = {}
         with self._database() as database:
             for start in range(0, len(wanted), 500):
@@ -61,6 +61,8 @@ class Cache:
 
     def put(self, section: str, items: Mapping[str, str]) -> None:
         """Store values, replacing any under the same keys."""
+        if not items:
+            return
         with self._database() as database:
             database.executemany("REPLACE INTO items VALUES (?, ?, ?)", ((section, *i) for i in items.items()))
 

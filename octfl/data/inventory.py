@@ -1,45 +1,72 @@
 """Reading a data folder: every file ends as loaded, skipped or refused."""
 
-from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 
 from octfl.data.cache import Cache
-from octfl.data.decoding import Content, decode_files
+from octfl.data.collecting import collect_scans
+from octfl.data.decoding import decode_files
 from octfl.data.labelling import assign_labels
-from octfl.data.records import Inventory, LeftOut, Preparation, Scan
+from octfl.data.layouts import apply_conventions, apply_pattern
+from octfl.data.options import READING_FILE, Reading, reading_for
+from octfl.data.readers.frame import Request, matches
+from octfl.data.records import Inventory, LeftOut, Preparation
 from octfl.data.walk import walk
 from octfl.errors import InputError
 from octfl.progress import log
-from octfl.text import some
+from octfl.text import counted, some
 
-_TABLE_NAMES = ("labels.csv", "labels.xlsx")
+_OCTDL_TABLE = "OCTDL_labels.csv"
+_TABLE_NAMES = {"labels.csv", "labels.tsv", "labels.xlsx", "labels.xls", "labels.ods", _OCTDL_TABLE.lower()}
 
 
-def _add_scans(inventory: Inventory, contents: Mapping[str, Content]) -> None:
-    copies = defaultdict(list)
-    for file, content in contents.items():
-        if content.uid:
-            copies[content.uid].append(file)
-    warned = defaultdict(list)
-    for file, content in contents.items():
-        same_uid = copies[content.uid] if content.uid else [file]
-        if content.reason:
-            inventory.left_out.append(LeftOut(file, content.reason, content.refused))
-        elif any(contents[other].pixel_hashes != content.pixel_hashes for other in same_uid):
-            reason = f"{some(same_uid)} share one DICOM UID but differ in their pixels; export them again"
-            inventory.left_out.append(LeftOut(file, reason, refused=True))
-        elif file != same_uid[0]:
-            inventory.left_out.append(LeftOut(file, f"a copy of {same_uid[0]}, with the same DICOM UID"))
+def _list_files(data: Path) -> tuple[Inventory, list[str]]:
+    """A folder's files, or one file's. A DICOMDIR or a Heidelberg XML stands for the tree beside it."""
+    if not data.exists():
+        raise InputError(f"{data} is not a folder. Give the folder that holds the scans.")
+    folder = data if data.is_dir() else data.parent
+    whole = data.is_dir() or data.name.upper() == "DICOMDIR" or data.suffix.lower() == ".xml"
+    files, left_out = walk(folder) if whole else ([data.name], [])
+    return Inventory(folder, left_out=left_out), files
+
+
+def _find_table(folder: Path, files: list[str], reading: Reading) -> Path | None:
+    if reading.labels:
+        return reading.labels
+    tables = [file for file in files if file.lower() in _TABLE_NAMES]
+    if len(tables) > 1:
+        raise InputError(f"{folder} holds both {tables[0]} and {tables[1]}. Keep one there, or name it with --labels.")
+    if tables:
+        return folder / tables[0]
+    beside = folder.absolute().with_name(_OCTDL_TABLE) if folder.absolute().name == "OCTDL" else None
+    return beside if beside and beside.is_file() else None
+
+
+def _requests(inventory: Inventory, files: list[str], reading: Reading) -> dict[str, Request]:
+    """How to read each file that may hold scans. The others are accounted for here."""
+    describing = {READING_FILE}
+    if inventory.table:
+        table, root = inventory.table.parent.resolve() / inventory.table.name, inventory.folder.resolve()
+        describing |= {table.relative_to(root).as_posix()} if table.is_relative_to(root) else set()
+    plain = Request(None, reading.load_burned_in, reading.load_secondary_captures)
+    cropped = plain._replace(crop=reading.crop)
+    requests = {}
+    for file in files:
+        if file in describing:
+            inventory.described_by.append(file)
+        elif reading.skip_files and any(matches(file, pattern) for pattern in reading.skip_files):
+            inventory.left_out.append(LeftOut(file, "its path fits 'skip_files'"))
         else:
-            volume = file if len(content.pixel_hashes) > 1 else None
-            inventory.scans += [
-                Scan(file, frame, pixel_hash, content.uid, content.patient, volume=volume)
-                for frame, pixel_hash in enumerate(content.pixel_hashes, 1)
-            ]
-            if content.warning:
-                warned[content.warning].append(file)
-    inventory.problems += [f"{len(f)} files {what}: {some(f)}. Look at them." for what, f in warned.items()]
+            requests[file] = cropped if reading.crop and reading.crop.of(file) else plain
+    return requests
+
+
+def _nothing_readable(inventory: Inventory) -> InputError:
+    examples = sorted(inventory.left_out, key=lambda item: (not item.refused, "'" not in item.reason))
+    why = f" ({examples[0].file}: {examples[0].reason})" if examples else ""
+    return InputError(
+        f"{inventory.folder} holds no readable scan{why}. Put image, DICOM or Heidelberg files in it, in one folder "
+        "per class or with a labels.csv."
+    )
 
 
 def take_inventory(
@@ -47,8 +74,7 @@ def take_inventory(
     cache: Cache,
     *,
     preparation: Preparation | None = None,
-    table: Path | None = None,
-    spellings: Mapping[str, str] | None = None,
+    reading: Reading | None = None,
     labelled: bool = True,
 ) -> Inventory:
     """Find, decode and label the scans of a data folder. Nothing in it is written.
@@ -57,38 +83,39 @@ def take_inventory(
         folder: Class folders, or any tree with a label table. Or one file, and then `Inventory.folder` is its folder.
         cache: Remembers decoded files, so that only new and changed ones are read.
         preparation: If given, the scans are also prepared into the cache, in the same pass.
-        table: The label table. By default `labels.csv` or `labels.xlsx` in the folder, if there is one.
-        spellings: The site's class names, mapped to the study's.
+        reading: The site's options, which outrank those in the folder's own `reading.yaml`.
         labelled: Without it, no table is read, no scan gets a label, and nothing is said about labels or patients.
     """
-    if not folder.exists():
-        raise InputError(f"{folder} is not a folder. Give the folder that holds the scans.")
-    files, left_out = walk(folder) if folder.is_dir() else ([folder.name], [])
-    folder = folder if folder.is_dir() else folder.parent
-    tables = [file for file in files if file.lower() in _TABLE_NAMES]
-    if table is None and len(tables) > 1:
-        raise InputError(f"{folder} holds both {tables[0]} and {tables[1]}. Keep only the right one there.")
-    inventory = Inventory(folder, table or (folder / tables[0] if tables else None), left_out=left_out)
-    files = [file for file in files if file not in tables]
-    root = folder.resolve()
-    contents = decode_files([root / file for file in files], cache, preparation)
-    _add_scans(inventory, dict(zip(files, contents, strict=True)))
-    if not inventory.scans:
-        examples = sorted(inventory.left_out, key=lambda item: not item.refused)
-        why = f" ({examples[0].file}: {examples[0].reason})" if examples else ""
-        raise InputError(
-            f"{folder} holds no readable scan{why}. Put PNG, JPEG, TIFF or DICOM files in it, in one folder "
-            "per class or with a labels.csv."
-        )
+    inventory, files = _list_files(folder)
+    reading = reading_for(inventory.folder, reading)
+    inventory.crop = reading.crop
     if labelled:
-        assign_labels(inventory, spellings or {})
+        inventory.table = _find_table(inventory.folder, files, reading)
+    else:
+        files = [file for file in files if file.lower() not in _TABLE_NAMES]
+    contents = decode_files(inventory.folder, _requests(inventory, files, reading), cache, preparation)
+    collect_scans(inventory, contents, reading)
+    if not inventory.scans:
+        raise _nothing_readable(inventory)
+    if reading.path_pattern and (unfit := apply_pattern(inventory.scans, reading.path_pattern)):
+        inventory.problems.append(
+            f"'path_pattern' does not fit {counted(len(unfit), 'file')}: {some(unfit)}. It must match the whole path."
+        )
+    apply_conventions(inventory.scans)
+    if labelled:
+        assign_labels(inventory, reading)
+    else:
+        for scan in inventory.scans:
+            scan.label = None
     return inventory
 
 
 def warn_of_problems(inventory: Inventory) -> None:
     """Name the refused files and the problems in the progress log."""
-    for item in inventory.left_out:
-        if item.refused:
-            log.warning("Left out %s: %s.", inventory.folder / item.file, item.reason)
+    refused = [item for item in inventory.left_out if item.refused]
+    for item in refused[:20]:
+        log.warning("Left out %s: %s.", inventory.folder / item.file, item.reason)
+    if refused[20:]:
+        log.warning("Left out %d more files, which 'octfl data check' names.", len(refused) - 20)
     for problem in inventory.problems:
         log.warning("%s: %s", inventory.folder, problem)

@@ -1,13 +1,14 @@
 """What the data layer knows about a folder of scans."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
+
+from octfl.data.readers.frame import Crop
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class Scan:
 
     None for a picture that stands alone.
     """
+    eye: str | None = None
+    """`R` or `L`, if known."""
+    inherited: str | None = None
+    """`volume`, `folder`, `eye` or `patient`, if the label was given to that and not to this scan."""
+    subset: str | None = None
+    """`train`, `val` or `test`, if the data came already split."""
+    series: str | None = None
+    """What the scanner says of the scan's series: its description, anatomy and pixel spacing."""
+    listed: tuple[str, int] | None = None
+    """The XML file that lists this picture, and its place there, from 1."""
+    crop: Crop | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class LeftOut:
 
 @dataclass
 class Inventory:
-    """Every file of a data folder, accounted for. Scans are in path order."""
+    """Every file of a data folder, accounted for. Scans are in path order, or that of the XML that lists them."""
 
     folder: Path
     table: Path | None = None
@@ -56,28 +68,44 @@ class Inventory:
     left_out: list[LeftOut] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    crop: Crop | None = None
+    frames: dict[str, int] = field(default_factory=dict)
+    """How many frames each loaded file holds, those of skipped series included."""
+    described_by: list[str] = field(default_factory=list)
+    """The files that were used but hold no scan: the table, the reading options and XML lists."""
+    unused_rows: dict[int, str] = field(default_factory=dict)
+    """Why a row of the table labels no scan."""
+    remarks: dict[str, list[str]] = field(default_factory=dict)
+    """What is odd about a loaded file."""
 
     def class_counts(self) -> dict[str, int]:
         """The number of scans of each class, by name."""
         return dict(sorted(Counter(scan.label for scan in self.scans if scan.label is not None).items()))
 
 
-def _numbered(keys: list[object]) -> np.ndarray:
+def _numbered(keys: Sequence[object]) -> np.ndarray:
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
+def _whole(scan: Scan) -> tuple[object, ...]:
+    return (scan.volume,) if scan.volume else (scan.file, scan.frame)
+
+
 def patient_numbers(scans: list[Scan]) -> np.ndarray:
-    """Shape (N,). A number for each scan's patient. A file without a patient stands alone."""
-    return _numbered([scan.patient or (scan.file,) for scan in scans])
+    """Shape (N,). A number for each scan's patient. A volume or picture without a patient stands alone."""
+    return _numbered([scan.patient or _whole(scan) for scan in scans])
 
 
 def patient_groups(scans: list[Scan]) -> np.ndarray:
-    """Shape (N,). A number shared by scans that must stay together: one patient, file or pixel content."""
+    """Shape (N,). A number shared by scans that must stay together: one patient, volume or pixel content."""
+    from scipy.sparse import coo_matrix  # slow to import, and the decoding processes never need it
+    from scipy.sparse.csgraph import connected_components
+
     kinds = [
         patient_numbers(scans),
         _numbered([scan.pixel_hash for scan in scans]),
-        _numbered([scan.file for scan in scans]),
+        _numbered([_whole(scan) for scan in scans]),
     ]
     count = len(scans)
     nodes = np.concatenate([numbers + count * (k + 1) for k, numbers in enumerate(kinds)])

@@ -16,11 +16,13 @@ def is_system_file(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
-def _why_not_entered(folder: Path, entered: dict[Path, str], depth: int) -> str | None:
+def _why_not_entered(folder: Path, root: Path, entered: dict[Path, str], depth: int) -> str | None:
     if depth > MAX_DEPTH:
-        return f"it is more than {MAX_DEPTH} folders deep; move the scans higher up"
-    if (earlier := entered.get(folder.resolve())) is not None:
-        return f"it leads to {earlier or 'the data folder'}, which is read already; remove the link"
+        return f"it is past the limit of {MAX_DEPTH} folders deep; move the scans higher up"
+    if folder in entered:
+        return f"it leads to {entered[folder] or 'the data folder'}, which is read already; remove the link"
+    if folder in root.parents:
+        return "it leads to a folder above the data folder; remove the link"
     return None
 
 
@@ -32,15 +34,16 @@ def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
     files: list[str] = []
     left_out: list[LeftOut] = []
     entered: dict[Path, str] = {}
-    pending = [""]
+    root, pending = root.resolve(), [""]
     while pending:
         prefix = pending.pop()
         try:
-            if reason := _why_not_entered(root / prefix, entered, prefix.count("/")):
+            folder = (root / prefix).resolve()
+            if reason := _why_not_entered(folder, root, entered, prefix.count("/")):
                 left_out.append(LeftOut(prefix, reason, refused=True))
                 continue
-            entered[(root / prefix).resolve()] = prefix
-            entries = sorted(os.scandir(root / prefix), key=lambda entry: entry.name)
+            entered[folder] = prefix
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
             left_out.append(LeftOut(prefix, f"{error.strerror}; check the folder's permissions", refused=True))
             continue
@@ -48,9 +51,9 @@ def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
             name = prefix + entry.name
             if is_system_file(entry.name):
                 left_out.append(LeftOut(name, "hidden or system file"))
-            elif Path(entry.path).is_dir() if entry.is_symlink() else entry.is_dir():
+            elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (it never raises)
                 pending.insert(0 if entry.is_symlink() else len(pending), f"{name}/")
-            elif any("\ud800" <= c <= "\udfff" for c in name):
+            elif not name.isascii() and any("\ud800" <= c <= "\udfff" for c in name):
                 left_out.append(LeftOut(ascii(name)[1:-1], "its name is not UTF-8; rename it", refused=True))
             else:
                 files.append(name)

@@ -14,11 +14,12 @@ from pydantic import BeforeValidator, Field
 
 from octfl.errors import InputError
 from octfl.experiments.noise import Noise
-from octfl.federation.settings import ModelT, Names, Settings, Strict, validated
+from octfl.federation.settings import Settings
 from octfl.files import read_mapping, shipped
 from octfl.methods import find_method, method_names
 from octfl.methods.configuration import configure
 from octfl.text import suggest
+from octfl.validation import ModelT, Names, Strict, validated
 
 CEILING = "fedavg"
 """On the true labels, this method is what the others are measured against."""

@@ -1,23 +1,22 @@
 """`octfl data split`: one labelled data folder becomes a federation with known wrong labels."""
 
-import re
-import shutil
-from collections import Counter
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
 from octfl.data.cache import Cache, user_cache
 from octfl.data.inventory import take_inventory, warn_of_problems
+from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Scan, patient_groups
 from octfl.errors import InputError
 from octfl.experiments.noise import Noise, Transitions, allowed_mistakes, at_random, by_patient, hardest_first
 from octfl.experiments.partition import TEST, partition
+from octfl.experiments.site_folder import write_site_folder
 from octfl.experiments.truth import write_truth
-from octfl.files import new_folder, require_new, require_outside, save_csv
+from octfl.files import new_folder, require_new, require_outside
 from octfl.progress import log
 from octfl.seeds import stream
 from octfl.text import natural, suggest
@@ -58,22 +57,6 @@ def _likeness(data: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndar
     return class_scores(*by_patient, class_sums(*by_patient))[0][np.argsort(order)]
 
 
-def _write_folder(folder: Path, data: Path, scans: list[Scan], given: list[str]) -> list[str]:
-    """Copy each file into the folder of its given label. `labels.csv` keeps the patients and the frames."""
-    names = Counter(PurePosixPath(file).name.casefold() for file in {scan.file for scan in scans})
-    copies: dict[str, str] = {}
-    for scan, label in zip(scans, given, strict=True):
-        if scan.file not in copies:
-            name = PurePosixPath(scan.file).name
-            safe_label = re.sub(r"[^\w +-]", "_", label)
-            copies[scan.file] = f"{safe_label}/{name if names[name.casefold()] == 1 else scan.file}"
-            (folder / copies[scan.file]).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(data / scan.file, folder / copies[scan.file])
-    rows = [(copies[s.file], label, s.patient or "", s.frame) for s, label in zip(scans, given, strict=True)]
-    save_csv(folder / "labels.csv", [("file", "label", "patient", "frame"), *rows])
-    return [copies[scan.file] for scan in scans]
-
-
 def split_data(
     data: str | PathLike[str],
     *,
@@ -86,6 +69,8 @@ def split_data(
     test_share: float = 0.2,
     seed: int = 0,
     transitions: Transitions | None = None,
+    labels: str | PathLike[str] | None = None,
+    reading: str | PathLike[str] | None = None,
 ) -> dict[str, SplitFolder]:
     """Copy a data folder's labelled scans into sites and a test set, and make some sites' labels wrong.
 
@@ -97,17 +82,19 @@ def split_data(
         sites: How many sites.
         alpha: Of the class-wise Dirichlet split. The smaller, the more the sites' class mixes differ.
         noisy_share: The share of the sites that get wrong labels.
-        noise: Which labels change, and to what. `docs/data.md` describes each kind.
+        noise: Which labels change, and to what. `docs/splitting.md` describes each kind.
         rate: The share of each class's labels that change at a noisy site.
         test_share: The share of the scans that goes to the test set, with right labels.
         seed: Decides the split and the noise. The split does not depend on `noise` or `rate`.
         transitions: The mistakes allowed, from a class to one or more classes.
+        labels: The label table, if it is not `labels.csv` in the folder.
+        reading: A YAML file of reading options. The new folders need none to be read the same way.
     """
     source, target = Path(data), Path(out)
     _check_arguments(sites, alpha, noise, noisy_share=noisy_share, rate=rate, test_share=test_share)
     require_new(target)
     require_outside(target, source)
-    inventory = take_inventory(source, Cache(user_cache()))
+    inventory = take_inventory(source, Cache(user_cache()), reading=(options := given_reading(reading, labels)))
     warn_of_problems(inventory)
     classes = sorted(inventory.class_counts(), key=natural)
     if len(classes) < 2:
@@ -115,10 +102,10 @@ def split_data(
     scans = [scan for scan in inventory.scans if scan.label is not None]
     if len(scans) < len(inventory.scans):
         log.warning("%d scans without a label are left out of the split.", len(inventory.scans) - len(scans))
-    labels, groups = np.array([classes.index(scan.label or "") for scan in scans]), patient_groups(scans)
+    true, groups = np.array([classes.index(scan.label or "") for scan in scans]), patient_groups(scans)
     allowed = allowed_mistakes(noise, classes, transitions)
     parts = partition(
-        labels,
+        true,
         groups,
         sites=sites,
         alpha=alpha,
@@ -127,16 +114,16 @@ def split_data(
         rng=stream(seed, "split"),
     )
 
-    given = labels.copy()
-    likeness = _likeness(source, scans, labels, groups) if noise == "hardest" else None
+    given = true.copy()
+    likeness = _likeness(inventory.folder, scans, true, groups) if noise == "hardest" else None
     for site in parts.noisy:
         here, rng = parts.place == site, stream(seed, "noise", site)
         if likeness is not None:
-            given[here] = hardest_first(labels[here], likeness[here], allowed, rate)
+            given[here] = hardest_first(true[here], likeness[here], allowed, rate)
         elif noise == "patient":
-            given[here] = by_patient(labels[here], groups[here], allowed, rate, rng)
+            given[here] = by_patient(true[here], groups[here], allowed, rate, rng)
         else:
-            given[here] = at_random(labels[here], allowed, rate, rng)
+            given[here] = at_random(true[here], allowed, rate, rng)
 
     names = {site: f"site-{site + 1:0{len(str(sites))}}" for site in range(sites)} | (
         {TEST: "test"} if test_share else {}
@@ -145,13 +132,10 @@ def split_data(
     with new_folder(target) as folder:
         for site, name in names.items():
             here = np.flatnonzero(parts.place == site)
-            files = _write_folder(folder / name, source, [scans[i] for i in here], [classes[c] for c in given[here]])
-            truth += [
-                (name, file, scans[i].frame, classes[labels[i]])
-                for file, i in zip(files, here, strict=True)
-                if site != TEST
-            ]
-            counts = np.bincount(labels[here], minlength=len(classes)).tolist()
-            report[name] = SplitFolder(dict(zip(classes, counts, strict=True)), int((given != labels)[here].sum()))
+            chosen = [(scans[i], classes[given[i]]) for i in here]
+            copies = write_site_folder(folder / name, inventory, chosen, reading_for(inventory.folder, options))
+            truth += [(name, *copy, classes[true[i]]) for copy, i in zip(copies, here, strict=True) if site != TEST]
+            counts = np.bincount(true[here], minlength=len(classes)).tolist()
+            report[name] = SplitFolder(dict(zip(classes, counts, strict=True)), int((given != true)[here].sum()))
         write_truth(folder, truth)
     return report

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from octfl.data.labelling import two_spellings
 from octfl.errors import InputError, RunError
 from octfl.federation.gate import Gate, is_finite
 from octfl.federation.method import ReplyT, RequestT, Step
@@ -19,7 +18,7 @@ from octfl.federation.settings import Settings
 from octfl.federation.site import Site
 from octfl.models.weights import Weights, initial_weights
 from octfl.seeds import draw_seed, stream
-from octfl.text import suggest
+from octfl.text import suggest, two_spellings
 from octfl.training.device import Compute, choose_compute
 from octfl.training.networks import Networks
 

@@ -1,44 +1,25 @@
 """`site.yaml` and `coordinator.yaml`: what each participant decides for itself. A job cannot change them."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from octfl.audit.entries import Policy
+from octfl.data.options import Reading
 from octfl.errors import InputError
-from octfl.federation.settings import BUILT_IN, DEVICE, Names, Strict, validated
-from octfl.files import read_mapping, require_outside, write_yaml
+from octfl.federation.settings import BUILT_IN, DEVICE
+from octfl.files import require_outside
+from octfl.validation import LocalFile, Names
 
 Device = Annotated[str, Field(pattern=DEVICE, description="Use auto, cpu or cuda:N.")]
 
 
-class _LocalFile(Strict):
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        """Read the file. Relative paths in it start from its own folder."""
-        return validated(cls, read_mapping(path), path, context=path.absolute().parent)
-
-    def write(self, path: Path) -> None:
-        """Write the file, without comments."""
-        write_yaml(path, self.model_dump(mode="json"))
-
-    @field_validator("*")
-    @classmethod
-    def _anchored(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, dict):
-            return {key: cls._anchored(item, info) for key, item in value.items()}
-        return (info.context or Path.cwd()) / value.expanduser() if isinstance(value, Path) else value
-
-
-class SiteConfig(_LocalFile):
+class SiteConfig(Reading):
     """`site_templates/site.yaml` explains each field."""
 
     data: Path
     state: Path
-    labels: Path | None = None
-    spellings: dict[str, str] = {}
-    classes: Names | None = None
     label_edits: Policy = "review"
     min_class_count: int = Field(default=5, ge=1)
     allowed_methods: Names | None = None
@@ -60,7 +41,7 @@ class SiteConfig(_LocalFile):
         return self.cache or self.state / "cache"
 
 
-class CoordinatorConfig(_LocalFile):
+class CoordinatorConfig(LocalFile):
     """`site_templates/coordinator.yaml` explains each field."""
 
     runs: Path = Path("runs")

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from octfl.audit.identity import record_source
 from octfl.audit.log import BrokenLog
 from octfl.audit.store import DataChanged, LabelStore
 from octfl.data.cache import Cache, CacheError
@@ -28,17 +29,18 @@ from octfl.federation.method import Method, Step
 from octfl.federation.places import SiteConfig
 from octfl.federation.protocol import MAX_CLASSES, AuditStatus, Failure, Greeting, Request, Response
 from octfl.federation.records import decode, encode
-from octfl.federation.settings import Settings, validated
+from octfl.federation.settings import Settings
 from octfl.federation.site import Site
 from octfl.federation.site_rounds import SiteRounds
 from octfl.federation.turns import turn
-from octfl.files import FORMAT, usable_cores, write_json
+from octfl.files import FORMAT, usable_cores
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
 from octfl.training.device import choose_compute, use_threads
 from octfl.training.embedding import embeddings
 from octfl.training.loop import Diverged
 from octfl.training.networks import Networks
+from octfl.validation import validated
 
 FindMethod = Callable[[str], type[Method[Any, Any]]]
 _FAILURE_OF: dict[type[Exception], Failure] = {
@@ -66,23 +68,12 @@ def _failing_as(failure: Failure) -> Iterator[None]:
 
 def site_inventory(config: SiteConfig, preparation: Preparation | None) -> Inventory:
     """Read a site's data as its `site.yaml` says."""
-    inventory = take_inventory(
-        config.data,
-        Cache(config.cache_folder),
-        preparation=preparation,
-        table=config.labels,
-        spellings=config.spellings,
-    )
+    inventory = take_inventory(config.data, Cache(config.cache_folder), preparation=preparation, reading=config)
     counts = inventory.class_counts()
     if sum(counts.values()) < max(config.min_class_count, 2):
         raise InputError(
             f"{config.data} has {sum(counts.values())} labelled scans, and a site needs at least "
             f"{max(config.min_class_count, 2)}. Put its scans in class folders, or add labels.csv."
-        )
-    if config.classes is not None and (strange := sorted(counts.keys() - set(config.classes))):
-        raise InputError(
-            f"{config.data} has the label '{strange[0]}', which is not under 'classes' in site.yaml. Correct the "
-            "label, map it under 'spellings', or add it."
         )
     if len(counts) > MAX_CLASSES:
         raise InputError(
@@ -160,7 +151,7 @@ class SiteRuntime:
             if self._inventory is None:
                 with _failing_as("data"):
                     self._inventory = site_inventory(config, settings.preparation)
-                write_json(config.state / "data.json", {"folder": str(config.data)})
+                record_source(config.state, self._inventory)
             if request.step == HELLO:
                 counts = self._inventory.class_counts()
                 return Response(greeting=Greeting(classes=list(counts), samples=len(self._inventory.scans)))

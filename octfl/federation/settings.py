@@ -1,17 +1,14 @@
 """The settings that every method has, and errors for wrong ones."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from octfl.data.labelling import two_spellings
 from octfl.data.records import Preparation
-from octfl.errors import InputError
 from octfl.models.backbones import BACKBONES, POOLED_STAGES
-from octfl.text import suggest
+from octfl.text import two_spellings
+from octfl.validation import Names, Strict, listed
 
-ModelT = TypeVar("ModelT", bound=BaseModel)
 RUN_ID = r"^[0-9A-Za-z][0-9A-Za-z-]{0,63}$"
 DEVICE = r"^(auto|cpu|cuda(:\d+)?)$"
 OPERATIONAL = {"device", "threads", "gpus", "deadline", "min_sites", "resume_from"}
@@ -20,21 +17,8 @@ BUILT_IN = {"weights": ("imagenet", "none"), "public_data": ("synthetic",)}
 """The sections of `coordinator.yaml` that give names to paths, and the names that need no entry there."""
 
 
-def _listed(value: object) -> object:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return value
-
-
-Names = Annotated[list[str], BeforeValidator(_listed)]
 Augmentation = Literal["flip", "shift", "rotate", "zoom", "gain", "gamma", "speckle", "blur"]
-Augmentations = Annotated[list[Augmentation], BeforeValidator(_listed)]
-
-
-class Strict(BaseModel):
-    """Settings that people write: a name that is not known is an error."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+Augmentations = Annotated[list[Augmentation], BeforeValidator(listed)]
 
 
 class Settings(Strict):
@@ -112,25 +96,3 @@ class Settings(Strict):
     def preparation(self) -> Preparation:
         """How scans are prepared for the network."""
         return Preparation(self.prepare, self.image_size)
-
-
-def validated(kind: type[ModelT], values: Mapping[str, Any], where: object, context: object = None) -> ModelT:
-    """Build settings, or say which one is wrong and what would be right."""
-    try:
-        return kind.model_validate(values, context=context)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-    name = str(error["loc"][0]) if error["loc"] else ""
-    if error["type"] == "extra_forbidden":
-        raise InputError(f"{where}: there is no setting '{name}'. {suggest(name, kind.model_fields)}")
-    if error["type"] == "missing":
-        raise InputError(f"{where}: '{name}' is missing. Add it.")
-    if error["type"] == "literal_error":
-        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        advice = suggest(str(error["input"]), choices)
-    elif error["type"] == "string_pattern_mismatch":
-        advice = kind.model_fields[name].description or ""
-    else:
-        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        advice = f"{rule[0].upper()}{rule[1:]}."
-    raise InputError(f"{where}: '{name}' cannot be {error['input']!r}. {advice}" if name else f"{where}: {advice}")

@@ -58,10 +58,11 @@ class _Checks:
         self.config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.report = report_on(site_inventory(self.config, None))
         self.scans = self.report.samples
-        yield (
-            "ok",
-            f"{self.scans} scans of {self.report.patients} patients; {len(self.report.skipped)} files skipped.",
-        )
+        files = ", ".join(f"{self.report.files[outcome]} {outcome}" for outcome in ("loaded", "skipped", "refused"))
+        yield "ok", f"{self.scans} scans of {self.report.patients} patients. Files: {files}."
+        yield "ok", " ".join(self.report.notes)
+        if self.report.refused:
+            yield "warn", f"To see why files were refused, run 'octfl data check DATA --reading KIT/local/{SITE_FILE}'."
         for problem in self.report.problems:
             yield "warn", problem
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from octfl.errors import InputError
-from octfl.federation.settings import Settings, validated
+from octfl.federation.settings import Settings
 from octfl.files import read_mapping, shipped
 from octfl.methods import find_method
 from octfl.text import suggest
+from octfl.validation import validated
 
 
 def _config_file(config: str | PathLike[str]) -> Path:

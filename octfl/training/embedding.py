@@ -9,9 +9,8 @@ import torch
 
 from octfl.data.augment import blur
 from octfl.data.cache import ArrayStore, Cache
-from octfl.data.decoding import decode_files, prepared_images
+from octfl.data.decoding import prepare_scans, prepared_images
 from octfl.data.records import Preparation, Scan
-from octfl.errors import InputError
 from octfl.models.backbones import Classifier
 from octfl.models.heads import with_head
 from octfl.models.saved import model_hash
@@ -51,14 +50,6 @@ def _pooled(model: Classifier, images: torch.Tensor) -> torch.Tensor:
     return torch.cat(energies, dim=1).view(2, len(images), WIDTH).mean(dim=0).sqrt()
 
 
-def _prepare(folder: Path, scans: Sequence[Scan], cache: Cache) -> None:
-    files = list(dict.fromkeys(scan.file for scan in scans))
-    root = folder.resolve()
-    contents = decode_files([root / file for file in files], cache, PREPARATION)
-    if {scan.pixel_hash for scan in scans} - {h for content in contents for h in content.pixel_hashes}:
-        raise InputError(f"Files in {folder} changed while they were in use. Start the run again.")
-
-
 @dataclass(frozen=True)
 class Embedded:
     """Every scan's features, (N, WIDTH), and how those of some scans move under another scanner, (M, WIDTH)."""
@@ -74,7 +65,7 @@ def _cached(
     store = ArrayStore(cache, name, (WIDTH,), np.float32)
     missing = store.missing(scan.pixel_hash for scan in scans)
     if new := list({scan.pixel_hash: scan for scan in scans if scan.pixel_hash in missing}.values()):
-        _prepare(folder, new, cache)
+        prepare_scans(folder, new, cache, PREPARATION)
         model = compute.place(build(EMBEDDER, len(weights["head.bias"]))).eval()
         load_weights(model, weights)
         size = _BATCH[compute.device.type]

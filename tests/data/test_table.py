@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from octfl.data import sheets, table
+from octfl.data.options import Reading
 from octfl.data.table import read_table
 from octfl.errors import InputError
 from octfl.files import save_csv
@@ -14,9 +16,9 @@ CLEAN = "file,label,patient\na.png,Ödem,007\nb.png,NA,7\nc.png,,7\n"
 ROWS = [("a.png", "Ödem", "007"), ("b.png", "NA", "7"), ("c.png", None, "7")]
 
 
-def read(tmp_path, content):
+def read(tmp_path, content, **options):
     (tmp_path / "labels.csv").write_bytes(content)
-    return [(row.file, row.label, row.patient) for row in read_table(tmp_path / "labels.csv")[0]]
+    return [(row.file, row.label, row.patient) for row in read_table(tmp_path / "labels.csv", Reading(**options))[0]]
 
 
 @pytest.mark.parametrize(
@@ -38,12 +40,59 @@ def test_a_table_as_people_save_it_gives_the_same_rows(content, tmp_path):
     assert read(tmp_path, content) == ROWS
 
 
-def test_a_workbook_gives_the_same_rows(tmp_path):
+def workbook(*rows, change=lambda book: None):
     book = openpyxl.Workbook()
-    for row in [["Grades"], ["file", "label", "patient"], ROWS[0], ["b.png", "NA", 7], ["c.png", None, 7.0]]:
+    for row in rows:
         book.active.append(row)
+    change(book)
     book.save(content := io.BytesIO())
-    assert read(tmp_path, content.getvalue()) == ROWS
+    return content.getvalue()
+
+
+def test_a_workbook_gives_the_same_rows_and_says_how_it_was_read(tmp_path):
+    content = workbook(["Grades"], ["Image", "label", "patient"], ROWS[0], ["b.png", "NA", 7], ["c.png", None, 7.0])
+    assert read(tmp_path, content) == ROWS
+    assert "(sheet 'Sheet'; columns 'Image' as file, 'label', 'patient')" in read_table(tmp_path / "labels.csv")[1]
+
+
+def test_a_workbook_is_read_as_it_shows_with_formatted_zeros_and_merged_cells(tmp_path):
+    def change(book):
+        book.active["C2"].number_format = "000"
+        book.active.merge_cells("C3:C4")
+
+    rows = ["file", "label", "patient"], ["a.png", "Ödem", 7], ["b.png", "NA", 7], ["c.png"]
+    assert read(tmp_path, workbook(*rows, change=change)) == ROWS
+
+
+def test_two_sheets_or_columns_are_chosen_between_by_the_site(tmp_path):
+    def change(book):
+        book.copy_worksheet(book.active).title = "Second reading"
+        book["Second reading"]["C2"] = "DME"
+
+    content = workbook(["file", "Class", "Diagnosis", "MRN"], ["a.png", "x", "CNV", "07"], change=change)
+    with pytest.raises(InputError, match="sheet 'Sheet' and sheet 'Second reading'"):
+        read(tmp_path, content)
+    columns = {"label": "diagnosis", "patient": "mrn"}
+    assert read(tmp_path, content, sheet="second reading", columns=columns) == [("a.png", "DME", "07")]
+    with pytest.raises(InputError, match="no column 'MNR'"):
+        read(tmp_path, content, sheet="Sheet", columns=columns | {"patient": "MNR"})
+
+
+@pytest.mark.parametrize(("module", "limit", "value"), [(table, "MAX_ROWS", 3), (sheets, "MAX_BYTES", 20)])
+def test_a_table_past_a_limit_is_refused(module, limit, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, limit, value)
+    with pytest.raises(InputError, match="past the limit"):
+        read(tmp_path, CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"\xd0\xcf\x11\xe0", "old .xls"), (workbook(["file", "label"])[:-99], "cut off")],
+    ids=["xls", "cut"],
+)
+def test_a_workbook_that_cannot_be_opened_is_named(content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +100,9 @@ def test_a_workbook_gives_the_same_rows(tmp_path):
     [
         ("a.png,CNV\n", "no header row"),
         ("file,class,diagnosis\na.png,CNV,DME\n", "'class' and 'diagnosis'"),
-        ("file,label\na.png,CNV\nb.png,?\n", "row 3: '\\?' is not a class"),
+        ("Scan,Grade,Eye\na.png,CNV,R\n", "likeliest row is 'Scan', 'Grade', 'Eye'.*'columns'"),
+        ("patient,eye,label\n1,1,CNV\n", "row 2: the eye is '1'"),
+        ('file,label\n"a.png,CNV\nb.png",DME\n', "row 2: the file's name runs over several lines"),
         ("file,label,frame\na.png,CNV,0\n", "row 2: the frame is '0'"),
         ("file,label\na.png,CNV, wet\n", "row 2 has more cells"),
         ('file,label\na.png,"CNV\nb.png,DME\n', "row 2 has a quotation mark"),
@@ -72,6 +123,30 @@ def test_any_names_survive_any_separator_and_encoding(tmp_path_factory, names, s
     with (folder / "ours.csv").open(encoding="utf-8", newline="") as ours:
         csv.writer(text := io.StringIO(), delimiter=separator).writerows(csv.reader(ours))
     assert [row[0] for row in read(folder, text.getvalue().encode(encoding))] == names
+
+
+CELLS = st.text("aZé07 ,;\"'", max_size=5).map(lambda text: " ".join(text.split()))
+
+
+@given(
+    st.lists(st.tuples(st.just("a.png"), CELLS, CELLS), min_size=1, max_size=4),
+    st.permutations(range(4)),
+    st.sampled_from([",", ";", "\t", "|", "xlsx"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.lists(st.sampled_from([[], ["Grades; March, 2024"], ["", ""]]), max_size=3),
+)
+def test_rows_survive_any_order_of_columns_and_any_titles_and_keep_their_numbers(
+    tmp_path_factory, rows, order, separator, ending, titles
+):
+    cells = [[(*row, "note")[i] for i in order] for row in [(" FILE", "Label ", "Patient_ID"), *rows]]
+    if separator == "xlsx":
+        content = workbook(*titles, *cells)
+    else:
+        csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=ending).writerows([*titles, *cells])
+        content = text.getvalue().encode()
+    folder = tmp_path_factory.mktemp("table")
+    assert read(folder, content) == [tuple(cell or None for cell in row) for row in rows]
+    assert read_table(folder / "labels.csv")[0][0].number == len(titles) + 2
 
 
 @given(st.sampled_from([b"", b"file,label\n", b"PK\3\4", b"\xff\xfe"]), st.binary(max_size=40))

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 import octfl
 from octfl.data.inventory import take_inventory
+from octfl.data.readers.frame import Frame
 from octfl.experiments.noise import allowed_mistakes, at_random, by_patient, hardest_first
 from octfl.experiments.partition import TEST, partition
 from octfl.experiments.truth import read_truth, score_labels
-from tests.support import fingerprint, save_pictures
+from tests.data.makers import SCAN, VOLUME, octmnist, save, side_by_side
+from tests.support import dicom, fingerprint, save_pictures
 
 KERMANY = ["CNV", "DME", "DRUSEN", "NORMAL"]
 
@@ -91,3 +93,23 @@ def test_edits_are_scored_by_the_papers_definitions():
     noisy = [("A", "B", "B"), ("A", "A", "B"), ("A", "C", "B"), ("A", "B", "A"), ("A", "A", "A")]
     scores = score_labels({"noisy": noisy, "clean": [("A", "A", "A")] * 5})
     assert (scores["recovery"], scores["precision"], scores["false_corrections"]) == (1 / 3, 1 / 3, 1 / 2)
+
+
+def test_a_split_hands_no_site_the_scans_of_another_or_what_the_crop_removes(tmp_path, cache):
+    data = tmp_path / "data"
+    data.mkdir()
+    images = octmnist(data / "octmnist.npz", (40, 4, 4))
+    save(data / "CNV/screen.png", side_by_side(SCAN))
+    save(data / "DME/burned", dicom(VOLUME, BurnedInAnnotation="YES", PatientID="p"))
+    options = save(tmp_path / "reading.yaml", "crop: {left: 48, bottom: 40, files: '*.png'}\nload_burned_in: true")
+
+    report = octfl.split_data(data, out=tmp_path / "fed", sites=2, alpha=100, rate=0, reading=options)
+
+    found = [take_inventory(tmp_path / "fed" / name, cache) for name in report]
+    assert [inventory.left_out for inventory in found] == [[]] * 3
+    expected = [*zip(images, KERMANY * 12, strict=True), (SCAN, "CNV"), *((frame, "DME") for frame in VOLUME)]
+    assert sorted((scan.pixel_hash, scan.label) for inventory in found for scan in inventory.scans) == sorted(
+        (Frame(pixels, 255).pixel_hash(), label) for pixels, label in expected
+    )
+    sites = {(name, s.file, s.frame): s.label for name, i in zip(report, found, strict=True) for s in i.scans}
+    assert read_truth(tmp_path / "fed") == {key: label for key, label in sites.items() if key[0] != "test"}

@@ -1,64 +1,127 @@
-"""DICOM ophthalmic tomography."""
+"""DICOM: which objects are B-scans, and what they say about their frames."""
 
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pydicom
-from pydicom import uid
-from pydicom.pixels import get_decoder, iter_pixels
+from pydicom import Dataset, uid
+from pydicom.filereader import read_dataset, read_preamble
+from pydicom.pixels import apply_color_lut
 
-from octfl.data.readers.frame import Frame, Refused, Skipped, check_size, to_grey
+from octfl.data.readers.dicom_pixels import stored_frames
+from octfl.data.readers.frame import About, Frame, Refused, Request, Skipped, check_size, eye_of, patient_id
+from octfl.data.readers.pictures import grey_scan
 
-_PLACEHOLDER_IDS = {"", "anon", "anonymous", "anonymized", "anonymised", "unknown"}
+MAX_INFLATED = 2**30
+_SECONDARY = {f"{uid.SecondaryCaptureImageStorage}{suffix}" for suffix in ("", ".1", ".2", ".3", ".4")}
+_SYNTAXES = {  # by whether the file is implicit and little-endian
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
 
 
-def _open(path: Path) -> pydicom.Dataset:
-    dataset = pydicom.dcmread(path, force=True, defer_size="1 MB")
+def _check_inflated_size(file: BinaryIO) -> None:
+    """pydicom inflates a deflated file all at once, so its size is first counted piece by piece."""
+    read_preamble(file, force=True)
+    meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while piece := file.read(2**14):
+            if (size := size + len(inflater.decompress(piece))) > MAX_INFLATED:
+                raise Refused(f"it unpacks past the limit of {MAX_INFLATED >> 20} MiB; export it uncompressed")
+    file.seek(0)
+
+
+def _admit(dataset: Dataset, request: Request) -> bool:
+    """Raise unless the object is to be loaded. True if it is a picture made for people, and may need the crop."""
     kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
     if not kind:
-        raise Refused("it has no DICOM SOP class, so it may be cut off; export it again")
-    if kind != uid.OphthalmicTomographyImageStorage:
-        raise Skipped(f"DICOM {kind.name}, not Ophthalmic Tomography")
+        raise Refused("it has no DICOM SOP class, so it is damaged or cut off; export it again")
+    if kind == uid.MediaStorageDirectoryStorage:
+        raise Skipped("a DICOMDIR, which is an index and no image")
+    if kind in _SECONDARY:
+        if not request.secondary_captures:
+            raise Skipped("a DICOM secondary capture, often a report; if it is a B-scan, set 'load_secondary_captures'")
+    elif kind != uid.OphthalmicTomographyImageStorage:
+        if uid.OphthalmicTomographyImageStorage.startswith(kind) and "PixelData" not in dataset:
+            raise Refused("it ends within its DICOM header; export it again")
+        raise Skipped(f"DICOM {'of a private class' if kind.is_private else kind.name.removesuffix(' Storage')}")
     if not all(name in dataset for name in ("Rows", "Columns", "PixelData")):
         raise Refused("it has no pixel data, so it may be cut off; export it again")
-    if dataset.get("BurnedInAnnotation") == "YES":
-        raise Refused("it says that text is burned into its pixels; export it without annotations")
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        implicit = dataset.original_encoding[0]
-        syntax = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-        dataset.file_meta.TransferSyntaxUID = syntax
-    return dataset
+    burned_in = str(dataset.get("BurnedInAnnotation") or "").strip().upper() == "YES"
+    if burned_in and not request.burned_in:
+        raise Refused("it says that text is burned into its pixels; export it without, or set 'load_burned_in'")
+    return burned_in or kind in _SECONDARY
 
 
-def _require_decoder(syntax: uid.UID) -> None:
-    try:
-        available = get_decoder(syntax).is_available
-    except NotImplementedError:
-        available = False
-    if not available:
-        raise Refused(f"no decoder is installed for {syntax.name}; export it uncompressed")
+def _item(dataset: Dataset, sequence: str, index: int = 0) -> Dataset:
+    items = dataset.get(sequence) or []
+    return items[index] if index < len(items) else Dataset()
 
 
-def read_dicom(path: Path) -> Iterator[Frame]:
-    """The frames of a volume in stored order, scaled by the bits stored, with MONOCHROME1 inverted."""
-    dataset = _open(path)
-    check_size(dataset.Rows, dataset.Columns, int(dataset.get("NumberOfFrames") or 1))
-    _require_decoder(dataset.file_meta.TransferSyntaxUID)
-    if dataset.BitsStored > 16 or dataset.PhotometricInterpretation == "PALETTE COLOR":
-        raise Refused("its pixels are not grey values of up to 16 bits; export it as MONOCHROME2")
+def _grouped(dataset: Dataset, index: int, group: str, name: str) -> Any:
+    """An attribute of one frame: from its own functional group, else the shared one, else the top level."""
+    own = _item(dataset, "PerFrameFunctionalGroupsSequence", index)
+    shared = _item(dataset, "SharedFunctionalGroupsSequence")
+    return _item(own, group).get(name) or _item(shared, group).get(name) or dataset.get(name)
+
+
+def _series(dataset: Dataset, index: int) -> str | None:
+    regions = _grouped(dataset, index, "FrameAnatomySequence", "AnatomicRegionSequence") or []
+    words = [dataset.get("SeriesDescription"), *(region.get("CodeMeaning") for region in regions)]
+    spacing = _grouped(dataset, index, "PixelMeasuresSequence", "PixelSpacing")
+    with suppress(TypeError, IndexError, ValueError):
+        words.append(f"pixels {1000 * spacing[0]:.0f} µm deep and {1000 * spacing[1]:.0f} µm wide")
+    return ", ".join(str(word).strip() for word in words if word) or None
+
+
+def _about(dataset: Dataset, index: int) -> About:
+    own = _grouped(dataset, index, "FrameAnatomySequence", "FrameLaterality")
+    sides = {eye_of(side) for side in (dataset.get("ImageLaterality"), own, dataset.get("Laterality")) if side}
+    return About(
+        uid=str(dataset.get("SOPInstanceUID") or "") or None,
+        patient=patient_id(dataset.get("PatientID")),
+        eye=sides.pop() if len(sides) == 1 else None,
+        series=_series(dataset, index),
+        series_id=str(dataset.get("SeriesInstanceUID") or "") or None,
+    )
+
+
+def _unsigned(values: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, int]:
+    """Grey or RGB values with tissue bright, and the value of white."""
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        colours = apply_color_lut(values, dataset)[..., :3]
+        return colours, int(np.iinfo(colours.dtype).max)
     white = 2**dataset.BitsStored - 1
-    patient = str(dataset.get("PatientID") or "").strip()
-    for values in iter_pixels(dataset):
-        pixels, warning = to_grey(values) if values.ndim == 3 else (values, None)
-        if dataset.PixelRepresentation == 1:
-            pixels = pixels.astype(np.int32) + (white + 1) // 2
-        if dataset.PhotometricInterpretation == "MONOCHROME1":
-            pixels = white - pixels
-        yield Frame(
-            pixels.astype(np.uint8 if white < 256 else np.uint16),
-            white,
-            uid=str(dataset.get("SOPInstanceUID") or "") or None,
-            patient=None if patient.lower() in _PLACEHOLDER_IDS else patient,
-            warning=warning,
-        )
+    if dataset.PixelRepresentation == 1:
+        values = values.astype(np.int32) + (white + 1) // 2
+    if values.min() < 0 or values.max() > white:
+        raise Refused(f"its values exceed the {dataset.BitsStored} bits that it declares; export it again")
+    if dataset.PhotometricInterpretation == "MONOCHROME1":
+        values = white - values
+    return values.astype(np.uint8 if white < 256 else np.uint16), white
+
+
+def read_dicom(path: Path, request: Request) -> Iterator[Frame]:
+    """The frames of a volume in stored order, scaled by the bits stored, with MONOCHROME1 inverted."""
+    with path.open("rb") as file:
+        _check_inflated_size(file)
+        dataset = pydicom.dcmread(file, force=True, defer_size=1024)
+        for_people = _admit(dataset, request)
+        if "TransferSyntaxUID" not in dataset.file_meta:
+            implicit, little = dataset.original_encoding
+            dataset.file_meta.TransferSyntaxUID = _SYNTAXES[bool(implicit), bool(little)]
+        check_size(dataset.Rows, dataset.Columns, count := int(dataset.get("NumberOfFrames") or 1))
+        if dataset.BitsStored > 16:
+            raise Refused("its pixels have more than 16 bits; export it at 8 or 16")
+        for index, stored in enumerate(stored_frames(file, dataset, count, request.first), request.first - 1):
+            pixels, white = _unsigned(stored, dataset)
+            warning = None
+            if for_people or pixels.ndim == 3:
+                pixels, warning = grey_scan(pixels, white, request.crop if for_people else None)
+            yield Frame(pixels, white, _about(dataset, index), warning)

@@ -1,12 +1,17 @@
-"""What every reader returns, and the limits that all of them share."""
+"""What every reader is asked and returns, and the limits that all of them share."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import numpy as np
 
 MAX_PIXELS = 32_000_000
 MAX_FRAMES = 4096
+DAMAGED = "it is damaged or cut off; export it again"
+_PLACEHOLDER_IDS = {"", "anon", "anonym", "anonymous", "anonymized", "anonymised", "unknown", "none", "n/a", "-", "?"}
+_EYES = {"r": "R", "od": "R", "re": "R", "right": "R", "l": "L", "os": "L", "le": "L", "left": "L"}
 
 
 class Skipped(Exception):
@@ -17,15 +22,69 @@ class Refused(Exception):
     """The file should be a B-scan, but cannot be trusted."""
 
 
+def matches(text: str, pattern: str) -> bool:
+    """Whether `text` fits a pattern with `*` and `?`, in any letter case."""
+    return fnmatchcase(text.casefold(), pattern.replace("\\", "/").replace("[", "[[]").casefold())
+
+
+@dataclass(frozen=True)
+class Crop:
+    """The pixels to cut from each side of the pictures whose paths fit `files`."""
+
+    left: int = 0
+    top: int = 0
+    right: int = 0
+    bottom: int = 0
+    files: str = "*"
+
+    def __post_init__(self) -> None:
+        if min(self.left, self.top, self.right, self.bottom) < 0:
+            raise ValueError("give the pixels to cut from each side, none below 0")
+
+    def of(self, file: str) -> "Crop | None":
+        """This crop, if it is meant for `file`."""
+        return self if matches(file, self.files) else None
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        height, width = pixels.shape[:2]
+        if self.top + self.bottom >= height or self.left + self.right >= width:
+            raise Refused(f"the crop leaves nothing of its {width} x {height} pixels; correct 'crop' or its 'files'")
+        return pixels[self.top : height - self.bottom, self.left : width - self.right]
+
+
+class Request(NamedTuple):
+    """How to read one file. Frames before `first` are passed over without being decoded."""
+
+    crop: Crop | None = None
+    burned_in: bool = False
+    secondary_captures: bool = False
+    first: int = 1
+
+
+class About(NamedTuple):
+    """What a file says about a frame. `records.Scan` explains the fields that it shares."""
+
+    uid: str | None = None
+    patient: str | None = None
+    eye: str | None = None
+    series: str | None = None
+    series_id: str | None = None
+    """Tells the series within a file apart, and joins those that are spread over files."""
+    label: str | None = None
+    subset: str | None = None
+    alone: bool = False
+    """True if the frames of the file are unrelated pictures, and no volume."""
+
+
 @dataclass(frozen=True)
 class Frame:
     """One decoded B-scan: unsigned grey values from 0 to `white`, depth down the rows, tissue bright."""
 
     pixels: np.ndarray
     white: int
-    uid: str | None = None
-    patient: str | None = None
+    about: About = field(default_factory=About)
     warning: str | None = None
+    """Completes the sentence "These files ...". A second sentence gives the remedy."""
 
     def pixel_hash(self) -> str:
         """SHA-256 of `HEIGHTxWIDTH/WHITE` and the values. Audit logs store it, so it must never change."""
@@ -41,18 +100,20 @@ class Frame:
 
 def check_size(height: int, width: int, frames: int) -> None:
     """Refuse, before any pixel is decoded, a file too large to be a B-scan or a volume."""
-    if height * width > MAX_PIXELS or frames > MAX_FRAMES:
-        raise Refused(
-            f"it declares {frames} frames of {width} x {height} pixels, past the limit of {MAX_FRAMES} "
-            f"frames and {MAX_PIXELS:,} pixels a frame; export it again"
-        )
+    if min(height, width, frames) < 1:
+        raise Refused("it declares no pixels; export it again")
+    if height * width > MAX_PIXELS:
+        raise Refused(f"its {width} x {height} pixels are past the limit of {MAX_PIXELS:,} a frame; export it again")
+    if frames > MAX_FRAMES:
+        raise Refused(f"its frames are past the limit of {MAX_FRAMES:,} a file; export one file for each volume")
 
 
-def to_grey(rgb: np.ndarray) -> tuple[np.ndarray, str | None]:
-    """Reduce (H, W, 3) to one channel, with a warning if the picture holds real colour."""
-    red, green, blue = np.moveaxis(rgb, -1, 0)
-    if np.array_equal(red, green) and np.array_equal(red, blue):
-        return red, None
-    coloured = (np.ptp(rgb, axis=-1) > np.iinfo(rgb.dtype).max // 8).mean() > 0.002
-    grey = np.rint(rgb @ np.array([0.299, 0.587, 0.114], dtype=np.float32)).astype(rgb.dtype)
-    return grey, "hold real colour, as fundus photos and drawn layer lines do" if coloured else None
+def patient_id(text: object) -> str | None:
+    """The id, unless it is what anonymisers write for everyone."""
+    tidy = str(text or "").strip()
+    return None if tidy.casefold() in _PLACEHOLDER_IDS else tidy
+
+
+def eye_of(text: object) -> str | None:
+    """`R` or `L` for any usual name of an eye."""
+    return _EYES.get(str(text or "").replace(".", "").strip().casefold().removesuffix(" eye"))

@@ -6,38 +6,61 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from octfl.data.readers.frame import MAX_FRAMES, Frame, Refused, check_size, to_grey
+from octfl.data.readers.frame import DAMAGED, MAX_FRAMES, MAX_PIXELS, Frame, Refused, Request, Skipped, check_size
+from octfl.data.readers.pictures import grey_scan
 
-_SUBFILE_TYPE, _PHOTOMETRIC, _WHITE_IS_ZERO = 254, 262, 0
+_SUBFILE_TYPE, _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 254, 258, 262, 0
 
 
-def _decode(image: Image.Image) -> Frame:
+def _values(image: Image.Image) -> tuple[np.ndarray, int]:
+    """The page's grey or RGB values, upright, and the value of white."""
     tags = getattr(image, "tag_v2", {})
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        values, white = np.asarray(image), 4095 if tags.get(_BITS) == (12,) else 65535
+        if image.mode == "F" or values.min() < 0 or values.max() > white:
             raise Refused("its floating-point or 32-bit pixels have no fixed white; export it at 8 or 16 bits")
         pixels = values.astype(np.uint16)
-        if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow inverts these only up to 8 bits
-            pixels = 65535 - pixels
-        return Frame(pixels, 65535)
-    if image.mode == "L":
-        return Frame(np.asarray(image), 255)
+        inverted = tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow inverts these only up to 8 bits
+        return white - pixels if inverted else pixels, white
+    if image.mode == "L" or (image.mode == "RGB" and not image.has_transparency_data):
+        return np.asarray(image), 255
     on_black = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    pixels, warning = to_grey(np.asarray(on_black)[..., :3])
-    return Frame(pixels, 255, warning=warning)
+    return np.asarray(on_black)[..., :3], 255
 
 
-def read_image(path: Path) -> Iterator[Frame]:
+def _pages(image: Image.Image, path: Path) -> list[int]:
+    """The pages that are no thumbnails, once all are known to be there and within the limits."""
+    if image.format != "TIFF":
+        if image.format == "PNG" and getattr(image, "is_animated", False):
+            raise Refused("it is an animation; export one picture for each B-scan, or a multi-page TIFF")
+        check_size(image.height, image.width, 1)
+        return [0]
+    pages, end = [], path.stat().st_size
+    for page in range(MAX_FRAMES + 1):
+        image.seek(page)
+        check_size(image.height, image.width, page + 1)
+        tags = image.tag_v2  # type: ignore[attr-defined]
+        if not tags.get(_SUBFILE_TYPE, 0) & 1:
+            pages.append(page)
+        if tags.next is None or tags.next >= end:
+            raise Refused(DAMAGED)
+        if not tags.next:
+            break
+    if not pages:
+        raise Skipped("only a thumbnail")
+    return pages
+
+
+def read_image(path: Path, request: Request) -> Iterator[Frame]:
     """One frame for each page of a TIFF, thumbnails excepted, and one for any other image."""
-    with Image.open(path, formats=["PNG", "JPEG", "TIFF", "BMP"]) as image:
-        for page in range(MAX_FRAMES + 1 if image.format == "TIFF" else 1):
-            try:
+    try:
+        with path.open("rb") as file, Image.open(file, formats=["PNG", "JPEG", "TIFF", "BMP"]) as image:
+            for page in _pages(image, path)[request.first - 1 :]:
                 image.seek(page)
-            except EOFError:
-                return
-            check_size(image.height, image.width, page + 1)
-            if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & 1:
-                yield _decode(image)
+                values, white = _values(image)
+                pixels, warning = grey_scan(values, white, request.crop)
+                yield Frame(pixels, white, warning=warning)
+    except Image.DecompressionBombError:
+        raise Refused(f"its size is past the limit of {MAX_PIXELS:,} pixels a frame; export it again") from None

@@ -1,0 +1,81 @@
+"""How a site's export is to be read. These options are the site's own, and no job can set them."""
+
+from dataclasses import fields
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, field_validator
+
+from octfl.data.layouts import compile_pattern
+from octfl.data.readers.frame import Crop
+from octfl.files import read_mapping
+from octfl.text import suggest, two_spellings
+from octfl.validation import LocalFile, Names, validated
+
+READING_FILE = "reading.yaml"
+Role = Literal["file", "label", "patient", "frame", "eye", "split"]
+Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Reading(LocalFile):
+    """`site_templates/site.yaml` explains each field."""
+
+    labels: Path | None = None
+    sheet: str | None = None
+    columns: dict[Role, str | None] = {}
+    spellings: dict[str, str | None] = {}
+    classes: Names | None = None
+    path_pattern: str | None = None
+    crop: Crop | None = None
+    skip_files: Patterns = []
+    skip_series: Patterns = []
+    load_burned_in: bool = False
+    load_secondary_captures: bool = False
+
+    @field_validator("crop", mode="before")
+    @classmethod
+    def _margins(cls, crop: object) -> object:
+        if not isinstance(crop, dict | Crop | None):
+            raise ValueError("give the pixels to cut from each side, as in {left: 496, bottom: 100}")
+        names = [field.name for field in fields(Crop)]
+        for name in crop if isinstance(crop, dict) else ():
+            if name not in names:
+                raise ValueError(f"it has no '{name}'. {suggest(str(name), names).rstrip('.?')}")
+        return crop
+
+    @field_validator("classes")
+    @classmethod
+    def _distinct(cls, classes: list[str] | None) -> list[str] | None:
+        if two_spellings(classes or []):
+            raise ValueError("it must list each class in one spelling")
+        return classes
+
+    @field_validator("path_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        if pattern is not None:
+            compile_pattern(pattern)
+        return pattern
+
+    def over(self, other: "Reading") -> "Reading":
+        """These options, with `other`'s wherever they are left at their defaults."""
+        mine = {name: getattr(self, name) for name in Reading.model_fields}
+        return other.model_copy(update={k: v for k, v in mine.items() if v != Reading.model_fields[k].default})
+
+
+def given_reading(file: str | PathLike[str] | None, labels: str | PathLike[str] | None = None) -> Reading:
+    """The options of a command: those in `file`, which may be a whole `site.yaml`, and a table that outranks them."""
+    reading = Reading()
+    if file is not None:
+        values = read_mapping(path := Path(file))
+        if {"data", "state"} <= values.keys():
+            values = {name: value for name, value in values.items() if name in Reading.model_fields}
+        reading = validated(Reading, values, path, context=path.absolute().parent)
+    return reading if labels is None else reading.model_copy(update={"labels": Path(labels)})
+
+
+def reading_for(folder: Path, given: Reading | None) -> Reading:
+    """The options in force for a data folder: `given`, over the folder's own `reading.yaml`."""
+    own = Reading.read(folder / READING_FILE) if (folder / READING_FILE).is_file() else Reading()
+    return given.over(own) if given else own

@@ -1,0 +1,92 @@
+"""Telling a file's format from its first bytes, and naming the formats that octfl cannot read."""
+
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+from octfl.data.readers.frame import Refused, Skipped
+
+UNUSED_TABLE = "a table that is not in use; if it holds the labels, name it with --labels or 'labels'"
+
+
+class Format(Enum):
+    """What octfl reads."""
+
+    IMAGE = auto()
+    DICOM = auto()
+    VOL = auto()
+    E2E = auto()
+    HEYEX_XML = auto()
+    OCTMNIST = auto()
+
+
+_SIGNATURES = {
+    Format.DICOM: re.compile(rb"(.{128})?DICM|\x02\0[\0\x01\x02]\0|\x08\0.\0|\0\x08\0.[A-Z]{2}", re.DOTALL),
+    Format.IMAGE: re.compile(rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|BM.{4}\0{4}", re.DOTALL),
+    Format.VOL: re.compile(rb"HSF-OCT|ep-v\d"),
+    Format.E2E: re.compile(rb"CMDb"),
+    Format.HEYEX_XML: re.compile(rb".*<\0?H\0?E\0?D\0?X", re.DOTALL),
+}
+_FOREIGN_SIGNATURES = {
+    re.compile(rb"FOCTFDA"): ".fda",
+    re.compile(rb"FOCTFDS"): ".fds",
+    re.compile(rb"GIF8[79]a"): ".gif",
+    re.compile(rb"RIFF.{4}WEBP", re.DOTALL): ".webp",
+    re.compile(rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51"): ".jp2",
+}
+_FOREIGN = {
+    ".fda": "Topcon .fda",
+    ".fds": "Topcon .fds",
+    ".img": "headerless Zeiss .img",
+    ".oct": "Optovue or Bioptigen .oct",
+    ".sdb": "Heidelberg database (.sdb)",
+    ".nii": "NIfTI",
+    ".nii.gz": "NIfTI",
+    ".mhd": "MetaImage",
+    ".mha": "MetaImage",
+    ".nrrd": "NRRD",
+    ".mat": "MATLAB",
+    ".npy": "NumPy",
+    ".npz": "NumPy",
+    ".avi": "video",
+    ".mp4": "video",
+    ".gif": "GIF",
+    ".webp": "WebP",
+    ".jp2": "bare JPEG 2000",
+}
+_SCAN_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom", ".vol", ".e2e"}
+_OTHERS = {
+    **dict.fromkeys([".csv", ".tsv", ".xlsx", ".xls", ".ods"], UNUSED_TABLE),
+    **dict.fromkeys([".zip", ".7z", ".rar", ".tar", ".gz", ".tgz"], "an archive; unpack it if it holds scans"),
+    ".pdf": "a PDF",
+}
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)
+
+
+def recognise(path: Path) -> Format:
+    """The file's format, or else `Skipped` or `Refused`."""
+    head, name = _head(path), path.name.lower()
+    for kind, signature in _SIGNATURES.items():
+        if signature.match(head):
+            return kind
+    suffix = ".nii.gz" if name.endswith(".nii.gz") else path.suffix.lower()
+    if suffix == ".npz" and "octmnist" in name:  # only the name tells it from the other MedMNIST sets
+        return Format.OCTMNIST
+    suffix = next((s for signature, s in _FOREIGN_SIGNATURES.items() if signature.match(head)), suffix)
+    if suffix in _FOREIGN:
+        raise Refused(f"octfl cannot read {_FOREIGN[suffix]} files; export DICOM, PNG or TIFF")
+    if suffix in _SCAN_SUFFIXES:
+        raise Refused(f"it is {'not an image, despite its name' if head else 'empty'}; export it again")
+    raise Skipped(_OTHERS.get(suffix, "not an image"))
+
+
+def may_crash(path: Path) -> bool:
+    """Whether the file is JPEG-compressed DICOM. Some of those decoders end the process when a frame is damaged."""
+    try:
+        return b"1.2.840.10008.1.2.4." in _head(path)
+    except OSError:
+        return False

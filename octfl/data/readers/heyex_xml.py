@@ -1,0 +1,47 @@
+"""Heidelberg's XML export, which says which of the pictures beside it are B-scans, and in what order."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+from octfl.data.readers.frame import DAMAGED, About, Refused, eye_of, patient_id
+
+MAX_BYTES = 128 * 2**20
+
+
+def _parse(path: Path) -> ElementTree.Element:
+    if path.stat().st_size > MAX_BYTES:
+        raise Refused(f"it is past the limit of {MAX_BYTES >> 20} MiB; export one file for each visit")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("latin-1")
+    if "<!ENTITY" in text:
+        raise Refused("it defines XML entities, as no Heidelberg export does; export it again")
+    try:
+        return ElementTree.fromstring(text)
+    except ElementTree.ParseError:
+        raise Refused(DAMAGED) from None
+
+
+def listed_bscans(path: Path) -> list[tuple[str, About]]:
+    """The name of each B-scan's picture. Only the base name counts, since the paths are those of another machine."""
+    listed = []
+    for patient in _parse(path).iter("Patient"):
+        number = patient_id(patient.findtext("ID"))
+        who = patient_id(patient.findtext("PatientID")) or (number and f"heyex-{number.lstrip('0')}")
+        for place, series in enumerate(patient.iter("Series"), 1):
+            words = [(series.findtext(name) or "").strip() for name in ("ExaminedStructure", "Type")]
+            for image in series.iterfind("Image"):
+                if (image.findtext("ImageType/Type") or "").strip() == "OCT":
+                    name = re.split(r"[\\/]", unquote(image.findtext("ImageData/ExamURL") or ""))[-1].strip()
+                    about = About(
+                        patient=who,
+                        eye=eye_of(image.findtext("Laterality") or series.findtext("Laterality")),
+                        series=", ".join(filter(None, words)) or None,
+                        series_id=(series.findtext("ID") or str(place)).strip(),
+                    )
+                    listed.append((name, about))
+    return listed

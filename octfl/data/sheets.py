@@ -1,0 +1,125 @@
+"""The cells of a CSV or `.xlsx` file as text, row by row, however it was saved. Faults are `ValueError`s."""
+
+import codecs
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 256 * 2**20
+MAX_COLUMNS = 1024
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One way to see the file as rows: a sheet of a workbook, or a text cut at one separator."""
+
+    form: str
+    rows: Callable[[], Iterator[list[str]]]
+    name: str | None = None
+    hidden: bool = False
+
+
+def _decode(raw: bytes) -> tuple[str, str]:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif raw[:200].count(0) > len(raw[:200]) // 4:
+        encodings = ["utf-16-le" if raw[1:200:2].count(0) > raw[0:200:2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8"] if raw.startswith(codecs.BOM_UTF8) else ["utf-8", "windows-1252"]
+    for encoding in encodings:
+        try:
+            return raw.decode(encoding).lstrip("\ufeff").rstrip("\0\x1a"), encoding
+        except UnicodeDecodeError:
+            continue
+    raise ValueError("its text encoding is unknown")
+
+
+def _text_rows(text: str, separator: str) -> Iterator[list[str]]:
+    last = "\ud800"  # no decoded text holds this, and only an open quotation can swallow it
+    lines = io.StringIO(f"{text}\n{last}", newline="")
+    number = 0
+    try:
+        for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1):
+            if row == [last]:
+                return
+            if row and last in row[-1]:
+                raise ValueError(f"row {number} has a quotation mark that is never closed")
+            yield row
+    except csv.Error:
+        raise ValueError(f"row {number + 1} has an overlong cell, or a quotation mark that is never closed") from None
+
+
+def _text_sheets(raw: bytes) -> list[Sheet]:
+    text, encoding = _decode(raw)
+    names = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+    return [Sheet(f"{encoding}, {name}", partial(_text_rows, text, separator)) for separator, name in names.items()]
+
+
+def _cell_text(cell: Any) -> str:
+    """What the spreadsheet shows: 7 and not 7.0, and 007 if the cell's format adds the zeros."""
+    value = cell.value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    if type(value) is int and set(cell.number_format) == {"0"}:
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else str(value)
+
+
+def _merged_down(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By first row, the column and last row of each cell merged downwards. Read-only sheets do not list them."""
+    from openpyxl.utils import range_boundaries
+
+    merged: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as source:
+        tail = b""
+        while piece := source.read(2**20):
+            for cells in _MERGED.findall(tail + piece):
+                column, top, _, bottom = range_boundaries(cells.decode())
+                merged.setdefault(top, []).append((column - 1, bottom))
+            tail = piece[-64:]
+    return merged
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()
+    merged, running = _merged_down(sheet), dict[int, tuple[str, int]]()
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        row = [_cell_text(cell) for cell in cells[:MAX_COLUMNS]]
+        running = {column: held for column, held in running.items() if held[1] >= number}
+        for column, (text, _) in running.items():
+            row += [""] * (column + 1 - len(row))
+            row[column] = text
+        running |= {column: (row[column], bottom) for column, bottom in merged.get(number, []) if column < len(row)}
+        yield row
+
+
+def _workbook_sheets(raw: bytes) -> list[Sheet]:
+    import openpyxl  # slow to import
+
+    parts = zipfile.ZipFile(io.BytesIO(raw)).infolist()
+    if sum(part.file_size for part in parts) > 2 * MAX_BYTES:
+        raise ValueError(f"it unpacks past the limit of {2 * MAX_BYTES >> 20} MiB")
+    if not any(part.filename.startswith("xl/") and part.filename.endswith(".xml") for part in parts):
+        raise ValueError("it is an archive or a spreadsheet of another kind than .xlsx")
+    sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
+    return [Sheet(f"sheet '{s.title}'", partial(_sheet_rows, s), s.title, s.sheet_state != "visible") for s in sheets]
+
+
+def open_sheets(path: Path) -> list[Sheet]:
+    """The ways to see the file. Its content decides, not its name."""
+    with path.open("rb") as file:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is past the limit of {MAX_BYTES >> 20} MiB")
+        raw = file.read(MAX_BYTES)
+    if raw.startswith(b"\xd0\xcf\x11\xe0"):
+        raise ValueError("it is an old .xls workbook, or one locked with a password")
+    return _workbook_sheets(raw) if raw.startswith(b"PK\3\4") else _text_sheets(raw)

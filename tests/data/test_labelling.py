@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+
+from octfl.errors import InputError
+from tests.data.makers import VOLUME, inventory_of, save
+from tests.support import dicom, picture, save_pictures
+
+
+@pytest.fixture
+def read(tmp_path, cache):
+    def inventory(table, **options):
+        save(tmp_path / "labels.csv", table)
+        return inventory_of(tmp_path, cache, **options)
+
+    return inventory
+
+
+def labels(inventory):
+    return [scan.label for scan in inventory.scans]
+
+
+def test_labels_come_from_folders_never_from_names_and_a_date_is_no_patient(tmp_path, cache):
+    save_pictures(tmp_path, "DME/CNV-12-10.png", "DME/CNV-12-2.png", "CNV/scan-2024-03-17.png")
+    assert [(scan.file, scan.label, scan.patient) for scan in inventory_of(tmp_path, cache).scans] == [
+        ("CNV/scan-2024-03-17.png", "CNV", None),
+        ("DME/CNV-12-2.png", "DME", "12"),
+        ("DME/CNV-12-10.png", "DME", "12"),
+    ]
+
+
+def test_a_table_outranks_folders_and_its_paths_may_be_loose(tmp_path, read):
+    save_pictures(tmp_path, *(f"A/{i}.png" for i in range(1, 7)))
+    inventory = read(
+        "file,label,patient\nA/1.png,CNV,p\nC:\\scans\\a\\2.PNG,cnv. ,p\n3,healthy,q\n"
+        "A/4.png,CNV,\nA/4.png,DME,\ngone.png,CNV,\nA/6.png,,q\nA/1.png,CNV,\n",
+        spellings={"Healthy": "NORMAL"},
+    )
+
+    assert labels(inventory) == ["CNV", "CNV", "NORMAL", None, None, None]
+    problems = " ".join(inventory.problems)
+    assert all(text in problems for text in ("matched no scan (rows 7)", "(rows 5 and 6)", "no label: A/5.png."))
+    assert sorted(inventory.unused_rows) == [5, 6, 7]
+
+
+def test_an_exact_name_wins_and_a_loose_one_that_fits_two_files_is_an_error(tmp_path, read):
+    save_pictures(tmp_path, "A/x.png", "A/X.png")
+    assert labels(read("file,label\nA\\x.png,CNV\nA/X.png,DME\n")) == ["DME", "CNV"]
+    with pytest.raises(InputError, match=r"row 2: the name fits several .*\(A/X.png, A/x.png\)"):
+        read("file,label\nx,CNV\n")
+
+
+def test_the_narrowest_row_wins_and_inherited_labels_are_recorded(tmp_path, read):
+    save(tmp_path / "1", dicom(VOLUME, PatientID="007", ImageLaterality="R", SOPInstanceUID="1.2.3"))
+    for name, (patient, eye) in enumerate([("007", "R"), ("007", "L"), ("7", "R")], 2):
+        save(tmp_path / str(name), dicom(picture(name), PatientID=patient, ImageLaterality=eye))
+    save_pictures(tmp_path, "visit/a/1.png")
+
+    inventory = read(
+        "file,frame,patient,eye,label\n,,007,OU,A\n,,007,OD,B\n1.2.3,,,,C\n1,2,,,D\n1,3,,,\n,,7,,E\nVisit\\,,8,,F\n"
+    )
+
+    assert [(scan.label, scan.inherited, scan.row) for scan in inventory.scans] == [
+        ("C", "volume", 4),
+        ("D", None, 5),
+        (None, None, None),
+        ("B", "eye", 3),
+        ("A", "patient", 2),
+        ("E", "patient", 7),
+        ("F", "folder", 8),
+    ]
+    assert inventory.problems == []
+    assert "2 scans inherited the label of a whole patient." in inventory.notes
+
+
+def test_pictures_get_a_patients_row_through_their_folder_or_a_pattern(tmp_path, read):
+    save_pictures(tmp_path, "P1/cube_OD/1.png", "P1/cube_OS/1.png", "old/P2_left/1.png")
+    table = "Patient ID,Eye,Diagnosis\nP1,R,CNV\nP1,left,NORMAL\nP2,OS,DME\n"
+
+    plain, patterned = read(table), read(table, path_pattern="old/{patient}_{eye}/*")
+
+    assert labels(plain) == ["CNV", "NORMAL", None]
+    assert "'path_pattern'" in plain.problems[0]
+    assert labels(patterned) == ["CNV", "NORMAL", "DME"]
+    assert "does not fit 2 files" in patterned.problems[0]
+
+
+def test_a_row_for_the_other_eye_a_missing_frame_or_a_stripped_id_labels_nothing(tmp_path, read):
+    for name in "abc":
+        save(tmp_path / name, dicom(np.stack([picture(ord(name))] * 2), PatientID=f"00{name}", ImageLaterality="R"))
+    inventory = read("file,frame,patient,eye,label\na,,,OS,CNV\nb,1,,,CNV\nb,3,,,CNV\n,,c,,CNV\n")
+    assert labels(inventory) == [None, None, "CNV", None, None, None]
+    assert "(rows 2, 4, 5)" in inventory.problems[0]
+    assert "leading zeros" in inventory.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "message"),
+    [
+        ("?", {}, r"row 4: '\?' is not a class"),
+        ("CNV?", {}, r"row 4: 'CNV\?' is not a class"),
+        ("CNV/DME", {}, "row 4: 'CNV/DME' is not a class"),
+        ("#N/A", {}, "row 4: '#N/A' is not a class"),
+        ("DRUSSEN", {"classes": ["CNV", "DRUSEN"]}, "row 4: the label 'DRUSSEN' .* Did you mean 'DRUSEN'"),
+    ],
+)
+def test_what_is_no_class_is_an_error_with_its_row_unless_it_is_mapped(cell, options, message, tmp_path, read):
+    save_pictures(tmp_path, "1.png", "2.png", "3.png")
+    table = f"file,label\n1.png,CNV\n2.png,cnv \n3.png,{cell}\n"
+    with pytest.raises(InputError, match=message):
+        read(table, **options)
+    assert labels(read(table, spellings={cell: None}, **options)) == ["CNV", "CNV", None]
+
+
+def test_the_list_of_classes_decides_their_spelling(tmp_path, cache, read):
+    save_pictures(tmp_path, "cnv/1.png", "Healthy/2.png")
+    options = {"classes": ["CNV", "NORMAL"], "spellings": {"healthy": "normal"}}
+    assert labels(inventory_of(tmp_path, cache, **options)) == ["NORMAL", "CNV"]
+    with pytest.raises(InputError, match=r"Healthy/2\.png: the label 'Healthy' is not under 'classes'"):
+        inventory_of(tmp_path, cache, classes=["CNV", "NORMAL"])
+    assert labels(read("file,label\n1,cnv\n2,HEALTHY\n", **options)) == ["NORMAL", "CNV"]
+
+
+def test_a_likely_typo_and_a_rounded_id_are_reported_by_row(tmp_path, read):
+    cells = ["DRUSEN"] * 3 + ["DRUSSEN"] + ["grade 1"] * 3 + ["grade 2"]
+    save_pictures(tmp_path, *(f"{i}.png" for i in range(8)))
+    rows = [f"{i}.png,{cell},{i or '1.23E+11'}" for i, cell in enumerate(cells)]
+    rounded, slip = read("\n".join(["file,label,patient", *rows])).problems
+    assert "rounded the patient ids in rows 2 " in rounded
+    assert slip.startswith("'DRUSSEN' (rows 5)")
+
+
+def test_a_table_that_is_not_in_use_is_pointed_out(tmp_path, cache):
+    save_pictures(tmp_path, "scans/a-1-1.png")
+    save(tmp_path / "Grading March.csv", "file,label\na-1-1.png,CNV\n")
+    assert "not taken from Grading March.csv" in inventory_of(tmp_path, cache).problems[0]
+    inventory = inventory_of(tmp_path, cache, labels=tmp_path / "Grading March.csv")
+    assert (labels(inventory), inventory.left_out, inventory.problems) == (["CNV"], [], [])
