@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import octfl
-from octfl.cli.common import group
+from octfl.cli.common import ReadingFile, group
 from octfl.text import printable
 
 model = group("Export a trained model.")
@@ -22,9 +22,12 @@ def predict(
         str | None, typer.Option(metavar="CLASS", help="Judge a volume by the three scans least like this class.")
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
+    reading: ReadingFile = None,
 ) -> None:
     """Print each scan's predicted class and probabilities as CSV."""
-    octfl.predict(source, data, per_volume=per_volume, healthy=healthy, device=device).write_csv(sys.stdout)
+    octfl.predict(source, data, per_volume=per_volume, healthy=healthy, device=device, reading=reading).write_csv(
+        sys.stdout
+    )
 
 
 @model.command()

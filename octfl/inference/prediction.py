@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from octfl.data.options import given_reading
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
 from octfl.inference.answers import Predictions, by_scan, by_volume
@@ -26,6 +27,7 @@ def predict(
     per_volume: bool = False,
     healthy: str | None = None,
     device: str = "auto",
+    reading: str | PathLike[str] | None = None,
 ) -> Predictions:
     """Classify scans, prepared exactly as they were for training. Unreadable files are named, and the rest go on.
 
@@ -36,6 +38,7 @@ def predict(
         healthy: With `per_volume`, the class that means no disease. A volume's row is then the mean of its three
             least healthy scans, so that a small lesion is not outvoted.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        reading: A YAML file of reading options, such as a crop, or a hospital's `site.yaml`.
 
     Returns:
         `classes`; `rows`, each with `file`, `frame`, `label` and `probabilities`; `left_out`, the reason for each
@@ -51,7 +54,7 @@ def predict(
     saved, compute = load_model(Path(model)), choose_compute(device)
     if healthy is not None and healthy not in saved.classes:
         raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
-    scans, network = PreparedScans(Path(data), saved.preparation), compute.place(saved.network)
+    scans, network = PreparedScans(Path(data), saved.preparation, given_reading(reading)), compute.place(saved.network)
     parts = in_batches(range(len(scans)), 256, "Classifying scans")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
         found = np.concatenate([probabilities(network, scans.images.select(np.array(p)), compute) for p in parts])

@@ -8,6 +8,7 @@ import numpy as np
 from octfl.data.cache import Cache
 from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory, warn_of_problems
+from octfl.data.options import Reading
 from octfl.data.records import Preparation
 from octfl.errors import InputError
 from octfl.progress import log
@@ -22,7 +23,7 @@ class PreparedScans:
         images: The same scans as (S, S) uint8.
     """
 
-    def __init__(self, data: Path, preparation: Preparation) -> None:
+    def __init__(self, data: Path, preparation: Preparation, reading: Reading | None = None) -> None:
         if not data.exists():
             raise InputError(f"{data} does not exist. Give a scan, or a folder of scans.")
         if Path(tempfile.gettempdir()).resolve().is_relative_to(data.resolve()):
@@ -30,7 +31,7 @@ class PreparedScans:
         # The mapped images outlive their folder, so no copy of a patient's scan stays on the disk.
         with tempfile.TemporaryDirectory(prefix="octfl-") as scratch:
             cache = Cache(Path(scratch))
-            self.inventory = take_inventory(data, cache, preparation=preparation, labelled=False)
+            self.inventory = take_inventory(data, cache, preparation=preparation, reading=reading, labelled=False)
             self.images = prepared_images(cache, preparation, self.inventory.scans)
         warn_of_problems(self.inventory)
         if skipped := [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]:

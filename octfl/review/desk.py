@@ -7,7 +7,7 @@ from pathlib import Path
 
 from octfl.audit.decisions import Ruling
 from octfl.audit.entries import Draft, Entry, Head
-from octfl.audit.identity import site_name
+from octfl.audit.identity import recorded_source, site_name
 from octfl.audit.log import AuditLog, require_log
 from octfl.errors import OctflError
 from octfl.review import pictures
@@ -50,7 +50,8 @@ class Desk:
     def picture(self, run: str, scan: str, *, small: bool = False) -> bytes:
         """A scan as PNG."""
         row = RunView(self.catalogue, run, blind=False).row(scan)
-        return pictures.png(self._data, json.loads(row["file"]), row["frame"], row["image"], small=small)
+        crop = recorded_source(self._state)[1]
+        return pictures.png(self._data, json.loads(row["file"]), row["frame"], row["image"], crop=crop, small=small)
 
     def news(self, asked: Watching, view: RunView) -> Json:
         """The rows that a tab asks about, and the scans that other tabs have open, which it should pass over."""

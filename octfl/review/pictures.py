@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from octfl.audit.identity import recorded_source
 from octfl.data.readers import original_frame
-from octfl.data.readers.frame import Frame
+from octfl.data.readers.frame import Crop, Frame
 from octfl.errors import InputError
-from octfl.files import read_mapping
 
 _DEPTHS = (8, 16, 12, *range(9, 12), *range(13, 16), *range(1, 8))
 _THUMBNAIL = (256, 160)
@@ -23,9 +23,8 @@ class NoPicture(InputError):
 
 def data_folder(state: Path, given: Path | None) -> Path:
     """The folder that holds the site's scans."""
-    if given is None and not (state / "data.json").exists():
+    if (folder := given or recorded_source(state)[0]) is None:
         raise InputError(f"{state} does not record where the site's scans are. Give their folder with --data.")
-    folder = given or Path(read_mapping(state / "data.json")["folder"])
     if not folder.is_dir():
         raise InputError(f"The site's scans are not at {folder}. Give the folder where they are now with --data.")
     return folder
@@ -38,9 +37,9 @@ def _matches(pixels: np.ndarray, image: str) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _decoded(folder: Path, file: str, frame: int, image: str, _stamp: object) -> Image.Image:
+def _decoded(folder: Path, file: str, frame: int, image: str, crop: Crop | None, _stamp: object) -> Image.Image:
     try:
-        pixels = original_frame(folder, file, frame)
+        pixels = original_frame(folder, file, frame, crop)
     except InputError:
         raise NoPicture("The scan's file can no longer be read. Restore it, or run a new job.") from None
     if not _matches(pixels, image):
@@ -63,10 +62,10 @@ def _png(small: bool, *which: object) -> bytes:
     return out.getvalue()
 
 
-def png(folder: Path, file: str, frame: int, image: str, *, small: bool = False) -> bytes:
+def png(folder: Path, file: str, frame: int, image: str, *, crop: Crop | None = None, small: bool = False) -> bytes:
     """A scan whose pixel hash is `image`, at full size or as a thumbnail."""
     try:
         stat = (folder / file).stat()
     except OSError:
         raise NoPicture(f"The scan's file is not in {folder}. If the scans have moved, restart with --data.") from None
-    return _png(small, folder, file, frame, image, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return _png(small, folder, file, frame, image, crop, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
