@@ -10,10 +10,9 @@ from PIL import Image
 
 from octfl.audit.identity import recorded_source
 from octfl.data.readers import original_frame
-from octfl.data.readers.frame import Crop, Frame
+from octfl.data.readers.frame import Crop
 from octfl.errors import InputError
 
-_DEPTHS = (8, 16, 12, *range(9, 12), *range(13, 16), *range(1, 8))
 _THUMBNAIL = (256, 160)
 
 
@@ -30,23 +29,18 @@ def data_folder(state: Path, given: Path | None) -> Path:
     return folder
 
 
-def _matches(pixels: np.ndarray, image: str) -> bool:
-    """The hash covers the stored values, which scaling back by the right bit depth restores exactly."""
-    whites = (2**bits - 1 for bits in _DEPTHS)
-    return any(Frame(np.rint(pixels * white), white).pixel_hash() == image for white in whites)
-
-
 @lru_cache(maxsize=32)
 def _decoded(folder: Path, file: str, frame: int, image: str, crop: Crop | None, _stamp: object) -> Image.Image:
     try:
-        pixels = original_frame(folder, file, frame, crop)
+        found = original_frame(folder, file, frame, crop)
     except InputError:
         raise NoPicture("The scan's file can no longer be read. Restore it, or run a new job.") from None
-    if not _matches(pixels, image):
+    if found.pixel_hash() != image:
         raise NoPicture(
             "The file's pixels no longer match the audit log, so it is not the scan that the method judged. "
-            "Restore it, or run a new job."
+            "Restore the file and the site's crop as they were, or review a later run."
         )
+    pixels = found.scaled()
     brightest = float(pixels.max())
     gain = 255 / brightest if 0 < brightest < 0.25 else 255  # 12-bit values in a 16-bit file would look black
     return Image.fromarray(np.rint(pixels * gain).astype(np.uint8))

@@ -139,7 +139,7 @@ def test_secondary_captures_and_burned_in_text_load_on_request_and_take_the_crop
 
     scans = inventory_of(tmp_path, cache, load_burned_in=True, load_secondary_captures=True, crop={"top": 8}).scans
 
-    assert [len(original_frame(tmp_path, scan.file, 1, scan.crop)) for scan in scans] == [40, 40, 48]
+    assert [len(original_frame(tmp_path, scan.file, 1, scan.crop).scaled()) for scan in scans] == [40, 40, 48]
     assert len(inventory_of(tmp_path, cache).scans) == 1
 
 

@@ -125,7 +125,9 @@ def test_every_lossless_form_gives_the_same_prepared_array_whatever_its_name(tmp
     assert (inventory.left_out, inventory.problems, len(inventory.scans)) == ([], [], len(FORMS))
     expected = PrepareScan(preparation)(np.float32(SCAN) / 255)
     for scan, image in zip(inventory.scans, prepared_images(cache, preparation, inventory.scans)[:], strict=True):
-        np.testing.assert_allclose(original_frame(tmp_path, scan.file, 1), SCAN / 255, atol=2e-4, err_msg=scan.file)
+        np.testing.assert_allclose(
+            original_frame(tmp_path, scan.file, 1).scaled(), SCAN / 255, atol=2e-4, err_msg=scan.file
+        )
         np.testing.assert_allclose(image.astype(int), expected, atol=1, err_msg=scan.file)
 
 
@@ -133,7 +135,7 @@ def test_every_lossless_form_gives_the_same_prepared_array_whatever_its_name(tmp
 def test_a_volume_gives_its_frames_in_order_and_any_one_alone(form, tmp_path):
     VOLUMES[form](tmp_path / "v")
     np.testing.assert_allclose([frame.scaled() for frame in read_frames(tmp_path / "v")], VOLUME / 255, atol=2e-4)
-    np.testing.assert_allclose(original_frame(tmp_path, "v", 3), VOLUME[2] / 255, atol=2e-4)
+    np.testing.assert_allclose(original_frame(tmp_path, "v", 3).scaled(), VOLUME[2] / 255, atol=2e-4)
     with pytest.raises(InputError, match="has no frame 4"):
         original_frame(tmp_path, "v", 4)
 

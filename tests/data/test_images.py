@@ -85,7 +85,9 @@ def test_the_crop_gives_the_plain_scan_and_only_touches_its_own_files(tmp_path, 
     expected = prepare(np.float32(WIDE) / 255, preparation)
     np.testing.assert_array_equal(prepared_images(cache, preparation, inventory.scans)[:], [expected] * 2)
     for scan in inventory.scans:
-        np.testing.assert_allclose(original_frame(tmp_path, scan.file, 1, inventory.crop), WIDE / 255, atol=1e-6)
+        np.testing.assert_allclose(
+            original_frame(tmp_path, scan.file, 1, inventory.crop).scaled(), WIDE / 255, atol=1e-6
+        )
 
 
 def test_content_decides_and_litter_is_never_a_scan_or_a_class(tmp_path, cache):

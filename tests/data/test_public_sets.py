@@ -78,7 +78,9 @@ def test_octmnist_gives_unrelated_pictures_with_their_labels_and_subsets(tmp_pat
     assert patient_groups(inventory.scans).tolist() == list(range(12))
     assert any("derives from Kermany" in note for note in inventory.notes)
     for frame in (1, 6, 7, 10):
-        np.testing.assert_allclose(original_frame(tmp_path, "octmnist.npz", frame), images[frame - 1] / 255, atol=1e-6)
+        np.testing.assert_allclose(
+            original_frame(tmp_path, "octmnist.npz", frame).scaled(), images[frame - 1] / 255, atol=1e-6
+        )
 
 
 def test_two_sizes_of_octmnist_are_said_to_be_the_same_scans(tmp_path, cache):

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from octfl.data.readers.formats import Format, recognise
 from octfl.data.readers.frame import Crop, Frame, Refused, Request, Skipped
 from octfl.data.readers.heidelberg import read_e2e, read_vol
@@ -58,9 +56,9 @@ def loaded_frames(folder: Path, file: str, crop: Crop | None, first: int = 1) ->
         raise InputError(f"Cannot read {folder / file}: {error}.") from None
 
 
-def original_frame(folder: Path, file: str, frame: int, crop: Crop | None = None) -> np.ndarray:
-    """Shape (H, W), float32 from 0 to 1. A `Scan`'s pixels after the site's crop, and before any preparation."""
+def original_frame(folder: Path, file: str, frame: int, crop: Crop | None = None) -> Frame:
+    """A `Scan`'s pixels after the site's crop, and before any preparation."""
     found = next(loaded_frames(folder, file, crop, frame), None) if frame > 0 else None
     if found is None:
         raise InputError(f"{folder / file} has no frame {frame}. Restore the file.")
-    return found.scaled()
+    return found
