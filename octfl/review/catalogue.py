@@ -95,6 +95,7 @@ class Catalogue:
         if found is None:
             cause = f"has no run '{run}'. Choose another" if run else "holds no run yet. Run a job at this site first"
             raise InputError(f"{self.index.path} {cause}.")
+        self._level_files()
         self._level_cases(found)
         return found
 
@@ -111,9 +112,16 @@ class Catalogue:
                 if rows := [case.row() for case in map(self.casebook(run, some).case, some) if case]:
                     names = list(rows[0])
                     connection.executemany(f"REPLACE INTO cases ({','.join(names)}) VALUES (:{',:'.join(names)})", rows)
-            if opened > done:
-                connection.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", self._files())
             self.database.set_note(f"cases {run}", length)
+
+    def _level_files(self) -> None:
+        """The opening of any run can bring new files, or find old ones at new places."""
+        with self.database.writing() as connection:
+            opened = self.database.value("SELECT max(seq) FROM runs")
+            if opened != self.database.note("files"):
+                self._report("Listing the scans", 0)
+                connection.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", self._files())
+                self.database.set_note("files", opened)
 
     def _files(self) -> list[tuple[str, int, str, str, int]]:
         """Names are stored as JSON, since a file's name need not be valid Unicode."""

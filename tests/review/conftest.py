@@ -10,11 +10,10 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import octfl
-from octfl.audit.identity import read_index
+from octfl.audit.identity import read_index, record_source
 from octfl.audit.store import NO_LABEL, LabelStore, Proposal
 from octfl.data.readers import read_frames
-from octfl.data.records import Scan
-from octfl.files import write_json
+from octfl.data.records import Inventory, Scan
 from octfl.review.desk import Desk
 from octfl.review.routes import create_app
 
@@ -34,10 +33,10 @@ class Site:
         image = next(read_frames(self.data / file)).pixel_hash()
         return Scan(file, 1, image, patient=f"p{i // 3}", label=self.classes[i % 3])
 
-    def open(self, run="r1", policy="review"):
+    def open(self, run="r1", policy="review", crop=None):
         self.store = LabelStore(self.state, "site", run=run, method="m", policy=policy, classes=self.classes)
         self.store.open(self.scans, np.zeros(len(self.scans), bool), {})
-        write_json(self.state / "data.json", {"folder": str(self.data)})
+        record_source(self.state, Inventory(self.data, crop=crop))
         by_file = {file: scan for scan, (file, *_) in read_index(self.state).items()}
         self.ids, self.round = [by_file[scan.file] for scan in self.scans], 0
         return self

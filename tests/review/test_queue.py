@@ -9,6 +9,8 @@ from PIL import Image
 
 import octfl
 from octfl.audit.store import NO_LABEL
+from octfl.data.inventory import take_inventory
+from octfl.data.options import Reading
 from octfl.data.readers import read_frames
 from octfl.data.records import Scan
 from octfl.review.agreement import estimate, wilson
@@ -107,6 +109,25 @@ def test_a_frame_of_a_twelve_bit_volume_is_shown(make_site, open_tab):
 
     assert tab.case(2)["frame"] == 3
     np.testing.assert_allclose(Image.open(io.BytesIO(tab.picture(2).data)), pixels[2] / 4095 * 255, atol=0.51)
+
+
+def test_what_the_site_crops_away_is_not_shown(make_site, open_tab, cache):
+    site = make_site(count=1)
+    inventory = take_inventory(site.data, cache, reading=Reading(crop={"left": 5, "top": 2}), labelled=False)
+    site.scans = inventory.scans
+
+    served = Image.open(io.BytesIO(open_tab(site.open(crop=inventory.crop)).picture(0).data))
+    np.testing.assert_array_equal(served, np.array(Image.open(site.data / "scan-0.png"))[2:, 5:])
+
+
+def test_an_earlier_run_finds_a_file_that_a_later_one_saw_renamed(site, tab):
+    assert tab.picture(0).status_code == 200
+    (site.data / site.scans[0].file).rename(site.data / "renamed.png")
+    site.scans[0].file = "renamed.png"
+    site.open("r2")
+
+    assert tab.picture(0, run="r1").status_code == 200
+    assert tab.case(0, run="r1")["file"] == "renamed.png"
 
 
 def test_moved_scans_are_found_with_the_data_option(site, open_tab):
