@@ -55,7 +55,8 @@ clinically validated, and must not guide a patient's care.**
 {usage}
 
 `scripts/` is a copy of octfl's own code for reading and preparing scans (Apache-2.0). It needs Python 3.11 or later,
-and no octfl. Heidelberg's formats need `pip install eyepy` too.
+and no octfl. Heidelberg's `.vol` and `.e2e` files need `pip install eyepy` too. For pictures that hold more than the
+B-scan, give `--reading FILE`, with a line such as `crop: {{left: 496, bottom: 100}}`.
 
 ## Limits
 

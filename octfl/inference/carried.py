@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from octfl.files import write_atomic
@@ -46,17 +46,11 @@ def _requirements(sources: Iterable[str]) -> set[str]:
     return {_DISTRIBUTIONS.get(top, top) for top in tops}
 
 
-def write_scripts(
-    folder: Path, runner: str, *, swaps: Mapping[str, str] | None = None, needs: Iterable[str] = ()
-) -> list[str]:
+def write_scripts(folder: Path, runner: str, *, needs: Iterable[str] = ()) -> list[str]:
     """Write `scripts/` and `requirements.txt` in `folder`, and return the requirements.
 
     The package offers the names of the module `runner`, and holds all of octfl that it imports. Imports become
-    relative, so the package may be renamed.
-
-    Args:
-        swaps: Lines of the source, and what to put in their place.
-        needs: Requirements that no import shows.
+    relative, so the package may be renamed. `needs` are requirements that no import shows.
     """
     sources = {Path("__init__.py"): f'"""Copied from octfl, under its licence."""\n\nfrom {runner} import *\n'}
     pending = list(sources.values())
@@ -64,8 +58,6 @@ def write_scripts(
         for file in _files_needed(pending.pop()):
             if (name := file.relative_to(_PACKAGE)) not in sources:
                 sources[name] = file.read_text(encoding="utf-8")
-                for old, new in (swaps or {}).items():
-                    sources[name] = sources[name].replace(old, new)
                 pending.append(sources[name])
     for name, source in sources.items():
         relative = re.sub(r"(?m)^( *)from octfl\.", r"\1from " + "." * len(name.parts), source)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from octfl.data.options import given_reading
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
 from octfl.inference.answers import Predictions, by_scan, by_volume
@@ -54,7 +53,7 @@ def predict(
     saved, compute = load_model(Path(model)), choose_compute(device)
     if healthy is not None and healthy not in saved.classes:
         raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
-    scans, network = PreparedScans(Path(data), saved.preparation, given_reading(reading)), compute.place(saved.network)
+    scans, network = PreparedScans(Path(data), saved.preparation, reading), compute.place(saved.network)
     parts = in_batches(range(len(scans)), 256, "Classifying scans")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
         found = np.concatenate([probabilities(network, scans.images.select(np.array(p)), compute) for p in parts])

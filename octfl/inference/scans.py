@@ -1,6 +1,7 @@
 """Reading and preparing the scans to classify. Exported models carry this module, so it must not need PyTorch."""
 
 import tempfile
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from octfl.data.cache import Cache
 from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory, warn_of_problems
-from octfl.data.options import Reading
+from octfl.data.options import given_reading
 from octfl.data.records import Preparation
 from octfl.errors import InputError
 from octfl.progress import log
@@ -23,7 +24,9 @@ class PreparedScans:
         images: The same scans as (S, S) uint8.
     """
 
-    def __init__(self, data: Path, preparation: Preparation, reading: Reading | None = None) -> None:
+    def __init__(self, data: Path, preparation: Preparation, reading: str | PathLike[str] | None = None) -> None:
+        """`reading` is a YAML file of reading options, or a `site.yaml`."""
+        options = given_reading(reading)
         if not data.exists():
             raise InputError(f"{data} does not exist. Give a scan, or a folder of scans.")
         if Path(tempfile.gettempdir()).resolve().is_relative_to(data.resolve()):
@@ -31,7 +34,7 @@ class PreparedScans:
         # The mapped images outlive their folder, so no copy of a patient's scan stays on the disk.
         with tempfile.TemporaryDirectory(prefix="octfl-") as scratch:
             cache = Cache(Path(scratch))
-            self.inventory = take_inventory(data, cache, preparation=preparation, reading=reading, labelled=False)
+            self.inventory = take_inventory(data, cache, preparation=preparation, reading=options, labelled=False)
             self.images = prepared_images(cache, preparation, self.inventory.scans)
         warn_of_problems(self.inventory)
         if skipped := [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]:

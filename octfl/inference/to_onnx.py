@@ -19,7 +19,6 @@ from octfl.seeds import stream
 
 _OPSET = 18
 _TOLERANCE = 1e-4
-_WITHOUT_MONAI = {"from monai.transforms import Transform\n": "from builtins import object as Transform\n"}
 _COMMAND = '''"""Print each scan's predicted class and probabilities as CSV."""
 
 from pathlib import Path
@@ -116,7 +115,7 @@ def write_onnx(saved: SavedModel, out: Path) -> Path:
     with new_folder(folder) as partial:
         graph = _graph(saved)
         _check(graph, saved)
-        write_scripts(partial, "octfl.inference.runners.with_onnx", swaps=_WITHOUT_MONAI)
+        write_scripts(partial, "octfl.inference.runners.with_onnx")
         write_atomic(partial / "predict.py", _COMMAND.format(graph=name))
         write_atomic(partial / "README.md", model_card(saved, _USAGE.format(graph=name, opset=_OPSET)))
         write_atomic(out if apart else partial / name, graph)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from PIL import Image
+from pydicom import uid
 
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.records import Preparation
@@ -11,6 +12,7 @@ from octfl.models.weights import build, weights_of
 from octfl.seeds import stream
 from octfl.training.device import choose_compute
 from octfl.training.loop import apply
+from tests.data.makers import e2e, e2e_image, heyex_xml, raw_intensity, save, save_in_syntax, side_by_side, vol
 from tests.support import dicom
 
 AWKWARD_CLASSES = ["=CNV", "œdème, | *mild*", "$import this", "NORMAL"]
@@ -27,6 +29,22 @@ def scans(tmp_path_factory):
     dicom(np.stack(pictures)).save_as(folder / "volume.dcm", enforce_file_format=True)
     (folder / "notes.txt").write_text("Monday's clinic")
     return folder
+
+
+@pytest.fixture(scope="session")
+def archive(scans, tmp_path_factory):
+    """The CNV and DME pictures of `scans` in each form that a hospital brings, and the reading options for them."""
+    folder = tmp_path_factory.mktemp("hospital") / "archive"
+    pair = np.stack([np.asarray(Image.open(scans / name)) for name in ("b2.png", "b10.png")])
+    save(folder / "a.vol", vol(raw_intensity(pair)))
+    save(folder / "b.e2e", e2e((1, b"P1", b"R", [e2e_image(scan) for scan in pair])))
+    save_in_syntax(folder / "IM0001", uid.JPEGLSLossless, pixels=pair)
+    save(folder / "heyex/list.xml", heyex_xml(("R", "fundus.tif", ["1.tif", "2.tif"])))
+    for number, scan in enumerate(pair, 1):
+        save(folder / f"heyex/{number}.tif", scan)
+        save(folder / f"screens/eye-1/{number}.png", side_by_side(scan))
+    options = "crop: {left: 192, bottom: 40, files: 'screens/*/*'}\npath_pattern: 'screens/{volume}/*'\n"
+    return folder, save(folder.with_name("options.yaml"), options)
 
 
 def _nearest_of(features):

@@ -1,4 +1,4 @@
-"""Each export runs in a process of its own that can import only what its requirements bring, and never octfl."""
+"""Each export runs in a process of its own that cannot import octfl."""
 
 import csv
 import io
@@ -26,7 +26,7 @@ import json, os, runpy, sys
 sys.modules["octfl"] = None
 import monai.bundle, numpy, torch
 from PIL import Image
-scans, *bundles = sys.argv[1:]
+scans, archive, options, *bundles = sys.argv[1:]
 for bundle in bundles:
     os.chdir(bundle)
     sys.argv = ["", "run", "--config_file", "configs/inference.json", "--dataset_dir", scans, "--output_dir", "results"]
@@ -39,6 +39,7 @@ for bundle in bundles:
     scan = numpy.asarray(Image.open(scans + "/b2.png"), "float32") / 255
     image = torch.from_numpy(workflow.preprocessing(scan))[None, None] / 255
     json.dump(network(image).softmax(dim=1)[0].tolist(), open("results/loaded.json", "w"))
+monai.bundle.run(config_file="configs/inference.json", dataset_dir=archive, reading=options, output_dir="archive")
 """
 
 
@@ -66,12 +67,12 @@ def graphs(models, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def bundles(models, scans, tmp_path_factory):
+def bundles(models, scans, archive, tmp_path_factory):
     """Each head's bundle, after MONAI has run it."""
     folder = tmp_path_factory.mktemp("bundles")
     for head in HEADS:
         octfl.export_model(models[head], out=folder / head, format="monai-bundle")
-    printed = python("-c", _IN_MONAI, scans, *(folder / head for head in HEADS), cwd=folder)
+    printed = python("-c", _IN_MONAI, scans, *archive, *(folder / head for head in HEADS), cwd=folder)
     assert "Beautiful is better" not in printed, "a class name was run as code"
     return {head: folder / head for head in HEADS}
 
@@ -87,6 +88,17 @@ def test_onnx_runtime_agrees_with_predict_without_pytorch(graphs, models, scans,
     assert_agrees(printed, octfl.predict(models[head], scans, device="cpu"))
     assert {"onnxruntime", "pillow", "pydicom"} <= set(required)
     assert not {"torch", "monai", "octfl"} & set(required)
+
+
+def test_both_exports_read_a_hospitals_export_as_predict_does(graphs, bundles, models, archive):
+    folder, options = archive
+    expected = octfl.predict(models["prototypes"], folder, reading=options, device="cpu")
+
+    command = _AS_A_COMMAND.format(absent=["octfl", "torch", "monai"])
+    printed = python("-c", command, "predict.py", folder, "--reading", options, cwd=graphs["prototypes"])
+
+    assert_agrees(printed, expected)
+    assert_agrees((bundles["prototypes"] / "archive/predictions.csv").read_text(encoding="utf-8"), expected)
 
 
 def test_the_graph_is_valid_and_describes_itself_without_any_path(graphs):

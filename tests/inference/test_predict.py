@@ -80,6 +80,17 @@ def test_a_volume_gets_one_row_and_a_lone_scan_keeps_its_own(cli, models, scans)
     np.testing.assert_allclose(np.array(rows[4][3:], float), each[4:].mean(axis=0), atol=1e-5)
 
 
+def test_every_form_of_a_hospitals_export_gives_the_same_answers(models, scans, archive):
+    folder, options = archive
+    plain = table(octfl.predict(models["linear"], scans))[:2]
+
+    each, volumes = (octfl.predict(models["linear"], folder, reading=options, per_volume=v) for v in (False, True))
+
+    assert [row.label for row in each.rows] == ["CNV", "DME"] * 5
+    np.testing.assert_allclose(table(each), np.tile(plain, (5, 1)), atol=0.02)
+    assert {row.file for row in volumes.rows} == {"a.vol", "b.e2e", "IM0001", "heyex/list.xml", "screens/eye-1"}
+
+
 def test_a_small_lesion_is_not_outvoted_when_the_healthy_class_is_named():
     inventory = Inventory(Path(), scans=[Scan("v.dcm", frame, "", volume="v.dcm") for frame in range(1, 11)])
     ill = np.array([0, 0, 0, 0, 0.9, 0.8, 0.4, 0, 0, 0])
@@ -98,6 +109,7 @@ def test_a_small_lesion_is_not_outvoted_when_the_healthy_class_is_named():
         (["{model}", "{empty}"], "no readable scan"),
         (["{model}", "{scans}/notes.txt"], "notes.txt"),
         (["{empty}", "{scans}"], "holds no model"),
+        (["{model}", "{scans}", "--reading", "{empty}/absent.yaml"], "absent.yaml"),
         (["{model}", "{scans}", "--device", "tpu"], "no device 'tpu'"),
         (["{model}", "{scans}", "--healthy", "NORMAL"], "--per-volume"),
         (["{model}", "{scans}", "--per-volume", "--healthy", "NORMAl"], "Did you mean 'NORMAL'?"),

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from octfl.data.records import Preparation
-from octfl.data.transforms import PrepareScan
+from octfl.data.retina import prepare
 from octfl.errors import OctflError
 from octfl.inference.answers import Predictions, by_scan
 from octfl.inference.scans import PreparedScans
@@ -30,15 +30,15 @@ class OnnxModel:
 
     def prepare(self, scan: np.ndarray) -> np.ndarray:
         """From a decoded B-scan, (H, W) from 0 to 1, to the network's input, (1, S, S)."""
-        return PrepareScan(self.preparation)(scan.astype(np.float32))[None] / np.float32(255)
+        return prepare(scan.astype(np.float32), self.preparation)[None] / np.float32(255)
 
     def probabilities(self, images: np.ndarray) -> np.ndarray:
         """From prepared scans, (B, 1, S, S), to (B, C)."""
         return self.session.run(["probabilities"], {"images": images})[0]
 
-    def predict(self, data: str | PathLike[str]) -> Predictions:
-        """Every scan of a file or folder."""
-        scans = PreparedScans(Path(data), self.preparation)
+    def predict(self, data: str | PathLike[str], reading: str | PathLike[str] | None = None) -> Predictions:
+        """Every scan of a file or folder. `reading` is a YAML file of reading options."""
+        scans = PreparedScans(Path(data), self.preparation, reading)
         parts = in_batches(range(len(scans)), 16, "Classifying scans")
         found = [self.probabilities(np.stack([scans[i] for i in part])) for part in parts]
         return by_scan(scans.inventory, self.classes, np.concatenate(found))
@@ -48,12 +48,13 @@ def main(model: Path) -> None:
     """Print the CSV for the scans that the command line names."""
     parser = argparse.ArgumentParser(description="Print each scan's predicted class and probabilities as CSV.")
     parser.add_argument("data", type=Path, help="a scan, or a folder of scans")
+    parser.add_argument("--reading", metavar="FILE", help="a YAML file of reading options, such as a crop")
     parser.add_argument("--model", type=Path, default=model, help="the .onnx file, if it has moved")
     arguments = parser.parse_args()
     if not arguments.model.is_file():
         parser.error(f"{arguments.model} is missing. Give its path with --model.")
     try:
-        found = OnnxModel(arguments.model).predict(arguments.data)
+        found = OnnxModel(arguments.model).predict(arguments.data, arguments.reading)
     except OctflError as error:
         parser.error(str(error))
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
