@@ -33,7 +33,10 @@ def test_the_spectral_split_finds_the_noisy_site_and_pruning_drops_it(method, de
     sites = run_over_network(federation, run, method, rounds=1)["sites"]
     (noisy,) = score_run(federation, run, sites)["noisy_sites"]
     assert [name for name, site in sites.items() if site["flagged"]] == [noisy]
-    assert len(sites[noisy]["evidence"]) == descriptors
+    evidence = sites[noisy]["evidence"]
+    pairs = [value for a, row in evidence.pop("class_similarity").items() for b, value in row.items() if a != b]
+    assert len(evidence) == descriptors
+    assert sum(pairs) / len(pairs) == pytest.approx(evidence["mean_similarity"], abs=1e-5)
     assert (noisy in lines(run / "metrics.jsonl")[0]["site_share"]) == (method == "fedsir")
 
 

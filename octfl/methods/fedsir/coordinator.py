@@ -101,6 +101,12 @@ class _StageOne(Method[SettingsT, SirState]):
                 else "It is not in 'trusted_sites', and the sites are too few to compare.",
                 evidence=dict(zip(_DESCRIPTORS, values.round(6).tolist(), strict=False)),
             )
+            if similarity := replies[site].similarity:
+                compared = {c: name for c, name in enumerate(self.federation.classes) if similarity.values[c, c]}
+                judgements[site].evidence["class_similarity"] = {
+                    a: {b: round(float(similarity.values[c, d]), 6) for d, b in compared.items()}
+                    for c, a in compared.items()
+                }
         for site in trusted:
             judgements[site].verdict, judgements[site].reason = "clean", "It is named in 'trusted_sites'."
         return judgements

@@ -33,10 +33,11 @@ class StageOne(Training):
 
 
 class Description(Record):
-    """A site's Stage I model, and its three descriptors if it has two classes to compare."""
+    """A site's Stage I model, and if it has two classes to compare, their similarities and three descriptors."""
 
     update: Update
     descriptors: Annotated[Aggregate | None, Shape(3)] = None
+    similarity: Annotated[Aggregate | None, Shape("classes", "classes")] = None
 
 
 class Spectra(Record):
@@ -63,20 +64,25 @@ class Settled(Record):
     scans: np.ndarray
 
 
-def _describe(site: Site[StageOneSettings], model: Classifier, balance: bool) -> Aggregate | None:
+def _describe(site: Site[StageOneSettings], model: Classifier, balance: bool) -> dict[str, Aggregate]:
     counts = site.class_counts()
     classes = np.flatnonzero(counts >= max(_DESCRIBED_FROM, site.min_class_count))
     if len(classes) < 2:
         classes = np.flatnonzero(counts >= site.min_class_count)
     if len(classes) < 2:
-        return None
+        return {}
     z, rng, directions = features(model, site.images, site.compute), site.rng("balance"), []
     for c in classes:
         scans = np.flatnonzero(site.labels.current == c)
         if balance:
             scans = np.concatenate([scans, rng.choice(scans, counts.max() - len(scans))])
         directions.append(spectral.first_direction(z[scans]))
-    return Aggregate(count=counts[classes].sum(), values=spectral.descriptors(np.stack(directions)))
+    stacked, similarity = np.stack(directions), np.zeros((site.classes, site.classes))
+    similarity[np.ix_(classes, classes)] = np.abs(stacked @ stacked.T)
+    return {
+        "descriptors": Aggregate(count=counts[classes].sum(), values=spectral.descriptors(stacked)),
+        "similarity": Aggregate(count=counts[classes].min(), values=similarity),
+    }
 
 
 @Step
@@ -91,8 +97,8 @@ def train_alone(site: Site[StageOneSettings], request: StageOne) -> Description:
         learning_rate=request.learning_rate,
         weight_decay=site.settings.stage1_weight_decay,
     )
-    descriptors = _describe(site, model, request.balance) if request.describe else None
-    return Description(update=update, descriptors=descriptors)
+    described = _describe(site, model, request.balance) if request.describe else {}
+    return Description(update=update, **described)
 
 
 @Step
