@@ -25,7 +25,7 @@ from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
 from octfl.files import write_atomic
 from octfl.progress import log
 from octfl.reporting.lines import read_lines
-from octfl.reporting.run_folder import METRICS
+from octfl.reporting.stored import METRICS
 
 _BULKY = ("model", "sites", "tensorboard")
 

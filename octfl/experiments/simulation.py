@@ -29,7 +29,8 @@ from octfl.methods import find_method
 from octfl.methods.configuration import configure
 from octfl.progress import log
 from octfl.reporting.conduct import conduct
-from octfl.reporting.run_folder import SUMMARY
+from octfl.reporting.report import try_report
+from octfl.reporting.stored import SUMMARY
 from octfl.text import some, suggest
 from octfl.training.device import choose_compute
 
@@ -149,6 +150,7 @@ def simulate(
             run_simulator(run, name, chosen, sites, coordinator)
     summary = read_mapping(run / SUMMARY)
     write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])})
+    try_report(run)
     return json.loads((run / SUMMARY).read_bytes())
 
 

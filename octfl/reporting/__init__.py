@@ -1,1 +1,1 @@
-"""What a run tells its readers: metrics, the summary and the model folder."""
+"""What a run tells its readers: metrics, the summary, the model folder and the report."""

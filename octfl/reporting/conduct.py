@@ -18,6 +18,7 @@ from octfl.federation.rounds import Run
 from octfl.federation.settings import Settings
 from octfl.methods import find_method
 from octfl.progress import log
+from octfl.reporting.report import try_report
 from octfl.reporting.run_folder import metrics_line, write_progress, write_results
 from octfl.reporting.tensorboard import Board
 
@@ -64,11 +65,16 @@ def conduct(folder: Path, method: str, settings: Settings, link: Link, config: C
             log.info("Resuming run %s after round %d", checkpoint.run, len(checkpoint.history) - 1)
 
         def observe(saved: Checkpoint, state: State) -> None:
-            write_progress(folder, saved, state)
+            write_progress(folder, saved, state, engine)
             line = metrics_line(saved.history[-1], state)
             board.add(line)
             _tell(saved, state, line)
 
-        with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
-            state, last = Run(find_method(method), checkpoint, link, config, folder).finish(observe)
-        write_results(folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine)
+        if not checkpoint.history:
+            write_progress(folder, checkpoint, State(), engine)
+        try:
+            with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
+                state, last = Run(find_method(method), checkpoint, link, config, folder).finish(observe)
+            write_results(folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine)
+        finally:
+            try_report(folder)

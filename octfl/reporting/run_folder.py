@@ -1,5 +1,6 @@
 """The files of a run's folder. All but the summary and the model are rewritten from the checkpoint each round."""
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from octfl.federation.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.method import State
 from octfl.federation.settings import Settings
 from octfl.files import write_json, write_yaml
+from octfl.methods import find_method
 from octfl.models.saved import save_model
+from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import scores
-
-SUMMARY, CONFIG, METRICS, HEADS = "summary.json", "config.yaml", "metrics.jsonl", "audit-heads.jsonl"
+from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY
 
 
 def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None:
@@ -55,16 +57,8 @@ def _heads(records: Iterable[RoundRecord]) -> Iterator[dict[str, Any]]:
             }
 
 
-def write_progress(folder: Path, checkpoint: Checkpoint, state: State) -> None:
-    """Bring the settings, metrics and audit heads up to the checkpoint."""
-    (folder / SUMMARY).unlink(missing_ok=True)
-    write_yaml(folder / CONFIG, {"method": checkpoint.method, **checkpoint.settings})
-    write_lines(folder / METRICS, (metrics_line(record, state) for record in checkpoint.history[1:]))
-    write_lines(folder / HEADS, _heads(checkpoint.history))
-
-
-def _site_summary(site: str, samples: int, state: State, closing: RoundRecord) -> dict[str, Any]:
-    judgement, status = state.judgements.get(site), closing.audit.get(site)
+def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) -> dict[str, Any]:
+    judgement, status = state.judgements.get(site), latest.audit.get(site)
     return {
         "samples": samples,
         "verdict": judgement and judgement.verdict,
@@ -72,39 +66,77 @@ def _site_summary(site: str, samples: int, state: State, closing: RoundRecord) -
         **{count: getattr(status, count, 0) for count in ("edits", "proposals", "suspects")},
         "reason": judgement and judgement.reason,
         "evidence": judgement and judgement.evidence,
-        "held_back": _with_counts(closing.held_back.get(site)),
+        "held_back": _with_counts(latest.held_back.get(site)),
     }
 
 
-def write_results(
-    folder: Path, checkpoint: Checkpoint, settings: Settings, state: State, closing: RoundRecord, engine: str
-) -> None:
-    """Write the model, the last audit heads and, last of all, the summary."""
-    write_progress(folder, checkpoint, state)
-    records, classes = [*checkpoint.history, closing], settings.classes or []
-    write_lines(folder / HEADS, _heads(records))
-    if state.weights:
-        save_model(
-            folder / "model",
-            state.weights,
-            backbone=settings.backbone,
-            classes=classes,
-            preparation=settings.preparation,
-            origin={"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(records[-2:-1]))},
-        )
+def _stage(record: RoundRecord) -> dict[str, Any]:
+    return {"edits": {site: status.edits for site, status in record.audit.items()}, "measures": record.measures}
+
+
+def _test_summary(record: RoundRecord, classes: list[str]) -> dict[str, Any]:
+    """The final scores come from the probabilities that prediction gives, not from training's lower precision."""
+    table, detail = record.test, None
+    if found := record.test_scores:
+        table = np.zeros((len(classes), len(classes)), dtype=int)
+        np.add.at(table, (found.labels, found.probabilities.argmax(axis=1)), 1)
+        detail = by_class(found.probabilities, found.labels, found.patients, classes)
+    return {"test": scores(table), "test_confusion": None if table is None else table.tolist(), "test_detail": detail}
+
+
+def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRecord | None) -> dict[str, Any]:
+    records = [*checkpoint.history, *filter(None, [closing])] or [RoundRecord(round=0, seconds=0, missing={}, audit={})]
+    kind, classes, latest = find_method(checkpoint.method), checkpoint.settings["classes"] or [], records[-1]
     summary = {
         "run": checkpoint.run,
         "method": checkpoint.method,
+        "about": (kind.__doc__ or "").strip().split("\n")[0],
         "engine": engine,
         "classes": classes,
-        "rounds_completed": len(checkpoint.history) - 1,
-        "sites": {site: _site_summary(site, n, state, closing) for site, n in checkpoint.samples.items()},
-        "test": scores(closing.test),
-        "test_confusion": None if closing.test is None else closing.test.tolist(),
-        "held_back": held_back_scores(closing, state),
+        "rounds_completed": len(checkpoint.history[1:]),
+        "rounds_planned": checkpoint.settings["rounds"] if kind.trains else 0,
+        "sites": {site: _site_summary(site, n, state, latest) for site, n in checkpoint.samples.items()},
+        **_test_summary(latest, classes),
+        "held_back": held_back_scores(latest, state),
+        "opening": _stage(records[0]),
+        **({"closing": _stage(closing)} if closing else {}),
         "missing": [
             {"round": r.round, "site": site, "reason": why} for r in records for site, why in r.missing.items()
         ],
         "notes": state.notes,
     }
-    write_json(folder / SUMMARY, summary)
+    text = json.dumps(summary, default=lambda array: array.tolist())
+    return json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN, and a method's measure may be one
+
+
+def _write_history(folder: Path, checkpoint: Checkpoint, state: State, *closing: RoundRecord) -> None:
+    if (folder / SUMMARY).exists():  # a finished run goes on
+        (folder / REPORT).unlink(missing_ok=True)
+        (folder / SUMMARY).unlink()
+    write_yaml(folder / CONFIG, {"method": checkpoint.method, **checkpoint.settings})
+    write_lines(folder / METRICS, (metrics_line(record, state) for record in checkpoint.history[1:]))
+    write_lines(folder / HEADS, _heads([*checkpoint.history, *closing]))
+
+
+def write_progress(folder: Path, checkpoint: Checkpoint, state: State, engine: str) -> None:
+    """Bring the settings, metrics and audit heads up to the checkpoint, with a summary so far in `progress.json`."""
+    _write_history(folder, checkpoint, state)
+    write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None))
+
+
+def write_results(
+    folder: Path, checkpoint: Checkpoint, settings: Settings, state: State, closing: RoundRecord, engine: str
+) -> None:
+    """Write the model, the last audit heads and then the summary, which marks the run as finished."""
+    _write_history(folder, checkpoint, state, closing)
+    if state.weights:
+        save_model(
+            folder / "model",
+            state.weights,
+            backbone=settings.backbone,
+            classes=settings.classes or [],
+            preparation=settings.preparation,
+            origin={"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(checkpoint.history[-1:]))},
+        )
+    write_json(folder / SUMMARY, _summary(checkpoint, state, engine, closing))
+    (folder / PROGRESS).unlink(missing_ok=True)

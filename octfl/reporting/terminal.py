@@ -4,32 +4,34 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from octfl.reporting.evidence import commonest_mistakes
+from octfl.reporting.wording import percent
 from octfl.text import printable, some, table
 
 
-def _share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
 def _model_line(name: str, found: Mapping[str, Any]) -> str:
-    return f"{name}: accuracy {_share(found['accuracy'])}, macro-F1 {_share(found['macro_f1'])}"
+    return f"{name}: accuracy {percent(found['accuracy'])}, macro-F1 {percent(found['macro_f1'])}"
 
 
 def _site_table(sites: Mapping[str, Any]) -> str:
     columns = {
         "scans": [site["samples"] for site in sites.values()],
-        "verdict": [site["verdict"] or "-" for site in sites.values()],
-        "estimated noise": [_share((site["evidence"] or {}).get("noise_rate")) for site in sites.values()],
+        "verdict": [site["verdict"] or "–" for site in sites.values()],
+        "estimated noise": [percent((site["evidence"] or {}).get("noise_rate")) for site in sites.values()],
         **{name: [site[name] for site in sites.values()] for name in ("edits", "proposals", "suspects")},
     }
-    shown = {name: cells for name, cells in columns.items() if name in ("verdict", "edits") or set(cells) - {0, "-"}}
+    shown = {
+        name: cells
+        for name, cells in columns.items()
+        if name in ("verdict", "edits") or set(cells) - {0, percent(None)}
+    }
     return table([["site", *shown], *zip(sites, *shown.values(), strict=True)])
 
 
 def _mistakes(name: str, site: Mapping[str, Any]) -> list[str]:
-    counts = (site["evidence"] or {}).get("recorded_as", {})
-    pairs = [(n, true, said) for said, row in counts.items() for true, n in row.items() if true != said and n >= 1.5]
-    worst = [f"{true} recorded as {said} (about {n:.0f})" for n, true, said in sorted(pairs, reverse=True)]
+    worst = [
+        f"{true} recorded as {said} (about {n:.0f})" for n, true, said in commonest_mistakes(site["evidence"] or {})
+    ]
     return [f"{name}: {some(worst, 3)}"] if site["flagged"] and worst else []
 
 
@@ -47,8 +49,8 @@ def describe(summary: Mapping[str, Any]) -> str:
     if truth := summary.get("truth"):
         lines.append(
             f"Against truth.csv: {truth['corrected']} of {truth['wrong']} wrong labels corrected; recovery "
-            f"{_share(truth['recovery'])}, precision {_share(truth['precision'])}, false corrections "
-            f"{_share(truth['false_corrections'])}"
+            f"{percent(truth['recovery'])}, precision {percent(truth['precision'])}, false corrections "
+            f"{percent(truth['false_corrections'])}"
         )
     missed = defaultdict(list)
     for item in summary["missing"]:

@@ -1,5 +1,10 @@
 """Numbers as people read them."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from octfl.text import some
+
 
 def duration(seconds: float) -> str:
     """A length of time, in the unit that suits it."""
@@ -8,3 +13,39 @@ def duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min" if seconds >= 600 else f"{seconds / 60:.1f} min"
     return f"{seconds / 3600:.1f} h" if seconds < 3 * 86400 else f"{seconds / 86400:.0f} days"
+
+
+def percent(share: float | None) -> str:
+    """A share to one decimal, or a dash."""
+    return "–" if share is None else f"{share:.1%}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as `1 label` or `1,200 labels`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[object], most: int = 6) -> str:
+    """Such as `a, b and c`."""
+    if not 1 < len(names) <= most:
+        return some(names, most)
+    return f"{some(names[:-1], most)} and {names[-1]}"
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as `1–3, 7`."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def plain(value: object) -> str:
+    """Any measure or setting."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:z,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {plain(item)}" for key, item in value.items()) or "–"
+    if isinstance(value, list):
+        return ", ".join(map(plain, value)) or "–"
+    return "–" if value is None else str(value)

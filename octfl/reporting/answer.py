@@ -1,0 +1,133 @@
+"""The report's opening: the run's three answers, in plain words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from octfl.reporting.evidence import commonest_mistakes
+from octfl.reporting.stored import StoredRun, Summary
+from octfl.reporting.wording import counted, listed, percent
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A question, its answer in one sentence, and what else a reader should know."""
+
+    question: str
+    headline: str
+    details: list[str]
+    tone: Literal["clean", "noisy", "undetermined", "plain"] = "plain"
+
+
+def _of_sites(names: list[str], summary: Summary) -> str:
+    return f"{len(names)} of {counted(len(summary.sites), 'site')}"
+
+
+def _about_noisy(name: str, summary: Summary) -> list[str]:
+    evidence = summary.sites[name].evidence or {}
+    if not isinstance(rate := evidence.get("noise_rate"), int | float):
+        return []
+    most = [f", most often {true} recorded as {said}" for _, true, said in commonest_mistakes(evidence)[:1]]
+    return [f"About {rate:.0%} of the labels at {name} look wrong{''.join(most)}."]
+
+
+def _labels(run: StoredRun) -> Answer:
+    summary, question = run.summary, "Which sites have doubtful labels?"
+    noisy, unsure, clean = map(summary.with_verdict, ("noisy", "undetermined", "clean"))
+    if not (noisy or unsure or clean):
+        if not run.finished:
+            return Answer(question, "No site has been judged.", ["The run has not ended."])
+        why = f"{summary.method} gave no verdicts, so this run does not say whether any site's labels are right."
+        return Answer(question, "No site was judged.", [why, "The method label-check does, without training."])
+    details = [f"No verdict could be reached on {listed(unsure)}."] if unsure else []
+    if noisy:
+        about = [line for name in noisy for line in _about_noisy(name, summary)] if len(noisy) <= 3 else []
+        if run.settings.get("identify") == "spectral":
+            details.append("This method's split flags some sites even when every label is right.")
+        details.append("A flag is a reason to look at the scans, not proof.")
+        verb = "has" if len(noisy) == 1 else "have"
+        headline = f"{_of_sites(noisy, summary)} {verb} doubtful labels: {listed(noisy)}."
+        return Answer(question, headline, about + details, "noisy")
+    if not clean:
+        return Answer(question, "The run could not tell.", [*details, "The reasons are below."], "undetermined")
+    details.append("That is not proof: a few wrong labels, or mistakes on look-alike scans, can go unseen.")
+    if unsure:
+        headline = f"None was flagged, but only {_of_sites(clean, summary)} could be judged."
+        return Answer(question, headline, details, "undetermined")
+    return Answer(question, "No site's labels look doubtful.", details, "clean")
+
+
+def _changes(run: StoredRun) -> Answer:
+    sites, truth, details = run.summary.sites, run.summary.truth, []
+    edits, scans = sum(site.edits for site in sites.values()), sum(site.samples for site in sites.values())
+    headline = "No label was changed."
+    if edits:
+        headline = f"{edits:,} of {counted(scans, 'label')} {'was' if edits == 1 else 'were'} changed."
+        where = listed([f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits], 4)
+        details.append(f"{where}. Each is in that site's audit log, and the source labels are untouched.")
+    if proposals := sum(site.proposals for site in sites.values()):
+        details.append(f"Waiting for a person's decision: {counted(proposals, 'proposed change')}.")
+    if suspects := sum(site.suspects for site in sites.values()):
+        details.append(f"Left as recorded, but worth a look: {counted(suspects, 'suspect label')}.")
+    if truth:
+        scored = f"{truth.corrected:,} of {counted(truth.wrong, 'wrong label')} put right"
+        parts = [scored if truth.wrong else "none was wrong"]
+        parts += [f"{percent(truth.precision)} of the changes right"] if truth.precision is not None else []
+        details.append(f"Against this simulation's true labels: {', and '.join(parts)}.")
+    return Answer("How many labels were changed?", headline, details)
+
+
+def _on_test_set(run: StoredRun) -> tuple[str, list[str]] | None:
+    detail = run.summary.test_detail
+    if not detail:
+        scored = [(line.round, line.test) for line in run.rounds if line.test]
+        if not scored:
+            return None
+        number, test = scored[-1]
+        return f"It was right on {percent(test.accuracy)} of the test scans after round {number}.", []
+    accuracy = detail.accuracy
+    details = [f"The test set has {counted(detail.samples, 'scan')} of {counted(detail.patients, 'patient')}."]
+    if accuracy.low is not None:
+        details.append(f"The 95% interval runs from {percent(accuracy.low)} to {percent(accuracy.high)}.")
+    found = {name: scores.sensitivity.value for name, scores in detail.classes.items() if scores.sensitivity}
+    if len(set(found.values())) > 1:
+        weakest = min(found, key=lambda name: found[name])
+        details.append(f"It is weakest on {weakest}, of which it finds {percent(found[weakest])}.")
+    if untested := [name for name in detail.classes if name not in found]:
+        details.append(f"The test set has no scan of {listed(untested)}.")
+    return f"It is right on {percent(accuracy.value)} of the test scans.", [" ".join(details[:2]), *details[2:]]
+
+
+def _on_held_back(run: StoredRun) -> tuple[str, list[str]] | None:
+    pools = run.summary.held_back or next((line.held_back for line in run.rounds[::-1] if line.held_back), {})
+    sound, doubted = pools.get("unflagged"), pools.get("flagged")
+    if not (scores := sound or doubted):
+        return None
+    where = "sites that were not flagged" if sound else "flagged sites, so they may be the ones at fault"
+    details = [f"That is {counted(scores.samples, 'scan')}, scored against the recorded labels of {where}."]
+    if sound and doubted:
+        details.append(f"At flagged sites, whose labels are in doubt, it agrees on {percent(doubted.accuracy)}.")
+    details.append("There was no central test set.")
+    return f"It agrees with {percent(scores.accuracy)} of the held-back labels.", details
+
+
+def _model(run: StoredRun) -> Answer:
+    question = "How good is the model?"
+    if found := _on_test_set(run) or _on_held_back(run):
+        return Answer(question, *found)
+    if run.summary.rounds_planned == 0:
+        return Answer(question, "No model was trained.", [f"{run.summary.method} only examines the labels."])
+    if not run.finished:
+        return Answer(question, "It has not been scored.", ["The run has not ended."])
+    remedy = "Give the coordinator a test set, or set holdback so that each site keeps some patients for scoring."
+    return Answer(question, "Its accuracy was not measured.", [remedy])
+
+
+def answers(run: StoredRun) -> list[Answer]:
+    """On the sites' labels, the changes and the model."""
+    return [_labels(run), _changes(run), _model(run)]
+
+
+def cautions(run: StoredRun) -> list[str]:
+    """What qualifies the answers: sites that were left out, and the method's own notes."""
+    absent = list(dict.fromkeys(absence.site for absence in run.summary.missing))
+    return [f"{listed(absent)} missed part of the run. See “Missed rounds”."] * bool(absent) + run.summary.notes

@@ -1,0 +1,75 @@
+"""Where a chart's marks go. A template draws them as SVG, which takes milliseconds and keeps text as text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Series:
+    """A line, or a single dot. Series with one name share an entry in the legend."""
+
+    name: str
+    points: list[Point]
+    colour: str
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Maps values to pixels from `start` to `end`. It reaches from the first tick to the last."""
+
+    ticks: list[float]
+    start: float
+    end: float
+    shares: bool = False
+
+    def place(self, value: float) -> float:
+        """The pixel of a value."""
+        along = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + along * (self.end - self.start), 1)
+
+    def text(self, value: float) -> str:
+        """A tick's label."""
+        return f"{100 * value:z.4g}%" if self.shares else f"{value:z.6g}"
+
+
+def ticks(values: Sequence[float], *, whole: bool = False) -> list[float]:
+    """Two to seven round numbers that span the values."""
+    low, high = min(values), max(values)
+    if high - low <= 1e-6 * abs(high):
+        low, high = (min(low, 0), max(high, 0)) if high else (0, 1)
+    rough = max((high - low) / 5, whole)
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * (1 - 1e-9))
+    return [i * step for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`marks` are rounds to draw a vertical line at. The picture is 480 by 250."""
+
+    title: str
+    caption: str
+    series: list[Series]
+    x: Axis
+    y: Axis
+    x_name: str = "round"
+    marks: Sequence[int] = ()
+
+    @property
+    def legend(self) -> list[Series]:
+        """One series for each name."""
+        return list({series.name: series for series in self.series if series.name}.values())
+
+
+def x_axis(values: Sequence[float], *, whole: bool = False) -> Axis:
+    """The horizontal axis for these values."""
+    return Axis(ticks(values, whole=whole), 52, 464)
+
+
+def y_axis(values: Sequence[float], *, whole: bool = False, shares: bool = False) -> Axis:
+    """The vertical axis for these values."""
+    return Axis(ticks(values, whole=whole), 208, 12, shares)

@@ -1,0 +1,94 @@
+"""Laying out what a method reports of a site, or of its closing step. Names that are not known here are shown too."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from octfl.reporting.wording import percent, plain
+
+_SHARES = {"noise_rate", "agreement"}
+_NAMES = {
+    "noise_rate": "Estimated share of wrong labels",
+    "agreement": "Scans that look like their label",
+    "log_likelihood_gain": "Evidence for mistakes (log-likelihood gain)",
+    "table_needed": "Flagged by the test",
+    "mean_similarity": "Mean similarity of its classes",
+    "mean_square_similarity": "Mean square similarity",
+    "max_similarity": "Greatest similarity",
+}
+
+
+@dataclass(frozen=True)
+class Square:
+    """A cell of a `Matrix`. `strength` is the depth of its colour, from 0 to 1."""
+
+    text: str
+    strength: float = 0
+    diagonal: bool = False
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A table of numbers. `down` and `across` say what its rows and columns are."""
+
+    title: str
+    down: str
+    across: str
+    columns: list[str]
+    rows: dict[str, list[Square]]
+
+
+def is_number(value: object) -> bool:
+    """Whether it is a number, and no flag."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def name_of(key: str) -> str:
+    """A measure's name for readers."""
+    return _NAMES.get(key) or key.replace("_", " ").capitalize()
+
+
+def count_matrix(title: str, down: str, across: str, rows: Mapping[str, Mapping[str, float]]) -> Matrix:
+    """Counts by class, coloured by their share of the row."""
+    squares = {
+        name: [Square(f"{n:,.0f}", n / (sum(row.values()) or 1), column == name) for column, n in row.items()]
+        for name, row in rows.items()
+    }
+    return Matrix(title, down, across, list(next(iter(rows.values()))), squares)
+
+
+def confusion_matrix(table: Sequence[Sequence[int]], classes: Sequence[str]) -> Matrix:
+    """Scans by label and by prediction."""
+    rows = {name: dict(zip(classes, row, strict=True)) for name, row in zip(classes, table, strict=True)}
+    return count_matrix("Confusion matrix, in scans", "label", "predicted", rows)
+
+
+def _matrix(key: str, rows: Mapping[str, Mapping[str, Any]]) -> Matrix:
+    if key == "recorded_as":
+        return count_matrix("Estimated noise table, in scans", "recorded as", "probably is", rows)
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    if key == "class_similarity":
+        alike = {
+            a: [Square("–") if a == b else Square(f"{row[b]:.2f}", row[b]) for b in row] for a, row in rows.items()
+        }
+        return Matrix("Class similarity, from 0 to 1", "", "", columns, alike)
+    squares = {name: [Square(plain(row.get(column))) for column in columns] for name, row in rows.items()}
+    return Matrix(name_of(key), "", "", columns, squares)
+
+
+def laid_out(found: Mapping[str, Any]) -> tuple[dict[str, str], list[Matrix]]:
+    """Single facts by name, and the tables."""
+    facts, matrices = {}, []
+    for key, value in found.items():
+        if isinstance(value, dict) and value and all(isinstance(row, dict) for row in value.values()):
+            matrices.append(_matrix(key, value))
+        else:
+            facts[name_of(key)] = percent(value) if key in _SHARES and is_number(value) else plain(value)
+    return facts, matrices
+
+
+def commonest_mistakes(evidence: Mapping[str, Any]) -> list[tuple[float, str, str]]:
+    """(scans, true class, recorded label) from the estimated noise table, largest first."""
+    counts = evidence.get("recorded_as", {})
+    pairs = [(n, true, said) for said, row in counts.items() for true, n in row.items() if true != said and n >= 1.5]
+    return sorted(pairs, reverse=True)

@@ -1,0 +1,122 @@
+"""Which charts a run has, and what each shows."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from octfl.reporting.charts import Chart, Point, Series, x_axis, y_axis
+from octfl.reporting.evidence import is_number, name_of
+from octfl.reporting.stored import Round, StoredRun
+
+_PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c6d31")
+_VERDICTS = {"clean": "#1b7f5c", "noisy": "#c2410c", "undetermined": "#8a6d00", None: "#7b8794"}
+_INK = "#1c2733"
+
+
+def _points(pairs: Iterable[tuple[float, Any]]) -> list[Point]:
+    return [(x, y) for x, y in pairs if is_number(y) and math.isfinite(y)]
+
+
+def relabelling_rounds(run: StoredRun) -> list[int]:
+    """The rounds in which a method relabelled, or the number of changed labels moved. 0 is before training."""
+    before = run.summary.opening.edits
+    found = [0] * any(before.values())
+    for line in run.rounds:
+        if line.relabelled or any(edits != before.get(site, 0) for site, edits in line.edits.items()):
+            found.append(line.round)
+        before = line.edits
+    return found
+
+
+class Figures:
+    """A site has one colour in every chart, and a dashed line if it is flagged. Many sites go by their verdict."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self._run, self._sites, self._marks = run, run.summary.sites, relabelling_rounds(run)
+
+    def _of_site(self, site: str, points: list[Point]) -> Series:
+        verdict = self._sites[site].verdict
+        if len(self._sites) > len(_PALETTE):
+            return Series(f"{verdict or 'all'} sites", points, _VERDICTS[verdict], verdict == "noisy")
+        name = f"{site} (noisy)" if verdict == "noisy" else site
+        return Series(name, points, _PALETTE[list(self._sites).index(site)], verdict == "noisy")
+
+    def _over_rounds(self, value: Callable[[Round], Any]) -> list[Point]:
+        return _points((line.round, value(line)) for line in self._run.rounds)
+
+    def _by_site(self, by_round: Mapping[int, Mapping[str, Any]]) -> list[Series]:
+        return [
+            self._of_site(site, _points((number, values.get(site)) for number, values in by_round.items()))
+            for site in self._sites
+        ]
+
+    def _chart(self, title: str, caption: str, series: list[Series], *reach: float, **y: bool) -> list[Chart]:
+        """A chart over the rounds whose axis also covers `reach`, or none if there is nothing to draw."""
+        if not (series := [line for line in series if line.points]):
+            return []
+        x = x_axis([0, self._run.rounds[-1].round], whole=True)
+        values = [*reach, *(value for line in series for _, value in line.points)]
+        return [Chart(title, caption, series, x, y_axis(values, **y), marks=self._marks)]
+
+    def _accuracy(self) -> list[Chart]:
+        def held_back(pool: str) -> list[Point]:
+            return self._over_rounds(lambda line: getattr((line.held_back or {}).get(pool), "accuracy", None))
+
+        series = [
+            Series("test set", self._over_rounds(lambda line: line.test and line.test.accuracy), _INK),
+            Series("held back at unflagged sites", held_back("unflagged"), _VERDICTS["clean"]),
+            Series("held back at flagged sites", held_back("flagged"), _VERDICTS["noisy"], dashed=True),
+        ]
+        return self._chart("Accuracy", "Of the shared model, after each round.", series, 1, shares=True)
+
+    def training(self) -> list[Chart]:
+        """Accuracy, loss, changed labels and aggregation weights."""
+        rounds = self._run.rounds
+        if not rounds:
+            return []
+        losses = self._by_site({line.round: line.site_loss for line in rounds})
+        losses.append(Series("mean", self._over_rounds(lambda line: line.loss), _INK))
+        edits = self._by_site({0: self._run.summary.opening.edits} | {line.round: line.edits for line in rounds})
+        edits = [series for series in edits if any(count for _, count in series.points)]
+        shares = {line.round: dict.fromkeys(self._sites, 0) | line.site_share for line in rounds if line.site_share}
+        return [
+            *self._accuracy(),
+            *self._chart("Training loss", "On each site's own labels. Wrong ones tend to keep it high.", losses, 0),
+            *self._chart("Changed labels", "Those changed or withheld after each round.", edits, 0, whole=True),
+            *self._chart(
+                "Aggregation weights", "Each site's share in the averaged model.", self._by_site(shares), 0, shares=True
+            ),
+        ]
+
+    def of_the_method(self) -> list[Chart]:
+        """A chart for each other measure that is a number, or a number for each site or class."""
+        extras, charts = {line.round: line.model_extra or {} for line in self._run.rounds}, []
+        for key in dict.fromkeys(key for extra in extras.values() for key in extra):
+            parts = {number: extra[key] for number, extra in extras.items() if isinstance(extra.get(key), dict)}
+            names = list(dict.fromkeys(name for part in parts.values() for name in part))
+            if names and self._sites.keys() >= set(names):
+                series = self._by_site(parts)
+            else:
+                series = [Series("", _points((number, extra.get(key)) for number, extra in extras.items()), _INK)]
+                for i, name in enumerate(names):
+                    points = _points((number, part.get(name)) for number, part in parts.items())
+                    series.append(Series(name, points, _PALETTE[i % len(_PALETTE)]))
+            charts += self._chart(name_of(key), "", series, 0)
+        return charts
+
+    def descriptors(self) -> Chart | None:
+        """The sites by two of their spectral descriptors."""
+        described = {name: e for name, site in self._sites.items() if "mean_similarity" in (e := site.evidence or {})}
+        if not described:
+            return None
+        up = "max_similarity" if all("max_similarity" in e for e in described.values()) else "mean_square_similarity"
+        points = {name: (evidence["mean_similarity"], evidence[up]) for name, evidence in described.items()}
+        across, upward = zip(*points.values(), strict=True)
+        return Chart(
+            "Spectral descriptors",
+            f"{name_of(up)} against the mean. Where labels are mixed up, the classes look alike: up and to the right.",
+            [self._of_site(name, [point]) for name, point in points.items()],
+            x_axis(across),
+            y_axis(upward),
+            x_name="mean similarity of the site's classes",
+        )

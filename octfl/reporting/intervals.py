@@ -1,0 +1,73 @@
+"""The test set's measures, with 95% intervals that allow for one patient's scans being alike.
+
+A measure's variance is estimated from sums over patients: for a share as by Rao and Scott (1992), and for AUROC as by
+Obuchowski (1997). It gives the number of independent scans that would be as informative, and so a Wilson interval.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_Z = 1.959964
+Estimate = dict[str, float | None]
+
+
+def wilson(share: float, n: float) -> tuple[float, float]:
+    """The 95% score interval of a share of `n` independent trials."""
+    centre, half = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
+    return max(0, (centre - half) / (1 + _Z**2 / n)), min(1, (centre + half) / (1 + _Z**2 / n))
+
+
+def _estimate(value: float, influence: np.ndarray, patients: np.ndarray, fewest: int) -> Estimate:
+    """`influence`, (N,), is each scan's part in the error. Where none varies, each of `fewest` patients counts once."""
+    if fewest < 2:
+        return {"value": value, "low": None, "high": None}
+    sums = np.bincount(np.unique(patients, return_inverse=True)[1], influence)
+    variance = (sums**2).sum() * len(sums) / (len(sums) - 1)
+    low, high = wilson(value, min(value * (1 - value) / variance, len(influence)) if variance > 1e-24 else fewest)
+    return {"value": value, "low": float(low), "high": float(high)}
+
+
+def proportion(hits: np.ndarray, patients: np.ndarray) -> Estimate | None:
+    """The share of scans that are hits. Both have shape (N,). None without scans."""
+    if not len(hits):
+        return None
+    share = float(hits.mean())
+    return _estimate(share, (hits - share) / len(hits), patients, len(np.unique(patients)))
+
+
+def _share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each value, the share of `others` below it, with ties counting half."""
+    others = np.sort(others)
+    return (np.searchsorted(others, values, "left") + np.searchsorted(others, values, "right")) / (2 * len(others))
+
+
+def auroc(scores: np.ndarray, positive: np.ndarray, patients: np.ndarray) -> Estimate | None:
+    """The chance that a positive scan outscores a negative one. All have shape (N,). None unless both occur."""
+    if positive.all() or not positive.any() or not np.isfinite(scores).all():
+        return None
+    wins = _share_below(scores[positive], scores[~positive])
+    losses = 1 - _share_below(scores[~positive], scores[positive])
+    area, influence = float(wins.mean()), np.empty(len(scores))
+    influence[positive], influence[~positive] = (wins - area) / len(wins), (losses - area) / len(losses)
+    return _estimate(area, influence, patients, min(len(np.unique(patients[side])) for side in (positive, ~positive)))
+
+
+def by_class(
+    probabilities: np.ndarray, labels: np.ndarray, patients: np.ndarray, classes: Sequence[str]
+) -> dict[str, Any]:
+    """The summary's `test_detail`: accuracy, and each class against the rest. `probabilities` has shape (N, C)."""
+    predicted, found = probabilities.argmax(axis=1), {}
+    for c, name in enumerate(classes):
+        has = labels == c
+        found[name] = {
+            "samples": int(has.sum()),
+            "patients": len(np.unique(patients[has])),
+            "sensitivity": proportion(predicted[has] == c, patients[has]),
+            "specificity": proportion(predicted[~has] != c, patients[~has]),
+            "auroc": auroc(probabilities[:, c], has, patients),
+        }
+    accuracy = proportion(predicted == labels, patients)
+    return {"samples": len(labels), "patients": len(np.unique(patients)), "accuracy": accuracy, "classes": found}

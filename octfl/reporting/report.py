@@ -1,0 +1,79 @@
+"""`report.html`: one page that needs no network and runs no script."""
+
+from collections import defaultdict
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from statistics import fmean
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from octfl.files import FORMAT, write_atomic
+from octfl.progress import log
+from octfl.reporting import evidence, wording
+from octfl.reporting.answer import answers, cautions
+from octfl.reporting.figures import Figures, relabelling_rounds
+from octfl.reporting.stored import REPORT, StoredRun, read_run
+from octfl.text import printable
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("octfl.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+    )
+    for helper in (wording.counted, wording.duration, wording.listed, wording.percent, wording.plain, wording.spans):
+        environment.filters[helper.__name__] = helper
+    environment.globals |= {"laid_out": evidence.laid_out, "confusion_matrix": evidence.confusion_matrix}
+    return environment.get_template("report.html")
+
+
+def _absences(run: StoredRun) -> dict[tuple[str, str], list[int]]:
+    rounds = defaultdict(list)
+    for absence in run.summary.missing:
+        rounds[absence.site, absence.reason].append(absence.round)
+    return rounds
+
+
+def _mean_weights(run: StoredRun) -> dict[str, float]:
+    averaged = [line.site_share for line in run.rounds if line.site_share]
+    return {site: fmean(shares.get(site, 0) for shares in averaged) for site in run.summary.sites if averaged}
+
+
+def write_report(run: str | PathLike[str]) -> Path:
+    """Write a run's `report.html` afresh from its other files, and return its path.
+
+    Args:
+        run: A run's folder, finished or not, or a job's folder as NVFlare's admin console downloads it.
+
+    Raises:
+        InputError: The folder holds no run, or one of its files is damaged.
+    """
+    stored = read_run(Path(run))
+    page = _template().render(
+        format=FORMAT,
+        run=stored,
+        summary=stored.summary,
+        answers=answers(stored),
+        cautions=cautions(stored),
+        figures=Figures(stored),
+        relabelling=relabelling_rounds(stored),
+        weights=_mean_weights(stored),
+        absences=_absences(stored),
+    )
+    write_atomic(stored.folder / REPORT, page)
+    return stored.folder / REPORT
+
+
+def try_report(run: Path) -> None:
+    """`write_report`, for the end of a run, whose outcome must not depend on it."""
+    try:
+        write_report(run)
+    except Exception as error:
+        log.warning("The report could not be written (%r). Nothing else is affected; try 'octfl report'.", error)
