@@ -17,7 +17,7 @@ job = group("Write an NVFlare job, or submit one.")
 def _show(summary: Mapping[str, Any], out: Path | None) -> None:
     print(describe(summary))
     if out:
-        print(printable(f"The results are in {out}."))
+        print(printable(f"The results are in {out}. Open its report.html in a browser."))
 
 
 def demo(

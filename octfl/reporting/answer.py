@@ -7,6 +7,8 @@ from octfl.reporting.evidence import commonest_mistakes
 from octfl.reporting.stored import StoredRun, Summary
 from octfl.reporting.wording import counted, listed, percent
 
+_SPLITS = {"mean_similarity", "split_score"}  # evidence that only ranks a site against the others
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -27,7 +29,7 @@ def _about_noisy(name: str, summary: Summary) -> list[str]:
     if not isinstance(rate := evidence.get("noise_rate"), int | float):
         return []
     most = [f", most often {true} recorded as {said}" for _, true, said in commonest_mistakes(evidence)[:1]]
-    return [f"About {rate:.0%} of the labels at {name} look wrong{''.join(most)}."]
+    return [f"{name}: about {rate:.0%} look wrong{''.join(most)}."]
 
 
 def _labels(run: StoredRun) -> Answer:
@@ -41,8 +43,8 @@ def _labels(run: StoredRun) -> Answer:
     details = [f"No verdict could be reached on {listed(unsure)}."] if unsure else []
     if noisy:
         about = [line for name in noisy for line in _about_noisy(name, summary)] if len(noisy) <= 3 else []
-        if run.settings.get("identify") == "spectral":
-            details.append("This method's split flags some sites even when every label is right.")
+        if any(_SPLITS & (summary.sites[name].evidence or {}).keys() for name in noisy):
+            details.append("This method splits the sites in two, so it can flag some even when every label is right.")
         details.append("A flag is a reason to look at the scans, not proof.")
         verb = "has" if len(noisy) == 1 else "have"
         headline = f"{_of_sites(noisy, summary)} {verb} doubtful labels: {listed(noisy)}."
@@ -63,7 +65,7 @@ def _changes(run: StoredRun) -> Answer:
     if edits:
         headline = f"{edits:,} of {counted(scans, 'label')} {'was' if edits == 1 else 'were'} changed."
         where = listed([f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits], 4)
-        details.append(f"{where}. Each is in that site's audit log, and the source labels are untouched.")
+        details.append(f"{where}. The sites' audit logs hold every change, and their source labels are untouched.")
     if proposals := sum(site.proposals for site in sites.values()):
         details.append(f"Waiting for a person's decision: {counted(proposals, 'proposed change')}.")
     if suspects := sum(site.suspects for site in sites.values()):

@@ -6,12 +6,15 @@ from typing import Any
 
 from octfl.reporting.wording import percent, plain
 
-_SHARES = {"noise_rate", "agreement"}
+_SHARES = {"noise_rate", "agreement", "estimated_noise"}
 _NAMES = {
     "noise_rate": "Estimated share of wrong labels",
     "agreement": "Scans that look like their label",
-    "log_likelihood_gain": "Evidence for mistakes (log-likelihood gain)",
+    "log_likelihood_gain": "Log-likelihood gain",
     "table_needed": "Flagged by the test",
+    "flagged": "Scans flagged",
+    "withheld": "Labels withheld",
+    "synthetic": "Synthetic scans",
     "mean_similarity": "Mean similarity of its classes",
     "mean_square_similarity": "Mean square similarity",
     "max_similarity": "Greatest similarity",
@@ -67,9 +70,9 @@ def _matrix(key: str, rows: Mapping[str, Mapping[str, Any]]) -> Matrix:
     if key == "recorded_as":
         return count_matrix("Estimated noise table, in scans", "recorded as", "probably is", rows)
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    if key == "class_similarity":
+    if key == "class_similarity":  # features share much, so all lie near 1 and a power tells them apart
         alike = {
-            a: [Square("–") if a == b else Square(f"{row[b]:.2f}", row[b]) for b in row] for a, row in rows.items()
+            a: [Square("–") if a == b else Square(f"{row[b]:.2f}", row[b] ** 6) for b in row] for a, row in rows.items()
         }
         return Matrix("Class similarity, from 0 to 1", "", "", columns, alike)
     squares = {name: [Square(plain(row.get(column))) for column in columns] for name, row in rows.items()}

@@ -81,15 +81,16 @@ class Figures:
         shares = {line.round: dict.fromkeys(self._sites, 0) | line.site_share for line in rounds if line.site_share}
         return [
             *self._accuracy(),
-            *self._chart("Training loss", "On each site's own labels. Wrong ones tend to keep it high.", losses, 0),
+            *self._chart("Training loss", "At each site, and the mean over their scans.", losses, 0),
             *self._chart("Changed labels", "Those changed or withheld after each round.", edits, 0, whole=True),
             *self._chart(
                 "Aggregation weights", "Each site's share in the averaged model.", self._by_site(shares), 0, shares=True
             ),
         ]
 
-    def of_the_method(self) -> list[Chart]:
-        """A chart for each other measure that is a number, or a number for each site or class."""
+    def of_the_method(self) -> tuple[list[Chart], dict[str, Any]]:
+        """A chart for each other measure that is a number, or one per site or class; and the last value of the rest."""
+        uncharted = {}
         extras, charts = {line.round: line.model_extra or {} for line in self._run.rounds}, []
         for key in dict.fromkeys(key for extra in extras.values() for key in extra):
             parts = {number: extra[key] for number, extra in extras.items() if isinstance(extra.get(key), dict)}
@@ -101,8 +102,11 @@ class Figures:
                 for i, name in enumerate(names):
                     points = _points((number, part.get(name)) for number, part in parts.items())
                     series.append(Series(name, points, _PALETTE[i % len(_PALETTE)]))
-            charts += self._chart(name_of(key), "", series, 0)
-        return charts
+            if any(line.points for line in series):
+                charts += self._chart(name_of(key), "", series, 0)
+            else:
+                uncharted[key] = next(extra[key] for extra in reversed(extras.values()) if key in extra)
+        return charts, uncharted
 
     def descriptors(self) -> Chart | None:
         """The sites by two of their spectral descriptors."""

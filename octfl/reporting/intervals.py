@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 _Z = 1.959964
 Estimate = dict[str, float | None]
@@ -26,6 +27,7 @@ def _estimate(value: float, influence: np.ndarray, patients: np.ndarray, fewest:
         return {"value": value, "low": None, "high": None}
     sums = np.bincount(np.unique(patients, return_inverse=True)[1], influence)
     variance = (sums**2).sum() * len(sums) / (len(sums) - 1)
+    variance *= (stdtrit(fewest - 1, 0.975) / _Z) ** 2  # for its being estimated, after Korn and Graubard (1998)
     low, high = wilson(value, min(value * (1 - value) / variance, len(influence)) if variance > 1e-24 else fewest)
     return {"value": value, "low": float(low), "high": float(high)}
 

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from octfl.reporting.intervals import auroc, by_class, proportion, wilson
+
+
+def ends(estimate):
+    return estimate["low"], estimate["high"]
+
+
+def test_wilson_gives_the_textbook_interval():
+    assert wilson(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+
+
+def test_copies_of_a_patients_scan_add_no_certainty():
+    hits, patients = np.arange(10) < 8, np.arange(10)
+    # The variance is 0.8 · 0.2 / 9, so the ten patients are worth nine scans, less the cost of Student's t with 9 df.
+    expected = wilson(0.8, 9 * (1.96 / 2.2622) ** 2)
+    for copies in (1, 20):
+        assert ends(proportion(hits.repeat(copies), patients.repeat(copies))) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_perfect_score_keeps_its_doubt_and_one_patient_gives_no_interval():
+    perfect = np.ones(60, dtype=bool)
+    assert ends(proportion(perfect, np.arange(60) // 10)) == pytest.approx((6 / (6 + 1.96**2), 1), abs=1e-4)
+    assert ends(proportion(perfect, np.zeros(60, dtype=int))) == (None, None)
+
+
+def test_auroc_agrees_with_scikit_learn_despite_ties():
+    rng = np.random.default_rng(0)
+    positive = rng.random(200) < 0.3
+    scores = (rng.normal(size=200) + positive).round()
+    assert auroc(scores, positive, np.arange(200))["value"] == pytest.approx(roc_auc_score(positive, scores))
+
+
+def test_intervals_cover_the_truth_when_a_patients_scans_are_alike():
+    rng, patients, covered = np.random.default_rng(0), np.arange(60).repeat(6), []
+    positive = patients < 25
+    for _ in range(1500):
+        scores = positive + 0.8**0.5 * rng.normal(size=60)[patients] + 0.2**0.5 * rng.normal(size=360)
+        # Unit normals that lie 1 apart: AUROC is Φ(1/√2), and Φ(1) of the positives exceed 0.
+        found = auroc(scores, positive, patients), proportion(scores[positive] > 0, patients[positive])
+        covered.append([e["low"] <= truth <= e["high"] for e, truth in zip(found, (0.7602, 0.8413), strict=True)])
+    assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.02)
+
+
+def test_each_class_is_scored_against_the_rest():
+    probabilities = np.array([[0.9, 0.1, 0], [0.4, 0.6, 0], [0.45, 0.55, 0], [0.2, 0.8, 0], [0.1, 0.9, 0]])
+    found = by_class(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2]), "abc")
+    values = {
+        name: [row[key] and row[key]["value"] for key in ("sensitivity", "specificity", "auroc")]
+        for name, row in found["classes"].items()
+    }
+    assert values == {"a": [0.5, 1, pytest.approx(5 / 6)], "b": [1, 0.5, pytest.approx(5 / 6)], "c": [None, 1, None]}
+    assert (found["patients"], found["classes"]["b"]["patients"], found["accuracy"]["value"]) == (3, 2, 0.8)
