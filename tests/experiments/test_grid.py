@@ -11,9 +11,10 @@ from octfl.experiments.grid_file import read_grid
 from octfl.experiments.grid_folder import Outcome
 from octfl.experiments.grid_tables import cell_rows, tables
 from octfl.experiments.truth import read_truth
+from octfl.methods import method_names
 from octfl.progress import log
 from octfl.reporting.lines import read_lines, write_lines
-from tests.support import TINY, fingerprint, lines, save_pictures
+from tests.support import ROOT, TINY, fingerprint, lines, save_pictures
 
 GRID = {
     "settings": TINY | {"rounds": 2, "weights": "none", "prepare": "paper", "backbone": "squeezenet1_1"},
@@ -214,3 +215,13 @@ def test_blocks_share_cells_and_settings_reach_the_methods_that_have_them(tmp_pa
 def test_bad_input_is_named_before_anything_is_written(tmp_path, cli, changes, arguments, message):
     result = cli("bench", grid_file(tmp_path, **changes), "--out", tmp_path / "out", *arguments)
     assert (result.status, message in result.err, (tmp_path / "out").exists()) == (2, True, False), result.err
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "grids").glob("*.yaml")))
+def test_shipped_grids_are_valid(name):
+    cells = read_grid(name, {}).cells
+    if name.startswith("paper-"):  # 5 methods, 3 alphas, 13 kinds of noise and 3 seeds, and 9 ceilings
+        assert len(cells) == 5 * 3 * 13 * 3 + 9
+        assert {(cell.settings.rounds, cell.settings.image_size) for cell in cells} == {(100, 128)}
+    else:
+        assert {cell.method for cell in cells} == set(method_names())
