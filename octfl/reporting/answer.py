@@ -66,6 +66,8 @@ def _changes(run: StoredRun) -> Answer:
         headline = f"{edits:,} of {counted(scans, 'label')} {'was' if edits == 1 else 'were'} changed."
         where = listed([f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits], 4)
         details.append(f"{where}. The sites' audit logs hold every change, and their source labels are untouched.")
+    elif most := max((sum(line.edits.values()) for line in run.rounds), default=0):
+        details.append(f"Training changed or withheld up to {counted(most, 'label')} at a time, but none for good.")
     if proposals := sum(site.proposals for site in sites.values()):
         details.append(f"Waiting for a person's decision: {counted(proposals, 'proposed change')}.")
     if suspects := sum(site.suspects for site in sites.values()):
@@ -104,8 +106,9 @@ def _on_held_back(run: StoredRun) -> tuple[str, list[str]] | None:
     sound, doubted = pools.get("unflagged"), pools.get("flagged")
     if not (scores := sound or doubted):
         return None
-    where = "sites that were not flagged" if sound else "flagged sites, so they may be the ones at fault"
-    details = [f"That is {counted(scores.samples, 'scan')}, scored against the recorded labels of {where}."]
+    where = "the sites" if not doubted else "unflagged sites" if sound else "flagged sites"
+    scans = counted(scores.samples, "scan")
+    details = [f"That is {scans} kept out of training at {where}. Their recorded labels may be wrong too."]
     if sound and doubted:
         details.append(f"At flagged sites, whose labels are in doubt, it agrees on {percent(doubted.accuracy)}.")
     details.append("There was no central test set.")

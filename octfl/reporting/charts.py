@@ -9,12 +9,13 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Series:
-    """A line, or a single dot. Series with one name share an entry in the legend."""
+    """A line or a single dot. With `gaps`, the line breaks at rounds without a value. One name is one legend entry."""
 
     name: str
     points: list[Point]
     colour: str
     dashed: bool = False
+    gaps: bool = False
 
 
 @dataclass(frozen=True)

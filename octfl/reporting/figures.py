@@ -37,9 +37,9 @@ class Figures:
     def _of_site(self, site: str, points: list[Point]) -> Series:
         verdict = self._sites[site].verdict
         if len(self._sites) > len(_PALETTE):
-            return Series(f"{verdict or 'all'} sites", points, _VERDICTS[verdict], verdict == "noisy")
+            return Series(f"{verdict or 'all'} sites", points, _VERDICTS[verdict], verdict == "noisy", gaps=True)
         name = f"{site} (noisy)" if verdict == "noisy" else site
-        return Series(name, points, _PALETTE[list(self._sites).index(site)], verdict == "noisy")
+        return Series(name, points, _PALETTE[list(self._sites).index(site)], verdict == "noisy", gaps=True)
 
     def _over_rounds(self, value: Callable[[Round], Any]) -> list[Point]:
         return _points((line.round, value(line)) for line in self._run.rounds)
@@ -62,11 +62,15 @@ class Figures:
         def held_back(pool: str) -> list[Point]:
             return self._over_rounds(lambda line: getattr((line.held_back or {}).get(pool), "accuracy", None))
 
+        where = " at unflagged sites" if held_back("flagged") else ""
         series = [
             Series("test set", self._over_rounds(lambda line: line.test and line.test.accuracy), _INK),
-            Series("held back at unflagged sites", held_back("unflagged"), _VERDICTS["clean"]),
+            Series(f"held back{where}", held_back("unflagged"), _VERDICTS["clean"]),
             Series("held back at flagged sites", held_back("flagged"), _VERDICTS["noisy"], dashed=True),
         ]
+        final, last = self._run.summary.test, self._run.rounds[-1]
+        if final and self._run.summary.closing.measures:
+            series.append(Series("test set, after the closing step", [(last.round, final.accuracy)], _PALETTE[0]))
         return self._chart("Accuracy", "Of the shared model, after each round.", series, 1, shares=True)
 
     def training(self) -> list[Chart]:

@@ -140,7 +140,7 @@ HELD_BACK = {"accuracy": 0.75, "macro_f1": 0.7, "samples": 40}
         ({"sites": {"a": site("noisy", proposals=7)}}, "No label was changed. Waiting for a person's decision: 7"),
         ({"sites": {"a": site(edits=1)}}, "1 of 100 labels was changed."),
         ({"held_back": {"unflagged": HELD_BACK, "flagged": None}}, "agrees with 75.0% of the held-back labels"),
-        ({"held_back": {"unflagged": None, "flagged": HELD_BACK}}, "they may be the ones at fault"),
+        ({"held_back": {"unflagged": None, "flagged": HELD_BACK}}, "40 scans kept out of training at flagged sites"),
     ],
 )
 def test_the_answers_claim_only_what_the_run_knows(tmp_path, fields, answer):
@@ -152,9 +152,10 @@ def test_relabelling_absences_and_a_methods_own_measures_are_shown(tmp_path):
     rounds[2] |= {"relabelled": ["a"], "confidence": {"a": {"A": 0.25}}}
     missing = [{"round": n, "site": "a", "reason": "it was late"} for n in (0, 1, 2, 4, 6)]
     page = stored(tmp_path, rounds, missing=missing)
-    for text in ("Relabelling took place in rounds 2–3, 5.", "Labels withheld", "Confidence A a 0.25"):
+    for text in ("their labels withheld, in rounds 2–3, 5.", "Labels withheld", "Confidence A a 0.25"):
         assert text in page.sections["training"]
     assert "a before training; rounds 1–2, 4; closing it was late" in page.sections["missed"]
+    assert "up to 4 labels at a time, but none for good" in page.sections["answers"]
     assert "a missed part of the run" in page.text
 
 
