@@ -42,12 +42,14 @@ def _labels(run: StoredRun) -> Answer:
         return Answer(question, "No site was judged.", [why, "The method label-check does, without training."])
     details = [f"No verdict could be reached on {listed(unsure)}."] if unsure else []
     if noisy:
-        about = [line for name in noisy for line in _about_noisy(name, summary)] if len(noisy) <= 3 else []
+        named, about = "", [f"They are {listed(noisy, 12)}."]
+        if len(noisy) <= 3:
+            named, about = f": {listed(noisy)}", [line for name in noisy for line in _about_noisy(name, summary)]
         if any(_SPLITS & (summary.sites[name].evidence or {}).keys() for name in noisy):
             details.append("This method splits the sites in two, so it can flag some even when every label is right.")
         details.append("A flag is a reason to look at the scans, not proof.")
         verb = "has" if len(noisy) == 1 else "have"
-        headline = f"{_of_sites(noisy, summary)} {verb} doubtful labels: {listed(noisy)}."
+        headline = f"{_of_sites(noisy, summary)} {verb} doubtful labels{named}."
         return Answer(question, headline, about + details, "noisy")
     if not clean:
         return Answer(question, "The run could not tell.", [*details, "The reasons are below."], "undetermined")
@@ -64,10 +66,11 @@ def _changes(run: StoredRun) -> Answer:
     headline = "No label was changed."
     if edits:
         headline = f"{edits:,} of {counted(scans, 'label')} {'was' if edits == 1 else 'were'} changed."
-        where = listed([f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits], 4)
+        shares = [f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits]
+        where = listed(shares) if len(shares) <= 4 else f"They are at {len(shares)} sites"
         details.append(f"{where}. The sites' audit logs hold every change, and their source labels are untouched.")
     elif most := max((sum(line.edits.values()) for line in run.rounds), default=0):
-        details.append(f"Training changed or withheld up to {counted(most, 'label')} at a time, but none for good.")
+        details.append(f"Training changed or withheld up to {counted(most, 'label')} at a time, but none stays so.")
     if proposals := sum(site.proposals for site in sites.values()):
         details.append(f"Waiting for a person's decision: {counted(proposals, 'proposed change')}.")
     if suspects := sum(site.suspects for site in sites.values()):

@@ -138,6 +138,7 @@ HELD_BACK = {"accuracy": 0.75, "macro_f1": 0.7, "samples": 40}
         ({"sites": {"a": site("undetermined"), "b": site("clean")}}, "only 1 of 2 sites could be judged"),
         ({"sites": {"a": site("noisy", evidence={"split_score": 1})}}, "even when every label is right"),
         ({"sites": {"a": site("noisy", proposals=7)}}, "No label was changed. Waiting for a person's decision: 7"),
+        ({"sites": dict.fromkeys("abcde", site("noisy"))}, "doubtful labels. They are a, b, c, d and e."),
         ({"sites": {"a": site(edits=1)}}, "1 of 100 labels was changed."),
         ({"held_back": {"unflagged": HELD_BACK, "flagged": None}}, "agrees with 75.0% of the held-back labels"),
         ({"held_back": {"unflagged": None, "flagged": HELD_BACK}}, "40 scans kept out of training at flagged sites"),
@@ -155,7 +156,7 @@ def test_relabelling_absences_and_a_methods_own_measures_are_shown(tmp_path):
     for text in ("their labels withheld, in rounds 2–3, 5.", "Labels withheld", "Confidence A a 0.25"):
         assert text in page.sections["training"]
     assert "a before training; rounds 1–2, 4; closing it was late" in page.sections["missed"]
-    assert "up to 4 labels at a time, but none for good" in page.sections["answers"]
+    assert "up to 4 labels at a time, but none stays so" in page.sections["answers"]
     assert "a missed part of the run" in page.text
 
 
