@@ -95,7 +95,8 @@ def bench(
         outcomes = folder.outcomes_of(plan.cells, scans.hash)
     todo = _left(mine, outcomes, retry_failed)
     if dry_run:
-        return Bench(cell_rows(plan.cells, outcomes), estimate(plan.cells, todo, outcomes, scans and scans.count), 0)
+        cost = estimate(plan.cells, todo, outcomes, scans.count if scans else None)
+        return Bench(cell_rows(plan.cells, outcomes), cost, 0)
     if todo and not scans:
         raise InputError(f"{len(todo)} cells are left to run, and {grid} names no data folder. Pass --data.")
     for device in {cell.settings.device for cell in todo}:

@@ -33,7 +33,7 @@ def _seconds_per_scan(backbone: str, size: int, batch: int, device: str) -> floa
     times: list[float] = []
     while len(times) < 2 or sum(times[1:]) < _SECONDS_OF_TIMING:
         began = time.perf_counter()
-        fit(model, images, scans, lambda net, inputs, _: cross_entropy(net(inputs), labels), recipe, compute, rng)
+        fit(model, images, scans, lambda net, step: cross_entropy(net(step.images), labels), recipe, compute, rng)
         times.append(time.perf_counter() - began)
     return fmean(times[1:]) / (recipe.epochs * batch)
 

@@ -42,7 +42,7 @@ def cell_rows(cells: Sequence[Cell], outcomes: Outcomes) -> list[Row]:
     ceilings = {(cell.split, cell.seed): accuracy.get(cell.key) for cell in cells if cell.is_ceiling}
     rows = []
     for cell in cells:
-        row = _where(cell) | {"seed": cell.seed, "status": "waiting"}
+        row: Row = _where(cell) | {"seed": cell.seed, "status": "waiting"}
         row |= dict.fromkeys((*_MEASURES, "hardware", "message"))
         if outcome := outcomes.get(cell.key):
             row |= outcome.model_dump(include={"status", "hardware", "message"})
