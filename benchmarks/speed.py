@@ -161,7 +161,7 @@ class Race:
 
     def _run(self, command: list[str], scratch: Path) -> tuple[float, str]:
         """The seconds that the command took, and all that it printed."""
-        paths = [Path(__file__).parents[1], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        paths = [str(Path(__file__).parents[1]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         environment = marked_environment(scratch.name, Path(sys.executable)) | {
             "OCTFL_CACHE": str(scratch / "cache"),
             "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in paths),
@@ -190,8 +190,9 @@ class Race:
             self._started.add(backbone)
         with tempfile.TemporaryDirectory(prefix="case-", dir=self._work, ignore_cleanup_errors=True) as scratch:
             seconds, output = self._run(self._command(program, backbone), Path(scratch))
-            row = {"seconds": round(seconds, 1), "bf16": native_bf16 and not program.startswith("usual")}
-            if program.startswith("usual"):
+            usual = program.startswith("usual")
+            row: dict[str, Any] = {"seconds": round(seconds, 1), "bf16": native_bf16 and not usual}
+            if usual:
                 return row | {"accuracy": _printed("test accuracy", output)}
             summary = json.loads(Path(scratch, "run/summary.json").read_text())
             rounds = [json.loads(line) for line in Path(scratch, "run/metrics.jsonl").read_text().splitlines()]

@@ -48,7 +48,7 @@ def _predictions(
     inventory: Inventory, classes: Sequence[str], found: Sequence[tuple[str, int | None, np.ndarray]]
 ) -> Predictions:
     rows = [
-        Prediction(file, frame, classes[values.argmax()], dict(zip(classes, values.tolist(), strict=True)))
+        Prediction(file, frame, classes[int(values.argmax())], dict(zip(classes, values.tolist(), strict=True)))
         for file, frame, values in found
     ]
     return Predictions(list(classes), rows, {item.file: item.reason for item in inventory.left_out})
