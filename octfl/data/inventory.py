@@ -8,7 +8,10 @@ from octfl.data.decoding import decode_files
 from octfl.data.labelling import assign_labels
 from octfl.data.layouts import apply_conventions, apply_pattern
 from octfl.data.options import READING_FILE, Reading, reading_for
-from octfl.data.readers.frame import Request, matches
+from octfl.data.readers import refusing_on_failure
+from octfl.data.readers.formats import Format, recognise
+from octfl.data.readers.frame import Refused, Request, Skipped, matches
+from octfl.data.readers.heyex_xml import listed_bscans
 from octfl.data.records import Inventory, LeftOut, Preparation
 from octfl.data.walk import walk
 from octfl.errors import InputError
@@ -19,13 +22,24 @@ _OCTDL_TABLE = "OCTDL_labels.csv"
 _TABLE_NAMES = {"labels.csv", "labels.tsv", "labels.xlsx", "labels.xls", "labels.ods", _OCTDL_TABLE.lower()}
 
 
+def _with_its_pictures(file: Path) -> list[str]:
+    """The file's name, and if it is a Heidelberg XML, those of the pictures that it lists."""
+    try:
+        with refusing_on_failure():
+            listed = listed_bscans(file) if file.is_file() and recognise(file) is Format.HEYEX_XML else []
+    except (Skipped, Refused):  # decoding will say why
+        listed = []
+    names = {name.casefold() for name, _ in listed}
+    return [file.name, *sorted(p.name for p in (file.parent.iterdir() if names else ()) if p.name.casefold() in names)]
+
+
 def _list_files(data: Path) -> tuple[Inventory, list[str]]:
-    """A folder's files, or one file's. A DICOMDIR or a Heidelberg XML stands for the tree beside it."""
+    """A folder's files, or one file's. A DICOMDIR stands for the tree beside it."""
     if not data.exists():
         raise InputError(f"{data} is not a folder. Give the folder that holds the scans.")
     folder = data if data.is_dir() else data.parent
-    whole = data.is_dir() or data.name.upper() == "DICOMDIR" or data.suffix.lower() == ".xml"
-    files, left_out = walk(folder) if whole else ([data.name], [])
+    whole = data.is_dir() or data.name.upper() == "DICOMDIR"
+    files, left_out = walk(folder) if whole else (_with_its_pictures(data), [])
     return Inventory(folder, left_out=left_out), files
 
 

@@ -116,6 +116,8 @@ def _label_from_table(inventory: Inventory, table: Path, reading: Reading) -> No
         scan.label = None
         labeller.label(scan)
     labeller.report()
+    if not any(row.label for row in labeller.rows):
+        inventory.problems.append("The table's label column is empty. Fill it in, or name another under 'columns'.")
     for slip, meant in likely_slips(inventory.class_counts()).items() if reading.classes is None else ():
         rows = sorted({scan.row or 0 for scan in inventory.scans if scan.label == slip})
         inventory.problems.append(

@@ -121,10 +121,17 @@ def _columns(header: list[str], reading: Reading, path: Path) -> dict[Role, int]
     return {role: places[0] for role, places in found.items()}
 
 
+def _whole_number(cell: str) -> int:
+    """The number however a spreadsheet wrote it, or 0 if it is no whole one from 1. `1.000` could be a thousand."""
+    if not re.fullmatch(r"\d{1,9}([.,]0{1,2})?|\d([.,]\d+)?[eE]\+?0*\d", cell):
+        return 0
+    value = float(cell.replace(",", "."))
+    return int(value) if value.is_integer() else 0
+
+
 def _row(number: int, cells: dict[Role, str], path: Path) -> Row:
     file, frame, eye = cells.get("file", ""), cells.get("frame", ""), cells.get("eye", "")
-    whole = re.fullmatch(r"0*([1-9][0-9]{0,8})(?:[.,]0+)?", frame) if frame else None
-    if frame and not whole:
+    if (whole := _whole_number(frame) if frame else None) == 0:
         raise InputError(f"{path}, row {number}: the frame is '{frame}'. Give a whole number from 1, or none.")
     if frame and not file:
         raise InputError(f"{path}, row {number} gives a frame but no file. Add the file.")
@@ -133,7 +140,7 @@ def _row(number: int, cells: dict[Role, str], path: Path) -> Row:
     if "\n" in file or "\r" in file:
         raise InputError(f"{path}, row {number}: the file's name runs over several lines. Check its quotation marks.")
     label, patient = " ".join(cells["label"].split()) or None, patient_id(cells.get("patient"))
-    return Row(number, file, label, patient, int(whole[1]) if whole else None, eye_of(eye), cells.get("split"))
+    return Row(number, file, label, patient, whole, eye_of(eye), cells.get("split"))
 
 
 def _rows(cells: Iterator[tuple[int, list[str]]], width: int | None, path: Path) -> Iterator[tuple[int, list[str]]]:

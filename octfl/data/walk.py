@@ -8,6 +8,7 @@ from octfl.data.records import LeftOut
 from octfl.text import natural
 
 MAX_DEPTH = 32
+_BAD_NAME = "its name is not UTF-8, or the locale is not; rename it, or set PYTHONUTF8=1"
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "@eadir"}
 
 
@@ -54,7 +55,7 @@ def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
             elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (it never raises)
                 pending.insert(0 if entry.is_symlink() else len(pending), f"{name}/")
             elif not name.isascii() and any("\ud800" <= c <= "\udfff" for c in name):
-                left_out.append(LeftOut(ascii(name)[1:-1], "its name is not UTF-8; rename it", refused=True))
+                left_out.append(LeftOut(ascii(name)[1:-1], _BAD_NAME, refused=True))
             else:
                 files.append(name)
     return sorted(files, key=lambda name: natural(unicodedata.normalize("NFC", name))), left_out

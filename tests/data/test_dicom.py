@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 from pydicom import uid
-from pydicom.encaps import generate_frames
+from pydicom.encaps import encapsulate, generate_frames
 from pydicom.fileset import FileSet
 
 import octfl
@@ -240,3 +240,16 @@ def test_constant_frames_and_dim_volumes_are_reported_but_one_dim_frame_is_not(t
         "A/blank": ["have a frame of "],
         "A/dim": ["use only a slive"],
     }
+
+
+@pytest.mark.parametrize("syntax", [uid.DeflatedExplicitVRLittleEndian, uid.JPEGLSLossless])
+def test_a_long_volume_with_long_functional_groups_and_fragmented_frames(syntax, tmp_path):
+    volume = np.stack([picture(seed, (16, 16)) // 8 for seed in range(49)])
+    dataset = dicom(volume, PerFrameFunctionalGroupsSequence=[anatomy("RL"[i % 2]) for i in range(49)])
+    if syntax.is_compressed:
+        dataset.compress(syntax)
+        dataset.PixelData = encapsulate(list(generate_frames(dataset.PixelData)), fragments_per_frame=2, has_bot=False)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    frames = list(read_frames(save(tmp_path / "v", dataset)))
+    np.testing.assert_array_equal([frame.pixels for frame in frames], volume)
+    assert "".join(frame.about.eye for frame in frames) == "RL" * 24 + "R"

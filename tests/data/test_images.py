@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
+from octfl.audit.identity import record_source, recorded_source
 from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory
 from octfl.data.options import Reading
@@ -13,6 +15,7 @@ from octfl.data.readers import original_frame
 from octfl.data.readers.frame import Refused
 from octfl.data.records import Preparation
 from octfl.data.retina import prepare
+from octfl.review import pictures
 from tests.data.makers import SCAN, VOLUME, deepened, encoded, inventory_of, pixels_of, reasons, save, side_by_side
 from tests.support import save_pictures
 
@@ -102,3 +105,20 @@ def test_content_decides_and_litter_is_never_a_scan_or_a_class(tmp_path, cache):
     assert [(scan.file, scan.label) for scan in inventory.scans] == [("A/B2.JPG", "A"), ("A/B10.dcm", "A")]
     assert {item.file for item in inventory.left_out if item.refused} == {"A/empty.png", "A/page.jpg", "A/float.tif"}
     assert len(inventory.left_out) == 10
+
+
+def test_specks_slivers_and_blank_pictures_are_prepared_without_a_fault(tmp_path, cache):
+    for i, (shape, value) in enumerate([((1, 1), 255), ((1, 900), 9), ((900, 1), 255), ((96, 400), 255), ((9, 9), 0)]):
+        save(tmp_path / f"A/{i}.png", np.full(shape, value, np.uint8))
+    assert len(take_inventory(tmp_path, cache, preparation=Preparation("retina", 32)).remarks) == 5
+
+
+def test_the_review_page_shows_a_scan_as_the_run_cropped_it(tmp_path, cache):
+    save(tmp_path / "data/A/1.png", side_by_side(SCAN))
+    inventory = inventory_of(tmp_path / "data", cache, crop={"left": 48, "bottom": 40})
+    record_source(tmp_path / "state", inventory)
+
+    folder, crop = recorded_source(tmp_path / "state")
+
+    shown = pictures.png(folder, "A/1.png", 1, inventory.scans[0].pixel_hash, crop=crop)
+    np.testing.assert_array_equal(Image.open(io.BytesIO(shown)), SCAN)

@@ -156,3 +156,9 @@ def test_arbitrary_bytes_give_rows_or_a_message(tmp_path_factory, start, rest):
     except InputError as error:
         outcome = str(error)
     assert isinstance(outcome, list) or "labels.csv" in outcome
+
+
+def test_frames_and_eyes_may_be_written_in_any_usual_way(tmp_path):
+    cells = [("12", "OD"), ("012", "o.d."), ("12,0", "Right eye"), ("1.2E+01", "r"), ("１２", "ＯＤ")]
+    read(tmp_path, "\n".join(["file;label;frame;eye", *(f"a;b;{frame};{eye}" for frame, eye in cells)]).encode())
+    assert [(row.frame, row.eye) for row in read_table(tmp_path / "labels.csv")[0]] == [(12, "R")] * 5

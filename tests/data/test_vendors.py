@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 
+from octfl.data.inventory import take_inventory
 from octfl.data.readers import read_frames
 from octfl.data.readers.frame import Refused
 from tests.data.makers import (
@@ -88,6 +89,8 @@ def test_the_xml_decides_which_pictures_are_bscans_and_in_what_order(tmp_path, c
     ]
     assert list(reasons(inventory)) == ["v/IR.tif", "v/stray.tif"]
     assert inventory.problems == ["v/export.xml lists 1 B-scan that cannot be loaded: x.tif. Export the folder again."]
+    alone = take_inventory(tmp_path / "v/export.xml", cache, labelled=False)
+    assert ([scan.file for scan in alone.scans], alone.left_out) == (["9C.tif", "0A.tif", "1F.tif"], [])
 
 
 def test_the_pictures_beside_a_damaged_xml_are_not_taken_for_bscans(tmp_path, cache):

@@ -71,7 +71,7 @@ def _compressed(
             break
         if number >= first:
             _check_frame(frame, syntax, (options["rows"], options["columns"]))
-            one = options | {"number_of_frames": 1}
+            one: dict[str, Any] = options | {"number_of_frames": 1}
             yield get_decoder(syntax).as_array(encapsulate([frame]), decoding_plugin=plugin, **one)[0]
     if number != count:
         raise Refused(f"it does not hold the {count} frames that it declares; export it again")
@@ -83,7 +83,7 @@ def stored_frames(file: BinaryIO, dataset: Dataset, count: int, first: int) -> I
     if not syntax.is_transfer_syntax:
         raise Refused(f"its transfer syntax {syntax} is private or unknown; {_UNCOMPRESSED}")
     element: Any = dataset.get_item("PixelData", keep_deferred=True)
-    source: Any = dataset.buffer if syntax.is_deflated else file  # type: ignore[attr-defined]
+    source: Any = dataset.buffer if syntax.is_deflated else file
     options = as_pixel_options(dataset, pixel_keyword="PixelData", pixel_vr=element.VR or "OW")
     if syntax.is_compressed:
         source.seek(element.value_tell)

@@ -25,7 +25,7 @@ _SIGNATURES = {
     Format.IMAGE: re.compile(rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|BM.{4}\0{4}", re.DOTALL),
     Format.VOL: re.compile(rb"HSF-OCT|ep-v\d"),
     Format.E2E: re.compile(rb"CMDb"),
-    Format.HEYEX_XML: re.compile(rb".*<\0?H\0?E\0?D\0?X", re.DOTALL),
+    Format.HEYEX_XML: re.compile(rb"[^A-Za-z]{0,8}(<.*)?<\0?H\0?E\0?D\0?X", re.DOTALL),
 }
 _FOREIGN_SIGNATURES = {
     re.compile(rb"FOCTFDA"): ".fda",

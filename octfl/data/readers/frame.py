@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octfl.text import fold
+
 MAX_PIXELS = 32_000_000
 MAX_FRAMES = 4096
 DAMAGED = "it is damaged or cut off; export it again"
@@ -116,4 +118,4 @@ def patient_id(text: object) -> str | None:
 
 def eye_of(text: object) -> str | None:
     """`R` or `L` for any usual name of an eye."""
-    return _EYES.get(str(text or "").replace(".", "").strip().casefold().removesuffix(" eye"))
+    return _EYES.get(fold(str(text)).replace(".", "").removesuffix("eye")) if text else None
