@@ -4,7 +4,7 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -27,16 +27,22 @@ _TIMER = """
 sessionStorage.setItem("reviewer", JSON.stringify({ name: "benchmark" }));
 let pressed = 0;
 addEventListener("keydown", (event) => (pressed = event.timeStamp), true);
-const expect = () => (window.painted = new Promise((resolve) => {
-  const observer = new MutationObserver(() => {
+const frameAfter = (attribute, holds) => new Promise((resolve) => {
+  const observer = new MutationObserver(([{ target }]) => {
+    if (!holds(target)) return;
     observer.disconnect();
     requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - pressed)));
   });
-  observer.observe(document, { subtree: true, attributeFilter: ["data-scan"] });
-}));
-(window.expect = expect)();
+  observer.observe(document, { subtree: true, attributeFilter: [attribute] });
+});
+window.expect = () => {
+  window.painted = frameAfter("data-scan", () => true);
+  window.ready = frameAfter("aria-busy", (desk) => desk.ariaBusy === "false");
+};
+expect();
 """
-"""`painted` gives the milliseconds from the last key, or else from navigation, to the frame after the next scan."""
+"""Milliseconds from the last key, or else from navigation: until a scan is `painted`, and until the page is `ready`
+for the next key, which it is once a decision is synced to disk."""
 
 
 def write_site(folder: Path, scans: int, entries: int) -> None:
@@ -76,16 +82,21 @@ def opened(browser: Browser, folder: Path) -> Iterator[tuple[Page, dict[str, flo
             server.terminate()
 
 
-def press(page: Page, key: str, times: int, pause: float) -> dict[str, float]:
-    """Milliseconds from a key to the next scan."""
+def spread(taken: Sequence[float]) -> dict[str, int]:
+    """The median, the 95th percentile and the largest."""
+    high = statistics.quantiles(taken, n=20, method="inclusive")[-1]
+    return {"median": round(statistics.median(taken)), "p95": round(high), "most": round(max(taken))}
+
+
+def press(page: Page, key: str, times: int, pause: float) -> list[dict[str, int]]:
+    """Milliseconds from a key until the next scan is painted, and until the page is ready."""
     taken = []
     for _ in range(times):
         time.sleep(pause)
-        page.evaluate("void expect()")
+        page.evaluate("expect()")
         page.keyboard.press(key)
-        taken.append(page.evaluate("painted"))
-    high = statistics.quantiles(taken, n=20, method="inclusive")[-1]
-    return {"median": round(statistics.median(taken)), "p95": round(high), "most": round(max(taken))}
+        taken.append(page.evaluate("Promise.all([painted, ready])"))
+    return [spread(column) for column in zip(*taken, strict=True)]
 
 
 def measure(work: Path, scans: int, entries: int, presses: int) -> dict[str, Any]:
@@ -97,11 +108,10 @@ def measure(work: Path, scans: int, entries: int, presses: int) -> dict[str, Any
         with opened(browser, folder) as (_, first):
             pass
         with opened(browser, folder) as (page, later):
-            moves = {
-                "decide_ms": press(page, "a", presses, SECONDS_LOOKING),
-                "skip_ms": press(page, "ArrowDown", presses, SECONDS_LOOKING),
-                "hurried_ms": press(page, "k", presses, 0),
-            }
+            decide, saved = press(page, "a", presses, SECONDS_LOOKING)
+            skip, _ = press(page, "ArrowDown", presses, SECONDS_LOOKING)
+            hurried, _ = press(page, "k", presses, 0)
+        moves = {"decide_ms": decide, "saved_ms": saved, "skip_ms": skip, "hurried_ms": hurried}
         version = browser.version
     index = sum(path.stat().st_size for path in (folder / "state/cache").glob("review.sqlite*"))
     starts = {"first": first, "later": later}
@@ -117,7 +127,12 @@ def main() -> None:
     given = arguments.parse_args()
     case = {"scans": given.scans, "entries": given.entries, "presses": given.presses}
     measure_once("review-page", case, partial(measure, given.work))
-    moves = {"decide_ms": "after a decision", "skip_ms": "after an arrow key", "hurried_ms": "deciding with no pause"}
+    moves = {
+        "decide_ms": "next scan, after a decision",
+        "saved_ms": "that decision confirmed as on disk",
+        "skip_ms": "next scan, after an arrow key",
+        "hurried_ms": "next scan, deciding with no pause at all",
+    }
     for row in recorded("review-page"):
         first, later = row["first"], row["later"]
         lines: list[list[object]] = [
@@ -129,7 +144,7 @@ def main() -> None:
         ]
         for name, what in moves.items():
             taken = "{median}, {p95}, {most} ms".format(**row[name])
-            lines.append([f"next scan, {what}: median, 95th percentile, most", taken])
+            lines.append([f"{what}: median, 95th percentile, most", taken])
         print_table([f"{row['case']['scans']:,} scans, {row['case']['entries']:,} entries", "measured"], lines)
 
 

@@ -20,6 +20,7 @@ def press(page, key):
     scan = on_screen(page)
     page.keyboard.press(key)
     expect(page.locator("#desk")).not_to_have_attribute("data-scan", scan)
+    on_screen(page)
     return scan
 
 
@@ -106,10 +107,13 @@ def test_two_reviewers_share_a_queue_and_the_later_decision_is_refused(site, ser
     expect(two.locator("#finding")).to_contain_text("One kept DME")
     assert [(entry["actor"], entry["action"]) for entry in site.decisions()] == [("One", "keep")]
 
+    scan = on_screen(one)
+    one.fill("#reason", "motion blur")
     server.terminate()
     server.wait()
-    one.keyboard.press("x")
+    one.get_by_role("button", name="Exclude as ungradable").click()
     expect(one.locator("#said")).to_contain_text("The server does not answer")
+    assert (on_screen(one), one.input_value("#reason")) == (scan, "motion blur")
 
 
 def test_a_blind_review_from_the_first_scan_to_the_overview(site, serve, visit):

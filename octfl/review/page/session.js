@@ -16,6 +16,9 @@ const ROWS_WATCHED = 40;
 /** This tab's decisions, as {run, scan, version}, for undoing. They outlast a change of filter. */
 const made = [];
 
+/** After an unexpected change of scan, a key already on its way must not decide on it. */
+const pause = () => new Promise((resolve) => setTimeout(resolve, 600));
+
 export function say(tone, ...text) {
   byId("said").className = tone;
   fill(byId("said"), text);
@@ -36,7 +39,7 @@ export class Session {
     this.page = page;
     this.viewing = { run: page.overview.run, blind: reviewer.blind };
     this.filter = structuredClone(filter);
-    this.queue = new Queue({ ...this.viewing, ...this.filter }, (scan) => this.open(scan));
+    this.queue = new Queue({ ...this.viewing, ...this.filter }, (scan) => this.#saving || this.open(scan));
   }
 
   get #live() {
@@ -68,7 +71,7 @@ export class Session {
   async open(scan) {
     const [turn, before] = [++this.#turn, this.#at];
     [this.shown, this.#at] = [null, scan];
-    byId("desk").setAttribute("aria-busy", true);
+    this.#showBusy();
     const shown = await this.#load(scan);
     if (turn !== this.#turn || !this.#live) return;
     if (scan !== before) clearReason();
@@ -81,13 +84,15 @@ export class Session {
     const title = shown.hidden ? `Scan ${scan.slice(0, 6)}` : place(shown);
     const about = [shown.patient && `Patient ${shown.patient}`, size].filter(Boolean).join(" · ");
     viewer.show(shown.image, make("span", { title }, title), make("span.warning", { id: "taken" }), make("span.faint", about));
-    Object.assign(byId("desk"), { ariaBusy: false }).dataset.scan = scan;
+    byId("desk").dataset.scan = scan;
+    this.#showBusy();
     this.#prepare(turn, thumbnails).catch(() => {}); // whatever failed is tried again, and reported, when it is needed
   }
 
-  /** Once the scan is painted, load those that the reviewer may go to next. */
+  /** Once the scan is painted and any decision saved, load those that the reviewer may go to next. */
   async #prepare(turn, thumbnails) {
-    await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+    do await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+    while (this.#saving);
     if (turn !== this.#turn) return;
     const { rows } = this.queue;
     const at = this.queue.indexOf(this.#at);
@@ -145,12 +150,15 @@ export class Session {
       if (!shown.stands) decision = label ? "relabel" : "exclude"; // a method withdraws what was once accepted
     }
     const seen = decision === "keep" ? shown.recorded : label;
-    await this.#save(shown, { decision, label, reason: usualReason(decision, seen) }, async (after) => {
+    const [next] = this.#advances ? this.queue.waitingAfter(shown.scan, this.#taken) : [];
+    const saved = async (after) => {
       made.push({ run: this.viewing.run, scan: shown.scan, version: after.version });
       const labels = `Recorded: ${named(after.recorded)}.${after.kind === "none" ? "" : ` The method: ${named(after.proposed)}.`}`;
       say("saved", make("b", `Saved: you ${deed({ action: decision, new: seen })}.`), ` ${shown.hidden ? labels : place(shown)}`, make("span.faint", make("kbd", "U"), " undoes it"));
       await this.#moveOn(shown.scan);
-    });
+    };
+    const ruling = { decision, label, reason: usualReason(decision, seen) };
+    await this.#save(shown, ruling, saved, this.#cases.get(next)?.found?.scan);
   }
 
   /** Undo the decision on screen, or else this tab's last. */
@@ -164,46 +172,72 @@ export class Session {
     });
   }
 
-  async #save({ scan, version }, ruling, then) {
+  /** Log a ruling, and then call `then`. The scan `ahead` is shown meanwhile, but takes no key until that is done. */
+  async #save({ scan, version }, ruling, then, ahead) {
     if (!reviewer.name) {
       await askName();
       say("warning", reviewer.name ? "Nothing is saved yet. Now make your decision." : "A decision needs your name.");
       return this.page.renamed();
     }
+    const [before, typed] = [this.shown, typedReason()];
+    const reason = (scan === this.#at && typed) || ruling.reason;
+    const asked = { ...this.#watching(scan), ...ruling, reason, version, by: reviewer.name, at: ahead ?? this.#at };
     this.#saving = true;
     this.#saves++;
+    say("", "Saving…");
     try {
-      const reason = (scan === this.#at && typedReason()) || ruling.reason;
-      const asked = { ...this.#watching(scan), ...ruling, reason, version, by: reviewer.name };
+      this.#showBusy();
+      if (ahead) await this.open(ahead);
       const answer = await ask(`scans/${scan}/decision`, asked).catch((error) => error);
-      if (answer instanceof Error && answer.status !== 409) {
-        return say("error", make("b", answer.status ? "Not saved. " : "Perhaps not saved. "), answer.message);
-      }
       this.#saves++;
+      if (answer instanceof Error && answer.status !== 409) {
+        say("error", make("b", answer.status ? "Not saved. " : "Perhaps not saved. "), answer.message);
+        if (ahead) await this.#goBack(before, typed);
+        return;
+      }
       this.#cases.delete(scan);
       made.splice(0, Infinity, ...made.filter((earlier) => earlier.scan !== scan));
       this.page.decided();
-      if (!this.#live) return;
-      if (answer instanceof Error) return await this.#showAfresh(scan);
-      clearReason();
+      if (answer instanceof Error) return await this.#showAfresh(scan, typed);
+      if (!ahead) clearReason();
       this.#hear(answer);
       await then(answer.decided);
     } finally {
       this.#saving = false;
+      this.#showBusy();
     }
   }
 
-  async #showAfresh(scan) {
+  #showBusy() {
+    if (this.#live) byId("desk").ariaBusy = this.#saving || Boolean(this.#at && !this.shown);
+  }
+
+  async #goBack(shown, typed) {
+    this.#cases.set(shown.scan, { ready: shown, found: shown });
+    await this.open(shown.scan);
+    byId("reason").value = typed;
+    await pause();
+  }
+
+  async #showAfresh(scan, typed) {
+    say("warning", make("b", "Not saved: this scan changed while you were looking. "));
     await this.open(scan);
+    if (!this.#live) return;
     const latest = this.shown?.history?.[0];
-    say("warning", make("b", "Not saved: this scan changed while you were looking. "), latest && `${told(latest)}. `, "Here it is afresh.");
-    await new Promise((resolve) => setTimeout(resolve, 600)); // a key already on its way must not overrule a colleague
+    byId("said").append(latest ? `${told(latest)}. ` : "", "Here it is afresh.");
+    byId("reason").value = typed;
+    await pause();
+  }
+
+  get #advances() {
+    return ["open", "any"].includes(this.filter.status);
   }
 
   async #moveOn(scan) {
-    while (["open", "any"].includes(this.filter.status)) {
+    if (!this.#live) return;
+    while (this.#advances) {
       const [next] = this.queue.waitingAfter(scan, this.#taken);
-      if (next) return this.open(next);
+      if (next) return (next === this.#at && this.#cases.has(next)) || this.open(next);
       if (!(await this.queue.more())) break;
     }
     return this.filter.status === "open" ? this.page.finished() : this.open(scan);

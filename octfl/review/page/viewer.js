@@ -12,6 +12,7 @@ const fitted = (pane, image) => Math.min(pane.clientWidth / image.naturalWidth, 
 
 function draw() {
   const [brightness, contrast] = ["brightness", "contrast"].map((id) => 2 ** byId(id).valueAsNumber);
+  const untouched = brightness === 1 && contrast === 1 && !view.inverted; // without a GPU, even an idle filter is slow
   for (const image of byId("panes").querySelectorAll("img")) {
     const pane = image.parentElement;
     const scale = fitted(pane, image) * view.zoom;
@@ -25,7 +26,7 @@ function draw() {
       width: `${width}px`,
       height: `${height}px`,
       transform: `translate(calc(${view.x}px - 50%), calc(${view.y}px - 50%))`,
-      filter: `brightness(${brightness}) contrast(${contrast}) invert(${Number(view.inverted)})`,
+      filter: untouched ? "none" : `brightness(${brightness}) contrast(${contrast}) invert(${Number(view.inverted)})`,
     });
   }
   byId("invert").ariaPressed = view.inverted;
