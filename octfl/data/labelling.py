@@ -16,6 +16,7 @@ from octfl.text import counted, some, two_spellings
 
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
 _MOST_ROWS_NAMED = 20
+_MANY_FOLDERS = 15
 
 
 def _files(scans: list[Scan]) -> str:
@@ -145,6 +146,10 @@ def _label_from_folders(inventory: Inventory, reading: Reading) -> None:
         raise InputError(
             f"{inventory.folder} has the folders '{twins[0]}' and '{twins[1]}', two spellings of one class. Merge "
             "them, or map one under 'spellings' in the reading options."
+        )
+    if len(classes) > _MANY_FOLDERS:
+        inventory.problems.append(
+            f"Each of {len(classes)} folders counts as a class. If they are patients or visits, add labels.csv."
         )
     tables = [item.file for item in inventory.left_out if item.reason == UNUSED_TABLE]
     if tables := [file for file in tables if re.search("label|grad|diagnos", file.rpartition("/")[2], re.IGNORECASE)]:

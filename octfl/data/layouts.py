@@ -33,7 +33,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def apply_pattern(scans: Sequence[Scan], pattern: str) -> list[str]:
-    """Take patients, eyes and volumes from the paths, and return the files that do not fit."""
+    """Take patients, eyes and volumes from the paths, and return the files that neither fit nor name a patient."""
     compiled, unfit = compile_pattern(pattern), []
     for scan in scans:
         if match := compiled.fullmatch(unicodedata.normalize("NFC", scan.file)):
@@ -42,7 +42,7 @@ def apply_pattern(scans: Sequence[Scan], pattern: str) -> list[str]:
             scan.eye = eye_of(found.get("eye")) or scan.eye
             if "volume" in found:
                 scan.volume = match.string[: match.end("volume")]
-        else:
+        elif not scan.patient:
             unfit.append(scan.file)
     return list(dict.fromkeys(unfit))
 

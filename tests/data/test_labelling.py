@@ -135,3 +135,8 @@ def test_a_table_that_is_not_in_use_is_pointed_out(tmp_path, cache):
     assert "not taken from Grading March.csv" in inventory_of(tmp_path, cache).problems[0]
     inventory = inventory_of(tmp_path, cache, labels=tmp_path / "Grading March.csv")
     assert (labels(inventory), inventory.left_out, inventory.problems) == (["CNV"], [], [])
+
+
+def test_folders_of_patients_are_not_quietly_taken_for_classes(tmp_path, cache):
+    save_pictures(tmp_path, *(f"P{i}/a-{i}-1.png" for i in range(16)))
+    assert inventory_of(tmp_path, cache).problems[0].startswith("Each of 16 folders counts as a class")
