@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint generated
+.PHONY: demo test lint browser generated
 
 demo: .venv/installed
 	$(BIN)/octfl demo
 
-test: lint
-	$(BIN)/pytest
+test: lint browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The review page is tested in Chromium. This installs Debian's if there is none.
+browser:
+	command -v chromium || command -v chromium-browser || \
+		{ $(AS_ROOT) apt-get update --quiet && $(AS_ROOT) apt-get install --quiet --yes --no-install-recommends chromium; }
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,19 +12,31 @@ from typing import Any
 
 import psutil
 
+import octfl
+from octfl.data.phantoms import write_phantoms
 from octfl.files import usable_cores
 
 RESULTS = Path(__file__).parent / "results"
 OCTFL = str(Path(sys.executable).with_name("octfl"))
 
 
-def parser(description: str | None, *, data: bool) -> argparse.ArgumentParser:
-    """Arguments for a scratch folder and, if `data`, the real scans."""
+def parser(description: str | None, *, data: bool, work: bool = True) -> argparse.ArgumentParser:
+    """Arguments for the real scans, if `data`, and for a scratch folder, if `work`."""
     arguments = argparse.ArgumentParser(description=description)
     if data:
         arguments.add_argument("data", type=Path, help="class folders of Kermany's scans")
-    arguments.add_argument("--work", type=Path, required=True, help="a scratch folder")
+    if work:
+        arguments.add_argument("--work", type=Path, required=True, help="a scratch folder")
     return arguments
+
+
+def phantom_federation(work: Path, scans: int, sites: int) -> Path:
+    """Even sites of phantoms with right labels, and no test set. It is written once."""
+    phantoms, federation = work / f"phantoms-{scans}", work / f"phantoms-{scans}-at-{sites}-sites"
+    if not federation.exists():
+        write_phantoms(phantoms, scans // 4, seed=1)
+        octfl.split_data(phantoms, out=federation, sites=sites, alpha=1000, noisy_share=0, test_share=0)
+    return federation
 
 
 def machine() -> str:

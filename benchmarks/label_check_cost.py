@@ -11,8 +11,7 @@ from typing import Any
 import psutil
 
 import octfl
-from benchmarks.common import measure_once, parser, print_table, recorded
-from octfl.data.phantoms import write_phantoms
+from benchmarks.common import measure_once, parser, phantom_federation, print_table, recorded
 
 
 def check(federation: Path) -> dict[str, Any]:
@@ -35,23 +34,16 @@ def check(federation: Path) -> dict[str, Any]:
 
 def main() -> None:
     """Run what is not yet recorded, and print the table."""
-    arguments = parser(__doc__, data=False)
-    arguments.add_argument("--warm-only", action="store_true", help="fill the cache, and measure nothing")
-    given = arguments.parse_args()
+    work = parser(__doc__, data=False).parse_args().work
 
     def measure(scans: int) -> dict[str, Any]:
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            return fresh.submit(check, given.work / f"phantom-sites-{scans}").result()
+        for _ in ("to fill the cache", "to measure"):
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                found = fresh.submit(check, phantom_federation(work, scans, 3)).result()
+        return found
 
     for scans in (1620, 16200):
-        if not (federation := given.work / f"phantom-sites-{scans}").exists():
-            write_phantoms(given.work / f"phantoms-{scans}", scans // 4, seed=1)
-            octfl.split_data(
-                given.work / f"phantoms-{scans}", out=federation, sites=3, alpha=1000, noisy_share=0, test_share=0
-            )
-            measure(scans)
-        if not given.warm_only:
-            measure_once("label-check-cost", {"scans": scans}, measure)
+        measure_once("label-check-cost", {"scans": scans}, measure)
     rows = [
         [
             row["case"]["scans"],

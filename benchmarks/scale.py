@@ -1,4 +1,4 @@
-"""What an empty round costs on NVFlare, and how time and memory grow with the number of sites."""
+"""What an empty round costs on NVFlare, and how time and memory grow with the numbers of scans and of sites."""
 
 import json
 import os
@@ -13,8 +13,7 @@ from typing import Any
 import psutil
 
 import octfl
-from benchmarks.common import OCTFL, measure_once, parser, print_table, recorded
-from octfl.data.phantoms import write_phantoms
+from benchmarks.common import OCTFL, measure_once, parser, phantom_federation, print_table, recorded
 
 
 def install_empty_method(folder: Path) -> None:
@@ -53,42 +52,35 @@ def main() -> None:
     work = parser(__doc__, data=False).parse_args().work.absolute()
     install_empty_method(work / "plugin")
 
-    def federation(sites: int) -> Path:
-        if not (folder := work / f"sites-{sites}").exists():
-            write_phantoms(work / f"phantoms-{sites}", 5 * sites, seed=2)
-            octfl.split_data(
-                work / f"phantoms-{sites}", out=folder, sites=sites, alpha=100, noisy_share=0, test_share=0
-            )
-        return folder
-
     def empty_round(mode: str) -> dict[str, Any]:
         if mode == "simulator":
-            octfl.simulate(federation(3), out=work / mode, method="idle", rounds=21)
+            octfl.simulate(phantom_federation(work, 60, 3), out=work / mode, method="idle", rounds=21)
         else:
-            kit = octfl.poc_up(federation(3), workspace=work / "poc")
+            kit = octfl.poc_up(phantom_federation(work, 60, 3), workspace=work / "poc")
             try:
                 octfl.submit_job(octfl.export_job(out=work / "job", method="idle", rounds=21), kit=kit, out=work / mode)
             finally:
                 octfl.poc_down(workspace=work / "poc")
         return {"seconds": round_seconds(work / mode)}
 
-    def many_sites(engine: str, sites: int) -> dict[str, Any]:
-        run = work / f"{engine}-{sites}"
+    def grown(engine: str, sites: int, scans: int) -> dict[str, Any]:
+        run = work / f"{engine}-{sites}-{scans}"
+        os.environ["OCTFL_CACHE"] = f"{run}-cache"
         options = [
             "--method=fedavg",
-            "--rounds=3",
+            "--rounds=2",
             "--set=image_size=32",
             f"--set=min_sites={sites}",
             f"--engine={engine}",
         ]
-        return watched([OCTFL, "simulate", str(federation(sites)), f"--out={run}", *options]) | {
-            "round": round_seconds(run)
-        }
+        found = watched([OCTFL, "simulate", str(phantom_federation(work, scans, sites)), f"--out={run}", *options])
+        return found | {"round": round_seconds(run)}
 
     for mode in ("mutual-tls", "simulator"):
         measure_once("empty-round", {"mode": mode}, empty_round)
-    for engine, sites in (("nvflare", 3), ("nvflare", 10), ("nvflare", 30), ("local", 30)):
-        measure_once("many-sites", {"engine": engine, "sites": sites}, many_sites)
+    for engine in ("local", "nvflare"):
+        for sites, scans in ((3, 1620), (3, 16200), (30, 1620)):
+            measure_once("scale", {"engine": engine, "sites": sites, "scans": scans}, grown)
     print_table(
         ["NVFlare, 3 sites", "empty round"],
         [[r["case"]["mode"], f"{r['seconds']:.2f} s"] for r in recorded("empty-round")],
@@ -101,9 +93,9 @@ def main() -> None:
             f"{r['total_mib']} MiB",
             f"{r['coordinator_mib']} MiB" if r["coordinator_mib"] else None,
         ]
-        for r in recorded("many-sites")
+        for r in recorded("scale")
     ]
-    print_table(["engine", "sites", "whole command", "one round", "all processes", "coordinator"], rows)
+    print_table(["engine", "sites", "scans", "whole command", "second round", "all processes", "coordinator"], rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -30,6 +31,17 @@ def save_pictures(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(picture(list(name.encode()))).save(folder / name, "PNG")
+
+
+def lay_out(phantoms, folder, sites):
+    """A federation with the given numbers of phantoms, by site and class."""
+    unused = {kind.name: iter(sorted(kind.iterdir())) for kind in phantoms.iterdir()}
+    for site, counts in sites.items():
+        for kind, count in counts.items():
+            (folder / site / kind).mkdir(parents=True)
+            for _ in range(count):
+                shutil.copy(next(unused[kind]), folder / site / kind)
+    return folder
 
 
 def dicom(pixels, bits=8, photometric="MONOCHROME2", **tags):

@@ -1,7 +1,5 @@
 """Every method meets the same awkward federations, and an interruption."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -9,21 +7,11 @@ from safetensors.numpy import load_file
 
 import octfl
 from octfl.methods import find_method, method_names
-from tests.support import lines, run_over_network
+from tests.support import lay_out, lines, run_over_network
 
 pytestmark = pytest.mark.parametrize("method", method_names())
 LEAST_ROUNDS = {"fedcorr": 5, "tabasco": 3}
 SHORT = {"prepare": "paper", "stage1_epochs": 1, "negative_steps": 1}
-
-
-def lay_out(phantoms, folder, sites):
-    unused = {kind.name: iter(sorted(kind.iterdir())) for kind in phantoms.iterdir()}
-    for site, counts in sites.items():
-        for kind, count in counts.items():
-            (folder / site / kind).mkdir(parents=True)
-            for _ in range(count):
-                shutil.copy(next(unused[kind]), folder / site / kind)
-    return folder
 
 
 @pytest.fixture(scope="module")
