@@ -2,19 +2,14 @@
 
 import argparse
 import json
-import platform
-import re
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 import octfl
 from octfl.data.phantoms import write_phantoms
-from octfl.files import usable_cores
+from octfl.experiments.hardware import machine
 
 RESULTS = Path(__file__).parent / "results"
 OCTFL = str(Path(sys.executable).with_name("octfl"))
@@ -37,15 +32,6 @@ def phantom_federation(work: Path, scans: int, sites: int) -> Path:
         write_phantoms(phantoms, scans // 4, seed=1)
         octfl.split_data(phantoms, out=federation, sites=sites, alpha=1000, noisy_share=0, test_share=0)
     return federation
-
-
-def machine() -> str:
-    """The processor, the cores in use, the memory and PyTorch's version."""
-    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    name = re.search(r"model name\s*: (.*)", info)
-    memory = psutil.virtual_memory().total / 2**30
-    processor = name[1] if name else platform.processor()
-    return f"{processor}, {usable_cores()} cores, {memory:.0f} GiB, torch {version('torch')}"
 
 
 def recorded(name: str) -> list[dict[str, Any]]:

@@ -26,9 +26,10 @@ import torch
 
 import octfl
 from benchmarks import usual_script
-from benchmarks.common import RESULTS, machine, measure_once, parser, print_table, recorded
+from benchmarks.common import RESULTS, measure_once, parser, print_table, recorded
 from benchmarks.speed_weights import SEED, distil, write_usual_start
 from octfl.cli.common import pairs
+from octfl.experiments.hardware import machine
 from octfl.files import usable_cores
 from octfl.flare.processes import marked_environment, stop_marked
 from octfl.training.device import choose_compute

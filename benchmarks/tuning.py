@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.common import RESULTS, machine, measure_once, parser, print_table, recorded
+from benchmarks.common import RESULTS, measure_once, parser, print_table, recorded
 from benchmarks.usual_script import BATCH_SIZE, IMAGE_SIZE, Network
 from octfl.data.cache import Rows
+from octfl.experiments.hardware import machine
 from octfl.models.backbones import Classifier
 from octfl.models.weights import build
 from octfl.training.device import Compute, choose_compute
@@ -76,10 +77,7 @@ def main() -> None:
     options.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options.add_argument("--results", type=Path, default=RESULTS, help="the folder of tuning.jsonl")
     given = options.parse_args()
-    results, where = (
-        str(given.results.absolute() / "tuning"),
-        torch.cuda.get_device_name() if given.device == "cuda" else machine(),
-    )
+    results, where = str(given.results.absolute() / "tuning"), machine(given.device)
     for step in STEPS:
         for backbone in ("resnet18-lite", "squeezenet1_1"):
             measure_once(results, {"step": step, "backbone": backbone, "device": given.device, "on": where}, measure)

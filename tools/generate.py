@@ -75,7 +75,8 @@ def reference() -> str:
         "\n## Python\n",
         "Each command calls one of these functions; `help()` describes their arguments. They, their results and the",
         "errors `InputError` and `RunError` (both kinds of `OctflError`) are the public interface, with",
-        "[`octfl.extend`](new-method.md). Other submodules are private. Progress goes to the logger `octfl`, at level `INFO`.",
+        "[`octfl.extend`](new-method.md). Other submodules are private.",
+        "Progress goes to the logger `octfl`, at level `INFO`.",
         *_functions(),
     ]
     return "\n".join(lines) + "\n"

@@ -44,7 +44,7 @@ class FedNedSettings(Settings):
     uncertainty_limit: float = Field(1.2, ge=1, description="A model fails above this many times the mean uncertainty.")
     pseudo_confidence: float = Field(0.95, gt=0, le=1, description="What a prediction needs to serve as a label.")
     negative_steps: int = Field(10, ge=0, description="Steps of negative distillation in each round.")
-    negative_rate: float = Field(1e-4, gt=0, description="Their learning rate.")
+    negative_rate: float = Field(2e-6, gt=0, description="Their learning rate.")
 
 
 class Marked(Model):

@@ -27,14 +27,15 @@ class Backbone:
         return self.widths[-1]
 
 
-_RESNET = ("conv1 bn1 relu maxpool layer1", "layer2", "layer3", "layer4")
+# Max pooling and ReLU commute, and pooling first leaves a quarter of the values to rectify.
+_RESNET = ("conv1 bn1 maxpool relu layer1", "layer2", "layer3", "layer4")
 BACKBONES = {
     "resnet18-lite": Backbone("resnet18", "conv1", _RESNET[:3], (64, 128, 256)),
     "resnet18": Backbone("resnet18", "conv1", _RESNET, (128, 256, 512)),
     "squeezenet1_1": Backbone(
         "squeezenet1_1",
         "features.0",
-        tuple(" ".join(f"features.{i}" for i in range(*ends)) for ends in ((0, 5), (5, 8), (8, 13))),
+        tuple(" ".join(f"features.{i}" for i in layers) for layers in ((0, 2, 1, 3, 4), range(5, 8), range(8, 13))),
         (128, 256, 512),
     ),
     "shufflenet_v2_x1_0": Backbone(

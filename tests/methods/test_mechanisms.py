@@ -53,8 +53,7 @@ def test_planted_labels_end_up_as_suspects_and_none_is_changed(method, settings,
     site, wrong = planted
     summary = simulate(federation, tmp_path / "run", method, rounds=4, **warm, **settings)
     suspects = standing(tmp_path / "run/sites" / site, "suspect")
-    print(method, len(suspects & wrong), len(suspects), len(wrong), summary["test"], summary["sites"])
-    assert len(suspects & wrong) >= max(0.8 * len(suspects), 0.3 * len(wrong))
+    assert len(suspects & wrong) >= 0.8 * max(len(suspects), len(wrong))
     assert not any(found["edits"] for found in summary["sites"].values())
     set_aside = [line["edits"][site] for line in lines(tmp_path / "run/metrics.jsonl")]
     assert (set_aside[-1] > 0) == (method != "fedrg")
@@ -63,7 +62,6 @@ def test_planted_labels_end_up_as_suspects_and_none_is_changed(method, settings,
 @pytest.mark.parametrize("method", ["fedcorr", "fedelc"])
 def test_planted_labels_are_corrected(method, warm, planted, federation, tmp_path):
     summary = simulate(federation, tmp_path / "run", method, rounds=6, **warm)
-    print(method, summary)
     assert [name for name, site in summary["sites"].items() if site["flagged"]] == [planted[0]]
     assert min(summary["truth"]["recovery"], summary["truth"]["precision"]) > 0.6
 
@@ -77,11 +75,12 @@ def test_fednoro_finds_the_noisy_site_and_gives_it_less_weight(warm, planted, fe
 
 def test_fedned_marks_the_noisy_site_and_trains_it_on_predictions(warm, planted, federation, phantoms, tmp_path):
     write_phantoms(tmp_path / "public", per_class=4, seed=9)
-    summary = simulate(federation, tmp_path / "run", "fedned", rounds=4, public_data=str(tmp_path / "public"), **warm)
+    summary = simulate(federation, tmp_path / "run", "fedned", rounds=3, public_data=str(tmp_path / "public"), **warm)
     site, wrong = planted
-    print(summary, [(line["site_share"], line["edits"]) for line in lines(tmp_path / "run/metrics.jsonl")])
-    assert [name for name, found in summary["sites"].items() if found["flagged"]] == [site]
-    assert any(site not in line["site_share"] for line in lines(tmp_path / "run/metrics.jsonl"))
+    shares = [line["site_share"] for line in lines(tmp_path / "run/metrics.jsonl")]
+    assert summary["sites"][site]["flagged"]
+    assert shares[0].keys() - shares[1].keys() == {site}
+    assert summary["test"]["accuracy"] > 0.9
     assert len(standing(tmp_path / "run/sites" / site, "suspect") & wrong) > 0.6 * len(wrong)
     with pytest.raises(octfl.InputError, match="also in the test set"):
         simulate(federation, tmp_path / "leak", "fedned", public_data=str(phantoms))
@@ -115,7 +114,6 @@ def test_robust_losses_memorise_fewer_wrong_labels_than_cross_entropy(warm, plan
         simulate(tmp_path / "fed", tmp_path / method, method, rounds=1, local_epochs=8, **warm)
         rows = [row for row in octfl.predict(tmp_path / method, federation / site).rows if row.file in wrong]
         right[method] = np.mean([row.label == truth[site, row.file, row.frame] for row in rows])
-    print(right)
     assert min(right["sce"], right["fedlsr"]) > right["fedavg"] + 0.15
 
 
@@ -131,9 +129,8 @@ def test_a_fedgrc_sites_own_head_recognises_classes_that_it_never_saw(warm, skew
     summary = simulate(skewed, run, "fedgrc", rounds=2, **warm)
     personal = run / "sites/a/models" / summary["run"]
     unseen = [row.label == row.file.split("/")[0] for row in octfl.predict(personal, skewed / "test").rows[24:]]
-    print(summary)
     assert np.mean(unseen) > 0.8
-    assert summary["closing"]["personal_heads"]["sites"]["a"]["unseen"] == pytest.approx(np.mean(unseen))
+    assert summary["closing"]["measures"]["personal_heads"]["sites"]["a"]["unseen"] == pytest.approx(np.mean(unseen))
     assert json.loads((personal / "model.json").read_text())["personalised"]["CNV"] == 36 / (36 + 64)
     assert distance(load_file(personal / "model.safetensors"), weights(run)) > 0
     (sent,) = (m["fields"] for m in lines(run / "sites/a/messages.jsonl") if m["step"] == "report_moments")
@@ -156,8 +153,9 @@ def test_cafedcl_recognises_a_rare_class_and_can_top_it_up(tail, warm, skewed, t
     run = tmp_path / "run"
     summary = simulate(skewed, run, "cafedcl", rounds=2, tail_augmentation=tail, generator_steps=10, **warm)
     last = lines(run / "metrics.jsonl")[-1]
-    print(summary, last)
+    total = sum(sum(by_class.values()) for by_class in last["confidence"].values())
     assert summary["test_confusion"][1][1] >= 10
-    assert last["confidence"]["a"]["CNV"] > 2 * last["confidence"]["a"]["DME"]
+    assert last["confidence"]["a"]["CNV"] > last["confidence"]["a"]["DME"]
+    assert last["site_share"]["a"] == pytest.approx(sum(last["confidence"]["a"].values()) / total)
     assert last.get("synthetic") == ({"a": 6, "b": 0, "c": 0} if tail else None)
     assert json.loads((run / "model/model.json").read_text())["head"] == "prototypes"

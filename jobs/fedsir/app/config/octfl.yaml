@@ -10,8 +10,14 @@ augment:
 rounds: 20
 local_epochs: 1
 batch_size: 16
+optimiser: adam
 learning_rate: 0.001
 weight_decay: 0.0005
+clip_norm: null
+frozen_stages: 0
+mahalanobis_head: false
+head_ridge: 0.1
+personal_scans: 64
 seed: 0
 trusted_sites: []
 holdback: 0

@@ -1,0 +1,35 @@
+format: 1
+method: fedlsr
+classes: null
+backbone: resnet18-lite
+weights: imagenet
+prepare: retina
+image_size: 80
+augment:
+- flip
+rounds: 20
+local_epochs: 1
+batch_size: 16
+optimiser: adam
+learning_rate: 0.001
+weight_decay: 0.0005
+clip_norm: null
+frozen_stages: 0
+mahalanobis_head: false
+head_ridge: 0.1
+personal_scans: 64
+seed: 0
+trusted_sites: []
+holdback: 0
+evaluate_every: 1
+device: auto
+threads: null
+gpus: 0
+deadline: 7200
+min_sites: null
+resume_from: null
+extra_augment:
+- rotate
+variant: code
+consistency_weight: 0.4
+confidence_weight: 0.6
