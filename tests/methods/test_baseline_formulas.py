@@ -57,7 +57,7 @@ def test_fedcorr():
     assert split(np.array([2.0, 2.2, 5.0])).tolist() == [False, False, True]
     noise, worst = fedcorr.candidates(np.array([0.60, 0.62, 0.58, 0.61, 0.59, 0.63, 1.40, 1.50, 1.45, 1.35]), 0.5)
     assert (noise, worst.tolist()) == (0.4, [7, 8])
-    assert (stage_ends(100, 0.05), stage_ends(5, 0.3)) == ((5, 55), (2, 4))
+    assert (stage_ends(100), stage_ends(5)) == ((5, 55), (2, 4))
     assert [fedcorr.FedCorrSettings(classes=list(names)).threshold() for names in ("ab", "abc")] == [0.75, 0.5]
 
 

@@ -28,9 +28,9 @@ class CorrState(State):
     owed: list[str] = []
 
 
-def stage_ends(rounds: int, search_share: float) -> tuple[int, int]:
+def stage_ends(rounds: int) -> tuple[int, int]:
     """The first round of Stage 2, and of Stage 3."""
-    first = share_of(rounds, search_share, least=2)
+    first = share_of(rounds, 0.05, least=2)
     return first, first + rounds // 2
 
 
@@ -84,7 +84,7 @@ class FedCorr(Method[FedCorrSettings, CorrState]):
         self.federation.measures["relabelled"] = list(done)
 
     def round(self, state: CorrState, t: int) -> None:
-        federation, (second, third) = self.federation, stage_ends(state.planned, self.settings.search_share)
+        federation, (second, third) = self.federation, stage_ends(state.planned)
         if 0 < t <= second:
             self._relabel_worst(state)
         if t < second:

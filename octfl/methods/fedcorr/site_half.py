@@ -30,7 +30,6 @@ _NEIGHBOURS, _MOST_DIMENSIONS = 20, 100
 class FedCorrSettings(Settings):
     """Adds the thresholds of relabelling."""
 
-    search_share: float = Field(0.05, gt=0, le=0.3, description="Stage 1's share of the rounds; it takes at least two.")
     relabel_confidence: float | None = Field(
         None,
         gt=0,

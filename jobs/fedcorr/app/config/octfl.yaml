@@ -28,7 +28,6 @@ gpus: 0
 deadline: 7200
 min_sites: null
 resume_from: null
-search_share: 0.05
 relabel_confidence: null
 relabel_share: 0.5
 clean_limit: 0.1
