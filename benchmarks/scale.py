@@ -15,6 +15,8 @@ import psutil
 import octfl
 from benchmarks.common import OCTFL, measure_once, parser, phantom_federation, print_table, recorded
 
+_SPARE_BYTES = 2 * 2**30
+
 
 def install_empty_method(folder: Path) -> None:
     """Register it as another package would, for this process and those that it starts."""
@@ -41,6 +43,9 @@ def watched(command: list[str]) -> dict[str, Any]:
                 ]
                 total = max(total, sum(memory.rss - memory.shared for memory, _ in family))
                 coordinator = max([coordinator, *(memory.rss for memory, line in family if "simulator_main" in line)])
+            if psutil.virtual_memory().available < _SPARE_BYTES:
+                process.terminate()
+                raise SystemExit(f"{command} was stopped at {total >> 20} MiB, before it used up the memory.")
             time.sleep(0.2)
     if process.returncode:
         raise SystemExit(f"{command} failed.")

@@ -14,7 +14,6 @@ from benchmarks.common import RESULTS, measure_once, parser, print_table, record
 from benchmarks.usual_script import BATCH_SIZE, IMAGE_SIZE, Network
 from octfl.data.cache import Rows
 from octfl.experiments.hardware import machine
-from octfl.models.backbones import Classifier
 from octfl.models.weights import build
 from octfl.training.device import Compute, choose_compute
 from octfl.training.loop import Batch, Recipe, fit
@@ -46,7 +45,7 @@ def _tuned(step: str, backbone: str, images: Rows, labels: np.ndarray, compute: 
     forward = torch.compile(model) if step == "torch.compile" else model
     frozen = {"one frozen stage": 1, "two frozen stages": 2}.get(step, 0)
 
-    def loss(_: Classifier, batch: Batch) -> torch.Tensor:
+    def loss(_: torch.nn.Module, batch: Batch) -> torch.Tensor:
         rows = (
             batch.images.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last) if wide else batch.images
         )

@@ -1,7 +1,7 @@
 """What a method's steps see of the site where they run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -81,7 +81,7 @@ class Site(Generic[SettingsT]):
         `changes` replace fields of the `Recipe`.
         """
         shared = self.settings.model_dump(include=set(Recipe.__dataclass_fields__))
-        recipe = Recipe(**{"epochs": self.settings.local_epochs} | shared | changes)
+        recipe = replace(Recipe(epochs=self.settings.local_epochs, **shared), **changes)
         scans = self.labelled() if scans is None else scans
         return fit(model, self.images, scans, loss, recipe, self.compute, self.rng("fit"))
 

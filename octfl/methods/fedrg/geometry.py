@@ -68,7 +68,7 @@ def first_mixture(z: np.ndarray, clusters: int, seed: int) -> Mixture:
     centres = kmeans_plusplus(z, clusters, random_state=seed)[0]
     for _ in range(10):
         members = one_hot((z @ centres.T).argmax(axis=1), clusters)
-        centres = np.where(members.any(axis=0)[:, None], unit(members.T @ z), centres)
+        centres = np.where(members.sum(axis=0)[:, None] > 0, unit(members.T @ z), centres)
     fitted = fitted_mixture(z, np.column_stack([np.zeros(len(z)), members]))
     return fitted.model_copy(update={"means": centres, "background": _FIRST_BACKGROUND})
 
