@@ -61,6 +61,6 @@ def two_spellings(names: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
-def counted(number: int, noun: str) -> str:
-    """`1 scan` or `2 scans`."""
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Such as `1 scan` or `1,200 scans`."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -11,7 +11,7 @@ from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import AuditLog
 from octfl.audit.selection import find_scans
 from octfl.errors import InputError
-from octfl.text import suggest
+from octfl.text import fold, suggest
 
 Decision = Literal["accept", "keep", "relabel", "exclude", "undo"]
 
@@ -23,13 +23,14 @@ def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -
         if ledger.policy == "never":
             raise InputError("The run was under 'label_edits: never'. Use relabel to choose the class yourself.")
         proposed = ledger.findings[scan].label
-        if label != proposed:  # a running job may have changed its mind since the person looked
+        if fold(label or "") != fold(proposed or ""):  # a running job may have changed its mind since the person looked
             raise InputError(f"The run now proposes {proposed} for this scan. To accept that, pass it as --label.")
         return proposed
     if decision == "relabel":
-        if label not in ledger.classes.values():
-            raise InputError(f"Give the new class with --label. {suggest(label or '', ledger.classes.values())}")
-        return label
+        if not label or fold(label) not in ledger.classes:
+            cause = f"The run has no class '{label}'." if label else "Give the new class with --label."
+            raise InputError(f"{cause} {suggest(label or '', ledger.classes.values())}")
+        return ledger.classes[fold(label)]
     if decision == "undo":
         if scan not in ledger.decisions:
             raise InputError("Nobody has decided on this scan. Use keep to overrule a method's edit.")

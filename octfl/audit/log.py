@@ -105,6 +105,8 @@ def skim(state: Path, word: str) -> Iterator[Entry]:
 
 def require_log(state: Path) -> None:
     """Refuse a folder that is no site's state."""
+    if state.name == LOG_NAME and state.is_file():
+        raise InputError(f"{state} is the log itself. Give the folder that holds it.")
     if not (state / LOG_NAME).is_file():
         raise InputError(
             f"{state} holds no {LOG_NAME}. Give a site's state folder: the 'state' of its site.yaml, or "

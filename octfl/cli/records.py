@@ -14,7 +14,7 @@ from octfl.cli.common import group
 from octfl.errors import InputError
 from octfl.files import write_csv
 from octfl.progress import log
-from octfl.text import printable
+from octfl.text import counted, printable
 
 labels = group("Export a site's labels, or decide on one.")
 audit = group("Verify, read or export a site's audit log, or revert edits.")
@@ -26,10 +26,6 @@ OnlyRun = Annotated[str | None, typer.Option(metavar="ID", help="Only this run."
 OnlyActor = Annotated[str | None, typer.Option(help="Only this method or person.")]
 Since = Annotated[str | None, typer.Option(metavar="DATE", help="From this day or time, as in 2025-03-31. In UTC.")]
 Until = Annotated[str | None, typer.Option(metavar="DATE", help="Up to and including this day or time.")]
-
-
-def _count(number: int, one: str, several: str) -> str:
-    return f"{number} {one if number == 1 else several}"
 
 
 @labels.command()
@@ -89,13 +85,13 @@ def verify(
     if not result.heads:
         print("Without --heads, this cannot tell whether the log was cut short or rewritten whole.")
     else:
-        print(f"It matches the {_count(result.heads, 'head', 'heads')} kept elsewhere, up to entry {result.anchored}.")
+        print(f"It matches the {counted(result.heads, 'head')} kept elsewhere, up to entry {result.anchored}.")
         if result.entries > result.anchored:
             print("No head vouches for the entries after that one.")
     if labels:
         print("The labels rebuilt for each head match their hash.")
     if result.recoveries:
-        print(f"It records {_count(result.recoveries, 'recovery', 'recoveries')} from a write that was cut short.")
+        print(f"It records {counted(result.recoveries, 'recovery', 'recoveries')} from a write that was cut short.")
     if result.torn_bytes:
         print(f"{result.torn_bytes} bytes of an unfinished write follow, as a crash leaves. The next write logs them.")
 
@@ -143,7 +139,7 @@ def show(
         else:
             hidden += 1
     if hidden:
-        log.info("--all shows %s too.", _count(hidden, "routine entry", "routine entries"))
+        log.info("--all shows %s too.", counted(hidden, "routine entry", "routine entries"))
     elif not shown:
         log.info("No entry matches.")
 
@@ -163,7 +159,7 @@ def export_log(
     """Write the log as CSV for a spreadsheet, as JSON that can be verified, or as FHIR R4."""
     options: dict[str, Any] = {"format": format, "scan": scan, "run": run, "actor": actor}
     count = octfl.export_audit(state, out=out, files=files, since=since, until=until, **options)
-    log.info("Exported %s.", _count(count, "entry", "entries"))
+    log.info("Exported %s.", counted(count, "entry", "entries"))
 
 
 @audit.command()
@@ -180,6 +176,6 @@ def revert(
     if not result.edits:
         print(printable(f"Run {result.run} has no edit in force, so nothing was logged."))
         return
-    print(printable(f"Reverted {_count(result.edits, 'edit', 'edits')} of run {result.run}."))
+    print(printable(f"Reverted {counted(result.edits, 'edit')} of run {result.run}."))
     if result.decided:
-        print(f"A person's decision still sets the label of {_count(result.decided, 'scan', 'scans')} among them.")
+        print(f"A person's decision still sets the label of {counted(result.decided, 'scan')} among them.")

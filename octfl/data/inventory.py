@@ -74,11 +74,13 @@ def _requests(inventory: Inventory, files: list[str], reading: Reading) -> dict[
     return requests
 
 
-def _nothing_readable(inventory: Inventory) -> InputError:
+def _nothing_readable(data: Path, inventory: Inventory) -> InputError:
     examples = sorted(inventory.left_out, key=lambda item: (not item.refused, "'" not in item.reason))
     why = f" ({examples[0].file}: {examples[0].reason})" if examples else ""
+    if not data.is_dir():
+        return InputError(f"{data} holds no readable scan{why}. Give a scan, or a folder of scans.")
     return InputError(
-        f"{inventory.folder} holds no readable scan{why}. Put image, DICOM or Heidelberg files in it, in one folder "
+        f"{data} holds no readable scan{why}. Put image, DICOM or Heidelberg files in it, in one folder "
         "per class or with a labels.csv."
     )
 
@@ -110,7 +112,7 @@ def take_inventory(
     contents = decode_files(inventory.folder, _requests(inventory, files, reading), cache, preparation)
     collect_scans(inventory, contents, reading)
     if not inventory.scans:
-        raise _nothing_readable(inventory)
+        raise _nothing_readable(folder, inventory)
     if reading.path_pattern and (unfit := apply_pattern(inventory.scans, reading.path_pattern)):
         inventory.problems.append(
             f"'path_pattern' does not fit {counted(len(unfit), 'file')}: {some(unfit)}. It must match the whole path."

@@ -48,7 +48,7 @@ class Row:
 def _tidy(cell: str) -> str:
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
-    return plain_cell(cell.strip())
+    return plain_cell(cell.replace("\0", "").strip())  # databases pad text with NUL
 
 
 def _candidates(row: list[str], chosen: Mapping[Role, str | None]) -> dict[Role, list[int]]:

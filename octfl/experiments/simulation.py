@@ -57,9 +57,18 @@ def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> 
     return agree_on_classes({name: i.class_counts() for name, i in inventories.items()}, settings.classes)
 
 
+def _read_sites(sites: Mapping[str, SiteConfig], settings: Settings) -> dict[str, Inventory]:
+    try:
+        return {name: site_inventory(site, settings.preparation) for name, site in sites.items()}
+    except InputError as error:
+        if any(path.is_dir() or path.stem == "labels" for site in sites.values() for path in site.data.iterdir()):
+            raise
+        raise InputError(f"{error} If these folders are classes and not sites, run 'octfl data split' first.") from None
+
+
 def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig, settings: Settings) -> None:
     """Fill the cache on every core, and meet bad data here, where its file names may be shown."""
-    inventories = {name: site_inventory(site, settings.preparation) for name, site in sites.items()}
+    inventories = _read_sites(sites, settings)
     for inventory in inventories.values():
         warn_of_problems(inventory)
     classes = _check_classes(inventories, settings)

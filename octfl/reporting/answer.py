@@ -5,7 +5,8 @@ from typing import Literal
 
 from octfl.reporting.evidence import commonest_mistakes
 from octfl.reporting.stored import StoredRun, Summary
-from octfl.reporting.wording import counted, listed, percent
+from octfl.reporting.wording import listed, percent
+from octfl.text import counted
 
 _SPLITS = {"mean_similarity", "split_score"}  # evidence that only ranks a site against the others
 

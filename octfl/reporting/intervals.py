@@ -4,21 +4,15 @@ A measure's variance is estimated from sums over patients: for a share as by Rao
 Obuchowski (1997). It gives the number of independent scans that would be as informative, and so a Wilson interval.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
-_Z = 1.959964
+from octfl.reporting.wilson import Z, wilson
+
 Estimate = dict[str, float | None]
-
-
-def wilson(share: float, n: float) -> tuple[float, float]:
-    """The 95% score interval of a share of `n` independent trials."""
-    centre, half = share + _Z**2 / (2 * n), _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
-    return max(0, (centre - half) / (1 + _Z**2 / n)), min(1, (centre + half) / (1 + _Z**2 / n))
 
 
 def _estimate(value: float, influence: np.ndarray, patients: np.ndarray, fewest: int) -> Estimate:
@@ -27,7 +21,7 @@ def _estimate(value: float, influence: np.ndarray, patients: np.ndarray, fewest:
         return {"value": value, "low": None, "high": None}
     sums = np.bincount(np.unique(patients, return_inverse=True)[1], influence)
     variance = (sums**2).sum() * len(sums) / (len(sums) - 1)
-    variance *= (stdtrit(fewest - 1, 0.975) / _Z) ** 2  # for its being estimated, after Korn and Graubard (1998)
+    variance *= (stdtrit(fewest - 1, 0.975) / Z) ** 2  # for its being estimated, after Korn and Graubard (1998)
     low, high = wilson(value, min(value * (1 - value) / variance, len(influence)) if variance > 1e-24 else fewest)
     return {"value": value, "low": float(low), "high": float(high)}
 

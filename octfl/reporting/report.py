@@ -15,7 +15,7 @@ from octfl.reporting import evidence, wording
 from octfl.reporting.answer import answers, cautions
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.stored import REPORT, StoredRun, read_run
-from octfl.text import printable
+from octfl.text import counted, printable
 
 
 @cache
@@ -28,7 +28,7 @@ def _template() -> Template:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
     )
-    for helper in (wording.counted, wording.duration, wording.listed, wording.percent, wording.plain, wording.spans):
+    for helper in (counted, wording.duration, wording.listed, wording.percent, wording.plain, wording.spans):
         environment.filters[helper.__name__] = helper
     environment.globals |= {"laid_out": evidence.laid_out, "confusion_matrix": evidence.confusion_matrix}
     return environment.get_template("report.html")

@@ -20,11 +20,6 @@ def percent(share: float | None) -> str:
     return "–" if share is None else f"{share:.1%}"
 
 
-def counted(number: int, noun: str) -> str:
-    """Such as `1 label` or `1,200 labels`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def listed(names: Sequence[object], most: int = 6) -> str:
     """Such as `a, b and c`."""
     if not 1 < len(names) <= most:

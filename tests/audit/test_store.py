@@ -103,6 +103,15 @@ def test_a_proposal_that_changed_since_the_person_looked_is_not_accepted(open_st
         octfl.decide(tmp_path, "Smith-0.png", "accept", label="B", **WHO)
 
 
+def test_a_class_may_be_typed_in_any_case_and_an_unknown_one_is_named(open_store, tmp_path):
+    open_store(policy="review").propose(proposal(1, 0, 1, 1))
+    assert octfl.decide(tmp_path, "Smith-0.png", "accept", label="b", **WHO) == "B"
+    assert octfl.decide(tmp_path, "Smith-1.png", "relabel", label="c", **WHO) == "C"
+    assert actions(tmp_path)[-1] == ("relabel", "A", "C")
+    with pytest.raises(octfl.InputError, match="no class 'AMD'"):
+        octfl.decide(tmp_path, "Smith-1.png", "relabel", label="AMD", **WHO)
+
+
 def test_decisions_follow_a_change_of_spelling(open_store, scans, tmp_path):
     open_store()
     octfl.decide(tmp_path, "Smith-0.png", "keep", **WHO)

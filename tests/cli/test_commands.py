@@ -87,6 +87,7 @@ def test_bad_usage_gets_one_message_and_leaves_nothing(arguments, message, feder
         ("data split {data} --out {}/fed --rate 60", "--rate is 60"),
         ("data split {data} --out {data}/fed", "only reads"),
         ("simulate {} --method fedavg --out {}/run", "holds no site"),
+        ("simulate {data} --method fedavg --out {}/run --set image_size=32", "'octfl data split' first"),
         ("audit verify {}", "holds no audit.jsonl"),
         ("labels export {}", "holds no audit.jsonl"),
         ("job export --method fedavg --out {}/job --set weights=/srv/w.pth", "carries no path"),

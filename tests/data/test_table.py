@@ -40,6 +40,10 @@ def test_a_table_as_people_save_it_gives_the_same_rows(content, tmp_path):
     assert read(tmp_path, content) == ROWS
 
 
+def test_padding_from_a_database_makes_no_new_class(tmp_path):
+    assert read(tmp_path, b"file,label\na.png,CNV\0\0\nb.png,CNV\n")[0][1] == "CNV"
+
+
 def workbook(*rows, change=lambda book: None):
     book = openpyxl.Workbook()
     for row in rows:

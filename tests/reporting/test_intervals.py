@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from octfl.reporting.intervals import auroc, by_class, proportion, wilson
+from octfl.reporting.intervals import auroc, by_class, proportion
+from octfl.reporting.wilson import wilson
 
 
 def ends(estimate):
@@ -11,6 +12,7 @@ def ends(estimate):
 
 def test_wilson_gives_the_textbook_interval():
     assert wilson(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert wilson(0, 10) == pytest.approx((0, 3.8415 / 13.8415), abs=1e-4)
 
 
 def test_copies_of_a_patients_scan_add_no_certainty():
