@@ -111,6 +111,11 @@ class LabelStore:
         """The log's position."""
         return self._log.head
 
+    @property
+    def applies_edits(self) -> bool:
+        """Whether the site's policy puts a method's proposals in force at once."""
+        return self._policy == "apply"
+
     def _draft(self, action: str, **fields: Any) -> Draft:
         return Draft(action, self._method, "method", self._run, self._round, **fields)
 

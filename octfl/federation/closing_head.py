@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from octfl.errors import RunError
 from octfl.federation.evaluation import Evaluation, Model, held_back_table
 from octfl.federation.exchange import Federation
 from octfl.federation.gate import Aggregate, Shape
@@ -21,8 +20,12 @@ from octfl.training.loop import apply
 
 
 class Moments(Record):
-    """The mean features of each class that the site may report, and those scans' scatter about them."""
+    """The mean features of each class that the site may report, and those scans' scatter about them.
 
+    `corrected` says whether any edit of the method's is in force.
+    """
+
+    corrected: bool = False
     means: Annotated[dict[int, Aggregate], Shape("pooled")] = {}
     scatter: Annotated[Scatter | None, Shape("pooled")] = None
 
@@ -51,7 +54,7 @@ def report_moments(site: Site[Any], request: Model) -> Moments:
     if not reported or not site.head_statistics:
         return Moments()
     centred = np.concatenate([pooled[labels == c] - mean.values for c, mean in reported.items()])
-    return Moments(means=reported, scatter=Scatter.of(centred))
+    return Moments(corrected=(labels != site.labels.given).any(), means=reported, scatter=Scatter.of(centred))
 
 
 @Step
@@ -75,21 +78,22 @@ class Heads:
     sites: dict[str, mahalanobis.ClassMeans]
 
 
-def fit_heads(federation: Federation, state: State) -> Heads:
+def fit_heads(federation: Federation, state: State) -> Heads | None:
     """Pool the sites' moments. A noisy site with no label corrected counts only for a class that others lack."""
     replies = federation.ask_all(report_moments, Model(weights=state.weights))
     sites: dict[str, mahalanobis.ClassMeans] = {
         site: {c: (mean.count, mean.values) for c, mean in reply.means.items()} for site, reply in replies.items()
     }
     scatters = {site: reply.scatter for site, reply in replies.items() if reply.scatter and reply.means}
-    sound = [site for site in scatters if site not in state.sites("noisy") or federation.audit[site].edits]
+    sound = [site for site in scatters if site not in state.sites("noisy") or replies[site].corrected]
     covered = {c for site in sound for c in sites[site]}
     used = [site for site in scatters if site in sound or sites[site].keys() - covered]
     if len({c for site in used for c in sites[site]}) < 2:
-        raise RunError(
-            "The sites reported fewer than two classes for the Mahalanobis head. A class needs 'min_class_count' scans "
-            "at a site that sends 'head_statistics'. Add scans, or set 'mahalanobis_head' to false."
+        state.note(
+            "The model keeps its own head, since the sites reported fewer than two classes for a Mahalanobis one. "
+            "A class needs 'min_class_count' scans at a site that sends 'head_statistics'."
         )
+        return None
     scatter = np.sum([scatters[site].matrix() for site in used], axis=0)
     counts, means, covariance = mahalanobis.pool([sites[site] for site in used], scatter, len(federation.classes))
     for c in np.flatnonzero(counts == 0):

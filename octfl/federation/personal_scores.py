@@ -8,6 +8,7 @@ import numpy as np
 
 from octfl.federation.closing_head import Heads, SideBySide
 from octfl.federation.evaluation import CentralTest
+from octfl.models.mahalanobis import ClassMeans
 from octfl.models.weights import Weights
 
 
@@ -45,14 +46,22 @@ def worst_quarter(floors: Iterable[float | None]) -> float | None:
 def compare_heads(
     heads: Heads, local: Mapping[str, SideBySide], test: CentralTest | None, weights: Weights, halfway: float
 ) -> dict[str, Any]:
-    """Both heads' measures at each site. A personal head never leaves, so it is rebuilt from what its site reported."""
+    """Both heads' measures at each site.
+
+    A personal head never leaves, so it is rebuilt from what its site reported. A site that reported no class has only
+    the local measure.
+    """
     tables = test.under_heads(weights) if test else lambda head: None
     shared, found = tables(heads.geometry.head()), {}
+
+    def tested(kind: str, own: ClassMeans) -> np.ndarray | None:
+        return None if not own else shared if kind == "shared" else tables(heads.geometry.head(own, halfway))
+
     for kind in ("shared", "personal"):
         sites = {
             site: site_scores(
                 getattr(reply, kind).table.rows,
-                shared if kind == "shared" else tables(heads.geometry.head(heads.sites[site], halfway)),
+                tested(kind, heads.sites[site]),
                 {c: count for c, (count, _) in heads.sites[site].items()},
             )
             for site, reply in local.items()

@@ -12,7 +12,7 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Failure = Literal["setup", "data", "method", "version", "changed", "device", "diverged", "audit", "disk", "internal"]
 FAILURES: dict[Failure, str] = {
     "setup": "its site.yaml is missing or wrong (run 'octfl site check' there)",
-    "data": "its scans or labels cannot be used (run 'octfl site check' there)",
+    "data": "its scans or labels cannot be used, or too few are left (see errors.log, or run 'octfl site check' there)",
     "method": "its site.yaml does not allow this method",
     "version": "its octfl does not know this method or its settings (install the coordinator's version there)",
     "changed": "its scans or labels have changed since the run began (start a new run)",

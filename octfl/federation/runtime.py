@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from octfl.audit.identity import record_source
 from octfl.audit.log import BrokenLog
-from octfl.audit.store import DataChanged, LabelStore
+from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
 from octfl.data.cache import Cache, CacheError
 from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory
@@ -216,6 +216,12 @@ class SiteRuntime:
         with _failing_as("version"):
             step = session.steps[request.step]
             body = step.request_type.model_validate(request.body)
+        usable, least = (labels.given != NO_LABEL).sum(), max(site.min_class_count, 2)
+        if usable < least and step is not close:
+            raise _Failed("data") from InputError(
+                f"Only {usable} labelled scans are neither held back nor excluded, and a site needs {least}. "
+                "Add scans, or have the job lower 'holdback'."
+            )
         memory = site.memory
         reply = step.run(site, body)
         if site.memory is not memory:

@@ -10,7 +10,7 @@ from octfl.models.weights import Weights
 
 
 class Update(Record):
-    """A site's model after training, the number of scans that it trained on, and their mean loss."""
+    """A site's model after training, its number of labelled scans, and its mean loss in training."""
 
     weights: ModelWeights
     scans: int

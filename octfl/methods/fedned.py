@@ -76,7 +76,7 @@ def train_pair(site: Site[FedNedSettings], request: Marked) -> Pair:
         lambda model, batch: cross_entropy(model(batch.images), batch.take(given)),
         scans=np.flatnonzero(given != NO_LABEL),
     )
-    if len(site.labelled()) < site.min_class_count:
+    if len(site.labelled()) < site.min_class_count or not site.labels.applies_edits:
         return Pair(supervised=supervised)
     return Pair(
         supervised=supervised, pseudo=trained(site, site.model(request.weights), label_loss(site, adjust=False))

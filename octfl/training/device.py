@@ -60,8 +60,11 @@ class Compute:
     autocast_type: torch.dtype | None
 
     def autocast(self) -> AbstractContextManager[object]:
-        """The context for forward passes in training."""
-        return torch.autocast(self.device.type, self.autocast_type, enabled=self.autocast_type is not None)
+        """The context for forward passes in training.
+
+        Its cache is off: some versions of PyTorch would reuse the weights cast for a pass without gradients.
+        """
+        return torch.autocast(self.device.type, self.autocast_type, self.autocast_type is not None, cache_enabled=False)
 
     def place(self, model: ModuleT) -> ModuleT:
         """Move a model to the device, channels last."""

@@ -85,5 +85,5 @@ def test_two_classes_work_and_an_interrupted_run_ends_as_an_unbroken_one(method,
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_it_runs_on_a_gpu(method, two_classes, tmp_path):
     rounds = LEAST_ROUNDS.get(method, 3)
-    summary = run(two_classes, tmp_path / "run", method, rounds=rounds, device="cuda", holdback=0.2)
+    summary = run(two_classes, tmp_path / "run", method, rounds=rounds, device="cuda")
     assert_sound(tmp_path / "run", summary, method, rounds)

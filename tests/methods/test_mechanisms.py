@@ -159,3 +159,17 @@ def test_cafedcl_recognises_a_rare_class_and_can_top_it_up(tail, warm, skewed, t
     assert last["site_share"]["a"] == pytest.approx(sum(last["confidence"]["a"].values()) / total)
     assert last.get("synthetic") == ({"a": 6, "b": 0, "c": 0} if tail else None)
     assert json.loads((run / "model/model.json").read_text())["head"] == "prototypes"
+
+
+def test_without_statistics_for_the_head_a_run_keeps_its_model(skewed, tmp_path):
+    summary = run_over_network(skewed, tmp_path / "run", "fedgrc", rounds=1, site={"all": {"head_statistics": False}})
+    assert summary["notes"][0].startswith("The model keeps its own head")
+    assert json.loads((tmp_path / "run/model/model.json").read_text())["head"] == "linear"
+
+
+def test_a_site_left_with_too_few_scans_after_its_holdback_sends_nothing(phantoms, tmp_path):
+    lay_out(phantoms, tmp_path / "fed", {"a": {"CNV": 12, "DME": 12}, "b": {"CNV": 12, "DME": 12}, "c": {"CNV": 6}})
+    run_over_network(tmp_path / "fed", tmp_path / "run", "fedavg", rounds=1, holdback=0.4)
+    (line,) = lines(tmp_path / "run/metrics.jsonl")
+    assert (list(line["site_share"]), list(line["missing"])) == (["a", "b"], ["c"])
+    assert "lower 'holdback'" in (tmp_path / "run/sites/c/errors.log").read_text()

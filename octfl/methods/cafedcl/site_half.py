@@ -108,9 +108,11 @@ def _uncertainties(site: Site[CafedclSettings], units: np.ndarray, request: Mode
 
 
 def _prototypes(site: Site[CafedclSettings], units: np.ndarray, doubts: dict[int, float]) -> dict[int, Prototype]:
-    synthetic, found = site.recall("synthetic", Synthetic), {}
-    for c, mean in class_means(units, site.labels.current).items():
-        quality = synthetic.quality[synthetic.labels == c] if synthetic else np.zeros(0)
+    synthetic, labels, found = site.recall("synthetic", Synthetic), site.labels.current, {}
+    for c, mean in class_means(units, labels).items():
+        quality = (
+            synthetic.quality[(synthetic.labels == c) & (labels[synthetic.twin_of] == c)] if synthetic else np.zeros(0)
+        )
         found[c] = Prototype(
             count=mean.count,
             direction=Aggregate(count=mean.count, values=unit(mean.values)),

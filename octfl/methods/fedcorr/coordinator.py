@@ -94,7 +94,8 @@ class FedCorr(Method[FedCorrSettings, CorrState]):
             state.owed = state.sites("noisy")
         if state.owed:
             self._relabel_all(state)
-        sites = [s for s in federation.sites if t >= third or state.noise.get(s, 0) <= self.settings.clean_limit]
+        sound = [site for site, noise in state.noise.items() if noise <= self.settings.clean_limit]
+        sites = federation.sites if t >= third else [*sound, *state.sites("clean"), *self.settings.trusted_sites]
         replies = federation.ask(train_mixing, dict.fromkeys(sites, Model(weights=state.weights)))
         adopt(federation, state, {site: reply.update for site, reply in replies.items()})
         if t < third:

@@ -134,6 +134,7 @@ def train_in_turn(site: Site[FedCorrSettings], request: InTurn) -> Spread:
     probabilities = softmax(site.score(model)[1].astype(np.float64), axis=1)
     labels = site.labels.current
     site.remember("misfit", PerScan(values=np.where(labels == NO_LABEL, np.nan, misfit(probabilities, labels))))
+    probabilities = probabilities[~site.labels.excluded]
     nearest = list(range(2, min(_NEIGHBOURS, len(probabilities) - 1) + 2))
     distances = KDTree(probabilities).query(probabilities, k=nearest)[0]
     return Spread(update=update, dimension=intrinsic_dimension(distances).mean())

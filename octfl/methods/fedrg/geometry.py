@@ -46,10 +46,10 @@ def concentration(resultant: np.ndarray, dimensions: int) -> np.ndarray:
     return length * (dimensions - length**2) / (1 - length**2)
 
 
-def view_agreement(z: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Shape (N,). How well each scan's two views agree, relative to the site's median."""
+def view_agreement(z: np.ndarray, other: np.ndarray, usable: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Shape (N,). How well each scan's two views agree, relative to the median of the `usable` scans."""
     found = concentration(np.linalg.norm(z + other, axis=1) / 2, z.shape[1])
-    return np.clip(found / (np.median(found) + 1e-8), 0.2, 2)
+    return np.clip(found / (np.median(found[usable]) + 1e-8), 0.2, 2)
 
 
 def fitted_mixture(z: np.ndarray, responsibilities: np.ndarray) -> Mixture:

@@ -97,7 +97,7 @@ def _flags(
         viewed = apply(lambda images: model.features(view(images)), site.images, site.compute)
     centre = features[scans].mean(axis=0, dtype=np.float64) * (not plain)
     z = unit(features - centre)
-    reliability, known = geometry.view_agreement(z, unit(viewed - centre)), site.recall("clusters", Clusters)
+    reliability, known = geometry.view_agreement(z, unit(viewed - centre), scans), site.recall("clusters", Clusters)
     if known is None:
         clusters = max(2, min(site.classes, len(scans) // 10))
         mixture = geometry.first_mixture(z[scans], clusters, draw_seed(site.rng("clusters")))

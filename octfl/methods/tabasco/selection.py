@@ -62,7 +62,7 @@ class Selection:
 def select(features: np.ndarray, predicted: np.ndarray, labels: np.ndarray) -> Selection:
     """Judge each class's scans among themselves. A scan keeps its label if its belief is over one half."""
     members = {c: labels == c for c in range(predicted.shape[1]) if (labels == c).sum() >= FEWEST_IN_CLASS}
-    units = unit(features - features.mean(axis=0))
+    units = unit(features - features[labels >= 0].mean(axis=0))
     sure = {c: confident(predicted[rows]) for c, rows in members.items()}
     centroids = {c: units[members[c]][mask].mean(axis=0) for c, (_, mask) in sure.items()}
     sizes = {c: int(mask.sum()) for c, (_, mask) in sure.items()}
