@@ -4,6 +4,8 @@ import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +47,15 @@ def build(backbone: str, classes: int, seed: int = 0, source: dict[str, torch.Te
         return Classifier(backbone, classes, source)
 
 
+@cache
+def _template(backbone: str, classes: int) -> Classifier:
+    """Copying a network is far quicker than initialising one."""
+    return build(backbone, classes)
+
+
 def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
     """A network that holds `weights`, with whichever head they have."""
-    model, spec = build(backbone, classes), BACKBONES[backbone]
+    model, spec = deepcopy(_template(backbone, classes)), BACKBONES[backbone]
     with seeded(0):
         model.head = head_for(weights, spec.features, sum(spec.widths), classes)
     load_weights(model, weights)
