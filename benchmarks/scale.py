@@ -15,6 +15,7 @@ import psutil
 import octfl
 from benchmarks.common import OCTFL, measure_once, parser, phantom_federation, print_table, recorded
 
+_CASES = [("local", 3, 1620), ("local", 3, 16200), ("local", 30, 1620), ("nvflare", 3, 1620), ("nvflare", 30, 1620)]
 _SPARE_BYTES = 2 * 2**30
 
 
@@ -83,9 +84,8 @@ def main() -> None:
 
     for mode in ("mutual-tls", "simulator"):
         measure_once("empty-round", {"mode": mode}, empty_round)
-    for engine in ("local", "nvflare"):
-        for sites, scans in ((3, 1620), (3, 16200), (30, 1620)):
-            measure_once("scale", {"engine": engine, "sites": sites, "scans": scans}, grown)
+    for engine, sites, scans in _CASES:
+        measure_once("scale", {"engine": engine, "sites": sites, "scans": scans}, grown)
     print_table(
         ["NVFlare, 3 sites", "empty round"],
         [[r["case"]["mode"], f"{r['seconds']:.2f} s"] for r in recorded("empty-round")],
