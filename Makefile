@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/octfl demo
 
 test: lint browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The review page is tested in Chromium. This installs Debian's if there is none.
 browser:

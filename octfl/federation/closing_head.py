@@ -25,7 +25,7 @@ class Moments(Record):
     `corrected` says whether any edit of the method's is in force.
     """
 
-    corrected: bool = False
+    corrected: bool | None = None
     means: Annotated[dict[int, Aggregate], Shape("pooled")] = {}
     scatter: Annotated[Scatter | None, Shape("pooled")] = None
 
