@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from octfl.errors import InputError, OctflError, RunError
+from octfl.startup import importing
 
 if TYPE_CHECKING:
     from octfl.audit.decisions import decide
@@ -90,4 +91,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'octfl' has no attribute '{name}'")
-    return getattr(import_module(f"octfl.{_HOMES[name]}"), name)
+    with importing():
+        return getattr(import_module(f"octfl.{_HOMES[name]}"), name)

@@ -1,5 +1,7 @@
 """The commands. Each parses its arguments, calls one public function and prints the result."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -67,6 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit with 0 (done), 1 (a check or run failed) or 2 (bad usage or input)."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # exported tables must not depend on the locale
+    atexit.register(gc.freeze)  # spares the exit a search of every loaded library for garbage
     log.handlers, log.propagate = [_Progress()], False
     log.setLevel(logging.INFO)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that child processes are stopped too

@@ -6,7 +6,6 @@ from octfl.data.cache import Cache
 from octfl.data.decoding import prepared_images
 from octfl.data.inventory import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
-from octfl.data.transforms import PrepareScan
 from octfl.errors import InputError
 from octfl.federation.places import CoordinatorConfig
 from octfl.federation.settings import Settings
@@ -19,6 +18,8 @@ def public_images(config: CoordinatorConfig, name: str, settings: Settings, most
     """Shape (N, H, W), uint8. At most `most` scans, the same ones for one seed."""
     folder, rng = config.source("public_data", name), stream(settings.seed, "public images")
     if isinstance(folder, str):
+        from octfl.data.transforms import PrepareScan  # MONAI is slow to import
+
         prepare = PrepareScan(settings.preparation)
         return np.stack([prepare(phantom(CLASSES[i % len(CLASSES)], rng) / np.float32(255)) for i in range(most)])
     cache = Cache(config.cache_folder)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from octfl.federation.turns import turn
 from octfl.files import FORMAT, usable_cores
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
+from octfl.startup import importing
 from octfl.training.device import choose_compute, use_threads
 from octfl.training.embedding import embeddings
 from octfl.training.loop import Diverged
@@ -99,6 +101,8 @@ class SiteRuntime:
         self._name, self._config, self._find_method = name, config, find_method
         self._inventory: Inventory | None = None
         self._session: _Session | None = None
+        with importing():  # MONAI loads now, so that no round's deadline pays for it
+            import_module("octfl.data.augment")
 
     def handle(self, message: bytes) -> bytes:
         """Do the step that `message` asks for, and return what may leave the site."""

@@ -11,14 +11,17 @@ from nvflare.apis.signal import Signal
 from nvflare.widgets.info_collector import InfoCollector
 
 from octfl.errors import InputError, OctflError
-from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
-from octfl.federation.places import CoordinatorConfig
 from octfl.files import write_json
-from octfl.flare.link import FlareLink
 from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, JOB_SETTINGS, PROGRESS_GROUP, RESULT_FOLDER
-from octfl.methods.configuration import configure
 from octfl.progress import log
-from octfl.reporting.conduct import RUN_LOG, conduct
+from octfl.startup import importing
+
+with importing():
+    from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
+    from octfl.federation.places import CoordinatorConfig
+    from octfl.flare.link import FlareLink
+    from octfl.methods.configuration import configure
+    from octfl.reporting.conduct import RUN_LOG, conduct
 
 _PROGRESS_LINES = 50
 

@@ -13,6 +13,7 @@ from octfl.federation.protocol import Response
 from octfl.federation.records import encode
 from octfl.flare.names import PAYLOAD, SITE_FILE
 from octfl.progress import log
+from octfl.startup import importing
 
 if TYPE_CHECKING:
     from octfl.federation.runtime import SiteRuntime
@@ -24,12 +25,12 @@ def simulated_site_file(local: Path, site: str) -> Path:
 
 
 def _start_runtime(local: Path, site: str) -> "SiteRuntime":
-    # PyTorch is imported only now, so that a site takes up its first task at once.
-    from threadpoolctl import threadpool_limits
+    with importing():  # only now, so that a site takes up its first task at once
+        from threadpoolctl import threadpool_limits
 
-    from octfl.federation.places import SiteConfig
-    from octfl.federation.runtime import SiteRuntime
-    from octfl.methods import find_method
+        from octfl.federation.places import SiteConfig
+        from octfl.federation.runtime import SiteRuntime
+        from octfl.methods import find_method
 
     threadpool_limits(1, "blas")  # as under the local engine
     simulated = simulated_site_file(local, site)

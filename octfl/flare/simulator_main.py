@@ -1,5 +1,6 @@
 """Runs NVFlare's simulator in a process of its own, which ends with all its workers when its parent does."""
 
+import gc
 import os
 import shutil
 import sys
@@ -25,4 +26,6 @@ if __name__ == "__main__":
     runner = SimulatorRunner(
         f"{folder}/job", f"{folder}/workspace", ",".join(sites), threads=len(sites), max_clients=len(sites)
     )
-    sys.exit(runner.run())
+    status = runner.run()
+    gc.freeze()  # spares the exit a search of every loaded library for garbage
+    sys.exit(status)

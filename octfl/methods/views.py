@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from octfl.data.augment import augmenter
 from octfl.federation.settings import Augmentations, Settings
 from octfl.federation.site import Site
 from octfl.seeds import draw_seed
@@ -23,6 +22,8 @@ class TwoViewSettings(Settings):
 
 def strong_view(site: Site[Any], purpose: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """Gives a random view of plain images, under `augment` and `extra_augment`."""
+    from octfl.data.augment import augmenter  # MONAI is slow to import, and the coordinator does without it
+
     return augmenter([*site.settings.augment, *site.settings.extra_augment], draw_seed(site.rng(purpose)))
 
 

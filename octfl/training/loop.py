@@ -9,7 +9,6 @@ from typing import Literal, TypeVar
 import numpy as np
 import torch
 
-from octfl.data.augment import augmenter
 from octfl.errors import RunError
 from octfl.models.backbones import Classifier
 from octfl.seeds import draw_seed
@@ -120,6 +119,8 @@ def fit(
     rng: np.random.Generator,
 ) -> float:
     """Train `model` in place on the rows `scans` of `images`, and return the last epoch's mean loss."""
+    from octfl.data.augment import augmenter  # MONAI is slow to import, and scoring does without it
+
     augment, optimisers = augmenter(recipe.augment, draw_seed(rng)), _optimisers(model, recipe)
     scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.autocast_type == torch.float16)
     _get_ready(model, recipe, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
