@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
+# Python compiles the modules that are used and keeps them, which is far quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint browser generated
 
 demo: .venv/installed
 	$(BIN)/octfl demo
 
-test: lint browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Three workers fill two cores, as the NVFlare tests spend time waiting.
+test:
+	$(MAKE) --jobs 2 lint browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The review page is tested in Chromium. This installs Debian's if there is none.
 browser:
@@ -27,5 +32,5 @@ generated: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
