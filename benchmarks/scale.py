@@ -15,7 +15,7 @@ import psutil
 import octfl
 from benchmarks.common import OCTFL, measure_once, parser, phantom_federation, print_table, recorded
 
-_CASES = [("local", 3, 1620), ("local", 3, 16200), ("local", 30, 1620), ("nvflare", 3, 1620), ("nvflare", 10, 1620)]
+_CASES = [("local", 3, 1620), ("local", 3, 16200), ("local", 30, 1620), *(("nvflare", n, 1620) for n in (3, 10, 26))]
 _SPARE_BYTES = 2 * 2**30
 
 
