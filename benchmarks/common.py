@@ -9,7 +9,7 @@ from typing import Any
 
 import octfl
 from octfl.data.phantoms import write_phantoms
-from octfl.experiments.hardware import machine
+from octfl.experiments.grid.hardware import machine
 
 RESULTS = Path(__file__).parent / "results"
 OCTFL = str(Path(sys.executable).with_name("octfl"))

@@ -1,9 +1,10 @@
 """A method that does nothing, so that a round costs only the exchange and the checkpoints."""
 
-from octfl.federation.method import Method, State, Step
-from octfl.federation.records import Empty
+from octfl.federation.client.site import Site
+from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Empty
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
+from octfl.federation.step import Step
 
 
 @Step

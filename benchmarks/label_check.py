@@ -15,8 +15,8 @@ from PIL import Image
 
 import octfl
 from benchmarks.common import measure_once, parser, print_table, recorded
-from octfl.data.cache import Cache, user_cache
-from octfl.data.inventory import take_inventory
+from octfl.data.cache.store import Cache, user_cache
+from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import patient_groups
 from octfl.seeds import stream
 

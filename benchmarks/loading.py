@@ -23,9 +23,9 @@ import psutil
 from PIL import Image
 
 from benchmarks.common import measure_once, parser, print_table, recorded
-from octfl.data.cache import Cache
-from octfl.data.decoding import prepared_images
-from octfl.data.inventory import take_inventory
+from octfl.data.cache.decoding import prepared_images
+from octfl.data.cache.store import Cache
+from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.records import Preparation
 from octfl.files import save_csv

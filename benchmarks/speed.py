@@ -29,7 +29,7 @@ from benchmarks import usual_script
 from benchmarks.common import RESULTS, measure_once, parser, print_table, recorded
 from benchmarks.speed_weights import SEED, distil, write_usual_start
 from octfl.cli.common import pairs
-from octfl.experiments.hardware import machine
+from octfl.experiments.grid.hardware import machine
 from octfl.files import usable_cores
 from octfl.flare.processes import marked_environment, stop_marked
 from octfl.training.device import choose_compute
@@ -246,7 +246,7 @@ def main() -> None:
     """Measure the cases that the results lack, and print every machine's tables."""
     arguments = _arguments()
     race, results, failed = Race(arguments), str(arguments.results.absolute() / "speed"), []
-    for module in ("octfl.experiments.simulation", "octfl.flare.simulator_main", "benchmarks.usual_job"):
+    for module in ("octfl.experiments.simulation.simulate", "octfl.flare.simulator_main", "benchmarks.usual_job"):
         with suppress(ImportError):
             import_module(module)  # else whichever program came first would pay for reading and compiling it
     for backbone in arguments.backbones:

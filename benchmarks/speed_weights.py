@@ -9,9 +9,9 @@ from safetensors.numpy import save_file
 from torch.nn import functional
 
 from benchmarks.usual_script import BATCH_SIZE, IMAGE_SIZE, Network, class_names, site_names
-from octfl.data.cache import Cache
-from octfl.data.decoding import prepared_images
-from octfl.data.inventory import take_inventory
+from octfl.data.cache.decoding import prepared_images
+from octfl.data.cache.store import Cache
+from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Preparation
 from octfl.models.backbones import Classifier
 from octfl.models.weights import build, initial_weights, load_weights, weights_of

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from benchmarks.common import RESULTS, measure_once, parser, print_table, recorded
 from benchmarks.usual_script import BATCH_SIZE, IMAGE_SIZE, Network
-from octfl.data.cache import Rows
-from octfl.experiments.hardware import machine
+from octfl.data.cache.store import Rows
+from octfl.experiments.grid.hardware import machine
 from octfl.models.weights import build
 from octfl.training.device import Compute, choose_compute
 from octfl.training.loop import Batch, Recipe, fit

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from octfl.audit.revert import revert_edits
     from octfl.audit.verify import verify_audit
     from octfl.audit.views import audit_entries, export_labels
-    from octfl.data.check import check_data
-    from octfl.experiments.demonstration import demo
-    from octfl.experiments.grid import bench
-    from octfl.experiments.simulation import simulate
-    from octfl.experiments.split import split_data
+    from octfl.data.inventory.check import check_data
+    from octfl.experiments.grid.bench import bench
+    from octfl.experiments.simulation.demo import demo
+    from octfl.experiments.simulation.simulate import simulate
+    from octfl.experiments.split.federation import split_data
     from octfl.flare.admin import submit_job
     from octfl.flare.jobs import export_job
     from octfl.flare.poc import poc_down, poc_up
@@ -35,11 +35,11 @@ if TYPE_CHECKING:
 
 _HOMES = {  # imported on first use, since PyTorch takes seconds to load
     "audit_entries": "audit.views",
-    "bench": "experiments.grid",
-    "check_data": "data.check",
+    "bench": "experiments.grid.bench",
+    "check_data": "data.inventory.check",
     "check_site": "flare.site_check",
     "decide": "audit.decisions",
-    "demo": "experiments.demonstration",
+    "demo": "experiments.simulation.demo",
     "export_audit": "audit.export",
     "export_job": "flare.jobs",
     "export_labels": "audit.views",
@@ -52,8 +52,8 @@ _HOMES = {  # imported on first use, since PyTorch takes seconds to load
     "provision": "flare.provisioning",
     "revert_edits": "audit.revert",
     "serve_review": "review.server",
-    "simulate": "experiments.simulation",
-    "split_data": "experiments.split",
+    "simulate": "experiments.simulation.simulate",
+    "split_data": "experiments.split.federation",
     "submit_job": "flare.admin",
     "verify_audit": "audit.verify",
     "write_report": "reporting.report",

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import octfl
 from octfl.cli import main
-from octfl.data.cache import Cache
+from octfl.data.cache.store import Cache
 from octfl.data.phantoms import write_phantoms
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

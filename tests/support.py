@@ -9,14 +9,14 @@ import pydicom
 from PIL import Image
 from pydicom import uid
 
-from octfl.data.cache import user_cache
-from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
+from octfl.data.cache.store import user_cache
+from octfl.federation.client.runtime import SiteRuntime
+from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import sharing_one_machine, site_folders
-from octfl.federation.places import CoordinatorConfig
-from octfl.federation.runtime import SiteRuntime
+from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
 from octfl.methods import find_method
 from octfl.methods.configuration import configure
-from octfl.reporting.conduct import conduct
+from octfl.runs.runner import finish_run
 
 ROOT = Path(__file__).parent.parent
 OCTFL = str(Path(sys.executable).with_name("octfl"))
@@ -84,5 +84,5 @@ def run_over_network(federation, out, method, *, fault=None, site=None, states=N
     configs = {s: c.model_copy(update=site.get(s, site.get("all", {}))) for s, c in configs.items()}
     if not (out / CHECKPOINT).exists():
         Checkpoint.begin(out, out.name, name, chosen)
-    conduct(out, name, chosen, Network(configs, fault), CoordinatorConfig(runs=out.parent), "local")
+    finish_run(out, name, chosen, Network(configs, fault), CoordinatorConfig(runs=out.parent), "local")
     return json.loads((out / "summary.json").read_text())

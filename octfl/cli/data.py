@@ -12,7 +12,7 @@ from octfl.cli.common import ReadingFile, group, pairs
 from octfl.text import counted, printable, some, table
 
 if TYPE_CHECKING:
-    from octfl.data.check import DataReport
+    from octfl.data.inventory.check import DataReport
 
 app = group("Check a data folder, or split one into a federation.")
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, or any tree with labels.csv.")]

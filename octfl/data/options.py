@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, field_validator
 
-from octfl.data.layouts import compile_pattern
+from octfl.data.labels.layouts import compile_pattern
 from octfl.data.readers.frame import Crop
 from octfl.files import read_mapping
 from octfl.text import suggest, two_spellings

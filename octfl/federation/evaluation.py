@@ -7,18 +7,18 @@ from typing import Annotated, Any
 import numpy as np
 
 from octfl.audit.store import NO_LABEL
-from octfl.data.cache import Cache
-from octfl.data.decoding import prepared_images
-from octfl.data.inventory import take_inventory
+from octfl.data.cache.decoding import prepared_images
+from octfl.data.cache.store import Cache
+from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Scan, patient_groups
 from octfl.errors import InputError
-from octfl.federation.checkpoint import TestScores
-from octfl.federation.gate import CountTable, Shape
-from octfl.federation.method import Step
-from octfl.federation.places import CoordinatorConfig
-from octfl.federation.records import Record
+from octfl.federation.client.gate import CountTable, Shape
+from octfl.federation.client.site import Site
+from octfl.federation.config import CoordinatorConfig
+from octfl.federation.protocol.records import Record
+from octfl.federation.server.checkpoint import TestScores
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
+from octfl.federation.step import Step
 from octfl.models.weights import Weights
 from octfl.seeds import stream
 from octfl.training.device import choose_compute

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from octfl.data.walk import is_system_file
+from octfl.data.inventory.walk import is_system_file
 from octfl.errors import InputError
-from octfl.federation.places import SiteConfig
+from octfl.federation.config import SiteConfig
 from octfl.files import usable_cores
 
 TEST_FOLDER = "test"

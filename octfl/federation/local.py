@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 
-from octfl.federation.runtime import SiteRuntime
+from octfl.federation.client.runtime import SiteRuntime
 
 
 class LocalLink:

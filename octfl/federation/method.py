@@ -1,32 +1,17 @@
 """How a method is written: a coordinator half, which is a `Method`, and a site half, which is its steps."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, get_type_hints
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
-from octfl.federation.records import Record
+from octfl.federation.protocol.records import Record
+from octfl.federation.server.exchange import Federation
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
+from octfl.federation.step import Step
 
-if TYPE_CHECKING:
-    from octfl.federation.exchange import Federation
-
-RequestT = TypeVar("RequestT", bound=Record)
-ReplyT = TypeVar("ReplyT", bound=Record)
 SettingsT = TypeVar("SettingsT", bound=Settings)
 StateT = TypeVar("StateT", bound="State")
 Verdict = Literal["clean", "noisy", "undetermined"]
-
-
-class Step(Generic[RequestT, ReplyT]):
-    """Decorates a function `(site, request) -> reply`. Its annotations declare the two messages."""
-
-    def __init__(self, run: Callable[[Site[Any], RequestT], ReplyT]) -> None:
-        hints = get_type_hints(run)
-        self.name, self.run = run.__name__, run
-        self.request_type: type[RequestT] = hints["request"]
-        self.reply_type: type[ReplyT] = hints["return"]
 
 
 class Judgement(Record):
@@ -71,7 +56,7 @@ class Method(Generic[SettingsT, StateT]):
     steps: ClassVar[tuple[Step[Any, Any], ...]]
     trains: ClassVar[bool] = True
 
-    def __init__(self, federation: "Federation", settings: SettingsT) -> None:
+    def __init__(self, federation: Federation, settings: SettingsT) -> None:
         self.federation, self.settings = federation, settings
 
     @classmethod

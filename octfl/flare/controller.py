@@ -17,11 +17,11 @@ from octfl.progress import log
 from octfl.startup import importing
 
 with importing():
-    from octfl.federation.checkpoint import CHECKPOINT, Checkpoint
-    from octfl.federation.places import CoordinatorConfig
+    from octfl.federation.config import CoordinatorConfig
+    from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
     from octfl.flare.link import FlareLink
     from octfl.methods.configuration import configure
-    from octfl.reporting.conduct import RUN_LOG, conduct
+    from octfl.runs.runner import RUN_LOG, finish_run
 
 _PROGRESS_LINES = 50
 
@@ -48,7 +48,7 @@ class Coordinator(Controller):
             lines = (self._folder / RUN_LOG).read_text(encoding="utf-8").splitlines()[-_PROGRESS_LINES:]
             fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).add_info(PROGRESS_GROUP, {"progress": lines})
 
-    def _conduct(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+    def _run(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         config = CoordinatorConfig.read(Path(fl_ctx.get_workspace().get_site_config_dir(), COORDINATOR_FILE))
         method, settings = configure(None, Path(fl_ctx.get_prop(FLContextKey.APP_ROOT), "config", JOB_SETTINGS), {}, {})
         job = fl_ctx.get_job_id()
@@ -59,13 +59,13 @@ class Coordinator(Controller):
         else:
             raise InputError(f"The server has no run {settings.resume_from}. Set 'resume_from' to an earlier job's id.")
         self._folder = config.runs / job
-        conduct(self._folder, method, settings, FlareLink(self, fl_ctx, abort_signal), config, "nvflare")
+        finish_run(self._folder, method, settings, FlareLink(self, fl_ctx, abort_signal), config, "nvflare")
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         result = Path(fl_ctx.get_workspace().get_result_root(fl_ctx.get_job_id()), RESULT_FOLDER)
         failure = None
         try:
-            self._conduct(abort_signal, fl_ctx)
+            self._run(abort_signal, fl_ctx)
         except Exception as error:
             expected = isinstance(error, OctflError | OSError)
             failure = str(error) if expected else f"The coordinator met an unexpected error: {error!r}."

@@ -9,14 +9,14 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
 from octfl.errors import InputError
-from octfl.federation.protocol import Response
-from octfl.federation.records import encode
+from octfl.federation.protocol.messages import Response
+from octfl.federation.protocol.records import encode
 from octfl.flare.names import PAYLOAD, SITE_FILE
 from octfl.progress import log
 from octfl.startup import importing
 
 if TYPE_CHECKING:
-    from octfl.federation.runtime import SiteRuntime
+    from octfl.federation.client.runtime import SiteRuntime
 
 
 def simulated_site_file(local: Path, site: str) -> Path:
@@ -28,8 +28,8 @@ def _start_runtime(local: Path, site: str) -> "SiteRuntime":
     with importing():  # only now, so that a site takes up its first task at once
         from threadpoolctl import threadpool_limits
 
-        from octfl.federation.places import SiteConfig
-        from octfl.federation.runtime import SiteRuntime
+        from octfl.federation.client.runtime import SiteRuntime
+        from octfl.federation.config import SiteConfig
         from octfl.methods import find_method
 
     threadpool_limits(1, "blas")  # as under the local engine

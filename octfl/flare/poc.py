@@ -12,10 +12,10 @@ from pathlib import Path
 
 from nvflare.fuel.flare_api.api_spec import JobNotFound, JobNotRunning
 
-from octfl.data.cache import user_cache
+from octfl.data.cache.store import user_cache
 from octfl.errors import InputError, OctflError, RunError
+from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
-from octfl.federation.places import CoordinatorConfig
 from octfl.files import read_mapping, require_new, require_outside, write_json
 from octfl.flare.admin import FINISHED, admin_session, connected_sites
 from octfl.flare.names import COORDINATOR_FILE, SITE_FILE

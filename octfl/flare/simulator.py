@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from octfl.errors import RunError
-from octfl.federation.checkpoint import Checkpoint
-from octfl.federation.places import CoordinatorConfig, SiteConfig
+from octfl.federation.config import CoordinatorConfig, SiteConfig
+from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.settings import Settings
 from octfl.flare.executor import simulated_site_file
 from octfl.flare.jobs import write_job
@@ -19,8 +19,8 @@ from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOL
 from octfl.flare.outcome import raise_failure, relay
 from octfl.flare.processes import marked_environment, plain_python, plain_temporary_folder, stop_marked
 from octfl.progress import log
-from octfl.reporting.conduct import RUN_LOG
-from octfl.reporting.run_folder import SUMMARY
+from octfl.reporting.stored import SUMMARY
+from octfl.runs.runner import RUN_LOG
 
 _BYTES_PER_SITE = 700 * 2**20
 _RESUME = "Pass --resume to go on from the last finished round."

@@ -15,10 +15,10 @@ from cryptography import x509
 
 from octfl.audit.log import LOG_NAME
 from octfl.audit.verify import verify_audit
-from octfl.data.check import report_on
+from octfl.data.inventory.check import report_on
 from octfl.errors import OctflError
-from octfl.federation.places import SiteConfig
-from octfl.federation.runtime import site_inventory
+from octfl.federation.client.runtime import site_inventory
+from octfl.federation.config import SiteConfig
 from octfl.flare.kits import declared_gpus, loosened, startup_config
 from octfl.flare.names import SITE_FILE
 from octfl.flare.processes import require_plain

@@ -6,7 +6,7 @@ from typing import Any
 
 from octfl.files import read_mapping
 from octfl.models.saved import SavedModel
-from octfl.reporting.run_folder import SUMMARY
+from octfl.reporting.stored import SUMMARY
 from octfl.text import printable
 
 UNCALIBRATED = (

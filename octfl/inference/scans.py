@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from octfl.data.cache import Cache
-from octfl.data.decoding import prepared_images
-from octfl.data.inventory import take_inventory, warn_of_problems
+from octfl.data.cache.decoding import prepared_images
+from octfl.data.cache.store import Cache
+from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.options import given_reading
 from octfl.data.records import Preparation
 from octfl.errors import InputError

@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from octfl.audit.store import NO_LABEL, Proposal
-from octfl.federation.method import Method, State, Step
-from octfl.federation.records import Empty, Record
-from octfl.federation.site import Site
-from octfl.methods.check.search import STEPS, require_two_sites, run_check
-from octfl.methods.check.settings import ConcordSettings, LabelCheckSettings
-from octfl.methods.check.site_half import Checked
+from octfl.federation.client.site import Site
+from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Empty, Record
+from octfl.federation.step import Step
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, averaging_round, train
+from octfl.methods.label_check.client import Checked
+from octfl.methods.label_check.server import STEPS, require_two_sites, run_check
+from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
 
 
 class Ruling(Record):

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from octfl.audit.store import NO_LABEL
-from octfl.federation.exchange import Federation
-from octfl.federation.method import Method, State, Step
-from octfl.federation.records import Record
+from octfl.federation.client.site import Site
+from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Record
+from octfl.federation.server.exchange import Federation
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update, combine, measures, shares_by_size
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update, combine, measures, shares_by_size
 from octfl.models.backbones import Classifier
 from octfl.models.weights import weights_of
 from octfl.training.loop import Loss

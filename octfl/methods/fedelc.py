@@ -8,15 +8,16 @@ from pydantic import Field
 from scipy.special import softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.method import State, Step
-from octfl.federation.records import Empty, Record
+from octfl.federation.method import State
+from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.vectors import one_hot
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, trained
 from octfl.methods.fednoro import SplitByLoss, Taught, measure_losses, train_adjusted
-from octfl.methods.vectors import one_hot
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import distillation, entropy

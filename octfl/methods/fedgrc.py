@@ -11,17 +11,18 @@ import torch
 from pydantic import Field
 from torch.nn import functional
 
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.gate import Aggregate, Shape
-from octfl.federation.method import Method, State, Step
-from octfl.federation.records import Record
+from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Record
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update
-from octfl.methods.class_means import class_means, pooled_means
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.class_means import class_means, pooled_means
+from octfl.methods.common.vectors import blend, unit
+from octfl.methods.common.views import two_views
 from octfl.methods.fedavg import adopt, trained
-from octfl.methods.vectors import blend, unit
-from octfl.methods.views import two_views
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import contrastive, cross_entropy, dots

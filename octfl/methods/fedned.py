@@ -10,17 +10,18 @@ from pydantic import Field
 from scipy.special import entr, softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.method import Judgement, Method, State, Step
-from octfl.federation.records import Empty, Record
+from octfl.federation.method import Judgement, Method, State
+from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
+from octfl.federation.step import Step
 from octfl.files import usable_cores
-from octfl.methods.averaging import Update
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.schedules import require_rounds, share_of
+from octfl.methods.common.site_split import TRUSTED
+from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, averaging_round, label_loss, train, trained
-from octfl.methods.passing import restore_labels, set_aside
-from octfl.methods.schedules import require_rounds, share_of
-from octfl.methods.site_split import TRUSTED
 from octfl.models.backbones import Classifier
 from octfl.models.heads import head_of
 from octfl.models.saved import model_hash

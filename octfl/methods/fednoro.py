@@ -8,17 +8,18 @@ import torch
 from pydantic import Field
 from scipy.special import log_softmax
 
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.gate import Aggregate, Shape
-from octfl.federation.method import Judgement, Method, State, Step
-from octfl.federation.records import Record
+from octfl.federation.method import Judgement, Method, State
+from octfl.federation.protocol.records import Record
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update, shares_by_distance
-from octfl.methods.class_means import class_means
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update, shares_by_distance
+from octfl.methods.common.class_means import class_means
+from octfl.methods.common.schedules import gaussian_ramp, require_rounds, share_of
+from octfl.methods.common.site_split import TRUSTED, judge_sites
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, adopt, trained
-from octfl.methods.schedules import gaussian_ramp, require_rounds, share_of
-from octfl.methods.site_split import TRUSTED, judge_sites
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, distillation, log_prior

@@ -5,13 +5,14 @@ from typing import Literal
 import torch
 from pydantic import Field
 
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.method import Method, State, Step
+from octfl.federation.method import Method, State
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.views import TwoViewSettings, strong_view
 from octfl.methods.fedavg import adopt, label_loss, trained
-from octfl.methods.views import TwoViewSettings, strong_view
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import (

@@ -10,18 +10,19 @@ from pydantic import Field
 from scipy.special import log_softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.gate import Aggregate, Shape
-from octfl.federation.method import Method, State, Step
-from octfl.federation.records import Empty, Record
+from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update
-from octfl.methods.class_means import class_means
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.class_means import class_means
+from octfl.methods.common.schedules import require_rounds, share_of
+from octfl.methods.common.vectors import blend, unit
+from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, trained
-from octfl.methods.passing import restore_labels, set_aside
-from octfl.methods.schedules import require_rounds, share_of
-from octfl.methods.vectors import blend, unit
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
 from octfl.training.loop import Batch

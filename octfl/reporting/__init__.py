@@ -1,1 +1,1 @@
-"""What a run tells its readers: metrics, the summary, the model folder and the report."""
+"""What a run tells its readers: metrics, figures and the report. It only reads a run."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorboard.summary import Writer
 
-from octfl.federation.gate import leaves
+from octfl.federation.client.gate import leaves
 
 
 class Board:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from octfl.data.cache import Rows
+from octfl.data.cache.store import Rows
 from octfl.errors import InputError
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)

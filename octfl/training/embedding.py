@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from octfl.data.cache import ArrayStore, Cache
-from octfl.data.decoding import prepare_scans, prepared_images
+from octfl.data.cache.decoding import prepare_scans, prepared_images
+from octfl.data.cache.store import ArrayStore, Cache
 from octfl.data.records import Preparation, Scan
 from octfl.models.backbones import Classifier
 from octfl.models.heads import with_head
@@ -27,7 +27,7 @@ _BATCH = {"cpu": 8, "cuda": 64}
 
 def imitate_scanner(image: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
     """One (1, 1, H, W) image with another gamma and gain, and half the time each, more blur and more noise."""
-    from octfl.data.augment import blur  # MONAI is slow to import, and the coordinator does without it
+    from octfl.data.preprocess.augment import blur  # MONAI is slow to import, and the coordinator does without it
 
     image = image ** np.exp(rng.uniform(-0.6, 0.45)) * rng.uniform(0.8, 1.25)
     if rng.random() < 0.5:

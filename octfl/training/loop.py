@@ -119,7 +119,7 @@ def fit(
     rng: np.random.Generator,
 ) -> float:
     """Train `model` in place on the rows `scans` of `images`, and return the last epoch's mean loss."""
-    from octfl.data.augment import augmenter  # MONAI is slow to import, and scoring does without it
+    from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and scoring does without it
 
     augment, optimisers = augmenter(recipe.augment, draw_seed(rng)), _optimisers(model, recipe)
     scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.autocast_type == torch.float16)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import octfl
 from octfl.audit.store import NO_LABEL, LabelStore
-from octfl.data.inventory import take_inventory
+from octfl.data.inventory.folder import take_inventory
 from tests.audit import second_verifier as second
 from tests.audit.history import WHO, head_of, proposal, write_heads
 from tests.support import lines, picture, run_over_network, save_pictures

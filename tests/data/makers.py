@@ -8,7 +8,7 @@ from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
-from octfl.data.inventory import take_inventory
+from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading
 from octfl.data.phantoms import phantom
 from octfl.data.readers import read_frames

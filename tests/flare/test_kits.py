@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 import octfl
-from octfl.federation.places import CoordinatorConfig, SiteConfig
+from octfl.federation.config import CoordinatorConfig, SiteConfig
 from tests.support import ROOT, fingerprint
 
 PROJECT = ROOT / "site_templates/project.yml"

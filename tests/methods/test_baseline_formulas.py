@@ -4,9 +4,9 @@ import torch
 from scipy.special import softmax
 
 from octfl.methods import fedelc, fedned, fednoro, rofl
-from octfl.methods.fedcorr import site_half as fedcorr
-from octfl.methods.fedcorr.coordinator import stage_ends
-from octfl.methods.mixtures import halves, split
+from octfl.methods.common.mixtures import halves, split
+from octfl.methods.fedcorr import client as fedcorr
+from octfl.methods.fedcorr.server import stage_ends
 from octfl.methods.robust_losses import FedLsrSettings, self_regularised
 from octfl.training.losses import cross_entropy, log_prior, squared_drift, symmetric_cross_entropy
 from tests.methods.worked import close, labels, rows

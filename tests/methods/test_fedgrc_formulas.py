@@ -1,10 +1,10 @@
 import numpy as np
 import torch
 
-from octfl.federation.gate import Aggregate
-from octfl.federation.personal_scores import floor, site_scores, worst_quarter
+from octfl.federation.client.gate import Aggregate
+from octfl.federation.personalization.scores import floor, site_scores, worst_quarter
 from octfl.methods import fedgrc
-from octfl.methods.class_means import pooled_means
+from octfl.methods.common.class_means import pooled_means
 from octfl.models import mahalanobis
 from octfl.training.losses import contrastive
 from tests.methods.worked import close, labels, rows

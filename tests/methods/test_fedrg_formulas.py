@@ -1,8 +1,8 @@
 import numpy as np
 
+from octfl.methods.common.vectors import unit
 from octfl.methods.fedrg import geometry
-from octfl.methods.fedrg.site_half import FedRgSettings, absorbing_loss
-from octfl.methods.vectors import unit
+from octfl.methods.fedrg.client import FedRgSettings, absorbing_loss
 from octfl.training.losses import contrastive
 from tests.methods.worked import close, labels, rows
 

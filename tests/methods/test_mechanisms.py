@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 import octfl
 from octfl.data.phantoms import write_phantoms
-from octfl.experiments.truth import read_truth, score_run
-from octfl.methods.averaging import distance
+from octfl.experiments.split.truth import read_truth, score_run
+from octfl.methods.common.averaging import distance
 from tests.support import TINY, lay_out, lines, run_over_network
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from octfl.methods.mixtures import halves
+from octfl.methods.common.mixtures import halves
 from octfl.methods.tabasco import selection
 from octfl.methods.tabasco.training import refined, semi_supervised_loss
 from octfl.training.losses import sharpen

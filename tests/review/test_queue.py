@@ -9,7 +9,7 @@ from PIL import Image
 
 import octfl
 from octfl.audit.store import NO_LABEL
-from octfl.data.inventory import take_inventory
+from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading
 from octfl.data.readers import read_frames
 from octfl.data.records import Scan

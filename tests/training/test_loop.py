@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from octfl.data.augment import AUGMENTATIONS
-from octfl.data.cache import Rows
+from octfl.data.cache.store import Rows
+from octfl.data.preprocess.augment import AUGMENTATIONS
 from octfl.models.weights import build
 from octfl.training.device import Compute, choose_compute, has_native_bf16
 from octfl.training.loop import Diverged, Recipe, batches, confusion, features, fit

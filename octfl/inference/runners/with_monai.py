@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from monai.inferers import Inferer
 
+from octfl.data.preprocess.transforms import PrepareScan
 from octfl.data.records import Preparation
-from octfl.data.transforms import PrepareScan
 from octfl.files import read_mapping, require_new
 from octfl.inference.answers import by_scan
 from octfl.inference.scans import PreparedScans

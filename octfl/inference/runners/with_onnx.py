@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from octfl.data.preprocess.retina import prepare
 from octfl.data.records import Preparation
-from octfl.data.retina import prepare
 from octfl.errors import OctflError
 from octfl.inference.answers import Predictions, by_scan
 from octfl.inference.scans import PreparedScans

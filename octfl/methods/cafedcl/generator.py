@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from octfl.federation.records import Record
-from octfl.federation.site import Site
-from octfl.methods.vectors import one_hot
+from octfl.federation.client.site import Site
+from octfl.federation.protocol.records import Record
+from octfl.methods.common.vectors import one_hot
 from octfl.models.weights import seeded
 from octfl.seeds import draw_seed
 from octfl.training.loop import Batch, Recipe, fit

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.cluster import kmeans_plusplus
 
-from octfl.federation.records import Record
-from octfl.methods.mixtures import halves
-from octfl.methods.vectors import blend, one_hot, unit
+from octfl.federation.protocol.records import Record
+from octfl.methods.common.mixtures import halves
+from octfl.methods.common.vectors import blend, one_hot, unit
 
 _FIRST_BACKGROUND = 0.05
 

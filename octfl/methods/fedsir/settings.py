@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from octfl.methods.check.settings import CheckSettings
-from octfl.methods.schedules import gaussian_ramp
+from octfl.methods.common.schedules import gaussian_ramp
+from octfl.methods.label_check.settings import CheckSettings
 
 Identify = Literal["confirmed", "spectral"]
 _IDENTIFY = "`spectral` splits the sites in two, as published. `confirmed` flags only those that the label check does."

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import numpy as np
 
-from octfl.federation.gate import Directions, Shape
-from octfl.federation.records import Record
+from octfl.federation.client.gate import Directions, Shape
+from octfl.federation.protocol.records import Record
 
 RESIDUAL_RANK = 12
 _RELIABLE_SCANS = 100

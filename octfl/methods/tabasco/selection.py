@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from octfl.methods.mixtures import Halves, halves
-from octfl.methods.vectors import unit
+from octfl.methods.common.mixtures import Halves, halves
+from octfl.methods.common.vectors import unit
 from octfl.training.losses import jensen_shannon
 
 Rule = Literal["wjsd", "acd_near", "acd_far", "kept"]

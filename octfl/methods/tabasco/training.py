@@ -6,17 +6,18 @@ from pydantic import Field
 from scipy.special import softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
+from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.method import Method, State, Step
-from octfl.federation.records import Empty, Record
+from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.settings import Settings
-from octfl.federation.site import Site
-from octfl.methods.averaging import Update
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.schedules import require_rounds, share_of
+from octfl.methods.common.views import two_views
+from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, averaging_round, train, trained
-from octfl.methods.passing import restore_labels, set_aside
-from octfl.methods.schedules import require_rounds, share_of
 from octfl.methods.tabasco.selection import FEWEST_IN_CLASS, select
-from octfl.methods.views import two_views
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
 from octfl.training.loop import Batch

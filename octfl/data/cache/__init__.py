@@ -1,0 +1,1 @@
+"""Decoding each file once, and storing its pixels and features."""

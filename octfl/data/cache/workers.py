@@ -1,0 +1,119 @@
+"""The decoding processes. They use every core, and a decoder that crashes takes only its own process down.
+
+`multiprocessing` cannot start them: forking a process that holds PyTorch is unsafe, and spawning runs the caller's
+script again. Each takes lines of JSON, and ends when its input does, so none outlives its parent by more than a batch.
+"""
+
+import json
+import os
+import selectors
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from octfl.data.cache.contents import BatchReader, Task
+from octfl.data.cache.store import Cache, CacheError
+from octfl.data.readers.frame import Crop, Request
+from octfl.data.records import Preparation
+from octfl.errors import RunError
+
+_PACKAGE = Path(__file__).absolute().parents[2]  # an exported model carries this package under another name
+_MODULE = f"{_PACKAGE.name}.data.cache.workers"
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),  # glibc would otherwise map and fault in every scan's arrays afresh
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+}
+
+
+class _Worker:
+    def __init__(self, cache: Cache, preparation: Preparation | None) -> None:
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-m", _MODULE, cache.root, json.dumps(preparation and astuple(preparation))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, [_PACKAGE.parent, *sys.path]))},
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+        self.started = False
+
+    def send(self, batch: list[Task]) -> None:
+        if not self.started and not self.process.stdout.readline():
+            raise RunError(f"A decoding process did not start. Free some memory, or reinstall {_PACKAGE}.")
+        self.started = True
+        with suppress(BrokenPipeError):  # `receive` notices
+            self.process.stdin.write(json.dumps(batch, default=astuple).encode() + b"\n")
+            self.process.stdin.flush()
+
+    def receive(self) -> list[str] | None:
+        line = self.process.stdout.readline()
+        answer = json.loads(line) if line.endswith(b"\n") else None
+        if isinstance(answer, str):
+            raise CacheError(answer)
+        return answer
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+
+def in_processes(
+    batches: deque[list[Task]], count: int, cache: Cache, preparation: Preparation | None
+) -> Generator[tuple[list[Task], list[str] | None]]:
+    """Each batch with its contents, or None if its process died. The caller may add batches meanwhile."""
+    workers = [_Worker(cache, preparation) for _ in range(min(count, len(batches)))]
+    idle = list(workers)
+    try:
+        with selectors.DefaultSelector() as busy:
+            while batches or busy.get_map():
+                while batches and len(busy.get_map()) < count:
+                    if not idle:
+                        workers.append(_Worker(cache, preparation))
+                        idle.append(workers[-1])
+                    worker, batch = idle.pop(), batches.popleft()
+                    worker.send(batch)
+                    busy.register(worker.process.stdout, selectors.EVENT_READ, (worker, batch))
+                for key, _ in busy.select():
+                    busy.unregister(key.fileobj)
+                    worker, batch = key.data
+                    if (contents := worker.receive()) is None:
+                        workers.remove(worker)
+                        worker.stop()
+                    else:
+                        idle.append(worker)
+                    yield batch, contents
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+def _task(path: str, size: int, stamp: str, request: list[Any], *share: int) -> Task:
+    crop, *flags = request
+    return Task(path, size, stamp, Request(crop and Crop(*crop), *flags), *share)
+
+
+def _serve(cache: Path, preparation: list[Any] | None) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # decoders print
+    reader = BatchReader(Cache(cache), Preparation(*preparation) if preparation else None)
+    print(file=answers)
+    for line in sys.stdin:
+        answer: list[str] | str
+        try:
+            answer = reader.read([_task(*fields) for fields in json.loads(line)])
+        except CacheError as error:
+            answer = str(error)
+        except OSError as error:
+            answer = f"The cache in {cache} cannot be written: {error.strerror}. Free some disk space, or move it."
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""Listing and checking the scans of a data folder."""

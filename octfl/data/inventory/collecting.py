@@ -1,0 +1,158 @@
+"""From what each file holds to a folder's scans, where files bear on one another: copies, lists and series."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from octfl.data.cache.contents import BAD_LIST, Content
+from octfl.data.options import Reading
+from octfl.data.readers.frame import About, matches
+from octfl.data.records import Inventory, LeftOut, Scan
+from octfl.text import counted, some
+
+
+def _folder(file: str) -> str:
+    return file[: file.rfind("/") + 1]
+
+
+def _loose(file: str) -> str:
+    return unicodedata.normalize("NFC", file).casefold()
+
+
+def _is_picture(content: Content) -> bool:
+    return content.runs == [(1, About())]
+
+
+def _usable(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, Content]:
+    """The files that hold frames or list them, each DICOM object once."""
+    copies = defaultdict(list)
+    for file, content in contents.items():
+        if content.runs and content.runs[0][1].uid:
+            copies[content.runs[0][1].uid].append(file)
+    left_out = {file: LeftOut(file, c.reason, c.refused) for file, c in contents.items() if c.reason}
+    if broken := {_folder(file): file for file, item in left_out.items() if item.reason.startswith(BAD_LIST)}:
+        for file, content in contents.items():
+            if _folder(file) in broken and _is_picture(content):
+                reason = f"only {broken[_folder(file)]} could tell whether it is a B-scan; export the folder again"
+                left_out[file] = LeftOut(file, reason, refused=True)
+    for first, *others in copies.values():
+        if any(contents[other].pixel_hashes != contents[first].pixel_hashes for other in others):
+            reason = f"{some([first, *others])} share one DICOM UID but differ in their pixels; export them again"
+            left_out |= {file: LeftOut(file, reason, refused=True) for file in (first, *others)}
+        else:
+            left_out |= {file: LeftOut(file, f"a copy of {first}, with the same DICOM UID") for file in others}
+            if len({_folder(file).partition("/")[0] for file in (first, *others)}) > 1 and not inventory.table:
+                remark = "have a copy in another top folder, whose label is not used. Keep the copy in the right one"
+                inventory.remarks.setdefault(first, []).append(remark)
+    inventory.left_out += left_out.values()
+    return {file: content for file, content in contents.items() if file not in left_out}
+
+
+def _scan(file: str, frame: int, pixel_hash: str, about: About, volume: str | None) -> Scan:
+    return Scan(
+        file,
+        frame,
+        pixel_hash,
+        uid=about.uid,
+        patient=about.patient,
+        label=about.label,
+        volume=volume,
+        eye=about.eye,
+        subset=about.subset,
+        series=about.series,
+    )
+
+
+class _Collector:
+    def __init__(self, inventory: Inventory, contents: dict[str, Content]) -> None:
+        self.inventory, self.contents = inventory, contents
+        self.lists = {_folder(file): file for file, content in contents.items() if content.listed}
+        self.pictures = {
+            _loose(file): file
+            for file, content in (contents.items() if self.lists else ())
+            if _folder(file) in self.lists and _is_picture(content)
+        }
+        self.unlisted = dict.fromkeys(self.pictures.values())
+        singles = [(f, c.runs[0][1].series_id) for f, c in contents.items() if len(c.pixel_hashes) == 1]
+        sizes = Counter(series for _, series in singles if series)
+        self.spread = {series: f"{file}#series" for file, series in reversed(singles) if series and sizes[series] > 1}
+
+    def _listed(self, file: str, listed: list[tuple[str, About]]) -> Iterator[Scan]:
+        self.inventory.described_by.append(file)
+        several, missing = len({about.series_id for _, about in listed}) > 1, []
+        for place, (name, about) in enumerate(listed, 1):
+            picture = self.pictures.get(_loose(_folder(file) + name))
+            if picture is None:
+                missing.append(name)
+            elif picture in self.unlisted:
+                del self.unlisted[picture]
+                volume = f"{file}#{about.series_id}" if several else file
+                scan = _scan(picture, 1, self.contents[picture].pixel_hashes[0], about, volume)
+                scan.listed = file, place
+                yield scan
+        if missing:
+            self.inventory.problems.append(
+                f"{file} lists {counted(len(missing), 'B-scan')} that cannot be loaded: {some(missing)}. "
+                "Export the folder again."
+            )
+
+    def _frames(self, file: str, content: Content) -> Iterator[Scan]:
+        if len(content.pixel_hashes) == 1:
+            about = content.runs[0][1]
+            yield _scan(file, 1, content.pixel_hashes[0], about, self.spread.get(about.series_id or ""))
+            return
+        several = len({about.series_id for _, about in content.runs}) > 1
+        for frame, (pixel_hash, about) in enumerate(zip(content.pixel_hashes, content.abouts(), strict=True), 1):
+            volume = f"{file}#{about.series_id}" if several else file
+            yield _scan(file, frame, pixel_hash, about, None if about.alone else volume)
+
+    def scans(self) -> Iterator[Scan]:
+        governed = set(self.unlisted)
+        for file, content in self.contents.items():
+            if content.listed:
+                yield from self._listed(file, content.listed)
+            elif file not in governed:
+                yield from self._frames(file, content)
+        reason = "a localizer or other picture that the XML beside it does not list as a B-scan"
+        self.inventory.left_out += [LeftOut(file, reason) for file in self.unlisted]
+
+
+def _skip_series(inventory: Inventory, patterns: list[str]) -> None:
+    described = {scan.series for scan in inventory.scans if scan.series}
+    unwanted = {series for series in described if any(matches(series, f"*{pattern}*") for pattern in patterns)}
+    skipped = [scan.file for scan in inventory.scans if scan.series in unwanted]
+    inventory.scans = [scan for scan in inventory.scans if scan.series not in unwanted]
+    loaded = {scan.file for scan in inventory.scans}
+    inventory.left_out += [
+        LeftOut(f, "its series fits 'skip_series'") for f in dict.fromkeys(skipped) if f not in loaded
+    ]
+    inventory.notes.append(f"'skip_series' left out {counted(len(skipped), 'scan')}.")
+
+
+def _report_remarks(inventory: Inventory) -> None:
+    by_remark = defaultdict(list)
+    for file, remarks in inventory.remarks.items():
+        for remark in remarks:
+            by_remark[remark].append(file)
+    for remark, files in by_remark.items():
+        what, _, remedy = remark.partition(". ")
+        inventory.problems.append(f"These files {what} ({len(files)} in all): {some(files)}. {remedy}.")
+
+
+def collect_scans(inventory: Inventory, contents: Mapping[str, Content], reading: Reading) -> None:
+    """Add every file of `contents` to the inventory, as scans or as left out."""
+    inventory.scans = list(_Collector(inventory, _usable(inventory, contents)).scans())
+    if reading.skip_series:
+        _skip_series(inventory, reading.skip_series)
+    inventory.frames = {scan.file: len(contents[scan.file].pixel_hashes) for scan in inventory.scans}
+    for file in inventory.frames:
+        if contents[file].warnings:
+            inventory.remarks.setdefault(file, []).extend(contents[file].warnings)
+    _report_remarks(inventory)
+    if sets := [file for file in inventory.frames if contents[file].runs[0][1].alone]:
+        inventory.notes.append("OCTMNIST derives from Kermany's scans, so neither is an outside test for the other.")
+        if len(sets) > 1:
+            inventory.problems.append(f"{some(sets)} hold the same scans at different sizes. Give only one of them.")
+    if reading.crop:
+        for scan in inventory.scans:
+            scan.crop = reading.crop.of(scan.file)

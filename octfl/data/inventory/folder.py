@@ -1,0 +1,137 @@
+"""Reading a data folder: every file ends as loaded, skipped or refused."""
+
+from pathlib import Path
+
+from octfl.data.cache.decoding import decode_files
+from octfl.data.cache.store import Cache
+from octfl.data.inventory.collecting import collect_scans
+from octfl.data.inventory.walk import walk
+from octfl.data.labels.labelling import assign_labels
+from octfl.data.labels.layouts import apply_conventions, apply_pattern
+from octfl.data.options import READING_FILE, Reading, reading_for
+from octfl.data.readers import refusing_on_failure
+from octfl.data.readers.formats import Format, recognise
+from octfl.data.readers.frame import Refused, Request, Skipped, matches
+from octfl.data.readers.heyex_xml import listed_bscans
+from octfl.data.records import Inventory, LeftOut, Preparation
+from octfl.errors import InputError
+from octfl.progress import log
+from octfl.text import counted, some
+
+_OCTDL_TABLE = "OCTDL_labels.csv"
+_TABLE_NAMES = {"labels.csv", "labels.tsv", "labels.xlsx", "labels.xls", "labels.ods", _OCTDL_TABLE.lower()}
+
+
+def _with_its_pictures(file: Path) -> list[str]:
+    """The file's name, and if it is a Heidelberg XML, those of the pictures that it lists."""
+    try:
+        with refusing_on_failure():
+            listed = listed_bscans(file) if file.is_file() and recognise(file) is Format.HEYEX_XML else []
+    except (Skipped, Refused):  # decoding will say why
+        listed = []
+    names = {name.casefold() for name, _ in listed}
+    return [file.name, *sorted(p.name for p in (file.parent.iterdir() if names else ()) if p.name.casefold() in names)]
+
+
+def _list_files(data: Path) -> tuple[Inventory, list[str]]:
+    """A folder's files, or one file's. A DICOMDIR stands for the tree beside it."""
+    if not data.exists():
+        raise InputError(f"{data} is not a folder. Give the folder that holds the scans.")
+    folder = data if data.is_dir() else data.parent
+    whole = data.is_dir() or data.name.upper() == "DICOMDIR"
+    files, left_out = walk(folder) if whole else (_with_its_pictures(data), [])
+    return Inventory(folder, left_out=left_out), files
+
+
+def _find_table(folder: Path, files: list[str], reading: Reading) -> Path | None:
+    if reading.labels:
+        return reading.labels
+    tables = [file for file in files if file.lower() in _TABLE_NAMES]
+    if len(tables) > 1:
+        raise InputError(f"{folder} holds both {tables[0]} and {tables[1]}. Keep one there, or name it with --labels.")
+    if tables:
+        return folder / tables[0]
+    beside = folder.absolute().with_name(_OCTDL_TABLE) if folder.absolute().name == "OCTDL" else None
+    return beside if beside and beside.is_file() else None
+
+
+def _requests(inventory: Inventory, files: list[str], reading: Reading) -> dict[str, Request]:
+    """How to read each file that may hold scans. The others are accounted for here."""
+    describing = {READING_FILE}
+    if inventory.table:
+        table, root = inventory.table.parent.resolve() / inventory.table.name, inventory.folder.resolve()
+        describing |= {table.relative_to(root).as_posix()} if table.is_relative_to(root) else set()
+    plain = Request(None, reading.load_burned_in, reading.load_secondary_captures)
+    cropped = plain._replace(crop=reading.crop)
+    requests = {}
+    for file in files:
+        if file in describing:
+            inventory.described_by.append(file)
+        elif reading.skip_files and any(matches(file, pattern) for pattern in reading.skip_files):
+            inventory.left_out.append(LeftOut(file, "its path fits 'skip_files'"))
+        else:
+            requests[file] = cropped if reading.crop and reading.crop.of(file) else plain
+    return requests
+
+
+def _nothing_readable(data: Path, inventory: Inventory) -> InputError:
+    examples = sorted(inventory.left_out, key=lambda item: (not item.refused, "'" not in item.reason))
+    why = f" ({examples[0].file}: {examples[0].reason})" if examples else ""
+    if not data.is_dir():
+        return InputError(f"{data} holds no readable scan{why}. Give a scan, or a folder of scans.")
+    return InputError(
+        f"{data} holds no readable scan{why}. Put image, DICOM or Heidelberg files in it, in one folder "
+        "per class or with a labels.csv."
+    )
+
+
+def take_inventory(
+    folder: Path,
+    cache: Cache,
+    *,
+    preparation: Preparation | None = None,
+    reading: Reading | None = None,
+    labelled: bool = True,
+) -> Inventory:
+    """Find, decode and label the scans of a data folder. Nothing in it is written.
+
+    Args:
+        folder: Class folders, or any tree with a label table. Or one file, and then `Inventory.folder` is its folder.
+        cache: Remembers decoded files, so that only new and changed ones are read.
+        preparation: If given, the scans are also prepared into the cache, in the same pass.
+        reading: The site's options, which outrank those in the folder's own `reading.yaml`.
+        labelled: Without it, no table is read, no scan gets a label, and nothing is said about labels or patients.
+    """
+    inventory, files = _list_files(folder)
+    reading = reading_for(inventory.folder, reading)
+    inventory.crop = reading.crop
+    if labelled:
+        inventory.table = _find_table(inventory.folder, files, reading)
+    else:
+        files = [file for file in files if file.lower() not in _TABLE_NAMES]
+    contents = decode_files(inventory.folder, _requests(inventory, files, reading), cache, preparation)
+    collect_scans(inventory, contents, reading)
+    if not inventory.scans:
+        raise _nothing_readable(folder, inventory)
+    if reading.path_pattern and (unfit := apply_pattern(inventory.scans, reading.path_pattern)):
+        inventory.problems.append(
+            f"'path_pattern' does not fit {counted(len(unfit), 'file')}: {some(unfit)}. It must match the whole path."
+        )
+    apply_conventions(inventory.scans)
+    if labelled:
+        assign_labels(inventory, reading)
+    else:
+        for scan in inventory.scans:
+            scan.label = None
+    return inventory
+
+
+def warn_of_problems(inventory: Inventory) -> None:
+    """Name the refused files and the problems in the progress log."""
+    refused = [item for item in inventory.left_out if item.refused]
+    for item in refused[:20]:
+        log.warning("Left out %s: %s.", inventory.folder / item.file, item.reason)
+    if refused[20:]:
+        log.warning("Left out %d more files, which 'octfl data check' names.", len(refused) - 20)
+    for problem in inventory.problems:
+        log.warning("%s: %s", inventory.folder, problem)

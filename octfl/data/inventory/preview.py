@@ -1,0 +1,63 @@
+"""A picture of a folder's scans as the network will see them, class by class."""
+
+import io
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from matplotlib import get_data_path
+from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
+
+from octfl.data.cache.decoding import prepare_scans, prepared_images
+from octfl.data.cache.store import Cache
+from octfl.data.records import Inventory, Preparation, Scan
+from octfl.text import counted, printable
+
+_PER_CLASS, _MOST_CLASSES = 8, 50
+_TILE, _GAP, _HEADING, _CAPTION = 160, 8, 30, 18
+
+
+def _rows(scans: list[Scan]) -> dict[str, list[Scan]]:
+    """Under each heading, scans from the first to the last of a class, evenly spread."""
+    by_class = defaultdict(list)
+    for scan in scans:
+        by_class[scan.label].append(scan)
+    rows = {}
+    for label in sorted(by_class, key=lambda label: (label is None, label))[:_MOST_CLASSES]:
+        own = by_class[label]
+        places = np.linspace(0, len(own) - 1, min(len(own), _PER_CLASS)).round().astype(int)
+        rows[f"{label or 'No label'} ({counted(len(own), 'scan')})"] = [own[i] for i in places]
+    return rows
+
+
+def _caption(scan: Scan, frames: int, font: ImageFont.FreeTypeFont) -> str:
+    """The end of the scan's path, as far as it fits."""
+    text = printable(scan.file) + (f", frame {scan.frame}" if frames > 1 else "")
+    while font.getlength(text) > _TILE:
+        text = f"…{text[2:]}"
+    return text
+
+
+def draw_preview(inventory: Inventory, cache: Cache, preparation: Preparation, *, mark: str) -> bytes:
+    """A PNG whose comment is `mark`."""
+    rows = _rows(inventory.scans)
+    prepare_scans(inventory.folder, [scan for row in rows.values() for scan in row], cache, preparation)
+    large, small = (ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size) for size in (16, 11))
+    pitch = _HEADING + _TILE + _CAPTION
+    sheet = Image.new("L", (_GAP + _PER_CLASS * (_TILE + _GAP), _HEADING + len(rows) * pitch + _GAP), 255)
+    draw = ImageDraw.Draw(sheet)
+    size = preparation.size
+    draw.text((_GAP, _GAP), f"The network's input with prepare: {preparation.mode}, {size} × {size} pixels", 90, small)
+    scaling = Image.Resampling.NEAREST if _TILE % size == 0 else Image.Resampling.BILINEAR
+    for row, (heading, scans) in enumerate(rows.items()):
+        top = _HEADING + row * pitch
+        draw.text((_GAP, top + 6), printable(heading), 0, large)
+        for column, (scan, image) in enumerate(zip(scans, prepared_images(cache, preparation, scans)[:], strict=True)):
+            left = _GAP + column * (_TILE + _GAP)
+            sheet.paste(Image.fromarray(image).resize((_TILE, _TILE), scaling), (left, top + _HEADING))
+            draw.text((left, top + _HEADING + _TILE + 2), _caption(scan, inventory.frames[scan.file], small), 60, small)
+    comment, out = PngInfo(), io.BytesIO()
+    comment.add_text("Comment", mark)
+    sheet.save(out, "PNG", pnginfo=comment)
+    return out.getvalue()

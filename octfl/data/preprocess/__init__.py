@@ -1,0 +1,1 @@
+"""Preparing and augmenting scans for a network."""

@@ -1,0 +1,17 @@
+"""Preparing one scan for the network, as a MONAI transform."""
+
+import numpy as np
+from monai.transforms import Transform
+
+from octfl.data.preprocess.retina import prepare
+from octfl.data.records import Preparation
+
+
+class PrepareScan(Transform):
+    """From (H, W) float32 between 0 and 1 to a uint8 square."""
+
+    def __init__(self, preparation: Preparation) -> None:
+        self.preparation = preparation
+
+    def __call__(self, data: np.ndarray) -> np.ndarray:
+        return prepare(data, self.preparation)

@@ -1,0 +1,1 @@
+"""Running methods side by side over splits, kinds of noise and seeds."""

@@ -1,0 +1,115 @@
+"""`octfl bench`: methods side by side, over splits, kinds of noise and seeds."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from octfl.errors import InputError
+from octfl.experiments.grid.cost import estimate
+from octfl.experiments.grid.file import Cell, Grid, read_grid
+from octfl.experiments.grid.folder import GridFolder, Outcomes
+from octfl.experiments.grid.runner import Runner, Scans
+from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tables
+from octfl.files import require_outside
+from octfl.training.device import choose_compute
+
+_WITHOUT_RESULT = ("failed", "refused")
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The rows of `results.csv`, the tables or a dry run's estimate, and how many of the shard's cells failed."""
+
+    rows: list[dict[str, Any]]
+    text: str
+    failures: int
+
+
+def _shard_of(cells: list[Cell], shard: str | None) -> list[Cell]:
+    if shard is None:
+        return cells
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", str(shard))
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"--shard {shard} cannot be used. Write I/N with I from 1 to N, such as 2/4.")
+    by_name = sorted(range(len(cells)), key=lambda i: cells[i].name)  # so that a slow method is shared out too
+    return [cells[i] for i in sorted(by_name[int(match[1]) - 1 :: int(match[2])])]
+
+
+def _left(cells: Sequence[Cell], outcomes: Outcomes, retry_failed: bool) -> list[Cell]:
+    again = ("running", *(_WITHOUT_RESULT if retry_failed else ()))
+    return [cell for cell in cells if cell.key not in outcomes or outcomes[cell.key].status in again]
+
+
+def _publish(folder: GridFolder, grid: Grid, *, plots: bool) -> list[dict[str, Any]]:
+    with FileLock(folder.work / "tables.lock"):
+        outcomes = folder.outcomes_of(grid.cells)
+        rows = cell_rows(grid.cells, outcomes)
+        write_tables(folder.root, grid, rows)
+        if plots:
+            from octfl.experiments.grid.plots import write_plots  # Matplotlib is slow to import
+
+            write_plots(folder.root / "plots", grouped(grid.cells, rows), outcomes)
+    return rows
+
+
+def bench(
+    grid: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    data: str | PathLike[str] | None = None,
+    shard: str | None = None,
+    dry_run: bool = False,
+    retry_failed: bool = False,
+    keep_runs: bool = False,
+    **settings: Any,
+) -> Bench:
+    """Run the cells of a grid that `out` lacks, and write CSV, tables and plots of all that it then holds.
+
+    With one seed, every method gets the same split, wrong labels and initial weights. A cell that fails, or that its
+    method refuses, is recorded, and the grid goes on. `docs/grids.md` describes the grid's file.
+
+    Args:
+        grid: A YAML file, or the name of one in `grids/`.
+        out: A new folder, or this grid's own from before. Several processes may share it.
+        data: The data folder, which outranks the grid's `data`. It is only read.
+        shard: `I/N` runs the Ith of N equal shares of the cells. I counts from 1.
+        dry_run: Estimate the time that is left, and write nothing to `out`.
+        retry_failed: Also run the cells that failed or were refused before.
+        keep_runs: Keep the federations, and each run's model, checkpoint and audit logs.
+        **settings: Single settings, such as `device="cpu"`, for every method that has them.
+
+    Raises:
+        InputError: The grid, the data or `out` cannot be used.
+    """
+    plan, folder = read_grid(grid, settings), GridFolder(Path(out))
+    mine, source = _shard_of(plan.cells, shard), Path(data) if data is not None else plan.data
+    outcomes, scans = folder.outcomes_of(plan.cells), None
+    if source and (data is not None or _left(mine, outcomes, retry_failed)):
+        require_outside(folder.root, source)
+        scans = Scans(source)
+        outcomes = folder.outcomes_of(plan.cells, scans.hash)
+    todo = _left(mine, outcomes, retry_failed)
+    if dry_run:
+        cost = estimate(plan.cells, todo, outcomes, scans.count if scans else None)
+        return Bench(cell_rows(plan.cells, outcomes), cost, 0)
+    if todo and not scans:
+        raise InputError(f"{len(todo)} cells are left to run, and {grid} names no data folder. Pass --data.")
+    for device in {cell.settings.device for cell in todo}:
+        choose_compute(device)
+
+    folder.create()
+    if scans:
+        runner = Runner(folder, scans, keep_runs)
+        for number, cell in enumerate(todo, 1):
+            runner.run(cell, outcomes.get(cell.key), f"Cell {number} of {len(todo)}: {cell}")
+            if number == len(todo) or todo[number].condition != cell.condition:
+                runner.release(cell)
+            _publish(folder, plan, plots=False)
+    rows, keys = _publish(folder, plan, plots=True), {cell.key for cell in mine}
+    failures = sum(c.key in keys and r["status"] in _WITHOUT_RESULT for c, r in zip(plan.cells, rows, strict=True))
+    return Bench(rows, tables(plan, rows), failures)

@@ -1,0 +1,101 @@
+"""A grid's folder of results. Shards merge by joining their `results.jsonl`."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from octfl.errors import InputError
+from octfl.experiments.grid.file import Cell
+from octfl.federation.settings import OPERATIONAL
+from octfl.files import require_new
+from octfl.reporting.lines import read_lines, write_lines
+
+
+class Outcome(BaseModel):
+    """What became of a cell. `data` is a hash of the scans, and `curve` pairs rounds with test accuracy."""
+
+    status: Literal["running", "done", "failed", "refused"]
+    method: str
+    settings: dict[str, Any]
+    data: str
+    hardware: str
+    seconds: float = 0
+    message: str = ""
+    scores: dict[str, float | None] = {}
+    curve: list[tuple[int, float]] = []
+
+    def differences(self, cell: Cell) -> list[str]:
+        """How it was run otherwise than `cell` asks. A setting that only one release has does not count."""
+        asked = json.loads(cell.settings.model_dump_json(exclude=OPERATIONAL)) | {"method": cell.method}
+        used = self.settings | {"method": self.method}
+        return [f"{k}={used[k]}, not {value}" for k, value in asked.items() if used.get(k, value) != value]
+
+
+Outcomes = Mapping[str, Outcome]
+
+
+class GridFolder:
+    """`results.jsonl` has a line for each cell begun, and is all that resuming and the tables need.
+
+    `cells/CONDITION/NAME/` is a cell's run. `.work/` holds locks, and the federations in use.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.records, self.work = root, root / "results.jsonl", root / ".work"
+        try:
+            require_new(root)
+        except InputError:
+            if not (self.records.exists() or self.work.is_dir()):
+                raise
+
+    def create(self) -> None:
+        """Make the folder, which from then on counts as a grid's."""
+        self.work.mkdir(parents=True, exist_ok=True)
+
+    def run(self, cell: Cell) -> Path:
+        """The cell's run folder."""
+        return self.root / "cells" / cell.key
+
+    def outcomes(self) -> dict[str, Outcome]:
+        """The records by cell. Where files were joined, a finished cell outranks other lines for the same one."""
+        found: dict[str, Outcome] = {}
+        for number, line in enumerate(read_lines(self.records) if self.records.exists() else [], 1):
+            try:
+                key, outcome = str(line.pop("cell")), Outcome.model_validate(line)
+            except (KeyError, ValidationError):
+                raise InputError(f"{self.records}: record {number} is damaged. Delete it to run it again.") from None
+            if key not in found or found[key].status != "done":
+                found[key] = outcome
+        return found
+
+    def record(self, cell: Cell, outcome: Outcome) -> None:
+        """Store a cell's record."""
+        with FileLock(self.work / "results.lock"):
+            outcomes = self.outcomes() | {cell.key: outcome}
+            write_lines(self.records, ({"cell": key, **outcomes[key].model_dump()} for key in sorted(outcomes)))
+
+    def outcomes_of(self, cells: Iterable[Cell], data: str | None = None) -> dict[str, Outcome]:
+        """The records that count for `cells`. A grid may grow, but another grid's results are refused."""
+        asked, found = {cell.key: cell for cell in cells}, {}
+        for key, outcome in self.outcomes().items():
+            kept = outcome.status in ("done", "running")
+            data = data or (outcome.data if kept else None)
+            if key not in asked:
+                why = "is not in this grid"
+            elif differences := outcome.differences(asked[key]):
+                why = f"was run with {differences[0]}"
+            elif data and outcome.data != data:
+                why = "was run on other scans or labels"
+            else:
+                found[key] = outcome
+                continue
+            if kept:
+                raise InputError(
+                    f"{self.records} holds another grid's results: {key} {why}. Choose another --out, or delete "
+                    "the lines that no longer belong."
+                )
+        return found

@@ -1,0 +1,1 @@
+"""Splitting a data folder into sites, with known wrong labels."""

@@ -1,0 +1,141 @@
+"""`octfl data split`: one labelled data folder becomes a federation with known wrong labels."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from octfl.data.cache.store import Cache, user_cache
+from octfl.data.inventory.folder import take_inventory, warn_of_problems
+from octfl.data.options import given_reading, reading_for
+from octfl.data.records import Scan, patient_groups
+from octfl.errors import InputError
+from octfl.experiments.split.noise import Noise, Transitions, allowed_mistakes, at_random, by_patient, hardest_first
+from octfl.experiments.split.partition import TEST, partition
+from octfl.experiments.split.site_folder import write_site_folder
+from octfl.experiments.split.truth import write_truth
+from octfl.files import new_folder, require_new, require_outside
+from octfl.progress import log
+from octfl.seeds import stream
+from octfl.text import natural, suggest
+
+
+@dataclass(frozen=True)
+class SplitFolder:
+    """A site, or the test set: its scans by true class, and how many of their labels were made wrong."""
+
+    classes: dict[str, int]
+    wrong: int
+
+
+def _check_arguments(sites: int, alpha: float, noise: str, **shares: float) -> None:
+    if sites < 1 or not 0 < alpha < np.inf:
+        raise InputError(f"--sites is {sites} and --alpha is {alpha}. Give at least one site, and an alpha above 0.")
+    if noise not in get_args(Noise):
+        raise InputError(f"There is no noise '{noise}'. {suggest(noise, get_args(Noise))}")
+    for name, value in shares.items():
+        if not 0 <= value <= 1 or (name, value) == ("test_share", 1):
+            raise InputError(f"--{name.replace('_', '-')} is {value}. Give a share from 0 to 1, such as 0.2.")
+
+
+def _likeness(data: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """How much each scan looks like each class, by the label check's own features and the true labels."""
+    from octfl.methods.label_check.accounts import class_scores, class_sums  # these import PyTorch
+    from octfl.methods.label_check.whitening import spread_of, whitening
+    from octfl.models.weights import initial_weights
+    from octfl.training.device import choose_compute
+    from octfl.training.embedding import EMBEDDER, embeddings
+
+    weights = initial_weights(EMBEDDER, 2, "imagenet", 0, remedy="Choose another kind of --noise.")
+    embedded = embeddings(data, scans, Cache(user_cache()), choose_compute("auto"), weights)
+    centre, matrix = whitening([spread_of(embedded)], labels.max() + 1)
+    x, one_hot = (embedded.features - centre) @ matrix, np.eye(labels.max() + 1)[labels]
+    order = np.argsort(groups, kind="stable")
+    by_patient = x[order], groups[order], one_hot[order]
+    return class_scores(*by_patient, class_sums(*by_patient))[0][np.argsort(order)]
+
+
+def split_data(
+    data: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    sites: int = 5,
+    alpha: float = 0.5,
+    noisy_share: float = 0.6,
+    noise: Noise = "symmetric",
+    rate: float = 0.6,
+    test_share: float = 0.2,
+    seed: int = 0,
+    transitions: Transitions | None = None,
+    labels: str | PathLike[str] | None = None,
+    reading: str | PathLike[str] | None = None,
+) -> dict[str, SplitFolder]:
+    """Copy a data folder's labelled scans into sites and a test set, and make some sites' labels wrong.
+
+    A patient's scans, and scans with identical pixels, stay in one place. The true labels go into `truth.csv`.
+
+    Args:
+        data: The data folder, which is only read.
+        out: The new federation folder.
+        sites: How many sites.
+        alpha: Of the class-wise Dirichlet split. The smaller, the more the sites' class mixes differ.
+        noisy_share: The share of the sites that get wrong labels.
+        noise: Which labels change, and to what. `docs/splitting.md` describes each kind.
+        rate: The share of each class's labels that change at a noisy site.
+        test_share: The share of the scans that goes to the test set, with right labels.
+        seed: Decides the split and the noise. The split does not depend on `noise` or `rate`.
+        transitions: The mistakes allowed, from a class to one or more classes.
+        labels: The label table, if it is not `labels.csv` in the folder.
+        reading: A YAML file of reading options. The new folders need none to be read the same way.
+    """
+    source, target = Path(data), Path(out)
+    _check_arguments(sites, alpha, noise, noisy_share=noisy_share, rate=rate, test_share=test_share)
+    require_new(target)
+    require_outside(target, source)
+    inventory = take_inventory(source, Cache(user_cache()), reading=(options := given_reading(reading, labels)))
+    warn_of_problems(inventory)
+    classes = sorted(inventory.class_counts(), key=natural)
+    if len(classes) < 2:
+        raise InputError(f"{source} has {len(classes)} classes. Give a folder with one sub-folder for each class.")
+    scans = [scan for scan in inventory.scans if scan.label is not None]
+    if len(scans) < len(inventory.scans):
+        log.warning("%d scans without a label are left out of the split.", len(inventory.scans) - len(scans))
+    true, groups = np.array([classes.index(scan.label or "") for scan in scans]), patient_groups(scans)
+    allowed = allowed_mistakes(noise, classes, transitions)
+    parts = partition(
+        true,
+        groups,
+        sites=sites,
+        alpha=alpha,
+        noisy_share=noisy_share,
+        test_share=test_share,
+        rng=stream(seed, "split"),
+    )
+
+    given = true.copy()
+    likeness = _likeness(inventory.folder, scans, true, groups) if noise == "hardest" else None
+    for site in parts.noisy:
+        here, rng = parts.place == site, stream(seed, "noise", site)
+        if likeness is not None:
+            given[here] = hardest_first(true[here], likeness[here], allowed, rate)
+        elif noise == "patient":
+            given[here] = by_patient(true[here], groups[here], allowed, rate, rng)
+        else:
+            given[here] = at_random(true[here], allowed, rate, rng)
+
+    names = {site: f"site-{site + 1:0{len(str(sites))}}" for site in range(sites)} | (
+        {TEST: "test"} if test_share else {}
+    )
+    report, truth = {}, []
+    with new_folder(target) as folder:
+        for site, name in names.items():
+            here = np.flatnonzero(parts.place == site)
+            chosen = [(scans[i], classes[given[i]]) for i in here]
+            copies = write_site_folder(folder / name, inventory, chosen, reading_for(inventory.folder, options))
+            truth += [(name, *copy, classes[true[i]]) for copy, i in zip(copies, here, strict=True) if site != TEST]
+            counts = np.bincount(true[here], minlength=len(classes)).tolist()
+            report[name] = SplitFolder(dict(zip(classes, counts, strict=True)), int((given != true)[here].sum()))
+        write_truth(folder, truth)
+    return report

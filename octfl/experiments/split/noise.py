@@ -1,0 +1,72 @@
+"""Making labels wrong on purpose."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from octfl.errors import InputError
+from octfl.experiments.split.partition import round_half_up
+from octfl.text import fold, suggest
+
+Noise = Literal["symmetric", "asymmetric", "ordinal", "patient", "hardest"]
+Transitions = Mapping[str, str | Sequence[str]]
+_KERMANY = {"cnv": "drusen", "drusen": "cnv", "dme": "normal"}
+
+
+def allowed_mistakes(noise: Noise, classes: Sequence[str], transitions: Transitions | None) -> np.ndarray:
+    """Shape (C, C). True where a scan of the row's class may be given the column's."""
+    count = len(classes)
+    number = {fold(name): i for i, name in enumerate(classes)}
+    if transitions is None and noise == "asymmetric" and number.keys() == {*_KERMANY, "normal"}:
+        transitions = _KERMANY
+    if transitions is None:
+        ahead = np.arange(count) - np.arange(count)[:, None]
+        if noise == "asymmetric":  # to the next class: one way between two, and in a ring among more
+            return ahead == 1 if count == 2 else ahead % count == 1
+        return np.abs(ahead) == 1 if noise == "ordinal" else ahead != 0
+    allowed = np.zeros((count, count), dtype=bool)
+    for source, targets in transitions.items():
+        for target in [targets] if isinstance(targets, str) else targets:
+            if strange := [name for name in (source, target) if fold(name) not in number]:
+                raise InputError(
+                    f"The transition map names '{strange[0]}', no class here. {suggest(strange[0], classes)}"
+                )
+            if fold(source) == fold(target):
+                raise InputError(f"The transition map sends '{source}' to itself. Remove that pair.")
+            allowed[number[fold(source)], number[fold(target)]] = True
+    return allowed
+
+
+def at_random(labels: np.ndarray, allowed: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
+    """Change exactly round(rate · n) of the n labels of each class that has an allowed mistake."""
+    return by_patient(labels, np.arange(len(labels)), allowed, rate, rng)
+
+
+def by_patient(
+    labels: np.ndarray, groups: np.ndarray, allowed: np.ndarray, rate: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Give all of a patient's scans of a class one mistake, for up to round(rate · n) scans of each class."""
+    noisy = labels.copy()
+    for c in np.flatnonzero(allowed.any(axis=1)):
+        scans = np.flatnonzero(labels == c)
+        _, patient, sizes = np.unique(groups[scans], return_inverse=True, return_counts=True)
+        given, left = np.full(len(sizes), c), round_half_up(rate * len(scans))
+        mistakes = rng.choice(np.flatnonzero(allowed[c]), len(sizes))
+        for p in rng.permutation(len(sizes)):
+            if sizes[p] <= left:
+                given[p], left = mistakes[p], left - sizes[p]
+        noisy[scans] = given[patient]
+    return noisy
+
+
+def hardest_first(labels: np.ndarray, likeness: np.ndarray, allowed: np.ndarray, rate: float) -> np.ndarray:
+    """Give the scans that look most like another class that class. `likeness` is (N, C); higher is more alike."""
+    rivals = np.where(allowed[labels], likeness, -np.inf)
+    margin = likeness[np.arange(len(labels)), labels] - rivals.max(axis=1)
+    noisy = labels.copy()
+    for c in np.flatnonzero(allowed.any(axis=1)):
+        scans = np.flatnonzero(labels == c)
+        chosen = scans[np.argsort(margin[scans], kind="stable")[: round_half_up(rate * len(scans))]]
+        noisy[chosen] = rivals[chosen].argmax(axis=1)
+    return noisy

@@ -1,0 +1,241 @@
+"""The site's end of the exchange: bytes in, bytes out, under either engine."""
+
+import json
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from octfl.audit.identity import record_source
+from octfl.audit.log import BrokenLog
+from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
+from octfl.data.cache.decoding import prepared_images
+from octfl.data.cache.store import Cache, CacheError
+from octfl.data.inventory.folder import take_inventory
+from octfl.data.records import Inventory, Preparation, patient_groups
+from octfl.errors import InputError, OctflError
+from octfl.federation.client.gate import Gate, leaves
+from octfl.federation.client.saved_rounds import SiteRounds
+from octfl.federation.client.site import Site
+from octfl.federation.client.turns import turn
+from octfl.federation.config import SiteConfig
+from octfl.federation.evaluation import evaluate, hold_back
+from octfl.federation.method import Method
+from octfl.federation.personalization import heads
+from octfl.federation.protocol.messages import MAX_CLASSES, AuditStatus, Failure, Greeting, Request, Response
+from octfl.federation.protocol.records import decode, encode
+from octfl.federation.server.exchange import HELLO, close
+from octfl.federation.settings import Settings
+from octfl.federation.step import Step
+from octfl.files import FORMAT, usable_cores
+from octfl.models.saved import save_model
+from octfl.models.weights import Weights
+from octfl.startup import importing
+from octfl.training.device import choose_compute, use_threads
+from octfl.training.embedding import embeddings
+from octfl.training.loop import Diverged
+from octfl.training.networks import Networks
+from octfl.validation import validated
+
+FindMethod = Callable[[str], type[Method[Any, Any]]]
+_FAILURE_OF: dict[type[Exception], Failure] = {
+    DataChanged: "changed",
+    Diverged: "diverged",
+    BrokenLog: "audit",
+    torch.OutOfMemoryError: "device",
+    OSError: "disk",
+    CacheError: "disk",
+}
+
+
+class _Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+@contextmanager
+def _failing_as(failure: Failure) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ValueError) as error:
+        raise _Failed(failure) from error
+
+
+def site_inventory(config: SiteConfig, preparation: Preparation | None) -> Inventory:
+    """Read a site's data as its `site.yaml` says."""
+    inventory = take_inventory(config.data, Cache(config.cache_folder), preparation=preparation, reading=config)
+    counts = inventory.class_counts()
+    if sum(counts.values()) < max(config.min_class_count, 2):
+        raise InputError(
+            f"{config.data} has {sum(counts.values())} labelled scans, and a site needs at least "
+            f"{max(config.min_class_count, 2)}. Put its scans in class folders, or add labels.csv."
+        )
+    if len(counts) > MAX_CLASSES:
+        raise InputError(
+            f"{config.data} has {len(counts)} classes, more than the limit of {MAX_CLASSES}. If its folders are "
+            "patients and not classes, add labels.csv."
+        )
+    return inventory
+
+
+@dataclass
+class _Session:
+    attempt: str
+    site: Site[Any]
+    steps: dict[str, Step[Any, Any]]
+    rounds: SiteRounds
+    entered: int | None = None
+
+
+class SiteRuntime:
+    """Answers one job's requests at one site. No exception's text gets out; it goes to `STATE/errors.log`."""
+
+    def __init__(self, name: str, config: SiteConfig, find_method: FindMethod) -> None:
+        self._name, self._config, self._find_method = name, config, find_method
+        self._inventory: Inventory | None = None
+        self._session: _Session | None = None
+        with importing():  # MONAI loads now, so that no round's deadline pays for it
+            import_module("octfl.data.preprocess.augment")
+
+    def handle(self, message: bytes) -> bytes:
+        """Do the step that `message` asks for, and return what may leave the site."""
+        request = None
+        try:
+            self._config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with _failing_as("version"):
+                request = decode(message, Request)
+            return self._send(self._respond(request), request)
+        except Exception as error:
+            self._session = None  # its memory may be half changed; the next request starts from the disk
+            known = (failure for kind, failure in _FAILURE_OF.items() if isinstance(error, kind))
+            response = Response(failure=error.failure if isinstance(error, _Failed) else next(known, "internal"))
+            with suppress(OSError):
+                self._log_error(error)
+                return self._send(response, request)
+            return encode(response)
+
+    def _append(self, file: str, text: str) -> None:
+        with (self._config.state / file).open("a", encoding="utf-8", errors="backslashreplace") as out:
+            out.write(text)
+
+    def _log_error(self, error: Exception) -> None:
+        cause = error.__cause__ if isinstance(error, _Failed) and error.__cause__ else error
+        text = f"{cause}\n" if isinstance(cause, OctflError) else "".join(traceback.format_exception(cause))
+        self._append("errors.log", f"{datetime.now(UTC).isoformat(timespec='seconds')} {text}")
+
+    def _send(self, response: Response, request: Request | None) -> bytes:
+        message = encode(response)
+        line = {
+            "format": FORMAT,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            **(request.model_dump(include={"run", "round", "step"}) if request else {}),
+            "bytes": len(message),
+            "fields": {name: list(np.shape(value)) for name, value in leaves(response.model_dump())},
+        }
+        self._append("messages.jsonl", json.dumps(line) + "\n")
+        return message
+
+    def _respond(self, request: Request) -> Response:
+        config = self._config
+        if config.allowed_methods is not None and request.method not in config.allowed_methods:
+            raise _Failed("method") from InputError(f"'{request.method}' is not in allowed_methods.")
+        with _failing_as("version"):
+            method = self._find_method(request.method)
+            settings = validated(method.settings_type, request.settings, "The job")
+        threads = config.threads or settings.threads or usable_cores()
+        use_threads(threads)
+        with turn(config.turns, threads):
+            if self._inventory is None:
+                with _failing_as("data"):
+                    self._inventory = site_inventory(config, settings.preparation)
+                record_source(config.state, self._inventory)
+            if request.step == HELLO:
+                counts = self._inventory.class_counts()
+                return Response(greeting=Greeting(classes=list(counts), samples=len(self._inventory.scans)))
+            with FileLock(config.state / "runs" / request.run / "lock"):
+                if self._session is None or self._session.attempt != request.attempt:
+                    self._session = self._open(request, method, settings, self._inventory)
+                return self._step(self._session, request)
+
+    def _open(
+        self, request: Request, method: type[Method[Any, Any]], settings: Settings, inventory: Inventory
+    ) -> _Session:
+        config, scans, classes = self._config, inventory.scans, settings.classes or []
+        if not inventory.class_counts().keys() <= set(classes):
+            raise DataChanged("The site holds a class that the run does not have.")
+        with _failing_as("device"):
+            compute = choose_compute(settings.device if config.device == "auto" else config.device)
+        held = hold_back(scans, settings.holdback, settings.seed, self._name)
+        labels = LabelStore(
+            config.state, self._name, run=request.run, method=request.method, policy=config.label_edits, classes=classes
+        )
+        with _failing_as("setup"):
+            labels.open(scans, held, {"settings": settings.model_dump(), "loss_terms": method.loss_terms(settings)})
+        cache = Cache(config.cache_folder)
+        images = prepared_images(cache, settings.preparation, scans)
+        used = np.flatnonzero(~held)
+
+        def keep_model(weights: Weights, notes: dict[str, Any]) -> None:
+            save_model(
+                config.state / "models" / request.run,
+                weights,
+                backbone=settings.backbone,
+                classes=classes,
+                preparation=settings.preparation,
+                origin={"run": request.run, "method": request.method, **notes},
+            )
+
+        site = Site(
+            name=self._name,
+            settings=settings,
+            classes=len(classes),
+            min_class_count=config.min_class_count,
+            head_statistics=config.head_statistics,
+            images=compute.hold(images.select(used)),
+            held_back=images.select(np.flatnonzero(held)),
+            groups=patient_groups(scans)[used],
+            labels=labels,
+            compute=compute,
+            model=Networks(settings.backbone, len(classes), compute),
+            keep_model=keep_model,
+            embed=partial(embeddings, inventory.folder, [scans[i] for i in used], cache, compute),
+        )
+        steps = {step.name: step for step in (*method.steps, *heads.STEPS, evaluate, close)}
+        return _Session(request.attempt, site, steps, SiteRounds(config.state, request.run))
+
+    def _step(self, session: _Session, request: Request) -> Response:
+        site, labels = session.site, session.site.labels
+        if session.entered != request.round:
+            began, site.memory = session.rounds.enter(request.round)
+            labels.begin_round(request.round, began)
+            session.rounds.save(request.round, labels.round_start, site.memory)
+            session.entered, site.round, site.scratch = request.round, request.round, {}
+        with _failing_as("version"):
+            step = session.steps[request.step]
+            body = step.request_type.model_validate(request.body)
+        usable, least = (labels.given != NO_LABEL).sum(), max(site.min_class_count, 2)
+        if usable < least and step is not close:
+            raise _Failed("data") from InputError(
+                f"Only {usable} labelled scans are neither held back nor excluded, and a site needs {least}. "
+                "Add scans, or have the job lower 'holdback'."
+            )
+        memory = site.memory
+        reply = step.run(site, body)
+        if site.memory is not memory:
+            session.rounds.save(request.round, labels.round_start, site.memory)
+        if step is close:
+            session.rounds.forget(request.round)
+        if type(reply) is not step.reply_type:
+            raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
+        position = {**labels.head._asdict(), "round_start": labels.round_start.length, "labels": labels.hash}
+        audit = AuditStatus.model_validate(position | labels.tally())
+        gate = Gate.after(body, site.settings.dimensions(), site.min_class_count)
+        return Response(audit=audit, body=gate.release(reply).model_dump())

@@ -1,0 +1,94 @@
+"""What a method's steps see of the site where they run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from octfl.audit.store import NO_LABEL, LabelStore
+from octfl.data.cache.store import Rows
+from octfl.federation.protocol.records import Record, RecordT
+from octfl.federation.settings import Settings
+from octfl.models.backbones import Classifier
+from octfl.models.weights import Weights
+from octfl.seeds import stream
+from octfl.training.device import Compute, Images
+from octfl.training.embedding import Embedded
+from octfl.training.loop import Loss, Recipe, fit, outputs
+from octfl.training.networks import Networks
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+@dataclass
+class Site(Generic[SettingsT]):
+    """One site's N scans, in path order, without those that it holds back.
+
+    Attributes:
+        classes: The number of classes in the run.
+        head_statistics: Whether the site sends what the Mahalanobis head is fitted to.
+        images: The prepared scans.
+        groups: Shape (N,). Equal for scans of one patient, and for copies.
+        model: Gives the network with some weights loaded. There is one for each role.
+        keep_model: Stores a model of the site's own, with notes for its record. It never leaves.
+        embed: Gives the scans' frozen features, from the embedder's weights.
+        memory: What `remember` has stored. It is saved with each round.
+        scratch: For values that the steps of one round share. It is emptied when the next begins.
+    """
+
+    name: str
+    settings: SettingsT
+    classes: int
+    min_class_count: int
+    head_statistics: bool
+    images: Images
+    held_back: Rows
+    groups: np.ndarray
+    labels: LabelStore
+    compute: Compute
+    model: Networks
+    keep_model: Callable[[Weights, dict[str, Any]], None]
+    embed: Callable[[Weights], Embedded]
+    round: int = 0
+    memory: dict[str, dict[str, Any]] = field(default_factory=dict)
+    scratch: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def trusted(self) -> bool:
+        """Whether the run names this site in `trusted_sites`."""
+        return self.name in self.settings.trusted_sites
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """The random stream for one purpose in this round."""
+        return stream(self.settings.seed, self.name, self.round, purpose)
+
+    def labelled(self) -> np.ndarray:
+        """The numbers of the scans that have a label in force."""
+        return np.flatnonzero(self.labels.current != NO_LABEL)
+
+    def class_counts(self) -> np.ndarray:
+        """Shape (C,). Of the labels in force."""
+        return np.bincount(self.labels.current[self.labelled()], minlength=self.classes)
+
+    def score(self, model: Classifier) -> tuple[np.ndarray, np.ndarray]:
+        """Every scan's features, (N, D), and logits, (N, C), in evaluation mode and without augmentation."""
+        return outputs(model, self.images, self.compute)
+
+    def fit(self, model: Classifier, loss: Loss, scans: np.ndarray | None = None, **changes: Any) -> float:
+        """Train on `scans`, by default those with a label in force, and return the mean loss.
+
+        `changes` replace fields of the `Recipe`.
+        """
+        shared = self.settings.model_dump(include=set(Recipe.__dataclass_fields__))
+        recipe = replace(Recipe(epochs=self.settings.local_epochs, **shared), **changes)
+        scans = self.labelled() if scans is None else scans
+        return fit(model, self.images, scans, loss, recipe, self.compute, self.rng("fit"))
+
+    def remember(self, key: str, record: Record) -> None:
+        """Keep a record for later rounds, across restarts."""
+        self.memory = self.memory | {key: record.model_dump()}
+
+    def recall(self, key: str, kind: type[RecordT]) -> RecordT | None:
+        """What `remember` last kept under `key`."""
+        return kind.model_validate(self.memory[key]) if key in self.memory else None

@@ -1,0 +1,1 @@
+"""The shared Mahalanobis head, each site's personal one, and their scores."""

@@ -1,0 +1,112 @@
+"""The closing step that any method can have: a shared Mahalanobis head, and a personal one at each site."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
+from octfl.federation.evaluation import Evaluation, Model, held_back_table
+from octfl.federation.method import State
+from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.scatter import Scatter
+from octfl.federation.server.exchange import Federation
+from octfl.federation.step import Step
+from octfl.models import mahalanobis
+from octfl.models.backbones import BACKBONES
+from octfl.models.heads import with_head
+from octfl.training.loop import apply
+
+
+class Moments(Record):
+    """The mean features of each class that the site may report, and those scans' scatter about them.
+
+    `corrected` says whether any edit of the method's is in force.
+    """
+
+    corrected: bool | None = None
+    means: Annotated[dict[int, Aggregate], Shape("pooled")] = {}
+    scatter: Annotated[Scatter | None, Shape("pooled")] = None
+
+
+class Shared(Model):
+    """The final model, and the fields of the `Geometry` behind its head."""
+
+    geometry: dict[str, np.ndarray]
+
+
+class SideBySide(Record):
+    """The site's held-back scans under the shared head and under its own."""
+
+    shared: Evaluation
+    personal: Evaluation
+
+
+@Step
+def report_moments(site: Site[Any], request: Model) -> Moments:
+    """Measure the classes in the final backbone's features."""
+    model, labels = site.model(request.weights).eval(), site.labels.current
+    pooled = apply(lambda images: torch.cat(model.pooled(images), dim=1), site.images, site.compute).astype(np.float64)
+    means = {c: (n, pooled[labels == c].mean(axis=0)) for c, n in enumerate(site.class_counts().tolist()) if n}
+    site.scratch["class_means"] = means
+    reported = {c: Aggregate(count=n, values=mean) for c, (n, mean) in means.items() if n >= site.min_class_count}
+    if not reported or not site.head_statistics:
+        return Moments()
+    centred = np.concatenate([pooled[labels == c] - mean.values for c, mean in reported.items()])
+    return Moments(corrected=(labels != site.labels.given).any(), means=reported, scatter=Scatter.of(centred))
+
+
+@Step
+def personalise(site: Site[Any], request: Shared) -> SideBySide:
+    """Move the shared class means towards the site's own, and keep that model at the site."""
+    own, halfway = site.scratch["class_means"], site.settings.personal_scans
+    personal = with_head(request.weights, mahalanobis.Geometry(**request.geometry).head(own, halfway))
+    moved = {site.settings.classes[c]: round(n / (n + halfway), 6) for c, (n, _) in own.items()}
+    site.keep_model(personal, {"personal": True, "site": site.name, "personalised": moved})
+    return SideBySide(shared=held_back_table(site, request.weights), personal=held_back_table(site, personal))
+
+
+STEPS = (report_moments, personalise)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shared geometry, and what each site that answered reported of its classes."""
+
+    geometry: mahalanobis.Geometry
+    sites: dict[str, mahalanobis.ClassMeans]
+
+
+def fit_heads(federation: Federation, state: State) -> Heads | None:
+    """Pool the sites' moments. A noisy site with no label corrected counts only for a class that others lack."""
+    replies = federation.ask_all(report_moments, Model(weights=state.weights))
+    sites: dict[str, mahalanobis.ClassMeans] = {
+        site: {c: (mean.count, mean.values) for c, mean in reply.means.items()} for site, reply in replies.items()
+    }
+    scatters = {site: reply.scatter for site, reply in replies.items() if reply.scatter and reply.means}
+    sound = [site for site in scatters if site not in state.sites("noisy") or replies[site].corrected]
+    covered = {c for site in sound for c in sites[site]}
+    used = [site for site in scatters if site in sound or sites[site].keys() - covered]
+    if len({c for site in used for c in sites[site]}) < 2:
+        state.note(
+            "The model keeps its own head, since the sites reported fewer than two classes for a Mahalanobis one. "
+            "A class needs 'min_class_count' scans at a site that sends 'head_statistics'."
+        )
+        return None
+    scatter = np.sum([scatters[site].matrix() for site in used], axis=0)
+    counts, means, covariance = mahalanobis.pool([sites[site] for site in used], scatter, len(federation.classes))
+    for c in np.flatnonzero(counts == 0):
+        state.note(f"No site could report {federation.classes[c]}, so the Mahalanobis head never predicts it.")
+    if np.trace(covariance) < 1e-12:
+        state.note("The backbone gives every scan of a class the same features, so its head cannot be trusted.")
+    scales = mahalanobis.stage_scales(counts, means, covariance, BACKBONES[federation.settings.backbone].widths)
+    return Heads(mahalanobis.geometry(counts, means, covariance, scales, federation.settings.head_ridge), sites)
+
+
+def install_heads(federation: Federation, state: State, heads: Heads) -> dict[str, SideBySide]:
+    """Put the shared head on the model, and have each site make its own."""
+    state.weights = with_head(state.weights, heads.geometry.head())
+    request = Shared(weights=state.weights, geometry=vars(heads.geometry))
+    return federation.ask(personalise, dict.fromkeys(heads.sites, request))

@@ -1,0 +1,66 @@
+"""What wraps every request and reply, and the fixed words in which a site reports a failure."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from octfl.federation.protocol.records import Record
+from octfl.federation.settings import RUN_ID
+
+MAX_CLASSES = 50
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Failure = Literal["setup", "data", "method", "version", "changed", "device", "diverged", "audit", "disk", "internal"]
+FAILURES: dict[Failure, str] = {
+    "setup": "its site.yaml is missing or wrong (run 'octfl site check' there)",
+    "data": "its scans or labels cannot be used, or too few are left (see errors.log, or run 'octfl site check' there)",
+    "method": "its site.yaml does not allow this method",
+    "version": "its octfl does not know this method or its settings (install the coordinator's version there)",
+    "changed": "its scans or labels have changed since the run began (start a new run)",
+    "device": "it lacks the device asked for, or that device's memory (change 'device' or lower 'batch_size')",
+    "diverged": "its loss is no longer finite (lower 'learning_rate')",
+    "audit": "its audit log or state does not verify (run 'octfl audit verify' there)",
+    "disk": "it cannot write to its state folder or cache (free some disk space there)",
+    "internal": "it met an unexpected error (see errors.log in its state folder)",
+}
+
+
+class Request(Record):
+    """One step for one site. Each request says all that the site needs to join the run."""
+
+    run: str = Field(pattern=RUN_ID)
+    attempt: str
+    """New each time the coordinator starts, so that a site can tell a repeated round."""
+    method: str
+    settings: dict[str, Any]
+    round: int = Field(ge=0)
+    """0 before training, and one more than the last round when closing."""
+    step: str
+    body: dict[str, Any]
+
+
+class Greeting(Record):
+    """A site's first answer. Class names are the only text that ever leaves it."""
+
+    classes: list[str] = Field(max_length=MAX_CLASSES)
+    samples: int = Field(ge=0)
+
+
+class AuditStatus(Record):
+    """Where a site's log stands, and what the run has done to its labels."""
+
+    length: int
+    hash: Sha256
+    round_start: int
+    labels: Sha256
+    edits: int
+    proposals: int
+    suspects: int
+
+
+class Response(Record):
+    """Everything that leaves a site."""
+
+    failure: Failure | None = None
+    greeting: Greeting | None = None
+    audit: AuditStatus | None = None
+    body: dict[str, Any] = {}

@@ -1,0 +1,81 @@
+"""The coordinator's saved state: all that a run needs to go on after its last finished round."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from octfl.errors import InputError
+from octfl.federation.protocol.messages import AuditStatus
+from octfl.federation.protocol.records import Record, decode, encode
+from octfl.federation.settings import OPERATIONAL, Settings
+from octfl.files import write_atomic
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+class TestScores(Record):
+    """The final model on the central test set: probabilities (N, C), labels (N,) and a number per patient (N,)."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+    patients: np.ndarray
+
+
+class RoundRecord(Record):
+    """What happened in one round. Tables count scans by label (rows) and prediction (columns)."""
+
+    round: int
+    seconds: float
+    missing: dict[str, str]
+    audit: dict[str, AuditStatus]
+    measures: dict[str, Any] = {}
+    test: np.ndarray | None = None
+    held_back: dict[str, np.ndarray] = {}
+    test_scores: TestScores | None = None
+    """In the closing record alone."""
+
+
+class Checkpoint(Record):
+    """A run so far. `history` starts with round 0, the work before training; `state` is the method's."""
+
+    run: str
+    method: str
+    settings: dict[str, Any]
+    samples: dict[str, int] = {}
+    history: list[RoundRecord] = []
+    state: dict[str, Any] = {}
+
+    @staticmethod
+    def begin(folder: Path, run: str, method: str, settings: Settings) -> None:
+        """Store a run that has done nothing yet."""
+        Checkpoint(run=run, method=method, settings=settings.model_dump()).save(folder)
+
+    def save(self, folder: Path) -> None:
+        """Store it in the run's folder, atomically."""
+        write_atomic(folder / CHECKPOINT, encode(self))
+
+    @staticmethod
+    def load(folder: Path) -> "Checkpoint":
+        """Read it from the run's folder."""
+        path = folder / CHECKPOINT
+        try:
+            return decode(path.read_bytes(), Checkpoint, path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{folder} holds no run to resume. Check the name, or start a new run.") from None
+        except ValueError:
+            raise InputError(f"{path} is damaged. Restore it, or start a new run.") from None
+
+    def continued_with(self, method: str, settings: Settings) -> Settings:
+        """The settings to go on with. Only operational ones may change, and `rounds` may grow."""
+        if method != self.method:
+            raise InputError(f"The run used the method {self.method}, not {method}. Resume it with that one.")
+        stored = type(settings).model_validate(self.settings)
+        settings = settings.model_copy(update={"classes": settings.classes or stored.classes, "resume_from": None})
+        free = OPERATIONAL | ({"rounds"} if settings.rounds > stored.rounds else set())
+        if not self.history:  # a setting that made it fail may be put right, but the sites' scans must stay the same
+            free = type(settings).model_fields.keys() - {"seed", "holdback"}
+        changed = [f"{k}={v}" for k, v in stored.model_dump(exclude=free).items() if v != getattr(settings, k)]
+        if changed:
+            raise InputError(f"A run keeps its settings when it resumes. Use {', '.join(changed)}, or start a new run.")
+        return settings

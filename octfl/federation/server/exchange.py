@@ -1,0 +1,231 @@
+"""The coordinator's end of the exchange: ask some sites to do a step, and get their checked replies."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from octfl.errors import InputError, RunError
+from octfl.federation.client.gate import Gate, is_finite
+from octfl.federation.client.site import Site
+from octfl.federation.config import CoordinatorConfig
+from octfl.federation.protocol.messages import FAILURES, AuditStatus, Greeting, Request, Response, Sha256
+from octfl.federation.protocol.records import Empty, Record, decode, encode
+from octfl.federation.server.public_images import public_images
+from octfl.federation.settings import Settings
+from octfl.federation.step import ReplyT, RequestT, Step
+from octfl.models.weights import Weights, initial_weights
+from octfl.seeds import draw_seed, stream
+from octfl.text import suggest, two_spellings
+from octfl.training.device import Compute, choose_compute
+from octfl.training.networks import Networks
+
+HELLO = "hello"
+_LEAST_SECONDS_TO_GREET = 600  # a site first has to start up and read its data
+
+
+class Link(Protocol):
+    """What an engine provides."""
+
+    def sites(self) -> list[str]:
+        """The sites that the job reaches."""
+
+    def exchange(self, messages: Mapping[str, bytes], deadline: float) -> dict[str, bytes]:
+        """Deliver each message, and return the answers that come within `deadline` seconds."""
+
+
+class Closing(Record):
+    """The hash of the final model, if the method trains one."""
+
+    model: Sha256 | None
+
+
+@Step
+def close(site: Site[Any], request: Closing) -> Empty:
+    """Log the end of the run."""
+    site.labels.close(request.model)
+    return Empty()
+
+
+def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None) -> list[str]:
+    """The run's classes, from those that each site holds. A site may lack some, but not spell them otherwise."""
+    holder = {name: f"site {site}" for site in sorted(held, reverse=True) for name in held[site]}
+    holder |= dict.fromkeys(wanted or [], "the setting 'classes'")
+    if twins := two_spellings(sorted(holder)):
+        raise InputError(
+            f"'{twins[0]}' ({holder[twins[0]]}) and '{twins[1]}' ({holder[twins[1]]}) are two spellings of one "
+            "class. Use one everywhere: rename it, or map it under 'spellings' in site.yaml."
+        )
+    if wanted and (strange := sorted(holder.keys() - set(wanted))):
+        raise InputError(
+            f"The class '{strange[0]}' of {holder[strange[0]]} is not in 'classes' ({', '.join(wanted)}). Add it "
+            "there, correct the site's labels, or map it under 'spellings' in site.yaml."
+        )
+    if len(holder) < 2:
+        raise InputError(f"The sites hold only the class '{next(iter(holder))}'. Training needs at least two.")
+    return wanted or sorted(holder)
+
+
+def check_sites(settings: Settings, sites: list[str]) -> None:
+    """Refuse settings that name sites, or more sites, than the run has."""
+    for name in settings.trusted_sites:
+        if name not in sites:
+            raise InputError(f"'trusted_sites' names '{name}', which is not in the run. {suggest(name, sites)}")
+    if (settings.min_sites or 0) > len(sites):
+        raise InputError(f"'min_sites' is {settings.min_sites}, but the run has {len(sites)} sites. Lower it.")
+
+
+class Federation:
+    """The sites of a run, as a method sees them.
+
+    Attributes:
+        sites: The run's sites, by name.
+        missing: The sites that have dropped out of this round, and why. They are asked again in the next.
+        missed_before: The sites that dropped out of the round before.
+        samples: Each site's number of scans.
+        audit: The latest word on each site's log.
+        measures: What the method reports about this round, for the metrics.
+    """
+
+    def __init__(self, link: Link, config: CoordinatorConfig, run: str, method: str, settings: Settings) -> None:
+        self._link, self._config, self._run, self._method = link, config, run, method
+        self._attempt = secrets.token_hex(8)
+        self.settings = settings
+        self.sites = sorted(link.sites())
+        self.audit: dict[str, AuditStatus] = {}
+        self.samples: dict[str, int] = {}
+        self.begin_round(0, [])
+
+    @property
+    def classes(self) -> list[str]:
+        """The run's classes."""
+        return self.settings.classes or []
+
+    @cached_property
+    def compute(self) -> Compute:
+        """The coordinator's own device."""
+        return choose_compute(self._config.device)
+
+    @cached_property
+    def model(self) -> Networks:
+        """Gives the network with some weights loaded, on the coordinator's device."""
+        return Networks(self.settings.backbone, len(self.classes), self.compute)
+
+    def begin_round(self, number: int, missed_before: Iterable[str]) -> None:
+        """Give every site a new chance to answer."""
+        self.round, self.missed_before = number, set(missed_before)
+        self.missing: dict[str, str] = {}
+        self.measures: dict[str, Any] = {}
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """The coordinator's random stream for one purpose in this round."""
+        return stream(self.settings.seed, "", self.round, purpose)
+
+    def load_weights(self, backbone: str, name: str, remedy: str) -> Weights:
+        """A network's starting weights, by the name that a job uses for them."""
+        seed = draw_seed(stream(self.settings.seed, "weights"))
+        return initial_weights(backbone, len(self.classes), self._config.source("weights", name), seed, remedy=remedy)
+
+    def initial_weights(self) -> Weights:
+        """The weights that training starts from. They are the same for every method."""
+        remedy = "Set 'weights' to a local file, or to 'none' to start from random weights."
+        return self.load_weights(self.settings.backbone, self.settings.weights, remedy)
+
+    def public_images(self, name: str, most: int) -> np.ndarray:
+        """Shape (N, H, W), uint8. Prepared scans that belong to no site, by the name that a job uses for them."""
+        return public_images(self._config, name, self.settings, most)
+
+    def greet(self) -> dict[str, Greeting]:
+        """Have every site read its data and say which classes it holds."""
+        deadline = max(self.settings.deadline, _LEAST_SECONDS_TO_GREET)
+        responses = self._exchange(HELLO, dict.fromkeys(self.sites, Empty()), deadline)
+        self._require_quorum()
+        return {site: response.greeting for site, response in responses.items() if response.greeting}
+
+    def ask(self, step: Step[RequestT, ReplyT], requests: Mapping[str, RequestT]) -> dict[str, ReplyT]:
+        """Have each named site do `step` with its request. Returns the sound replies, in order of name.
+
+        A site that fails, is late, or sends a malformed or non-finite reply is left out of the rest of the round.
+
+        Raises:
+            RunError: Fewer than `min_sites` are left.
+        """
+        replies = {}
+        for site, response in self._exchange(step.name, requests, self.settings.deadline).items():
+            try:
+                gate = Gate.after(requests[site], self.settings.dimensions())
+                reply = gate.release(step.reply_type.model_validate(response.body))
+            except ValueError:
+                self.reject(site)
+                continue
+            if is_finite(reply):
+                replies[site] = reply
+            else:
+                self.missing[site] = "its reply holds numbers that are not finite (lower 'learning_rate')"
+        self._require_quorum()
+        return replies
+
+    def reject(self, site: str) -> None:
+        """Leave a site out of the rest of the round, for a reply of the wrong shape."""
+        self.missing[site] = "its reply has the wrong fields or shapes"
+
+    def ask_all(self, step: Step[RequestT, ReplyT], request: RequestT) -> dict[str, ReplyT]:
+        """`ask` every site, with one request."""
+        return self.ask(step, dict.fromkeys(self.sites, request))
+
+    def _exchange(self, step: str, requests: Mapping[str, Record], deadline: float) -> dict[str, Response]:
+        encoded: dict[int, bytes] = {}  # sites that get one request share one copy of it
+        messages = {}
+        for site, body in requests.items():
+            if site not in self.missing:
+                if id(body) not in encoded:
+                    encoded[id(body)] = self._encode(step, body)
+                messages[site] = encoded[id(body)]
+        answers = self._link.exchange(messages, deadline) if messages else {}
+        responses = {}
+        for site in sorted(messages):
+            if site not in answers:
+                self.missing[site] = "it did not answer in time"
+                continue
+            try:
+                response = decode(answers.pop(site), Response)
+            except (ValueError, InputError):
+                self.missing[site] = "its reply cannot be read (install the coordinator's version of octfl there)"
+                continue
+            if response.failure:
+                self.missing[site] = FAILURES[response.failure]
+                continue
+            responses[site] = response
+            if response.audit:
+                self.audit[site] = response.audit
+        return responses
+
+    def _encode(self, step: str, body: Record) -> bytes:
+        return encode(
+            Request(
+                run=self._run,
+                attempt=self._attempt,
+                method=self._method,
+                settings=self.settings.model_dump(),
+                round=self.round,
+                step=step,
+                body=body.model_dump(),
+            )
+        )
+
+    def _require_quorum(self) -> None:
+        sites = self.sites
+        needed = self.settings.min_sites or len(sites) // 2 + 1
+        present = len(set(sites) - self.missing.keys())
+        if present < needed:
+            raise RunError(
+                f"{f'In round {self.round}' if self.round else 'Before training'}, only {present} of {len(sites)} "
+                f"sites answered, and 'min_sites' is {needed}. {self.who_is_missing()}"
+            )
+
+    def who_is_missing(self) -> str:
+        """Sentences that name this round's missing sites, by reason."""
+        reasons = dict.fromkeys(self.missing.values())
+        return " ".join(f"{', '.join(s for s, r in self.missing.items() if r == why)}: {why}." for why in reasons)

@@ -1,0 +1,118 @@
+"""The round loop that every method and both engines share."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from octfl.errors import RunError
+from octfl.federation.config import CoordinatorConfig
+from octfl.federation.evaluation import CentralTest, Model, evaluate
+from octfl.federation.method import Method, State
+from octfl.federation.personalization.heads import fit_heads, install_heads
+from octfl.federation.personalization.scores import compare_heads
+from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
+from octfl.federation.server.exchange import Closing, Federation, Link, agree_on_classes, check_sites, close
+from octfl.models.heads import head_name
+from octfl.models.saved import model_hash
+from octfl.progress import log
+
+Observer = Callable[[Checkpoint, State], None]
+
+
+class Run:
+    """Takes a run from its checkpoint, which may be empty, to its end."""
+
+    def __init__(
+        self, kind: type[Method[Any, Any]], checkpoint: Checkpoint, link: Link, config: CoordinatorConfig, folder: Path
+    ) -> None:
+        self._kind, self._checkpoint, self._config, self._folder = kind, checkpoint, config, folder
+        settings = kind.settings_type.model_validate(checkpoint.settings)
+        self._federation = Federation(link, config, checkpoint.run, checkpoint.method, settings)
+        self._test: CentralTest | None = None
+        self._clock = time.monotonic()
+
+    def _gather(self) -> None:
+        federation, checkpoint = self._federation, self._checkpoint
+        if checkpoint.history:
+            federation.sites, federation.audit = sorted(checkpoint.samples), dict(checkpoint.history[-1].audit)
+            federation.greet()
+            return
+        check_sites(federation.settings, federation.sites)
+        greetings = federation.greet()
+        if absent := sorted(set(federation.settings.trusted_sites) - greetings.keys()):
+            raise RunError(f"The trusted site {absent[0]} cannot take part. {federation.who_is_missing()}")
+        classes = agree_on_classes({site: g.classes for site, g in greetings.items()}, federation.settings.classes)
+        federation.settings = federation.settings.model_copy(update={"classes": classes})
+        federation.sites = list(greetings)
+        self._kind.check(federation.settings, federation.sites)
+        checkpoint.samples = {site: greeting.samples for site, greeting in greetings.items()}
+        checkpoint.settings = federation.settings.model_dump()
+
+    def _record(self, state: State, *, scored: bool) -> RoundRecord:
+        federation, held_back = self._federation, {}
+        scored = scored and head_name(state.weights) != "projector"
+        if scored and federation.settings.holdback:
+            replies = federation.ask_all(evaluate, Model(weights=state.weights))
+            held_back = {site: reply.table.rows for site, reply in replies.items()}
+        test = self._test.score(state.weights) if scored and self._test else None
+        if federation.missing:
+            log.warning("Left out of round %d: %s", federation.round, federation.who_is_missing())
+        began, self._clock = self._clock, time.monotonic()
+        return RoundRecord(
+            round=federation.round,
+            seconds=self._clock - began,
+            missing=federation.missing,
+            audit=federation.audit,
+            measures=federation.measures,
+            test=test,
+            held_back=held_back,
+        )
+
+    def _save(self, record: RoundRecord, state: State, observe: Observer) -> None:
+        self._checkpoint.history.append(record)
+        self._checkpoint.state = state.model_dump()
+        self._checkpoint.save(self._folder)
+        observe(self._checkpoint, state)
+
+    def _close(self, method: Method[Any, Any], state: State) -> None:
+        """The head is fitted first, on the labels of the last round, since a method may release those as it closes."""
+        federation, settings = self._federation, self._federation.settings
+        heads = fit_heads(federation, state) if settings.mahalanobis_head and method.trains else None
+        method.close(state)
+        if heads:
+            local = install_heads(federation, state, heads)
+            federation.measures |= compare_heads(heads, local, self._test, state.weights, settings.personal_scans)
+
+    def finish(self, observe: Observer) -> tuple[State, RoundRecord]:
+        """Do what is left, calling `observe` after each saved round. Returns the final state and closing record."""
+        federation, checkpoint, config = self._federation, self._checkpoint, self._config
+        self._gather()
+        settings, federation.samples = federation.settings, checkpoint.samples
+        rounds = settings.rounds if self._kind.trains else 0
+        if config.test and rounds:
+            self._test = CentralTest(config.test, config, settings)
+        method = self._kind(federation, settings)
+        if checkpoint.history:
+            state = self._kind.state_type.model_validate(checkpoint.state)
+        else:
+            state = method.start()
+            state.planned = rounds
+            self._save(self._record(state, scored=False), state, observe)
+        for number in range(len(checkpoint.history), rounds + 1):
+            federation.begin_round(number, checkpoint.history[-1].missing)
+            method.round(state, number - 1)
+            scored = number % settings.evaluate_every == 0 or number == rounds
+            self._save(self._record(state, scored=scored), state, observe)
+
+        federation.begin_round(rounds + 1, checkpoint.history[-1].missing)
+        trained = model_hash(state.weights)
+        self._close(method, state)
+        final = model_hash(state.weights)
+        federation.ask_all(close, Closing(model=final if rounds else None))
+        closing = self._record(state, scored=final != trained)
+        if final == trained:
+            closing.test, closing.held_back = checkpoint.history[-1].test, checkpoint.history[-1].held_back
+        if self._test:
+            closing.test_scores = self._test.in_detail(state.weights)
+        return state, closing

@@ -1,0 +1,20 @@
+"""A step: one function that the coordinator can ask a site to run."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, get_type_hints
+
+from octfl.federation.client.site import Site
+from octfl.federation.protocol.records import Record
+
+RequestT = TypeVar("RequestT", bound=Record)
+ReplyT = TypeVar("ReplyT", bound=Record)
+
+
+class Step(Generic[RequestT, ReplyT]):
+    """Decorates a function `(site, request) -> reply`. Its annotations declare the two messages."""
+
+    def __init__(self, run: Callable[[Site[Any], RequestT], ReplyT]) -> None:
+        hints = get_type_hints(run)
+        self.name, self.run = run.__name__, run
+        self.request_type: type[RequestT] = hints["request"]
+        self.reply_type: type[ReplyT] = hints["return"]

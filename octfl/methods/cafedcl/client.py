@@ -1,0 +1,167 @@
+"""CAFedCL's settings, its losses and confidence, and the site's steps."""
+
+from typing import Annotated, cast
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.special import softmax
+from torch.nn import functional
+
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
+from octfl.federation.evaluation import Model
+from octfl.federation.protocol.records import Record
+from octfl.federation.settings import Settings
+from octfl.federation.step import Step
+from octfl.methods.cafedcl.generator import Synthetic, synthesise
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.class_means import class_means
+from octfl.methods.common.vectors import unit
+from octfl.methods.fedavg import trained
+from octfl.models.backbones import Classifier
+from octfl.models.heads import PrototypeHead
+from octfl.training.loop import Batch, apply
+from octfl.training.losses import cross_entropy, dots
+
+TEMPERATURE, _SYNTHETIC_WORTH = 0.1, 0.5
+
+
+class CafedclSettings(Settings):
+    """Adds the embedding, the confidence, the regularisers and the generator."""
+
+    embedding_size: int = Field(32, ge=2, description="The width of the prototypes; at least the number of classes.")
+    half_confidence: float = Field(
+        32, gt=0, description="n0: this many scans of a class give a confidence of one half."
+    )
+    uncertainty_weight: float = Field(1, ge=0, description="β: how fast confidence falls with the model's errors.")
+    alignment_weight: float = Field(0.5, ge=0, description="Of the pull of a site's prototypes to the shared ones.")
+    margin_weight: float = Field(1, ge=0, description="Of the push between prototypes closer than `margin`.")
+    margin: float = Field(1, ge=0, le=2, description="A distance between unit vectors.")
+    tail_augmentation: bool = Field(False, description="Top up each site's rare classes with scans from a generator.")
+    generator_steps: int = Field(600, ge=1, description="That generator's steps of training, once per run.")
+
+    def dimensions(self) -> dict[str, int]:
+        return super().dimensions() | {"embedding": self.embedding_size}
+
+
+class Anchored(Model):
+    """The weights hold the prototypes. `pull`, (C,), is the trust in each times the ramp."""
+
+    pull: np.ndarray
+    first: bool
+
+
+class Prototype(Record):
+    """A site's unit prototype of one class, its confidence in it, and how many synthetic scans it trains on."""
+
+    count: float
+    direction: Aggregate
+    confidence: float
+    synthetic: int
+
+
+class Prototypes(Record):
+    """By class; with a trained model, except in the closing round."""
+
+    by_class: Annotated[dict[int, Prototype], Shape("embedding")]
+    update: Update | None = None
+
+
+def confidence(count: float, uncertainty: float, settings: CafedclSettings, made: int = 0, quality: float = 0) -> float:
+    """Grows with the number of scans, to which `made` synthetic ones add a little, and falls with uncertainty."""
+    worth = count + _SYNTHETIC_WORTH * quality * min(made, count)
+    return worth / (worth + settings.half_confidence) * float(np.exp(-settings.uncertainty_weight * uncertainty))
+
+
+def smoothed_log_prior(counts: np.ndarray) -> np.ndarray:
+    """Shape (C,). The log class shares, with one scan added to each class."""
+    return np.log((counts + 1) / (counts.sum() + len(counts)))
+
+
+def regularisers(
+    units: torch.Tensor, labels: torch.Tensor, shared: torch.Tensor, pull: torch.Tensor, margin: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The alignment and the margin terms of a batch. Classes with at least two rows have a prototype of their own."""
+    members = (labels == torch.arange(len(shared), device=labels.device)[:, None]).float()
+    own = members.sum(dim=1) >= 2
+    points = torch.where(own[:, None], functional.normalize(dots(members, units.T), dim=1), shared)
+    alignment = (own * pull * (1 - (points * shared).sum(dim=1))).sum() / own.sum().clamp(min=1)
+    pairs = (own[:, None] | own).triu(diagonal=1)
+    shortfall = (margin - ((points[:, None] - points).square().sum(dim=2) + 1e-8).sqrt()).clamp(min=0)
+    return alignment, (pairs * shortfall.square()).sum() / pairs.sum().clamp(min=1)
+
+
+def _embed(model: Classifier, images: torch.Tensor) -> torch.Tensor:
+    return cast(PrototypeHead, model.head).embed(model.features(images))
+
+
+def _embeddings(site: Site[CafedclSettings], model: Classifier) -> np.ndarray:
+    model.eval()
+    with site.compute.autocast():
+        return apply(lambda images: _embed(model, images), site.images, site.compute).astype(np.float64)
+
+
+def _uncertainties(site: Site[CafedclSettings], units: np.ndarray, request: Model) -> dict[int, float]:
+    predicted = softmax(units @ request.weights["head.prototypes"].T, axis=1)
+    return {c: 1 - mean.values[c] for c, mean in class_means(predicted, site.labels.current).items()}
+
+
+def _prototypes(site: Site[CafedclSettings], units: np.ndarray, doubts: dict[int, float]) -> dict[int, Prototype]:
+    synthetic, labels, found = site.recall("synthetic", Synthetic), site.labels.current, {}
+    for c, mean in class_means(units, labels).items():
+        quality = (
+            synthetic.quality[(synthetic.labels == c) & (labels[synthetic.twin_of] == c)] if synthetic else np.zeros(0)
+        )
+        found[c] = Prototype(
+            count=mean.count,
+            direction=Aggregate(count=mean.count, values=unit(mean.values)),
+            confidence=confidence(
+                mean.count, doubts.get(c, 0), site.settings, len(quality), quality.mean() if len(quality) else 0
+            ),
+            synthetic=len(quality),
+        )
+    return found
+
+
+def _twins(site: Site[CafedclSettings]) -> tuple[np.ndarray, np.ndarray]:
+    """Each scan's row among the synthetic pixels, or -1, and those pixels. A twin is dropped when its label changes."""
+    rows, labels = np.full(len(site.images), -1), site.labels.current
+    if not site.settings.tail_augmentation:
+        return rows, np.zeros(0)
+    synthetic = site.recall("synthetic", Synthetic)
+    if synthetic is None:
+        site.remember("synthetic", synthetic := synthesise(site, site.settings.generator_steps))
+    valid = np.flatnonzero(labels[synthetic.twin_of] == synthetic.labels)
+    rows[synthetic.twin_of[valid]] = valid
+    return rows, synthetic.pixels
+
+
+@Step
+def train_to_prototypes(site: Site[CafedclSettings], request: Anchored) -> Prototypes:
+    """Measure uncertainty with the model received, train, and report the classes."""
+    model, labels, settings, compute = site.model(request.weights), site.labels.current, site.settings, site.compute
+    doubts = {} if request.first else _uncertainties(site, _embeddings(site, model), request)
+    twins, pixels = _twins(site)
+    counts = site.class_counts() + np.bincount(labels[twins >= 0], minlength=site.classes)
+    offset, pull = compute.tensor(smoothed_log_prior(counts)), compute.tensor(request.pull)
+    shared = compute.tensor(request.weights["head.prototypes"] * TEMPERATURE)
+
+    def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+        images, doubled = batch.plain, batch.scans[twins[batch.scans] >= 0]
+        if len(doubled):
+            images = torch.cat([images, compute.images(pixels[twins[doubled]])])
+        units, classes = _embed(model, batch.augment(images)), compute.tensor(labels[np.r_[batch.scans, doubled]])
+        alignment, crowding = regularisers(units, classes, shared, pull, settings.margin)
+        fitted = cross_entropy(dots(units, shared) / TEMPERATURE + offset, classes)
+        return fitted + settings.alignment_weight * alignment + settings.margin_weight * crowding
+
+    update = trained(site, model, loss)
+    return Prototypes(update=update, by_class=_prototypes(site, _embeddings(site, model), doubts))
+
+
+@Step
+def report_prototypes(site: Site[CafedclSettings], request: Model) -> Prototypes:
+    """The closing round: report the classes under the final weights."""
+    units = _embeddings(site, site.model(request.weights))
+    return Prototypes(by_class=_prototypes(site, units, _uncertainties(site, units, request)))

@@ -1,0 +1,1 @@
+"""The maths and the steps that several methods share."""

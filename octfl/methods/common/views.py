@@ -1,0 +1,32 @@
+"""A second, differently augmented view of each scan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pydantic import Field
+
+from octfl.federation.client.site import Site
+from octfl.federation.settings import Augmentations, Settings
+from octfl.seeds import draw_seed
+from octfl.training.loop import Batch
+
+EXTRA_AUGMENT = "What the second view of a scan adds to `augment`."
+
+
+class TwoViewSettings(Settings):
+    """For methods whose second view is stronger than the first."""
+
+    extra_augment: Augmentations = Field(["rotate"], description=EXTRA_AUGMENT)
+
+
+def strong_view(site: Site[Any], purpose: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Gives a random view of plain images, under `augment` and `extra_augment`."""
+    from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and the coordinator does without it
+
+    return augmenter([*site.settings.augment, *site.settings.extra_augment], draw_seed(site.rng(purpose)))
+
+
+def two_views(batch: Batch) -> torch.Tensor:
+    """Shape (2B, 1, H, W). The batch under `augment`, twice over."""
+    return batch.augment(torch.cat([batch.plain, batch.plain]))

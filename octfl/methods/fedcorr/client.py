@@ -1,0 +1,167 @@
+"""FedCorr's settings, its measures, and the site's steps."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.spatial import KDTree
+from scipy.special import logsumexp, softmax
+
+from octfl.audit.store import NO_LABEL, Proposal
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
+from octfl.federation.evaluation import Model
+from octfl.federation.protocol.records import Empty, Record
+from octfl.federation.settings import Settings
+from octfl.federation.step import Step
+from octfl.methods.common.averaging import Update
+from octfl.methods.common.mixtures import split
+from octfl.methods.fedavg import trained
+from octfl.models.backbones import Classifier
+from octfl.models.saved import model_hash
+from octfl.training.loop import Batch
+from octfl.training.losses import cross_entropy, mixer, squared_drift
+
+_NEIGHBOURS, _MOST_DIMENSIONS = 20, 100
+
+
+class FedCorrSettings(Settings):
+    """Adds the thresholds of relabelling."""
+
+    relabel_confidence: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="θ: what a prediction needs to become the label. Unset: 0.5, or 0.75 for two classes.",
+    )
+    relabel_share: float = Field(0.5, gt=0, le=1, description="Of the high-loss scans, how many Stage 1 may relabel.")
+    clean_limit: float = Field(0.1, ge=0, description="The most estimated noise with which a site joins Stage 2.")
+    noise_pull: float = Field(5, ge=0, description="Times a site's estimated noise: its pull to the model received.")
+
+    def threshold(self) -> float:
+        """θ for this run's classes."""
+        return self.relabel_confidence or (0.75 if len(self.classes or []) == 2 else 0.5)
+
+
+class InTurn(Model):
+    """`noise` is the site's latest estimate."""
+
+    noise: float
+
+
+class Spread(Record):
+    """A trained model, and the mean local intrinsic dimension of its predictions."""
+
+    update: Update
+    dimension: float
+
+
+class Estimate(Record):
+    """The share of the site's labels that look wrong."""
+
+    noise: float
+
+
+class Mixed(Record):
+    """A trained model, and for each class whether the site holds enough scans of it."""
+
+    update: Update
+    holds: Annotated[Aggregate | None, Shape("classes")]
+
+
+class Relabelling(Model):
+    """`learnt`, (C,), marks the classes that the model has had scans of."""
+
+    learnt: np.ndarray
+
+
+class PerScan(Record):
+    """Shape (N,)."""
+
+    values: np.ndarray
+
+
+def intrinsic_dimension(distances: np.ndarray) -> np.ndarray:
+    """Shape (N,). From each scan's distances to its K nearest others, (N, K), nearest first."""
+    count = distances.shape[1]
+    logs = np.log(np.maximum(distances, 1e-12) / (distances[:, -1:] + 1e-6)).sum(axis=1)
+    return -count / np.minimum(-count / _MOST_DIMENSIONS, logs)
+
+
+def misfit(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Shape (N,). Cross entropy applied to probabilities, as in the authors' code."""
+    return logsumexp(probabilities, axis=1) - probabilities[np.arange(len(labels)), labels]
+
+
+def candidates(scores: np.ndarray, share: float) -> tuple[float, np.ndarray]:
+    """The share of scans in the high group, and the numbers of the worst `share` of those."""
+    high = split(scores)
+    count = 0 if high is None else int(high.sum())
+    return count / max(len(scores), 1), np.argsort(-scores, kind="stable")[: int(share * count)]
+
+
+def _train(site: Site[FedCorrSettings], model: Classifier, extra: Callable[[], torch.Tensor | float]) -> Update:
+    targets, rng = site.labels.targets(), site.rng("mixup")
+
+    def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+        mix = mixer(rng.random(), site.compute.tensor(rng.permutation(len(batch.scans))))
+        return cross_entropy(model(mix(batch.images)), mix(batch.take(targets))) + extra()
+
+    return trained(site, model, loss)
+
+
+def _relabel(site: Site[FedCorrSettings], request: Model, scans: np.ndarray, reason: str) -> None:
+    """Give those of `scans` that the model is sure of its label. Earlier edits stay."""
+    probabilities, given = softmax(site.score(site.model(request.weights))[1], axis=1), site.labels.given
+    earlier = site.recall("moved", PerScan)
+    moved = earlier.values.copy() if earlier else np.full_like(given, NO_LABEL)
+    sure = scans[probabilities[scans].max(axis=1) > site.settings.threshold()]
+    moved[sure] = probabilities[sure].argmax(axis=1)
+    labels = np.where((moved != NO_LABEL) & (given != NO_LABEL), moved, given)
+    scores = {"confidence": probabilities[np.arange(len(labels)), labels]}
+    site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
+    site.remember("moved", PerScan(values=moved))
+
+
+@Step
+def train_in_turn(site: Site[FedCorrSettings], request: InTurn) -> Spread:
+    """Stage 1. Train, then measure every scan under the model just trained."""
+    model, pull = site.model(request.weights), site.settings.noise_pull * request.noise
+    drift = squared_drift(model)
+    update = _train(site, model, lambda: pull and pull * (drift() + 1e-12).sqrt())
+    probabilities = softmax(site.score(model)[1].astype(np.float64), axis=1)
+    labels = site.labels.current
+    site.remember("misfit", PerScan(values=np.where(labels == NO_LABEL, np.nan, misfit(probabilities, labels))))
+    probabilities = probabilities[~site.labels.excluded]
+    nearest = list(range(2, min(_NEIGHBOURS, len(probabilities) - 1) + 2))
+    distances = KDTree(probabilities).query(probabilities, k=nearest)[0]
+    return Spread(update=update, dimension=intrinsic_dimension(distances).mean())
+
+
+@Step
+def relabel_worst(site: Site[FedCorrSettings], request: Model) -> Estimate:
+    """Stage 1, at a noisy site. Estimate the noise, and relabel the worst scans."""
+    scores = site.recall("misfit", PerScan)
+    assert scores, "only a site that has had its turn is judged"
+    scans = np.flatnonzero(np.isfinite(scores.values))
+    noise, worst = candidates(scores.values[scans], site.settings.relabel_share)
+    _relabel(site, request, scans[worst], "Stage 1: its loss is among the site's largest, and the model is sure of it.")
+    return Estimate(noise=noise)
+
+
+@Step
+def train_mixing(site: Site[FedCorrSettings], request: Model) -> Mixed:
+    """Stages 2 and 3."""
+    update, counts = _train(site, site.model(request.weights), lambda: 0.0), site.class_counts()
+    return Mixed(update=update, holds=Aggregate(count=update.scans, values=counts >= site.min_class_count))
+
+
+@Step
+def relabel_all(site: Site[FedCorrSettings], request: Relabelling) -> Empty:
+    """After Stage 2, at a noisy site. A label of a class that the model has not learnt is left alone."""
+    scans = site.labelled()
+    reason = "After Stage 2: the model trained at the clean sites is sure of its class."
+    _relabel(site, request, scans[request.learnt[site.labels.current[scans]]], reason)
+    return Empty()

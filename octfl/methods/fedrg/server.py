@@ -1,0 +1,51 @@
+"""The coordinator's half of FedRG."""
+
+import numpy as np
+
+from octfl.federation.evaluation import Model
+from octfl.federation.method import Method, State
+from octfl.methods.common.schedules import require_rounds, share_of
+from octfl.methods.fedavg import adopt
+from octfl.methods.fedrg.client import FedRgSettings, pretrain, train_absorbing
+from octfl.models.heads import Projector, head_of, with_head
+from octfl.models.weights import seeded, weights_of
+from octfl.seeds import draw_seed
+
+
+class RgState(State):
+    """Adds the linear head, while the projector stands in for it."""
+
+    head: dict[str, np.ndarray] = {}
+
+
+class FedRg(Method[FedRgSettings, RgState]):
+    """Learns features without labels first, then flags scans in the wrong clusters. It edits no label."""
+
+    settings_type = FedRgSettings
+    state_type = RgState
+    steps = (pretrain, train_absorbing)
+
+    @classmethod
+    def loss_terms(cls, settings: FedRgSettings) -> list[str]:
+        return ["contrast of two views", "reverse cross entropy", "flagged scans through a transition matrix"]
+
+    @classmethod
+    def check(cls, settings: FedRgSettings, sites: list[str]) -> None:
+        require_rounds(settings.rounds, 2, "fedrg trains first without labels and then with them")
+
+    def start(self) -> RgState:
+        weights = self.federation.initial_weights()
+        with seeded(draw_seed(self.federation.rng("projector"))):
+            projector = Projector(self.settings.dimensions()["features"])
+        return RgState(weights=with_head(weights, weights_of(projector)), head=head_of(weights))
+
+    def round(self, state: RgState, t: int) -> None:
+        federation = self.federation
+        if t < min(share_of(state.planned, self.settings.pretraining_share), state.planned - 1):
+            adopt(federation, state, federation.ask_all(pretrain, Model(weights=state.weights)))
+            return
+        if state.head:
+            state.weights, state.head = with_head(state.weights, state.head), {}
+        replies = federation.ask_all(train_absorbing, Model(weights=state.weights))
+        adopt(federation, state, {site: reply.update for site, reply in replies.items()})
+        federation.measures["flagged"] = {site: reply.flagged for site, reply in replies.items()}

@@ -1,0 +1,203 @@
+"""The coordinator's half of the FedSIR family."""
+
+from collections.abc import Mapping
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from octfl.errors import InputError, RunError
+from octfl.federation.evaluation import Model
+from octfl.federation.method import Judgement, Method, State
+from octfl.methods.common.averaging import combine, shares_by_distance, shares_by_size
+from octfl.methods.fedavg import LOGIT_ADJUSTMENT, adopt, averaging_round, train
+from octfl.methods.fedsir import spectral
+from octfl.methods.fedsir.client import (
+    Description,
+    Distilling,
+    References,
+    StageOne,
+    describe_classes,
+    relabel_scans,
+    train_alone,
+    train_distilling,
+)
+from octfl.methods.fedsir.settings import (
+    FedSirSettings,
+    OctFedSirSettings,
+    StageOneSettings,
+    distillation_weight,
+    relabel_rounds,
+)
+from octfl.methods.label_check.server import STEPS, require_two_sites, run_check
+from octfl.models.weights import Weights
+from octfl.progress import log
+from octfl.seeds import draw_seed
+
+SettingsT = TypeVar("SettingsT", bound=StageOneSettings)
+_DESCRIPTORS = ("mean_similarity", "mean_square_similarity", "max_similarity")
+
+
+class SirState(State):
+    """Adds the clean reference model, and the noisy sites that have yet to get the latest refresh."""
+
+    reference: dict[str, np.ndarray] = {}
+    owed: list[str] = []
+
+
+class _StageOne(Method[SettingsT, SirState]):
+    """Finds the noisy sites."""
+
+    state_type = SirState
+    oct_variant: ClassVar[bool] = True
+    """OCT-FedSIR's Stage I adds logit adjustment, class balancing and a third descriptor to FedSIR's."""
+
+    @classmethod
+    def check(cls, settings: SettingsT, sites: list[str]) -> None:
+        if settings.identify == "confirmed":
+            require_two_sites(sites)
+        elif len(sites) < 3 and not settings.trusted_sites:
+            raise InputError(
+                "Splitting fewer than three sites by their descriptors means nothing. Name the clean one in "
+                "'trusted_sites', or set 'identify' to confirmed."
+            )
+
+    def _train_alone(self, weights: Weights, sites: list[str], logit_adjust: bool) -> dict[str, Description]:
+        log.info("Stage I: %d sites train alone for %d epochs", len(sites), self.settings.stage1_epochs)
+        request = StageOne(
+            weights=weights,
+            logit_adjust=logit_adjust and self.oct_variant,
+            learning_rate=self.settings.stage1_rate(float(np.median(list(self.federation.samples.values())))),
+            describe=self.settings.identify == "spectral",
+            balance=self.oct_variant,
+        )
+        return self.federation.ask(train_alone, dict.fromkeys(sites, request))
+
+    def _split_sites(self, replies: Mapping[str, Description]) -> dict[str, Judgement]:
+        used, trusted = 3 if self.oct_variant else 2, self.settings.trusted_sites
+        described = {site: r.descriptors.values[:used] for site, r in replies.items() if r.descriptors}
+        if len(described) >= 3:
+            seed = draw_seed(self.federation.rng("mixture"))
+            posteriors = spectral.noisy_posteriors(np.stack(list(described.values())), seed)
+        elif trusted:
+            posteriors = np.ones(len(described))
+        else:
+            raise RunError(
+                f"Only {len(described)} sites hold two classes to compare, too few to split. Name a clean site in "
+                "'trusted_sites', or set 'identify' to confirmed."
+            )
+        judgements = {
+            site: Judgement(
+                verdict="undetermined",
+                reason="It has no two classes to compare." if site in replies else "It missed Stage I.",
+            )
+            for site in self.federation.sites
+        }
+        for (site, values), posterior in zip(described.items(), posteriors, strict=True):
+            alike = "more" if posterior > 0.5 else "less"
+            judgements[site] = Judgement(
+                verdict="noisy" if posterior > 0.5 else "clean",
+                reason=f"It falls among the sites whose classes look {alike} alike."
+                if len(described) >= 3
+                else "It is not in 'trusted_sites', and the sites are too few to compare.",
+                evidence=dict(zip(_DESCRIPTORS, values.round(6).tolist(), strict=False)),
+            )
+            if similarity := replies[site].similarity:
+                compared = {c: name for c, name in enumerate(self.federation.classes) if similarity.values[c, c]}
+                judgements[site].evidence["class_similarity"] = {
+                    a: {b: round(float(similarity.values[c, d]), 6) for d, b in compared.items()}
+                    for c, a in compared.items()
+                }
+        for site in trusted:
+            judgements[site].verdict, judgements[site].reason = "clean", "It is named in 'trusted_sites'."
+        return judgements
+
+    def _identify(self, logit_adjust: bool) -> tuple[SirState, dict[str, Description]]:
+        """The first state, and the Stage I models if finding the noisy sites took any."""
+        state, replies = SirState(weights=self.federation.initial_weights()), {}
+        if self.settings.identify == "confirmed":
+            state.judgements = run_check(self.federation, self.settings).judgements
+        else:
+            replies = self._train_alone(state.weights, self.federation.sites, logit_adjust)
+            state.judgements = self._split_sites(replies)
+        return state, replies
+
+
+class SpectralPruning(_StageOne[StageOneSettings]):
+    """Finds the noisy sites as OCT-FedSIR's paper does, and trains without them. A baseline."""
+
+    settings_type = StageOneSettings
+    steps = (*STEPS, train_alone, train)
+
+    @classmethod
+    def loss_terms(cls, settings: StageOneSettings) -> list[str]:
+        return [f"{LOGIT_ADJUSTMENT} in Stage I"] if settings.identify == "spectral" else []
+
+    def start(self) -> SirState:
+        state, _ = self._identify(logit_adjust=True)
+        if not state.sites("clean"):
+            raise RunError("No site was found clean, so none is left to train. Name one in 'trusted_sites'.")
+        return state
+
+    def round(self, state: SirState, t: int) -> None:
+        averaging_round(self.federation, state, state.sites("clean"), logit_adjust=False)
+
+
+class OctFedSir(_StageOne[FedSirSettings]):
+    """Finds the noisy sites, and relabels their scans against the clean sites' classes as training goes on."""
+
+    settings_type: type[FedSirSettings] = OctFedSirSettings
+    steps = (*STEPS, train_alone, describe_classes, relabel_scans, train_distilling)
+
+    @classmethod
+    def loss_terms(cls, settings: FedSirSettings) -> list[str]:
+        return [LOGIT_ADJUSTMENT] * settings.logit_adjust + ["distillation from the global model"] * settings.distill
+
+    def start(self) -> SirState:
+        state, replies = self._identify(self.settings.logit_adjust)
+        clean = state.sites("clean")
+        if not replies and clean and state.sites("noisy"):
+            replies = self._train_alone(state.weights, clean, self.settings.logit_adjust)
+        updates = {site: replies[site].update for site in clean if site in replies}
+        state.weights = state.reference = combine(updates, shares_by_size(updates), state.weights)
+        return state
+
+    def _refresh_labels(self, state: SirState, sites: list[str]) -> None:
+        federation = self.federation
+        spectra = federation.ask(describe_classes, dict.fromkeys(state.sites("clean"), Model(weights=state.reference)))
+        subspaces = {}
+        for c, name in enumerate(federation.classes):
+            if subspace := spectral.consensus([s.by_class[c] for s in spectra.values() if c in s.by_class]):
+                subspaces[c] = subspace
+            elif len(spectra) < len(state.sites("clean")):
+                return  # the missing site may hold the class, so the refresh stays owed
+            else:
+                state.note(f"At a refresh no clean site supplied {name}, so no label moved to it or from it.")
+        if len(subspaces) > 1:
+            references = References(weights=state.reference, subspaces=subspaces)
+            sites = list(federation.ask(relabel_scans, dict.fromkeys(sites, references)))
+            federation.measures["relabelled"] = sites
+        state.owed = [site for site in state.owed if site not in sites]
+
+    def round(self, state: SirState, t: int) -> None:
+        federation, settings = self.federation, self.settings
+        clean, noisy = state.sites("clean"), state.sites("noisy")
+        scheduled = settings.relabel and t in relabel_rounds(settings.rounds)
+        if scheduled:
+            state.owed = noisy
+        if due := [site for site in state.owed if scheduled or site not in federation.missed_before]:
+            self._refresh_labels(state, due)
+
+        plain = Distilling(weights=state.weights, logit_adjust=settings.logit_adjust, weight=0)
+        distilling = plain.model_copy(update={"weight": distillation_weight(t, settings.rounds) * settings.distill})
+        updates = federation.ask(train_distilling, {s: distilling if s in noisy else plain for s in federation.sites})
+
+        adopt(federation, state, updates, shares_by_distance(updates, clean, noisy if settings.distance_aware else []))
+        from_clean = {site: updates[site] for site in clean if site in updates}
+        state.reference = combine(from_clean, shares_by_size(from_clean), state.reference) if noisy else {}
+
+
+class FedSir(OctFedSir):
+    """OCT-FedSIR's forerunner, with a plainer search for the noisy sites."""
+
+    settings_type = FedSirSettings
+    oct_variant = False

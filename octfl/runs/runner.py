@@ -1,0 +1,82 @@
+"""Running the coordinator under either engine, and writing the run's folder as it goes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from threadpoolctl import threadpool_limits
+
+from octfl.errors import InputError
+from octfl.federation.config import CoordinatorConfig
+from octfl.federation.method import State
+from octfl.federation.server.checkpoint import Checkpoint
+from octfl.federation.server.exchange import Link
+from octfl.federation.server.rounds import Run
+from octfl.federation.settings import Settings
+from octfl.methods import find_method
+from octfl.progress import log
+from octfl.reporting.report import try_report
+from octfl.reporting.tensorboard import Board
+from octfl.runs.folder import metrics_line, write_progress, write_results
+
+RUN_LOG = "run.log"
+
+
+def _tell(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
+    if line["round"] == 0:
+        if state.judgements:
+            log.info("Noisy sites: %s", ", ".join(state.sites("noisy")) or "none")
+        return
+    parts = [f"Round {line['round']} of {checkpoint.settings['rounds']}: {line['seconds']:.1f} s"]
+    if line.get("loss") is not None:
+        parts.append(f"loss {line['loss']:.3f}")
+    if line["test"]:
+        parts.append(f"test accuracy {line['test']['accuracy']:.1%}")
+    if any(line["edits"].values()):
+        parts.append(f"{sum(line['edits'].values())} labels edited")
+    log.info("%s", ", ".join(parts))
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Hold the run's lock, and copy progress messages to its `run.log`."""
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError("Another process is working on this run. Wait for it to end, or stop it.") from None
+    with held, closing(logging.FileHandler(folder / RUN_LOG, encoding="utf-8")) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s\t%(levelname)s\t%(message)s"))
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+
+
+def finish_run(
+    folder: Path, method: str, settings: Settings, link: Link, config: CoordinatorConfig, engine: str
+) -> None:
+    """Finish the run whose checkpoint, which may be empty, is in `folder`."""
+    with _alone_in(folder), closing(Board(folder)) as board:
+        checkpoint = Checkpoint.load(folder)
+        checkpoint.settings = checkpoint.continued_with(method, settings).model_dump()
+        if checkpoint.history:
+            log.info("Resuming run %s after round %d", checkpoint.run, len(checkpoint.history) - 1)
+
+        def observe(saved: Checkpoint, state: State) -> None:
+            write_progress(folder, saved, state, engine)
+            line = metrics_line(saved.history[-1], state)
+            board.add(line)
+            _tell(saved, state, line)
+
+        if not checkpoint.history:
+            write_progress(folder, checkpoint, State(), engine)
+        try:
+            with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
+                state, last = Run(find_method(method), checkpoint, link, config, folder).finish(observe)
+            write_results(folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine)
+        finally:
+            try_report(folder)

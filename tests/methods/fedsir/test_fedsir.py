@@ -1,0 +1,61 @@
+import pytest
+
+import octfl
+from octfl.experiments.split.truth import score_run
+from tests.support import lines, run_over_network
+
+QUICK = {"rounds": 2, "stage1_epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def full(federation, tmp_path_factory):
+    run = tmp_path_factory.mktemp("full") / "run"
+    return run, run_over_network(federation, run, "oct-fedsir", **QUICK)
+
+
+@pytest.mark.parametrize("switch", ["relabel", "distill", "logit_adjust", "distance_aware"])
+def test_each_ablation_switch_removes_its_part(switch, full, federation, tmp_path):
+    run, whole = tmp_path / "run", full[0]
+    summary = run_over_network(federation, run, "oct-fedsir", **QUICK, **{switch: False})
+
+    sizes = [site["samples"] for site in summary["sites"].values()]
+    shares = list(lines(run / "metrics.jsonl")[0]["site_share"].values())
+    (opening,) = (entry for entry in lines(run / "sites/site-1/audit.jsonl") if entry["action"] == "open")
+    assert (run / "model/model.safetensors").read_bytes() != (whole / "model/model.safetensors").read_bytes()
+    assert any(site["edits"] for site in summary["sites"].values()) == (switch != "relabel")
+    assert (shares == pytest.approx([n / sum(sizes) for n in sizes])) == (switch == "distance_aware")
+    assert len(opening["detail"]["loss_terms"]) == 2 - (switch in ("distill", "logit_adjust"))
+
+
+@pytest.mark.parametrize(("method", "descriptors"), [("fedsir", 2), ("spectral-pruning", 3)])
+def test_the_spectral_split_finds_the_noisy_site_and_pruning_drops_it(method, descriptors, federation, tmp_path):
+    run = tmp_path / "run"
+    sites = run_over_network(federation, run, method, rounds=1)["sites"]
+    (noisy,) = score_run(federation, run, sites)["noisy_sites"]
+    assert [name for name, site in sites.items() if site["flagged"]] == [noisy]
+    evidence = sites[noisy]["evidence"]
+    pairs = [value for a, row in evidence.pop("class_similarity").items() for b, value in row.items() if a != b]
+    assert len(evidence) == descriptors
+    assert sum(pairs) / len(pairs) == pytest.approx(evidence["mean_similarity"], abs=1e-5)
+    assert (noisy in lines(run / "metrics.jsonl")[0]["site_share"]) == (method == "fedsir")
+
+
+def test_a_trusted_site_is_clean_and_with_nobody_flagged_the_run_is_plain_training(full, federation, tmp_path):
+    trusted = [name for name, site in full[1]["sites"].items() if site["flagged"]]
+    for method in ("oct-fedsir", "concord"):
+        sites = run_over_network(
+            federation, tmp_path / method, method, rounds=2, min_evidence=1e9, trusted_sites=trusted
+        )["sites"]
+        assert (sites[trusted[0]]["verdict"], sum(site["edits"] for site in sites.values())) == ("clean", 0)
+    losses = [
+        [line["loss"] for line in lines(tmp_path / method / "metrics.jsonl")] for method in ("oct-fedsir", "concord")
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+def test_two_sites_need_a_trusted_one_for_the_spectral_split(phantoms, tmp_path):
+    octfl.split_data(phantoms, out=tmp_path / "fed", sites=2, alpha=100, noisy_share=0)
+    with pytest.raises(octfl.InputError, match="trusted_sites"):
+        run_over_network(tmp_path / "fed", tmp_path / "a", "fedsir", **QUICK)
+    sites = run_over_network(tmp_path / "fed", tmp_path / "b", "fedsir", trusted_sites=["site-2"], **QUICK)["sites"]
+    assert [site["verdict"] for site in sites.values()] == ["noisy", "clean"]
