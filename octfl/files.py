@@ -15,9 +15,7 @@ import yaml
 
 from octfl.errors import InputError
 from octfl.text import spreadsheet_cell
-
-FORMAT = 1
-"""The version that every stored file names."""
+from octfl.versions import check_version
 
 
 def shipped(name: str) -> Path:
@@ -51,14 +49,14 @@ def write_atomic(path: Path, content: bytes | str, mode: int = 0o666) -> None:
     sync_folder(path.parent)
 
 
-def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> None:
-    """Store a JSON object under the current format version."""
-    write_atomic(path, json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n", mode)
+def write_json(path: Path, content: Mapping[str, Any], version: int, mode: int = 0o666) -> None:
+    """Store a JSON object under a format version."""
+    write_atomic(path, json.dumps({"format": version, **content}, indent=2, allow_nan=False) + "\n", mode)
 
 
-def write_yaml(path: Path, content: Mapping[str, Any]) -> None:
-    """Store a YAML mapping under the current format version."""
-    write_atomic(path, yaml.safe_dump({"format": FORMAT, **content}, sort_keys=False, allow_unicode=True))
+def write_yaml(path: Path, content: Mapping[str, Any], version: int) -> None:
+    """Store a YAML mapping under a format version."""
+    write_atomic(path, yaml.safe_dump({"format": version, **content}, sort_keys=False, allow_unicode=True))
 
 
 def write_csv(out: TextIO, rows: Iterable[Sequence[object]]) -> None:
@@ -74,14 +72,6 @@ def save_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """`write_csv` to a file, as UTF-8."""
     with path.open("w", encoding="utf-8", newline="") as out:
         write_csv(out, rows)
-
-
-def check_format(version: object, where: object) -> None:
-    """Refuse a stored file that this release cannot read."""
-    if version not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{where} has format version {version}, and this octfl reads up to {FORMAT}. Upgrade octfl to open it."
-        )
 
 
 class _YamlLoader(yaml.SafeLoader):
@@ -113,8 +103,8 @@ def parse_yaml(content: bytes | str, where: object) -> Any:
         raise InputError(f"{where} is not YAML text. Save it as plain UTF-8.") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """Read a YAML or JSON mapping, check its format version if it names one, and return the rest."""
+def read_mapping(path: Path, newest: int = 1) -> dict[str, Any]:
+    """Read a YAML or JSON mapping, refuse a format version above `newest`, and return the rest."""
     try:
         raw = path.read_bytes()
         content = json.loads(raw) if path.suffix == ".json" else parse_yaml(raw, path)
@@ -125,7 +115,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     content = {} if content is None else content
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines of the form 'name: value'. Correct the file.")
-    check_format(content.pop("format", FORMAT), path)
+    check_version(content.pop("format", 1), newest, path)
     return {str(key): value for key, value in content.items()}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -32,14 +32,16 @@ class Strict(BaseModel):
 class LocalFile(Strict):
     """Settings in a YAML file that may name paths."""
 
+    format_version: ClassVar[int]
+
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read the file. Relative paths in it start from its own folder."""
-        return validated(cls, read_mapping(path), path, context=path.absolute().parent)
+        return validated(cls, read_mapping(path, cls.format_version), path, context=path.absolute().parent)
 
     def write(self, path: Path) -> None:
         """Write the file, without comments."""
-        write_yaml(path, self.model_dump(mode="json"))
+        write_yaml(path, self.model_dump(mode="json"), self.format_version)
 
     @field_validator("*")
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from octfl.audit.canonical import canonical, misfit, read_if_canonical
 from octfl.errors import InputError
-from octfl.files import FORMAT, check_format
+from octfl.versions import Version, check_version
 
 Entry = dict[str, Any]
 Policy = Literal["apply", "review", "never"]
@@ -52,7 +52,7 @@ def sha256(content: bytes) -> str:
 def seal(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
     """The line that follows `previous`, and the new head. The line is the hash, then the rest in RFC 8785."""
     fields = vars(draft) | {
-        "format": FORMAT,
+        "format": Version.AUDIT_LOG,
         "seq": previous.length + 1,
         "prev": previous.hash,
         "site": site,
@@ -77,7 +77,7 @@ def unseal(line: bytes) -> Entry | None:
     if not line.startswith(_HASH_FIRST % stated.encode()) or not line.endswith(b"\n"):
         return None
     fields = read_if_canonical(unsealed)
-    return {"hash": stated, **fields} if fields and fields["format"] == FORMAT else None
+    return {"hash": stated, **fields} if fields and fields["format"] == Version.AUDIT_LOG else None
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def flaw(entry: Entry, where: object) -> str | None:
             return "its content does not match its hash, so it was altered"
     except (ValueError, RecursionError):
         return "it holds a value that the format forbids, so it was altered"
-    check_format(entry.get("format", FORMAT), where)
+    check_version(entry.get("format", 1), Version.AUDIT_LOG, where)
     return (cause := misfit(fields)) and f"octfl did not write it ({cause})"
 
 

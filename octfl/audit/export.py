@@ -16,8 +16,9 @@ from octfl.audit.fhir import bundle_entries
 from octfl.audit.identity import read_index
 from octfl.audit.selection import selected
 from octfl.errors import InputError
-from octfl.files import FORMAT, write_csv
+from octfl.files import write_csv
 from octfl.text import suggest
+from octfl.versions import Version
 
 Files = Mapping[str, dict[str, Any]] | None
 _COLUMNS = (
@@ -57,7 +58,7 @@ def _write_json(out: TextIO, entries: Iterable[Entry], files: Files) -> None:
             used[entry["scan"]] = files[entry["scan"]]
         return entry
 
-    out.write(f'{{"format":{FORMAT},"entries":[')
+    out.write(f'{{"format":{Version.AUDIT_EXPORT},"entries":[')
     _write_items(out, map(noted, entries))
     out.write("\n]" + ("" if files is None else f',"files":{_json(used)}') + "}\n")
 

@@ -13,7 +13,7 @@ from octfl.audit.entries import Entry, parse
 from octfl.audit.identity import site_name
 from octfl.audit.log import LOG_NAME, BrokenLog, LogReader, require_log
 from octfl.errors import InputError
-from octfl.files import FORMAT, check_format
+from octfl.versions import Version, check_version
 
 _REMEDY = "Give a run's audit-heads.jsonl or a model's model.json"
 
@@ -56,7 +56,7 @@ def _records(path: Path) -> list[Any]:
     except ValueError:
         raise InputError(f"{path} is not text. {_REMEDY}.") from None
     if (model := parse(text.encode())) and isinstance(model.get("audit"), list):
-        check_format(model.get("format", FORMAT), path)
+        check_version(model.get("format", 1), Version.MODEL, path)
         return model["audit"]
     return [parse(line.encode()) for line in text.split("\n") if line.strip()]
 
@@ -66,7 +66,7 @@ def read_anchors(path: Path, state: Path) -> list[Anchor]:
     anchors = []
     for number, record in enumerate(_records(path), 1):
         if isinstance(record, dict):
-            check_format(record.get("format", FORMAT), path)
+            check_version(record.get("format", 1), Version.AUDIT_HEADS, path)
         try:
             anchors.append(msgspec.convert(record, Anchor))
         except msgspec.ValidationError:

@@ -16,21 +16,22 @@ from octfl.data.readers.frame import Crop
 from octfl.data.records import Inventory, Scan
 from octfl.errors import InputError
 from octfl.files import read_mapping, write_json
+from octfl.versions import Version
 
 _KEY_FILE, _INDEX_FILE, _SOURCE_FILE = "site.json", "index.json", "data.json"
 
 
 def site_name(state: Path) -> str:
     """The name of the site that a state folder belongs to."""
-    return str(read_mapping(state / _KEY_FILE)["site"])
+    return str(read_mapping(state / _KEY_FILE, Version.SITE_KEY)["site"])
 
 
 def _key(state: Path, site: str) -> bytes:
     if not (state / _KEY_FILE).exists():
         if (state / LOG_NAME).exists():
             raise BrokenLog(f"{state / _KEY_FILE} is missing, so the log's scan ids have no key. Restore it.")
-        write_json(state / _KEY_FILE, {"site": site, "key": secrets.token_hex(32)}, mode=0o600)
-    stored = read_mapping(state / _KEY_FILE)
+        write_json(state / _KEY_FILE, {"site": site, "key": secrets.token_hex(32)}, Version.SITE_KEY, mode=0o600)
+    stored = read_mapping(state / _KEY_FILE, Version.SITE_KEY)
     if stored["site"] != site:
         raise InputError(f"{state} is the state of site {stored['site']}. Give {site} a folder of its own.")
     return bytes.fromhex(stored["key"])
@@ -44,7 +45,7 @@ def scan_id(key: bytes, scan: Scan) -> str:
 
 def read_index(state: Path) -> dict[str, list]:
     """For every scan id that the site has used: its latest file, frame and patient, then two fields for `register`."""
-    return read_mapping(state / _INDEX_FILE)["scans"]
+    return read_mapping(state / _INDEX_FILE, Version.SCAN_INDEX)["scans"]
 
 
 def _follow_moves(ids: list[str | None], scans: Sequence[Scan], known: dict[str, list]) -> None:
@@ -85,19 +86,19 @@ def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:
             for i, scan, place in zip(ids, scans, places, strict=True)
         }
         if index != known:
-            write_json(state / _INDEX_FILE, {"scans": index}, mode=0o600)
+            write_json(state / _INDEX_FILE, {"scans": index}, Version.SCAN_INDEX, mode=0o600)
     return ids
 
 
 def record_source(state: Path, inventory: Inventory) -> None:
     """Note where the scans are and how they are cropped, so that the review page can show them as a run saw them."""
     crop = inventory.crop and asdict(inventory.crop)
-    write_json(state / _SOURCE_FILE, {"folder": str(inventory.folder.absolute()), "crop": crop})
+    write_json(state / _SOURCE_FILE, {"folder": str(inventory.folder.absolute()), "crop": crop}, Version.DATA_SOURCE)
 
 
 def recorded_source(state: Path) -> tuple[Path | None, Crop | None]:
     """The data folder and the crop of the latest job, if there was one."""
     if not (state / _SOURCE_FILE).exists():
         return None, None
-    source = read_mapping(state / _SOURCE_FILE)
+    source = read_mapping(state / _SOURCE_FILE, Version.DATA_SOURCE)
     return Path(source["folder"]), Crop(**source["crop"]) if source.get("crop") else None

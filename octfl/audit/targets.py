@@ -8,7 +8,8 @@ from safetensors.numpy import load, save
 
 from octfl.audit.entries import sha256
 from octfl.audit.log import BrokenLog
-from octfl.files import FORMAT, write_atomic
+from octfl.files import write_atomic
+from octfl.versions import Version
 
 
 def _path(state: Path, file_hash: str) -> Path:
@@ -19,7 +20,7 @@ def write_targets(state: Path, scans: Sequence[str], targets: np.ndarray) -> str
     """Store one row for each scan id, and return the file's hash."""
     ids = np.frombuffer(bytes.fromhex("".join(scans)), np.uint8).reshape(-1, 16)
     arrays: dict[str, np.ndarray] = {"targets": np.ascontiguousarray(targets, dtype=np.float32), "scans": ids}
-    content = save(arrays, metadata={"format": str(FORMAT)})
+    content = save(arrays, metadata={"format": str(Version.SOFT_TARGETS)})
     write_atomic(_path(state, file_hash := sha256(content)), content)
     return file_hash
 

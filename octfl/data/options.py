@@ -12,6 +12,7 @@ from octfl.data.readers.frame import Crop
 from octfl.files import read_mapping
 from octfl.text import suggest, two_spellings
 from octfl.validation import LocalFile, Names, validated
+from octfl.versions import Version
 
 READING_FILE = "reading.yaml"
 Role = Literal["file", "label", "patient", "frame", "eye", "split"]
@@ -20,6 +21,8 @@ Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinsta
 
 class Reading(LocalFile):
     """`site_templates/site.yaml` explains each field."""
+
+    format_version = Version.READING_OPTIONS
 
     labels: Path | None = None
     sheet: str | None = None
@@ -68,7 +71,7 @@ def given_reading(file: str | PathLike[str] | None, labels: str | PathLike[str] 
     """The options of a command: those in `file`, which may be a whole `site.yaml`, and a table that outranks them."""
     reading = Reading()
     if file is not None:
-        values = read_mapping(path := Path(file))
+        values = read_mapping(path := Path(file), max(Version.READING_OPTIONS, Version.SITE_CONFIG))
         if {"data", "state"} <= values.keys():
             values = {name: value for name, value in values.items() if name in Reading.model_fields}
         reading = validated(Reading, values, path, context=path.absolute().parent)

@@ -11,12 +11,15 @@ from octfl.errors import InputError
 from octfl.federation.settings import BUILT_IN, DEVICE
 from octfl.files import require_outside
 from octfl.validation import LocalFile, Names
+from octfl.versions import Version
 
 Device = Annotated[str, Field(pattern=DEVICE, description="Use auto, cpu or cuda:N.")]
 
 
 class SiteConfig(Reading):
     """`site_templates/site.yaml` explains each field."""
+
+    format_version = Version.SITE_CONFIG
 
     data: Path
     state: Path
@@ -43,6 +46,8 @@ class SiteConfig(Reading):
 
 class CoordinatorConfig(LocalFile):
     """`site_templates/coordinator.yaml` explains each field."""
+
+    format_version = Version.COORDINATOR_CONFIG
 
     runs: Path = Path("runs")
     test: Path | None = None

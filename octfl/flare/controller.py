@@ -15,6 +15,7 @@ from octfl.files import write_json
 from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, JOB_SETTINGS, PROGRESS_GROUP, RESULT_FOLDER
 from octfl.progress import log
 from octfl.startup import importing
+from octfl.versions import Version
 
 with importing():
     from octfl.federation.config import CoordinatorConfig
@@ -70,7 +71,9 @@ class Coordinator(Controller):
             expected = isinstance(error, OctflError | OSError)
             failure = str(error) if expected else f"The coordinator met an unexpected error: {error!r}."
             self.logger.error(failure, exc_info=not expected)
-            write_json(result / FAILURE_FILE, {"message": failure, "bad_input": isinstance(error, InputError)})
+            write_json(
+                result / FAILURE_FILE, {"message": failure, "bad_input": isinstance(error, InputError)}, Version.FAILURE
+            )
         if self._folder:
             stale = ["summary.json", "model"] if failure else []
             shutil.copytree(

@@ -11,6 +11,7 @@ from octfl.federation.settings import BUILT_IN, Settings
 from octfl.files import new_folder, write_atomic, write_yaml
 from octfl.flare.names import CONTROLLER, EXECUTOR, JOB_SETTINGS, TASK
 from octfl.methods.configuration import configure
+from octfl.versions import Version
 
 _POLL_SECONDS = 0.1  # NVFlare's default of 2 would be paid in every exchange
 
@@ -39,7 +40,7 @@ def write_job(folder: Path, method: str, settings: Settings) -> None:
     }
     for name, content in files.items():
         write_atomic(folder / name, json.dumps(content, indent=2) + "\n")
-    write_yaml(folder / "app/config" / JOB_SETTINGS, {"method": method, **settings.model_dump()})
+    write_yaml(folder / "app/config" / JOB_SETTINGS, {"method": method, **settings.model_dump()}, Version.SETTINGS)
 
 
 def export_job(

@@ -8,6 +8,7 @@ from octfl.errors import InputError, RunError
 from octfl.files import read_mapping
 from octfl.flare.names import FAILURE_FILE
 from octfl.progress import log
+from octfl.versions import Version
 
 
 def relay(lines: Iterable[str]) -> None:
@@ -20,7 +21,7 @@ def relay(lines: Iterable[str]) -> None:
 def raise_failure(result: Path, advice: str = "") -> None:
     """Raise the error that the coordinator left in a job's result folder, if it left one."""
     if (result / FAILURE_FILE).exists():
-        failure = read_mapping(result / FAILURE_FILE)
+        failure = read_mapping(result / FAILURE_FILE, Version.FAILURE)
         if failure["bad_input"]:
             raise InputError(failure["message"])
         raise RunError(f"{failure['message']} {advice}".strip())

@@ -22,6 +22,7 @@ from octfl.flare.names import COORDINATOR_FILE, SITE_FILE
 from octfl.flare.processes import marked_environment, marked_processes, require_plain, stop_marked
 from octfl.flare.provisioning import provision_project
 from octfl.progress import log
+from octfl.versions import Version
 
 SERVER, ADMIN = "localhost", "admin@example.org"
 _RECORD = "poc.json"
@@ -55,7 +56,7 @@ def _provision(root: Path, federation: Path, folders: dict[str, Path], port: int
 
 
 def _mark(root: Path) -> str:
-    return str(read_mapping(root / _RECORD)["mark"])
+    return str(read_mapping(root / _RECORD, Version.POC_WORKSPACE)["mark"])
 
 
 def start_participant(root: Path, name: str) -> subprocess.Popen[bytes]:
@@ -100,7 +101,7 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
     require_outside(root, source)
     require_plain(root)
     if (root / _RECORD).exists():
-        record = read_mapping(root / _RECORD)
+        record = read_mapping(root / _RECORD, Version.POC_WORKSPACE)
         if marked_processes(record["mark"]):
             raise InputError(f"The federation in {workspace} is up already. Run 'octfl poc down' first.")
         if record["federation"] != str(source.resolve()):
@@ -108,7 +109,7 @@ def poc_up(federation: str | PathLike[str], *, workspace: str | PathLike[str]) -
     else:
         require_new(Path(workspace), "Choose another --workspace")
         record = {"federation": str(source.resolve()), "port": free_port(), "mark": secrets.token_hex(16)}
-        write_json(root / _RECORD, record)
+        write_json(root / _RECORD, record, Version.POC_WORKSPACE)
     try:
         _provision(root, source, folders, record["port"])
         log.info("Starting a server and %d sites", len(folders))

@@ -20,6 +20,7 @@ from octfl.errors import InputError
 from octfl.files import read_mapping, require_new, write_atomic
 from octfl.flare.kits import harden
 from octfl.progress import log
+from octfl.versions import Version
 
 AUTHORITY = "_authority"
 _ROOT_DAYS = 3650
@@ -95,4 +96,4 @@ def provision(project: str | PathLike[str], *, out: str | PathLike[str], renew: 
         out: Holds the kits, and the certificate authority in `_authority/`.
         renew: Also put new certificates into the `startup/` folder of every existing kit. The authority stays.
     """
-    return provision_project(read_mapping(Path(project)), Path(out), renew=renew, where=project)
+    return provision_project(read_mapping(Path(project), Version.PROJECT), Path(out), renew=renew, where=project)

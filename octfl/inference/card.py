@@ -8,6 +8,7 @@ from octfl.files import read_mapping
 from octfl.models.saved import SavedModel
 from octfl.reporting.stored import SUMMARY
 from octfl.text import printable
+from octfl.versions import Version
 
 UNCALIBRATED = (
     "The Mahalanobis head's probabilities are uncalibrated: they rank the classes, and are no measure of confidence."
@@ -81,7 +82,7 @@ def description(saved: SavedModel) -> dict[str, Any]:
 def _training(saved: SavedModel) -> str:
     """From the summary beside the model's folder, if it is that model's."""
     path = saved.folder.resolve().parent / SUMMARY
-    summary = read_mapping(path) if path.is_file() and not saved.record.get("personal") else {}
+    summary = read_mapping(path, Version.SUMMARY) if path.is_file() and not saved.record.get("personal") else {}
     if "run" not in summary or summary["run"] != saved.record.get("run"):
         return "No scores came with this model. Its run's report has those of the shared model."
     sites, test = list(summary["sites"].values()), summary["test"]

@@ -15,6 +15,7 @@ from octfl.inference.carried import write_scripts
 from octfl.models.heads import head_of
 from octfl.models.saved import SavedModel
 from octfl.models.weights import weights_of
+from octfl.versions import Version
 
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 _USAGE = """\
@@ -133,10 +134,10 @@ def _inference(saved: SavedModel) -> dict[str, Any]:
 def write_bundle(saved: SavedModel, out: Path) -> Path:
     """Write the bundle's folder. Returns the card's path."""
     with new_folder(out) as folder:
-        write_json(folder / "models/model.json", description(saved))
+        write_json(folder / "models/model.json", description(saved), Version.MODEL)
         torch.save(saved.network.state_dict(), folder / "models/model.pt")
         requirements = write_scripts(folder, "octfl.inference.runners.with_monai", needs=["fire"])
-        write_json(folder / "configs/metadata.json", _metadata(saved, requirements))
+        write_json(folder / "configs/metadata.json", _metadata(saved, requirements), Version.BUNDLE_METADATA)
         write_atomic(folder / "configs/inference.json", json.dumps(_inference(saved), indent=2) + "\n")
         write_atomic(folder / "configs/logging.conf", _LOGGING)
         write_atomic(folder / "docs/README.md", model_card(saved, _USAGE))

@@ -11,11 +11,12 @@ import torch
 
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.errors import InputError, RunError
-from octfl.files import FORMAT, new_folder, require_new, write_atomic
+from octfl.files import new_folder, require_new, write_atomic
 from octfl.inference.card import description, model_card
 from octfl.inference.carried import write_scripts
 from octfl.models.saved import SavedModel
 from octfl.seeds import stream
+from octfl.versions import Version
 
 _OPSET = 18
 _TOLERANCE = 1e-4
@@ -81,7 +82,7 @@ def _graph(saved: SavedModel) -> bytes:
     proto = program.model_proto
     for part in (proto.graph, *proto.graph.node):
         del part.metadata_props[:]  # stack traces, with the paths of the exporter's computer
-    proto.metadata_props.add(key="octfl", value=json.dumps({"format": FORMAT, **description(saved)}))
+    proto.metadata_props.add(key="octfl", value=json.dumps({"format": Version.MODEL, **description(saved)}))
     return proto.SerializeToString()
 
 

@@ -11,6 +11,7 @@ from octfl.files import read_mapping, shipped
 from octfl.methods import find_method
 from octfl.text import suggest
 from octfl.validation import validated
+from octfl.versions import Version
 
 
 def _config_file(config: str | PathLike[str]) -> Path:
@@ -34,7 +35,7 @@ def configure(
     Each source outranks the one before: the defaults, `base` or else `app_configs/METHOD.yaml`, `config`, and
     `overrides`. A file that names another method gives only the settings that this method has too.
     """
-    from_file = read_mapping(_config_file(config)) if config is not None else {}
+    from_file = read_mapping(_config_file(config), Version.SETTINGS) if config is not None else {}
     written_for = from_file.pop("method", None)
     name = method or written_for or (base or {}).get("method")
     if name is None:
@@ -45,7 +46,7 @@ def configure(
         from_file = {key: value for key, value in from_file.items() if key not in foreign}
     if base is None:
         own = shipped("app_configs") / f"{name}.yaml"
-        base = read_mapping(own) if own.exists() else {}
+        base = read_mapping(own, Version.SETTINGS) if own.exists() else {}
     values = {key: value for key, value in base.items() if key in kind.model_fields or base.get("method") == name}
     values.pop("method", None)
     validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config)

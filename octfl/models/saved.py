@@ -15,6 +15,7 @@ from octfl.files import read_mapping, write_atomic, write_json
 from octfl.models.backbones import Classifier
 from octfl.models.heads import head_name
 from octfl.models.weights import Weights, network_of
+from octfl.versions import Version
 
 
 def _stored(weights: Weights) -> bytes:
@@ -49,6 +50,7 @@ def save_model(
             "sha256": model_hash(weights),
             **origin,
         },
+        Version.MODEL,
     )
 
 
@@ -70,7 +72,7 @@ def load_model(source: Path) -> SavedModel:
         raise InputError(
             f"{source} holds no model. Give the folder of a finished run that trains one, or its model/ folder."
         )
-    record, content = read_mapping(folder / "model.json"), (folder / "model.safetensors").read_bytes()
+    record, content = read_mapping(folder / "model.json", Version.MODEL), (folder / "model.safetensors").read_bytes()
     if hashlib.sha256(content).hexdigest() != record.get("sha256"):
         raise InputError(f"{folder / 'model.safetensors'} does not match the hash in model.json. Copy both again.")
     try:

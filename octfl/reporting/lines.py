@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from octfl.errors import InputError
-from octfl.files import FORMAT, check_format, write_atomic
+from octfl.files import write_atomic
+from octfl.versions import check_version
 
 
-def write_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], version: int) -> None:
     """Replace the file, with each line under the current format version."""
-    write_atomic(path, "".join(json.dumps({"format": FORMAT, **line}) + "\n" for line in lines))
+    write_atomic(path, "".join(json.dumps({"format": version, **line}) + "\n" for line in lines))
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path, newest: int) -> list[dict[str, Any]]:
     """The objects, without their format version, which is checked. Blank lines are passed over."""
     found = []
     for number, text in enumerate(path.read_bytes().splitlines(), 1):
@@ -23,6 +24,6 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
                 line = dict(json.loads(text))
             except (ValueError, TypeError):
                 raise InputError(f"{path}, line {number}, is not a JSON object. Restore or delete the line.") from None
-            check_format(line.pop("format", FORMAT), path)
+            check_version(line.pop("format", 1), newest, path)
             found.append(line)
     return found

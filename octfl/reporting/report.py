@@ -9,13 +9,14 @@ from statistics import fmean
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from octfl.files import FORMAT, write_atomic
+from octfl.files import write_atomic
 from octfl.progress import log
 from octfl.reporting import evidence, wording
 from octfl.reporting.answer import answers, cautions
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.stored import REPORT, StoredRun, read_run
 from octfl.text import counted, printable
+from octfl.versions import Version
 
 
 @cache
@@ -57,7 +58,7 @@ def write_report(run: str | PathLike[str]) -> Path:
     """
     stored = read_run(Path(run))
     page = _template().render(
-        format=FORMAT,
+        format=Version.REPORT,
         run=stored,
         summary=stored.summary,
         answers=answers(stored),

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from octfl.errors import InputError
 from octfl.files import read_mapping
 from octfl.reporting.lines import read_lines
+from octfl.versions import Version
 
 SUMMARY, PROGRESS, REPORT = "summary.json", "progress.json", "report.html"
 CONFIG, METRICS, HEADS = "config.yaml", "metrics.jsonl", "audit-heads.jsonl"
@@ -170,8 +171,8 @@ def _checked(kind: type[ModelT], content: object, path: Path) -> ModelT:
         raise InputError(f"{path} is damaged at {place}. Restore it, or download the run again.") from None
 
 
-def _lines(kind: type[ModelT], path: Path) -> list[ModelT]:
-    return [_checked(kind, line, path) for line in read_lines(path)] if path.exists() else []
+def _lines(kind: type[ModelT], path: Path, newest: int) -> list[ModelT]:
+    return [_checked(kind, line, path) for line in read_lines(path, newest)] if path.exists() else []
 
 
 def read_run(run: Path) -> StoredRun:
@@ -186,8 +187,8 @@ def read_run(run: Path) -> StoredRun:
     return StoredRun(
         folder=folder,
         finished=path.name == SUMMARY,
-        summary=_checked(Summary, read_mapping(path), path),
-        settings=read_mapping(folder / CONFIG) if (folder / CONFIG).exists() else {},
-        rounds=_lines(Round, folder / METRICS),
-        heads={head.site: head for head in _lines(Head, folder / HEADS)},
+        summary=_checked(Summary, read_mapping(path, Version.SUMMARY), path),
+        settings=read_mapping(folder / CONFIG, Version.SETTINGS) if (folder / CONFIG).exists() else {},
+        rounds=_lines(Round, folder / METRICS, Version.METRICS),
+        heads={head.site: head for head in _lines(Head, folder / HEADS, Version.AUDIT_HEADS)},
     )

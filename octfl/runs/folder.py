@@ -17,6 +17,7 @@ from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import scores
 from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY
+from octfl.versions import Version
 
 
 def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None:
@@ -113,15 +114,15 @@ def _write_history(folder: Path, checkpoint: Checkpoint, state: State, *closing:
     if (folder / SUMMARY).exists():  # a finished run goes on
         (folder / REPORT).unlink(missing_ok=True)
         (folder / SUMMARY).unlink()
-    write_yaml(folder / CONFIG, {"method": checkpoint.method, **checkpoint.settings})
-    write_lines(folder / METRICS, (metrics_line(record, state) for record in checkpoint.history[1:]))
-    write_lines(folder / HEADS, _heads([*checkpoint.history, *closing]))
+    write_yaml(folder / CONFIG, {"method": checkpoint.method, **checkpoint.settings}, Version.SETTINGS)
+    write_lines(folder / METRICS, (metrics_line(record, state) for record in checkpoint.history[1:]), Version.METRICS)
+    write_lines(folder / HEADS, _heads([*checkpoint.history, *closing]), Version.AUDIT_HEADS)
 
 
 def write_progress(folder: Path, checkpoint: Checkpoint, state: State, engine: str) -> None:
     """Bring the settings, metrics and audit heads up to the checkpoint, with a summary so far in `progress.json`."""
     _write_history(folder, checkpoint, state)
-    write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None))
+    write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None), Version.SUMMARY)
 
 
 def write_results(
@@ -138,5 +139,5 @@ def write_results(
             preparation=settings.preparation,
             origin={"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(checkpoint.history[-1:]))},
         )
-    write_json(folder / SUMMARY, _summary(checkpoint, state, engine, closing))
+    write_json(folder / SUMMARY, _summary(checkpoint, state, engine, closing), Version.SUMMARY)
     (folder / PROGRESS).unlink(missing_ok=True)

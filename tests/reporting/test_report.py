@@ -44,8 +44,8 @@ def site(verdict=None, **fields):
 
 def stored(run, rounds=(), /, **fields):
     summary = {"run": "r", "method": "m", "engine": "local", "classes": ["A", "B"], "sites": {"a": site()}}
-    write_json(run / "summary.json", summary | {"rounds_completed": len(rounds), "test": None} | fields)
-    write_lines(run / "metrics.jsonl", [{"round": n, "seconds": 1} | line for n, line in enumerate(rounds, 1)])
+    write_json(run / "summary.json", summary | {"rounds_completed": len(rounds), "test": None} | fields, 1)
+    write_lines(run / "metrics.jsonl", [{"round": n, "seconds": 1} | line for n, line in enumerate(rounds, 1)], 1)
     octfl.write_report(run)
     return Page(run)
 
@@ -163,7 +163,7 @@ def test_relabelling_absences_and_a_methods_own_measures_are_shown(tmp_path):
 def test_users_text_stays_text(tmp_path):
     name = '"><script>x</script>{{7*7}}'
     evidence = {"recorded_as": {name: {name: 2, "B": 9}}, "noise_rate": 0.5, "mean_similarity": 1, "max_similarity": 1}
-    write_yaml(tmp_path / "config.yaml", {name: name})
+    write_yaml(tmp_path / "config.yaml", {name: name}, 1)
     page = stored(
         tmp_path,
         [{"site_share": {name: 1}, name: {name: 1}}],

@@ -20,6 +20,7 @@ from octfl.methods import find_method, method_names
 from octfl.methods.configuration import configure
 from octfl.text import suggest
 from octfl.validation import ModelT, Names, Strict, validated
+from octfl.versions import Version
 
 CEILING = "fedavg"
 """On the true labels, this method is what the others are measured against."""
@@ -216,7 +217,7 @@ def _find(grid: str | PathLike[str]) -> Path:
 def read_grid(grid: str | PathLike[str], overrides: Mapping[str, Any]) -> Grid:
     """Read a file or a shipped grid, and check every setting of every cell. `overrides` outrank the file."""
     path = _find(grid)
-    file = validated(_File, read_mapping(path), path)
+    file = validated(_File, read_mapping(path, Version.GRID), path)
     variants, defaults = _Variants(path, file, overrides), file.model_dump(include=set(_Block.model_fields))
     cells: dict[str, Cell] = {}
     for number, entry in enumerate(file.blocks, 1):

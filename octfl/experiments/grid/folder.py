@@ -13,6 +13,7 @@ from octfl.experiments.grid.file import Cell
 from octfl.federation.settings import OPERATIONAL
 from octfl.files import require_new
 from octfl.reporting.lines import read_lines, write_lines
+from octfl.versions import Version
 
 
 class Outcome(BaseModel):
@@ -63,7 +64,9 @@ class GridFolder:
     def outcomes(self) -> dict[str, Outcome]:
         """The records by cell. Where files were joined, a finished cell outranks other lines for the same one."""
         found: dict[str, Outcome] = {}
-        for number, line in enumerate(read_lines(self.records) if self.records.exists() else [], 1):
+        for number, line in enumerate(
+            read_lines(self.records, Version.GRID_RESULTS) if self.records.exists() else [], 1
+        ):
             try:
                 key, outcome = str(line.pop("cell")), Outcome.model_validate(line)
             except (KeyError, ValidationError):
@@ -76,7 +79,11 @@ class GridFolder:
         """Store a cell's record."""
         with FileLock(self.work / "results.lock"):
             outcomes = self.outcomes() | {cell.key: outcome}
-            write_lines(self.records, ({"cell": key, **outcomes[key].model_dump()} for key in sorted(outcomes)))
+            write_lines(
+                self.records,
+                ({"cell": key, **outcomes[key].model_dump()} for key in sorted(outcomes)),
+                Version.GRID_RESULTS,
+            )
 
     def outcomes_of(self, cells: Iterable[Cell], data: str | None = None) -> dict[str, Outcome]:
         """The records that count for `cells`. A grid may grow, but another grid's results are refused."""

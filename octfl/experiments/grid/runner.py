@@ -26,6 +26,7 @@ from octfl.files import write_atomic
 from octfl.progress import log
 from octfl.reporting.lines import read_lines
 from octfl.reporting.stored import METRICS
+from octfl.versions import Version
 
 _BULKY = ("model", "sites", "tensorboard")
 
@@ -139,6 +140,6 @@ class Runner:
         began, settings = time.monotonic(), cell.settings.model_dump()
         summary = simulate(federation, out=run, method=cell.method, engine="local", resume=resume, **settings)
         outcome.seconds, outcome.scores = round(earlier + time.monotonic() - began, 2), _scores(summary)
-        scored = [line for line in read_lines(run / METRICS) if line["test"]]
+        scored = [line for line in read_lines(run / METRICS, Version.METRICS) if line["test"]]
         outcome.curve = [(line["round"], round(line["test"]["accuracy"], 4)) for line in scored]
         outcome.status = "done"

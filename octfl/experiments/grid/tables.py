@@ -10,9 +10,10 @@ from typing import Any
 
 from octfl.experiments.grid.file import Cell, Grid, Mistakes, Split
 from octfl.experiments.grid.folder import Outcomes
-from octfl.files import FORMAT, write_atomic, write_csv
+from octfl.files import write_atomic, write_csv
 from octfl.reporting.wording import duration
 from octfl.text import printable
+from octfl.versions import Version
 
 Row = dict[str, Any]
 _SHARES = {
@@ -33,7 +34,7 @@ _LEGEND = (
 
 def _where(cell: Cell) -> Row:
     noise = {"noise": cell.noise.family, "rate": cell.noise.rate}
-    return {"format": FORMAT, "name": cell.name, "method": cell.method, **cell.split.model_dump(), **noise}
+    return {"format": Version.GRID_TABLE, "name": cell.name, "method": cell.method, **cell.split.model_dump(), **noise}
 
 
 def cell_rows(cells: Sequence[Cell], outcomes: Outcomes) -> list[Row]:

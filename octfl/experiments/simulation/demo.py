@@ -15,6 +15,7 @@ from octfl.experiments.split.federation import split_data
 from octfl.experiments.split.truth import read_truth
 from octfl.files import require_new, write_json
 from octfl.progress import log
+from octfl.versions import Version
 
 _EXAMPLES = 6
 
@@ -46,7 +47,11 @@ def demo(*, out: str | PathLike[str] | None = None) -> Demo:
         summary = simulate(federation, out=run, method="oct-fedsir", rounds=8, image_size=64)
         shutil.move(federation, run)
     for site in summary["sites"]:  # so that the review page finds the scans where they now are
-        write_json(run / "sites" / site / "data.json", {"folder": str((run / "federation" / site).absolute())})
+        write_json(
+            run / "sites" / site / "data.json",
+            {"folder": str((run / "federation" / site).absolute())},
+            Version.DATA_SOURCE,
+        )
     truth = read_truth(run / "federation")
     edits = [
         (site, row.file, row.original_label, row.label, truth[site, row.file, row.frame])

@@ -33,6 +33,7 @@ from octfl.reporting.stored import SUMMARY
 from octfl.runs.runner import finish_run
 from octfl.text import some, suggest
 from octfl.training.device import choose_compute
+from octfl.versions import Version
 
 Engine = Literal["nvflare", "local"]
 
@@ -157,8 +158,8 @@ def simulate(
             from octfl.flare.simulator import run_simulator  # NVFlare is slow to import
 
             run_simulator(run, name, chosen, sites, coordinator)
-    summary = read_mapping(run / SUMMARY)
-    write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])})
+    summary = read_mapping(run / SUMMARY, Version.SUMMARY)
+    write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])}, Version.SUMMARY)
     try_report(run)
     return json.loads((run / SUMMARY).read_bytes())
 

@@ -13,6 +13,7 @@ from octfl.data.options import READING_FILE, Reading
 from octfl.data.readers import loaded_frames
 from octfl.data.records import Inventory, Scan
 from octfl.files import save_csv, write_yaml
+from octfl.versions import Version
 
 _STILL_NEEDED = {"classes", "load_burned_in", "load_secondary_captures"}
 
@@ -66,5 +67,5 @@ def write_site_folder(
         rows.append((file, label, scan.patient or scan.volume or "", frame))
     save_csv(folder / "labels.csv", [("file", "label", "patient", "frame"), *rows])
     if options := reading.model_dump(mode="json", include=_STILL_NEEDED, exclude_defaults=True):
-        write_yaml(folder / READING_FILE, options)
+        write_yaml(folder / READING_FILE, options, Version.READING_OPTIONS)
     return [copies[scan.file, scan.frame] for scan, _ in labelled]

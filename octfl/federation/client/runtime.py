@@ -35,7 +35,7 @@ from octfl.federation.protocol.records import decode, encode
 from octfl.federation.server.exchange import HELLO, close
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step
-from octfl.files import FORMAT, usable_cores
+from octfl.files import usable_cores
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
 from octfl.startup import importing
@@ -44,6 +44,7 @@ from octfl.training.embedding import embeddings
 from octfl.training.loop import Diverged
 from octfl.training.networks import Networks
 from octfl.validation import validated
+from octfl.versions import Version
 
 FindMethod = Callable[[str], type[Method[Any, Any]]]
 _FAILURE_OF: dict[type[Exception], Failure] = {
@@ -134,7 +135,7 @@ class SiteRuntime:
     def _send(self, response: Response, request: Request | None) -> bytes:
         message = encode(response)
         line = {
-            "format": FORMAT,
+            "format": Version.MESSAGE_LOG,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             **(request.model_dump(include={"run", "round", "step"}) if request else {}),
             "bytes": len(message),

@@ -7,6 +7,7 @@ from octfl.audit.entries import Head
 from octfl.audit.log import BrokenLog
 from octfl.federation.protocol.records import Record, decode, encode
 from octfl.files import write_atomic
+from octfl.versions import Version
 
 
 class SavedRound(Record):
@@ -31,7 +32,7 @@ class SiteRounds:
 
     def _read(self, number: int) -> SavedRound:
         try:
-            return decode(self._path(number).read_bytes(), SavedRound, self._path(number))
+            return decode(self._path(number).read_bytes(), SavedRound, self._path(number), Version.SITE_ROUND)
         except ValueError as error:
             raise BrokenLog(f"{self._path(number)} is damaged. Restore it, or start a new run.") from error
 
@@ -49,4 +50,4 @@ class SiteRounds:
 
     def save(self, number: int, began: Head, memory: dict[str, dict[str, Any]]) -> None:
         """Store the round, atomically."""
-        write_atomic(self._path(number), encode(SavedRound(began=began, memory=memory)))
+        write_atomic(self._path(number), encode(SavedRound(began=began, memory=memory), Version.SITE_ROUND))

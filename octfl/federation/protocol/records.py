@@ -8,8 +8,6 @@ from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from octfl.files import FORMAT, check_format
-
 _ARRAY = "$array"
 
 
@@ -26,7 +24,7 @@ class Empty(Record):
 RecordT = TypeVar("RecordT", bound=Record)
 
 
-def encode(record: Record) -> bytes:
+def encode(record: Record, version: int = Version.MESSAGE) -> bytes:
     """A safetensors file that holds the record's arrays, and the rest as JSON. Nothing in it can run."""
     arrays: dict[str, np.ndarray] = {}
 
@@ -38,11 +36,11 @@ def encode(record: Record) -> bytes:
         arrays[str(len(arrays))] = np.asarray(value, order="C")
         return {_ARRAY: len(arrays) - 1}
 
-    text = json.dumps({"format": FORMAT, "record": record.model_dump()}, default=set_aside)
+    text = json.dumps({"format": version, "record": record.model_dump()}, default=set_aside)
     return save(arrays | {"json": np.frombuffer(text.encode(), np.uint8)})
 
 
-def decode(content: bytes, kind: type[RecordT], where: object = "A message") -> RecordT:
+def decode(content: bytes, kind: type[RecordT], where: object = "A message", newest: int = Version.MESSAGE) -> RecordT:
     """Undo `encode`. Raises ValueError if `content` is not a record of that kind."""
 
     def put_back(fields: dict[str, Any]) -> object:
@@ -51,7 +49,7 @@ def decode(content: bytes, kind: type[RecordT], where: object = "A message") -> 
     try:
         arrays = load(content)
         tree = json.loads(arrays["json"].tobytes(), object_hook=put_back)
-        check_format(tree["format"], where)
+        check_version(tree["format"], newest, where)
         return kind.model_validate(tree["record"])
     except (SafetensorError, KeyError, TypeError) as error:
         raise ValueError("not a record") from error

@@ -10,6 +10,7 @@ from octfl.federation.protocol.messages import AuditStatus
 from octfl.federation.protocol.records import Record, decode, encode
 from octfl.federation.settings import OPERATIONAL, Settings
 from octfl.files import write_atomic
+from octfl.versions import Version
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -53,14 +54,14 @@ class Checkpoint(Record):
 
     def save(self, folder: Path) -> None:
         """Store it in the run's folder, atomically."""
-        write_atomic(folder / CHECKPOINT, encode(self))
+        write_atomic(folder / CHECKPOINT, encode(self, Version.CHECKPOINT))
 
     @staticmethod
     def load(folder: Path) -> "Checkpoint":
         """Read it from the run's folder."""
         path = folder / CHECKPOINT
         try:
-            return decode(path.read_bytes(), Checkpoint, path)
+            return decode(path.read_bytes(), Checkpoint, path, Version.CHECKPOINT)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{folder} holds no run to resume. Check the name, or start a new run.") from None
         except ValueError:

@@ -15,6 +15,7 @@ from octfl.inference.answers import by_scan
 from octfl.inference.scans import PreparedScans
 from octfl.models.backbones import BACKBONES, Classifier
 from octfl.models.heads import head_for, with_head
+from octfl.versions import Version
 
 __all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "classifier"]
 
@@ -51,4 +52,4 @@ class CsvEvaluator:
             found = self.postprocessing(logits).cpu().numpy()
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("w", encoding="utf-8", newline="") as file:
-            by_scan(inventory, read_mapping(Path(self.description))["classes"], found).write_csv(file)
+            by_scan(inventory, read_mapping(Path(self.description), Version.MODEL)["classes"], found).write_csv(file)
