@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from octfl.versions import Version, check_version
+
 _ARRAY = "$array"
 
 
