@@ -11,7 +11,7 @@ import typer
 
 import octfl
 from octfl.cli import app
-from octfl.methods import find_method, method_names
+from octfl.methods import find_settings, method_names
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,7 +23,7 @@ def write_jobs(out: Path) -> None:
 
 
 def _settings() -> Iterator[str]:
-    fields = {method: find_method(method).settings_type.model_fields for method in method_names()}
+    fields = {method: find_settings(method).model_fields for method in method_names()}
     by_users: dict[tuple[str, ...], list[str]] = {}
     for name in dict.fromkeys(name for own in fields.values() for name in own):
         by_users.setdefault(tuple(m for m in fields if name in fields[m]), []).append(name)

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from octfl.data.records import Preparation
-from octfl.models.backbones import BACKBONES, POOLED_STAGES
 from octfl.text import two_spellings
 from octfl.validation import Names, Strict, listed
 
@@ -84,6 +83,8 @@ class Settings(Strict):
 
     def dimensions(self) -> dict[str, int]:
         """The sizes that replies may declare their shapes in."""
+        from octfl.models.backbones import BACKBONES, POOLED_STAGES  # checking settings must not load PyTorch
+
         widths = BACKBONES[self.backbone].widths
         return {
             "classes": len(self.classes or []),

@@ -1,56 +1,144 @@
-"""The methods, and the maths that they share."""
+"""The methods, by name: the built-in ones, and those that other packages register under `octfl.methods`.
 
-from importlib import import_module
-from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any
+Only `find_method` imports a built-in method's code, and with it PyTorch.
+"""
+
+from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from octfl.errors import InputError
+from octfl.federation.settings import Settings
+from octfl.methods import settings
+from octfl.methods.fedsir.settings import FedSirSettings, OctFedSirSettings, StageOneSettings
+from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
 from octfl.text import suggest
 
 if TYPE_CHECKING:
     from octfl.federation.method import Method
 
+
+class _BuiltIn(NamedTuple):
+    """A method's class, as `module:name` under `octfl.methods`, its settings class, and its line in `octfl methods`."""
+
+    path: str
+    settings_type: type[Settings]
+    description: str
+
+
 _BUILT_IN = {
-    "oct-fedsir": "octfl.methods.fedsir.server:OctFedSir",
-    "concord": "octfl.methods.concord:Concord",
-    "label-check": "octfl.methods.concord:LabelCheck",
-    "fedsir": "octfl.methods.fedsir.server:FedSir",
-    "spectral-pruning": "octfl.methods.fedsir.server:SpectralPruning",
-    "fedrg": "octfl.methods.fedrg.server:FedRg",
-    "tabasco": "octfl.methods.tabasco.training:Tabasco",
-    "fedgrc": "octfl.methods.fedgrc:FedGrc",
-    "cafedcl": "octfl.methods.cafedcl.server:Cafedcl",
-    "fedavg": "octfl.methods.fedavg:FedAvg",
-    "fedprox": "octfl.methods.robust_losses:FedProx",
-    "sce": "octfl.methods.robust_losses:Sce",
-    "rofl": "octfl.methods.rofl:Rofl",
-    "fedcorr": "octfl.methods.fedcorr.server:FedCorr",
-    "fednoro": "octfl.methods.fednoro:FedNoRo",
-    "fedelc": "octfl.methods.fedelc:FedElc",
-    "fedlsr": "octfl.methods.robust_losses:FedLsr",
-    "fedned": "octfl.methods.fedned:FedNed",
+    "oct-fedsir": _BuiltIn(
+        "fedsir.server:OctFedSir",
+        OctFedSirSettings,
+        "Finds the noisy sites, and relabels their scans against the clean sites' classes as training goes on.",
+    ),
+    "concord": _BuiltIn(
+        "concord:Concord", ConcordSettings, "The label check, then federated training on the corrected labels."
+    ),
+    "label-check": _BuiltIn(
+        "concord:LabelCheck",
+        LabelCheckSettings,
+        "Says which sites' labels are wrong, or that none are, and corrects them. Needs no training.",
+    ),
+    "fedsir": _BuiltIn(
+        "fedsir.server:FedSir", FedSirSettings, "OCT-FedSIR's forerunner, with a plainer search for the noisy sites."
+    ),
+    "spectral-pruning": _BuiltIn(
+        "fedsir.server:SpectralPruning",
+        StageOneSettings,
+        "Finds the noisy sites as OCT-FedSIR's paper does, and trains without them. A baseline.",
+    ),
+    "fedrg": _BuiltIn(
+        "fedrg.server:FedRg",
+        settings.FedRgSettings,
+        "Learns features without labels first, then flags scans in the wrong clusters. It edits no label.",
+    ),
+    "tabasco": _BuiltIn(
+        "tabasco.training:Tabasco",
+        settings.TabascoSettings,
+        "Withholds doubtful labels class by class, and learns from those scans unlabelled. For rare classes.",
+    ),
+    "fedgrc": _BuiltIn(
+        "fedgrc:FedGrc",
+        settings.FedGrcSettings,
+        "Aligns the classes across sites, and gives each site a head of its own. For sites that lack classes.",
+    ),
+    "cafedcl": _BuiltIn(
+        "cafedcl.server:Cafedcl",
+        settings.CafedclSettings,
+        "Classifies by prototypes, weighting each site by its confidence in each class. For very skewed classes.",
+    ),
+    "fedavg": _BuiltIn(
+        "fedavg:FedAvg", Settings, "Plain federated averaging, which believes every label. The baseline."
+    ),
+    "fedprox": _BuiltIn(
+        "robust_losses:FedProx",
+        settings.FedProxSettings,
+        "Holds each site near the global model. A baseline for sites that differ; it believes every label.",
+    ),
+    "sce": _BuiltIn(
+        "robust_losses:Sce",
+        settings.SceSettings,
+        "A loss that wrong labels sway less. Cheap protection from scattered errors, which it does not point out.",
+    ),
+    "rofl": _BuiltIn(
+        "rofl:Rofl",
+        settings.RoflSettings,
+        "Drops the largest losses, and overrides labels far from their class's centroid. For noise at every site.",
+    ),
+    "fedcorr": _BuiltIn(
+        "fedcorr.server:FedCorr",
+        settings.FedCorrSettings,
+        "Finds the noisy sites, relabels them with a model trained at the others, then trains everywhere.",
+    ),
+    "fednoro": _BuiltIn(
+        "fednoro:FedNoRo",
+        settings.FedNoRoSettings,
+        "Finds the noisy sites, and has them lean on the global model. For skewed classes; it edits no label.",
+    ),
+    "fedelc": _BuiltIn(
+        "fedelc:FedElc",
+        settings.FedElcSettings,
+        "Finds the noisy sites, where soft labels are then learnt along with the model.",
+    ),
+    "fedlsr": _BuiltIn(
+        "robust_losses:FedLsr",
+        settings.FedLsrSettings,
+        "Keeps two views of a scan in agreement, so that wrong labels are not memorised. It points out none.",
+    ),
+    "fedned": _BuiltIn(
+        "fedned:FedNed",
+        settings.FedNedSettings,
+        "Leaves out the models that are unsure, and learns from their mistakes. For a few sites that are very noisy.",
+    ),
 }
 
 
-def _installed() -> dict[str, str]:
-    """Ours, then those that other packages register under the entry point `octfl.methods`."""
-    return _BUILT_IN | {p.name: p.value for p in entry_points(group="octfl.methods") if p.name not in _BUILT_IN}
+def _plugins() -> dict[str, EntryPoint]:
+    """The methods of other packages. None can replace a built-in one."""
+    return {point.name: point for point in entry_points(group="octfl.methods") if point.name not in _BUILT_IN}
 
 
 def method_names() -> list[str]:
-    """The name of every installed method."""
-    return list(_installed())
+    """List the names of the installed methods, the built-in ones first."""
+    return [*_BUILT_IN, *_plugins()]
 
 
 def find_method(name: str) -> "type[Method[Any, Any]]":
-    """The method of that name."""
-    place = _BUILT_IN.get(name) or _installed().get(name)
-    if place is None:
-        raise InputError(f"There is no method '{name}'. {suggest(name, _installed())}")
-    module, _, attribute = place.partition(":")
-    return getattr(import_module(module), attribute)
+    """Import the class of the method of that name."""
+    if name in _BUILT_IN:
+        return resolve_name(f"octfl.methods.{_BUILT_IN[name].path}")
+    if name not in _plugins():
+        raise InputError(f"There is no method '{name}'. {suggest(name, method_names())}")
+    return _plugins()[name].load()
+
+
+def find_settings(name: str) -> type[Settings]:
+    """Find the settings class of the method of that name."""
+    return (_BUILT_IN.get(name) or find_method(name)).settings_type
 
 
 def list_methods() -> dict[str, str]:
     """Every installed method's name, and what it is for."""
-    return {name: (find_method(name).__doc__ or "").strip().split("\n")[0] for name in method_names()}
+    plugins = {name: (point.load().__doc__ or "").strip().split("\n")[0] for name, point in _plugins().items()}
+    return {name: method.description for name, method in _BUILT_IN.items()} | plugins

@@ -71,7 +71,7 @@ def apply_ruling(site: Site[ConcordSettings], request: Ruling) -> Empty:
 
 
 class LabelCheck(Method[ConcordSettings, State]):
-    """Says which sites' labels are wrong, or that none are, and corrects them. Needs no training."""
+    """The label check as a method: it runs in `start`, and no round follows."""
 
     settings_type: type[ConcordSettings] = LabelCheckSettings
     state_type = State
@@ -104,7 +104,7 @@ class LabelCheck(Method[ConcordSettings, State]):
 
 
 class Concord(LabelCheck):
-    """The label check, then federated training on the corrected labels."""
+    """Concord: the label check, then FedAvg with logit adjustment on its soft targets."""
 
     settings_type = ConcordSettings
     steps = (*LabelCheck.steps, train)

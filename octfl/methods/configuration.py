@@ -8,7 +8,7 @@ from typing import Any
 from octfl.errors import InputError
 from octfl.federation.settings import Settings
 from octfl.files import read_mapping, shipped
-from octfl.methods import find_method
+from octfl.methods import find_settings
 from octfl.text import suggest
 from octfl.validation import validated
 from octfl.versions import Version
@@ -40,9 +40,9 @@ def configure(
     name = method or written_for or (base or {}).get("method")
     if name is None:
         raise InputError("No method is given. Pass --method; 'octfl methods' lists them.")
-    kind = find_method(str(name)).settings_type
+    kind = find_settings(str(name))
     if written_for not in (None, name):
-        foreign = find_method(str(written_for)).settings_type.model_fields.keys() - kind.model_fields.keys()
+        foreign = find_settings(str(written_for)).model_fields.keys() - kind.model_fields.keys()
         from_file = {key: value for key, value in from_file.items() if key not in foreign}
     if base is None:
         own = shipped("app_configs") / f"{name}.yaml"

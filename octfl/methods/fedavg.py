@@ -68,7 +68,7 @@ def averaging_round(federation: Federation, state: State, sites: Iterable[str], 
 
 
 class FedAvg(Method[Settings, State]):
-    """Plain federated averaging, which believes every label. The baseline."""
+    """FedAvg's rounds: train at every site, and average by size."""
 
     settings_type = Settings
     state_type = State

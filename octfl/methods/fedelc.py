@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.special import softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
@@ -12,25 +11,17 @@ from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import State
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.vectors import one_hot
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, trained
 from octfl.methods.fednoro import SplitByLoss, Taught, measure_losses, train_adjusted
+from octfl.methods.settings import FedElcSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import distillation, entropy
 
 _SCALE = 10
-
-
-class FedElcSettings(Settings):
-    """Adds how labels learn."""
-
-    given_weight: float = Field(0.2, ge=0, description="α: how firmly a learnt label is held to the given one.")
-    sharpness_weight: float = Field(0.2, ge=0, description="β: of the predictions' entropy.")
-    label_rate: float = Field(15.625, ge=0, description="η: the learning rate of the labels.")
 
 
 class Learnt(Record):
@@ -98,7 +89,7 @@ def settle_labels(site: Site[FedElcSettings], request: Empty) -> Empty:
 
 
 class FedElc(SplitByLoss[FedElcSettings]):
-    """Finds the noisy sites, where soft labels are then learnt along with the model."""
+    """FedELC's Stage 2: noisy sites learn soft labels, and clean sites train with logit adjustment."""
 
     settings_type = FedElcSettings
     steps = (train_adjusted, measure_losses, train_with_labels, settle_labels)

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch.nn import functional
 
 from octfl.federation.client.gate import Aggregate, Shape
@@ -16,26 +15,18 @@ from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
 from octfl.federation.protocol.records import Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means, pooled_means
 from octfl.methods.common.vectors import blend, unit
 from octfl.methods.common.views import two_views
 from octfl.methods.fedavg import adopt, trained
+from octfl.methods.settings import FedGrcSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import contrastive, cross_entropy, dots
 
 _TEMPERATURE, _SHORTEST, _MOMENTUM = 0.1, 1e-3, 0.5
-
-
-class FedGrcSettings(Settings):
-    """Adds the weights of the consensus, and turns the Mahalanobis head on."""
-
-    mahalanobis_head: bool = Field(True, description=Settings.model_fields["mahalanobis_head"].description)
-    direction_weight: float = Field(1, ge=0, description="λ_dir: of the contrastive and the direction terms.")
-    length_weight: float = Field(1, ge=0, description="λ_rad: of the term on the features' lengths.")
 
 
 class References(Record):
@@ -111,7 +102,7 @@ def train_in_consensus(site: Site[FedGrcSettings], request: Consensus) -> Geomet
 
 
 class FedGrc(Method[FedGrcSettings, GrcState]):
-    """Aligns the classes across sites, and gives each site a head of its own. For sites that lack classes."""
+    """FedGRC's rounds: train against the class references, then average models and references."""
 
     settings_type = FedGrcSettings
     state_type = GrcState

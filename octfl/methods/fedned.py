@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.special import entr, softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
@@ -14,7 +13,6 @@ from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement, Method, State
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.files import usable_cores
 from octfl.methods.common.averaging import Update
@@ -22,6 +20,7 @@ from octfl.methods.common.schedules import require_rounds, share_of
 from octfl.methods.common.site_split import TRUSTED
 from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, averaging_round, label_loss, train, trained
+from octfl.methods.settings import FedNedSettings
 from octfl.models.backbones import Classifier
 from octfl.models.heads import head_of
 from octfl.models.saved import model_hash
@@ -33,19 +32,6 @@ from octfl.training.losses import cross_entropy, distillation
 _POOL, _PASSES, _DROPOUT, _TEMPERATURE = 128, 10, 0.3, 2
 _UNSURE = "The site is marked as noisy and the model is unsure of this scan, so its label is left out of this round."
 _SURE = "The site is marked as noisy, so the scan trains on the model's prediction in this round."
-
-
-class FedNedSettings(Settings):
-    """Adds the coordinator's pool of scans, and the thresholds."""
-
-    public_data: str = Field(
-        "synthetic",
-        description="`synthetic`, or a folder of other scans: its path, or in a job its name in `coordinator.yaml`.",
-    )
-    uncertainty_limit: float = Field(1.2, ge=1, description="A model fails above this many times the mean uncertainty.")
-    pseudo_confidence: float = Field(0.95, gt=0, le=1, description="What a prediction needs to serve as a label.")
-    negative_steps: int = Field(10, ge=0, description="Steps of negative distillation in each round.")
-    negative_rate: float = Field(2e-6, gt=0, description="Their learning rate.")
 
 
 class Marked(Model):
@@ -101,7 +87,7 @@ def negative_loss(logits: torch.Tensor, teachers: torch.Tensor) -> torch.Tensor:
 
 
 class FedNed(Method[FedNedSettings, State]):
-    """Leaves out the models that are unsure, and learns from their mistakes. For a few sites that are very noisy."""
+    """FedNed's rounds: average the models of low uncertainty, then distil against the rest."""
 
     settings_type = FedNedSettings
     state_type = State

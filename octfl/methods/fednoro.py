@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.special import log_softmax
 
 from octfl.federation.client.gate import Aggregate, Shape
@@ -20,19 +19,12 @@ from octfl.methods.common.class_means import class_means
 from octfl.methods.common.schedules import gaussian_ramp, require_rounds, share_of
 from octfl.methods.common.site_split import TRUSTED, judge_sites
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, adopt, trained
+from octfl.methods.settings import FedNoRoSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, distillation, log_prior
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
-
-
-class FedNoRoSettings(Settings):
-    """Adds the teacher's share."""
-
-    teacher_weight: float = Field(
-        0.8, ge=0, le=1, description="λ: distillation's share of a noisy site's loss, at most."
-    )
 
 
 class Taught(Model):
@@ -129,7 +121,7 @@ class SplitByLoss(Method[SettingsT, State]):
 
 
 class FedNoRo(SplitByLoss[FedNoRoSettings]):
-    """Finds the noisy sites, and has them lean on the global model. For skewed classes; it edits no label."""
+    """FedNoRo's Stage 2: noisy sites distil from the global model."""
 
     settings_type = FedNoRoSettings
     steps = (train_adjusted, measure_losses)

@@ -1,18 +1,15 @@
 """FedProx, SCE and FedLSR: federated averaging with another loss."""
 
-from typing import Literal
-
 import torch
-from pydantic import Field
 
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
-from octfl.methods.common.views import TwoViewSettings, strong_view
+from octfl.methods.common.views import strong_view
 from octfl.methods.fedavg import adopt, label_loss, trained
+from octfl.methods.settings import FedLsrSettings, FedProxSettings, SceSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import (
@@ -25,14 +22,6 @@ from octfl.training.losses import (
 )
 
 
-class FedProxSettings(Settings):
-    """Adds the pull towards the global model."""
-
-    proximal: float = Field(
-        0.2, ge=0, description="μ: the loss adds μ/2 times the squared distance from the global model."
-    )
-
-
 @Step
 def train_near(site: Site[FedProxSettings], request: Model) -> Update:
     """Train, held near the weights received."""
@@ -42,7 +31,7 @@ def train_near(site: Site[FedProxSettings], request: Model) -> Update:
 
 
 class FedProx(Method[FedProxSettings, State]):
-    """Holds each site near the global model. A baseline for sites that differ; it believes every label."""
+    """FedProx (Li et al., MLSys 2020): FedAvg with a proximal term."""
 
     settings_type = FedProxSettings
     state_type = State
@@ -54,13 +43,6 @@ class FedProx(Method[FedProxSettings, State]):
 
     def round(self, state: State, t: int) -> None:
         adopt(self.federation, state, self.federation.ask_all(train_near, Model(weights=state.weights)))
-
-
-class SceSettings(Settings):
-    """Adds the weights of the two directions."""
-
-    forward_weight: float = Field(0.1, ge=0, description="α: of cross entropy.")
-    reverse_weight: float = Field(1.0, ge=0, description="β: of reverse cross entropy.")
 
 
 @Step
@@ -75,7 +57,7 @@ def train_symmetric(site: Site[SceSettings], request: Model) -> Update:
 
 
 class Sce(Method[SceSettings, State]):
-    """A loss that wrong labels sway less. Cheap protection from scattered errors, which it does not point out."""
+    """SCE (Wang et al., ICCV 2019): FedAvg with symmetric cross entropy."""
 
     settings_type = SceSettings
     state_type = State
@@ -87,16 +69,6 @@ class Sce(Method[SceSettings, State]):
 
     def round(self, state: State, t: int) -> None:
         adopt(self.federation, state, self.federation.ask_all(train_symmetric, Model(weights=state.weights)))
-
-
-class FedLsrSettings(TwoViewSettings):
-    """Adds the terms of self-regularisation."""
-
-    variant: Literal["code", "paper"] = Field(
-        "code", description="The loss of the authors' `code`, or of their `paper`."
-    )
-    consistency_weight: float = Field(0.4, ge=0, description="γ: of the two views' disagreement, after its ramp.")
-    confidence_weight: float = Field(0.6, ge=0, description="Of the predictions' entropy.")
 
 
 class Ramped(Model):
@@ -134,7 +106,7 @@ def train_two_views(site: Site[FedLsrSettings], request: Ramped) -> Update:
 
 
 class FedLsr(Method[FedLsrSettings, State]):
-    """Keeps two views of a scan in agreement, so that wrong labels are not memorised. It points out none."""
+    """FedLSR (Jiang et al., CIKM 2022): FedAvg with local self-regularisation."""
 
     settings_type = FedLsrSettings
     state_type = State

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.special import log_softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
@@ -15,7 +14,6 @@ from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means
@@ -23,6 +21,7 @@ from octfl.methods.common.schedules import require_rounds, share_of
 from octfl.methods.common.vectors import blend, unit
 from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, trained
+from octfl.methods.settings import RoflSettings
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
 from octfl.training.loop import Batch
@@ -31,14 +30,6 @@ from octfl.training.losses import cross_entropy, entropy
 Centroids = dict[int, np.ndarray]
 _DROPPED = "Its loss is among the site's largest, so its label is left out of this round."
 _OVERRIDDEN = "It lies nearer another class's centroid, so it trains on the model's prediction in this round."
-
-
-class RoflSettings(Settings):
-    """Adds the share of scans to drop, and the weights of the extra terms."""
-
-    forget_rate: float = Field(0.2, ge=0, lt=1, description="τ: the share of a site's scans dropped for a large loss.")
-    entropy_weight: float = Field(0.8, ge=0, description="Of the predictions' entropy.")
-    centroid_weight: float = Field(0, ge=0, description="Of a scan's squared distance from its class's centroid.")
 
 
 class Guided(Model):
@@ -142,7 +133,7 @@ def train_guided(site: Site[RoflSettings], request: Guided) -> Centred:
 
 
 class Rofl(Method[RoflSettings, RoflState]):
-    """Drops the largest losses, and overrides labels far from their class's centroid. For noise at every site."""
+    """RoFL's rounds: train on the small-loss scans, then average models and class centroids."""
 
     settings_type = RoflSettings
     state_type = RoflState

@@ -7,7 +7,8 @@ from octfl.methods import fedelc, fedned, fednoro, rofl
 from octfl.methods.common.mixtures import halves, split
 from octfl.methods.fedcorr import client as fedcorr
 from octfl.methods.fedcorr.server import stage_ends
-from octfl.methods.robust_losses import FedLsrSettings, self_regularised
+from octfl.methods.robust_losses import self_regularised
+from octfl.methods.settings import FedLsrSettings
 from octfl.training.losses import cross_entropy, log_prior, squared_drift, symmetric_cross_entropy
 from tests.methods.worked import close, labels, rows
 

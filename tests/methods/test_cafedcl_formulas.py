@@ -2,9 +2,10 @@ import numpy as np
 import torch
 
 from octfl.federation.client.gate import Aggregate
-from octfl.methods.cafedcl.client import CafedclSettings, Prototype, confidence, regularisers, smoothed_log_prior
+from octfl.methods.cafedcl.client import Prototype, confidence, regularisers, smoothed_log_prior
 from octfl.methods.cafedcl.generator import tail_classes
 from octfl.methods.cafedcl.server import merged_prototype, shares_by_confidence, simplex
+from octfl.methods.settings import CafedclSettings
 from octfl.models.heads import PrototypeHead
 from octfl.training.losses import cross_entropy
 from tests.methods.worked import close, labels, rows

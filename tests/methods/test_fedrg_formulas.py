@@ -2,7 +2,8 @@ import numpy as np
 
 from octfl.methods.common.vectors import unit
 from octfl.methods.fedrg import geometry
-from octfl.methods.fedrg.client import FedRgSettings, absorbing_loss
+from octfl.methods.fedrg.client import absorbing_loss
+from octfl.methods.settings import FedRgSettings
 from octfl.training.losses import contrastive
 from tests.methods.worked import close, labels, rows
 

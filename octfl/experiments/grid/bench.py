@@ -10,13 +10,11 @@ from typing import Any
 from filelock import FileLock
 
 from octfl.errors import InputError
-from octfl.experiments.grid.cost import estimate
 from octfl.experiments.grid.file import Cell, Grid, read_grid
 from octfl.experiments.grid.folder import GridFolder, Outcomes
 from octfl.experiments.grid.runner import Runner, Scans
 from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tables
 from octfl.files import require_outside
-from octfl.training.device import choose_compute
 
 _WITHOUT_RESULT = ("failed", "refused")
 
@@ -94,6 +92,10 @@ def bench(
         scans = Scans(source)
         outcomes = folder.outcomes_of(plan.cells, scans.hash)
     todo = _left(mine, outcomes, retry_failed)
+    # Only now, so that a wrong setting is refused without waiting for PyTorch.
+    from octfl.experiments.grid.cost import estimate
+    from octfl.training.device import choose_compute
+
     if dry_run:
         cost = estimate(plan.cells, todo, outcomes, scans.count if scans else None)
         return Bench(cell_rows(plan.cells, outcomes), cost, 0)

@@ -16,7 +16,7 @@ from octfl.errors import InputError
 from octfl.experiments.split.noise import Noise
 from octfl.federation.settings import Settings
 from octfl.files import read_mapping, shipped
-from octfl.methods import find_method, method_names
+from octfl.methods import find_settings, method_names
 from octfl.methods.configuration import configure
 from octfl.text import suggest
 from octfl.validation import ModelT, Names, Strict, validated
@@ -184,7 +184,7 @@ class _Variants:
         method = str(own.pop("method", name))
         if name in methods and method != name:
             raise InputError(f"That is another method's name. Give this variant of {method} its own.")
-        fields = find_method(method).settings_type.model_fields.keys()
+        fields = find_settings(method).model_fields.keys()
         self._known |= fields
         shared, overrides = ({k: v for k, v in s.items() if k in fields} for s in (file.settings, self._overrides))
         beside = self._path.parent / (file.config or "")

@@ -1,94 +1,15 @@
 """`octfl simulate`: a whole federation on this machine."""
 
-import json
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from octfl.audit.log import LOG_NAME
-from octfl.data.cache.store import Cache, user_cache
-from octfl.data.inventory.folder import take_inventory, warn_of_problems
-from octfl.data.records import Inventory
 from octfl.errors import InputError
-from octfl.experiments.split.truth import score_run
-from octfl.federation.client.runtime import SiteRuntime, site_inventory
-from octfl.federation.config import CoordinatorConfig, SiteConfig
-from octfl.federation.evaluation import check_test_classes
-from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
-from octfl.federation.local import LocalLink
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.federation.server.exchange import agree_on_classes, check_sites
-from octfl.federation.settings import BUILT_IN, Settings
-from octfl.files import read_mapping, require_new, require_outside, usable_cores, write_json
-from octfl.methods import find_method
+from octfl.files import require_new
 from octfl.methods.configuration import configure
-from octfl.progress import log
-from octfl.reporting.report import try_report
-from octfl.reporting.stored import SUMMARY
-from octfl.runs.runner import finish_run
-from octfl.text import some, suggest
-from octfl.training.device import choose_compute
-from octfl.versions import Version
 
 Engine = Literal["nvflare", "local"]
-
-
-def _local_paths(settings: Settings, section: str, kind: Literal["file", "folder"]) -> dict[str, Path]:
-    """In a simulation, a setting may be a path where a job has a name. The coordinator lists it under that name."""
-    paths = {}
-    for key, name in settings.local_names(section).items():
-        paths[name] = Path(name).expanduser().absolute()
-        if not (paths[name].is_file() if kind == "file" else paths[name].is_dir()):
-            choices = ", ".join(BUILT_IN[section])
-            raise InputError(f"'{key}' is '{name}', which is no {kind}. Give {choices} or the path of a {kind}.")
-    return paths
-
-
-def _check_classes(inventories: Mapping[str, Inventory], settings: Settings) -> list[str]:
-    for inventory in inventories.values():
-        for scan in inventory.scans:
-            if settings.classes and scan.row and scan.label and scan.label not in settings.classes:
-                advice = suggest(scan.label, settings.classes)
-                raise InputError(f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. {advice}")
-    return agree_on_classes({name: i.class_counts() for name, i in inventories.items()}, settings.classes)
-
-
-def _read_sites(sites: Mapping[str, SiteConfig], settings: Settings) -> dict[str, Inventory]:
-    try:
-        return {name: site_inventory(site, settings.preparation) for name, site in sites.items()}
-    except InputError as error:
-        if any(path.is_dir() or path.stem == "labels" for site in sites.values() for path in site.data.iterdir()):
-            raise
-        raise InputError(f"{error} If these folders are classes and not sites, run 'octfl data split' first.") from None
-
-
-def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig, settings: Settings) -> None:
-    """Fill the cache on every core, and meet bad data here, where its file names may be shown."""
-    inventories = _read_sites(sites, settings)
-    for inventory in inventories.values():
-        warn_of_problems(inventory)
-    classes = _check_classes(inventories, settings)
-    if coordinator.test:
-        test = take_inventory(coordinator.test, Cache(user_cache()), preparation=settings.preparation)
-        warn_of_problems(test)
-        check_test_classes(coordinator.test, list(test.class_counts()), classes)
-        trained = {scan.pixel_hash for inventory in inventories.values() for scan in inventory.scans}
-        if leaked := [scan.file for scan in test.scans if scan.pixel_hash in trained]:
-            log.warning("%d test scans are also at a site, which flatters the scores: %s", len(leaked), some(leaked))
-
-
-def _run_locally(
-    run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
-) -> None:
-    runtimes = {name: SiteRuntime(name, config, find_method) for name, config in sites.items()}
-    threads = max(config.threads or 1 for config in sites.values())
-    with LocalLink(runtimes, workers=max(1, usable_cores() // threads)) as link:
-        finish_run(run, method, settings, link, coordinator, "local")
 
 
 def simulate(
@@ -116,7 +37,6 @@ def simulate(
         InputError: The data, the settings or `out` cannot be used.
         RunError: The run failed. What it finished can be resumed.
     """
-    source, run = Path(federation), Path(out).absolute()
     if engine not in ("nvflare", "local"):
         raise InputError(f"There is no engine '{engine}'. Use nvflare or local.")
     if resume:
@@ -131,45 +51,6 @@ def simulate(
             "'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume."
         )
 
-    folders = site_folders(source)
-    require_outside(run, source)
-    sites = sharing_one_machine(folders, run / "sites", user_cache(), chosen.threads)
-    coordinator = CoordinatorConfig(
-        runs=run.parent,
-        test=test_folder(source) if find_method(name).trains else None,
-        weights=_local_paths(chosen, "weights", "file"),
-        public_data=_local_paths(chosen, "public_data", "folder"),
-        device=chosen.device,
-        cache=user_cache(),
-    )
-    if engine == "nvflare":
-        require_nvflare_names(sites)
-    choose_compute(chosen.device)
-    check_sites(chosen, list(sites))
-    find_method(name).check(chosen, list(sites))
-    _read_everything(sites, coordinator, chosen)
+    from octfl.experiments.simulation.launch import launch  # only now, so that a wrong setting is refused at once
 
-    if not resume:
-        Checkpoint.begin(run, f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}", name, chosen)
-    with _discarded_if_unbegun(run, keep=resume):
-        if engine == "local":
-            _run_locally(run, name, chosen, sites, coordinator)
-        else:
-            from octfl.flare.simulator import run_simulator  # NVFlare is slow to import
-
-            run_simulator(run, name, chosen, sites, coordinator)
-    summary = read_mapping(run / SUMMARY, Version.SUMMARY)
-    write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])}, Version.SUMMARY)
-    try_report(run)
-    return json.loads((run / SUMMARY).read_bytes())
-
-
-@contextmanager
-def _discarded_if_unbegun(run: Path, keep: bool) -> Iterator[None]:
-    """Bad input that stops a new run before any site has opened it leaves nothing, so the command can be repeated."""
-    try:
-        yield
-    except InputError:
-        if not keep and not any(run.glob(f"sites/*/{LOG_NAME}")):
-            shutil.rmtree(run)
-        raise
+    return launch(Path(federation), Path(out).absolute(), name, chosen, engine, resume=resume)

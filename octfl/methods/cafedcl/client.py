@@ -4,7 +4,6 @@ from typing import Annotated, cast
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.special import softmax
 from torch.nn import functional
 
@@ -12,37 +11,19 @@ from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.protocol.records import Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.cafedcl.generator import Synthetic, synthesise
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means
 from octfl.methods.common.vectors import unit
 from octfl.methods.fedavg import trained
+from octfl.methods.settings import CafedclSettings
 from octfl.models.backbones import Classifier
 from octfl.models.heads import PrototypeHead
 from octfl.training.loop import Batch, apply
 from octfl.training.losses import cross_entropy, dots
 
 TEMPERATURE, _SYNTHETIC_WORTH = 0.1, 0.5
-
-
-class CafedclSettings(Settings):
-    """Adds the embedding, the confidence, the regularisers and the generator."""
-
-    embedding_size: int = Field(32, ge=2, description="The width of the prototypes; at least the number of classes.")
-    half_confidence: float = Field(
-        32, gt=0, description="n0: this many scans of a class give a confidence of one half."
-    )
-    uncertainty_weight: float = Field(1, ge=0, description="β: how fast confidence falls with the model's errors.")
-    alignment_weight: float = Field(0.5, ge=0, description="Of the pull of a site's prototypes to the shared ones.")
-    margin_weight: float = Field(1, ge=0, description="Of the push between prototypes closer than `margin`.")
-    margin: float = Field(1, ge=0, le=2, description="A distance between unit vectors.")
-    tail_augmentation: bool = Field(False, description="Top up each site's rare classes with scans from a generator.")
-    generator_steps: int = Field(600, ge=1, description="That generator's steps of training, once per run.")
-
-    def dimensions(self) -> dict[str, int]:
-        return super().dimensions() | {"embedding": self.embedding_size}
 
 
 class Anchored(Model):

@@ -13,7 +13,6 @@ from octfl.federation.method import Method, State
 from octfl.methods.cafedcl.client import (
     TEMPERATURE,
     Anchored,
-    CafedclSettings,
     Prototype,
     Prototypes,
     report_prototypes,
@@ -21,6 +20,7 @@ from octfl.methods.cafedcl.client import (
 )
 from octfl.methods.common.vectors import blend, unit
 from octfl.methods.fedavg import adopt
+from octfl.methods.settings import CafedclSettings
 from octfl.models.heads import PrototypeHead, with_head
 from octfl.models.weights import seeded, weights_of
 from octfl.seeds import draw_seed
@@ -61,7 +61,7 @@ def _sound(report: Prototype) -> bool:
 
 
 class Cafedcl(Method[CafedclSettings, CafedclState]):
-    """Classifies by prototypes, weighting each site by its confidence in each class. For very skewed classes."""
+    """CAFedCL's rounds: train to the prototypes, then average models and prototypes by confidence."""
 
     settings_type = CafedclSettings
     state_type = CafedclState

@@ -4,20 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from pydantic import Field
 
 from octfl.federation.client.site import Site
-from octfl.federation.settings import Augmentations, Settings
 from octfl.seeds import draw_seed
 from octfl.training.loop import Batch
-
-EXTRA_AUGMENT = "What the second view of a scan adds to `augment`."
-
-
-class TwoViewSettings(Settings):
-    """For methods whose second view is stronger than the first."""
-
-    extra_augment: Augmentations = Field(["rotate"], description=EXTRA_AUGMENT)
 
 
 def strong_view(site: Site[Any], purpose: str) -> Callable[[torch.Tensor], torch.Tensor]:

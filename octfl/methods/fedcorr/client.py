@@ -5,7 +5,6 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.spatial import KDTree
 from scipy.special import logsumexp, softmax
 
@@ -14,35 +13,17 @@ from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.mixtures import split
 from octfl.methods.fedavg import trained
+from octfl.methods.settings import FedCorrSettings
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
 from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, mixer, squared_drift
 
 _NEIGHBOURS, _MOST_DIMENSIONS = 20, 100
-
-
-class FedCorrSettings(Settings):
-    """Adds the thresholds of relabelling."""
-
-    relabel_confidence: float | None = Field(
-        None,
-        gt=0,
-        lt=1,
-        description="θ: what a prediction needs to become the label. Unset: 0.5, or 0.75 for two classes.",
-    )
-    relabel_share: float = Field(0.5, gt=0, le=1, description="Of the high-loss scans, how many Stage 1 may relabel.")
-    clean_limit: float = Field(0.1, ge=0, description="The most estimated noise with which a site joins Stage 2.")
-    noise_pull: float = Field(5, ge=0, description="Times a site's estimated noise: its pull to the model received.")
-
-    def threshold(self) -> float:
-        """θ for this run's classes."""
-        return self.relabel_confidence or (0.75 if len(self.classes or []) == 2 else 0.5)
 
 
 class InTurn(Model):

@@ -8,15 +8,8 @@ from octfl.methods.common.averaging import measures
 from octfl.methods.common.schedules import require_rounds, share_of
 from octfl.methods.common.site_split import judge_sites
 from octfl.methods.fedavg import adopt
-from octfl.methods.fedcorr.client import (
-    FedCorrSettings,
-    InTurn,
-    Relabelling,
-    relabel_all,
-    relabel_worst,
-    train_in_turn,
-    train_mixing,
-)
+from octfl.methods.fedcorr.client import InTurn, Relabelling, relabel_all, relabel_worst, train_in_turn, train_mixing
+from octfl.methods.settings import FedCorrSettings
 
 
 class CorrState(State):
@@ -35,7 +28,7 @@ def stage_ends(rounds: int) -> tuple[int, int]:
 
 
 class FedCorr(Method[FedCorrSettings, CorrState]):
-    """Finds the noisy sites, relabels them with a model trained at the others, then trains everywhere."""
+    """FedCorr's three stages: training in turn, fine-tuning at the clean sites, and training everywhere."""
 
     settings_type = FedCorrSettings
     state_type = CorrState

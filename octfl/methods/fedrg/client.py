@@ -2,20 +2,19 @@
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch.nn import functional
 
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.protocol.records import Record
-from octfl.federation.settings import Augmentations
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.vectors import blend, one_hot, unit
-from octfl.methods.common.views import EXTRA_AUGMENT, TwoViewSettings, strong_view
+from octfl.methods.common.views import strong_view
 from octfl.methods.fedavg import trained
 from octfl.methods.fedrg import geometry
+from octfl.methods.settings import FedRgSettings
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
 from octfl.seeds import draw_seed
@@ -24,22 +23,6 @@ from octfl.training.losses import contrastive, symmetric_cross_entropy
 
 _FEWEST_AT_SITE, _FEWEST_IN_CLASS = 20, 5
 _TEMPERATURE, _MOMENTUM = 0.07, 0.5
-
-
-class FedRgSettings(TwoViewSettings):
-    """Adds both stages' weights."""
-
-    extra_augment: Augmentations = Field(
-        ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"], description=EXTRA_AUGMENT
-    )
-    pretraining_share: float = Field(0.3, gt=0, lt=1, description="The share of the rounds that train without labels.")
-    pretraining_rate: float = Field(1e-4, gt=0, description="The learning rate of those rounds.")
-    robust_weight: float = Field(0.4, ge=0, description="λ_s: of symmetric cross entropy, on every scan.")
-    flagged_weight: float = Field(
-        1.0, ge=0, description="λ_n: of the flagged scans' loss through the transition matrix."
-    )
-    transition_rate: float = Field(0.01, gt=0, description="The learning rate of that matrix.")
-    reference_scoring: bool = Field(False, description="Score scans as the authors' code does, which flags many more.")
 
 
 class Clusters(Record):

@@ -6,7 +6,8 @@ from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
 from octfl.methods.common.schedules import require_rounds, share_of
 from octfl.methods.fedavg import adopt
-from octfl.methods.fedrg.client import FedRgSettings, pretrain, train_absorbing
+from octfl.methods.fedrg.client import pretrain, train_absorbing
+from octfl.methods.settings import FedRgSettings
 from octfl.models.heads import Projector, head_of, with_head
 from octfl.models.weights import seeded, weights_of
 from octfl.seeds import draw_seed
@@ -19,7 +20,7 @@ class RgState(State):
 
 
 class FedRg(Method[FedRgSettings, RgState]):
-    """Learns features without labels first, then flags scans in the wrong clusters. It edits no label."""
+    """FedRG's rounds: contrastive pre-training, then training through each site's transition matrix."""
 
     settings_type = FedRgSettings
     state_type = RgState

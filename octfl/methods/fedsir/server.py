@@ -123,7 +123,7 @@ class _StageOne(Method[SettingsT, SirState]):
 
 
 class SpectralPruning(_StageOne[StageOneSettings]):
-    """Finds the noisy sites as OCT-FedSIR's paper does, and trains without them. A baseline."""
+    """Spectral pruning: Stage I, then federated averaging over the clean sites alone."""
 
     settings_type = StageOneSettings
     steps = (*STEPS, train_alone, train)
@@ -143,7 +143,7 @@ class SpectralPruning(_StageOne[StageOneSettings]):
 
 
 class OctFedSir(_StageOne[FedSirSettings]):
-    """Finds the noisy sites, and relabels their scans against the clean sites' classes as training goes on."""
+    """OCT-FedSIR: Stage I finds the noisy sites, and Stage II trains and relabels their scans."""
 
     settings_type: type[FedSirSettings] = OctFedSirSettings
     steps = (*STEPS, train_alone, describe_classes, relabel_scans, train_distilling)
@@ -197,7 +197,7 @@ class OctFedSir(_StageOne[FedSirSettings]):
 
 
 class FedSir(OctFedSir):
-    """OCT-FedSIR's forerunner, with a plainer search for the noisy sites."""
+    """FedSIR: OCT-FedSIR without its additions to Stage I."""
 
     settings_type = FedSirSettings
     oct_variant = False

@@ -4,7 +4,6 @@ from pydantic import Field
 
 from octfl.data.records import Preparation
 from octfl.federation.settings import Settings
-from octfl.training.embedding import PREPARATION
 
 
 class CheckSettings(Settings):
@@ -33,4 +32,6 @@ class LabelCheckSettings(ConcordSettings):
 
     @property
     def preparation(self) -> Preparation:
+        from octfl.training.embedding import PREPARATION  # checking settings must not load PyTorch
+
         return PREPARATION

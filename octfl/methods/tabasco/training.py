@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from pydantic import Field
 from scipy.special import softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
@@ -10,13 +9,13 @@ from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.schedules import require_rounds, share_of
 from octfl.methods.common.views import two_views
 from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, averaging_round, train, trained
+from octfl.methods.settings import TabascoSettings
 from octfl.methods.tabasco.selection import FEWEST_IN_CLASS, select
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
@@ -30,13 +29,6 @@ _REASONS = {
     "acd_far": "Within its class, it is among the scans nearest a centroid that belongs to another class.",
     "kept": "Its class is too small or too uniform to be judged.",
 }
-
-
-class TabascoSettings(Settings):
-    """Adds the terms of semi-supervised training."""
-
-    unlabelled_weight: float = Field(2.5, ge=0, description="λ_u, per class: of the loss on scans without a label.")
-    mix_alpha: float = Field(4, ge=0, description="Scans are mixed by a share drawn from Beta(α, α). 0: no mixing.")
 
 
 class SemiSupervised(Model):
@@ -113,7 +105,7 @@ def train_selected(site: Site[TabascoSettings], request: SemiSupervised) -> Sele
 
 
 class Tabasco(Method[TabascoSettings, State]):
-    """Withholds doubtful labels class by class, and learns from those scans unlabelled. For rare classes."""
+    """TABASCO's rounds: a warm-up by FedAvg, then selection and semi-supervised training."""
 
     settings_type = TabascoSettings
     state_type = State

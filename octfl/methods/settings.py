@@ -1,0 +1,147 @@
+"""The settings of the methods. They are kept apart from the methods' code so that checking them needs no PyTorch.
+
+Those of the label check and of the FedSIR family are in those packages' own `settings.py`.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from octfl.federation.settings import Augmentations, Settings
+
+_EXTRA_AUGMENT = "What the second view of a scan adds to `augment`."
+
+
+class FedProxSettings(Settings):
+    """FedProx's settings: the weight of the proximal term."""
+
+    proximal: float = Field(
+        0.2, ge=0, description="μ: the loss adds μ/2 times the squared distance from the global model."
+    )
+
+
+class SceSettings(Settings):
+    """SCE's settings: the weights of cross entropy and its reverse."""
+
+    forward_weight: float = Field(0.1, ge=0, description="α: of cross entropy.")
+    reverse_weight: float = Field(1.0, ge=0, description="β: of reverse cross entropy.")
+
+
+class TwoViewSettings(Settings):
+    """The settings of methods whose second view of a scan is more strongly augmented than the first."""
+
+    extra_augment: Augmentations = Field(["rotate"], description=_EXTRA_AUGMENT)
+
+
+class FedLsrSettings(TwoViewSettings):
+    """FedLSR's settings: the terms of self-regularisation."""
+
+    variant: Literal["code", "paper"] = Field(
+        "code", description="The loss of the authors' `code`, or of their `paper`."
+    )
+    consistency_weight: float = Field(0.4, ge=0, description="γ: of the two views' disagreement, after its ramp.")
+    confidence_weight: float = Field(0.6, ge=0, description="Of the predictions' entropy.")
+
+
+class FedRgSettings(TwoViewSettings):
+    """FedRG's settings: pre-training, and the terms of the loss that follows it."""
+
+    extra_augment: Augmentations = Field(
+        ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"], description=_EXTRA_AUGMENT
+    )
+    pretraining_share: float = Field(0.3, gt=0, lt=1, description="The share of the rounds that train without labels.")
+    pretraining_rate: float = Field(1e-4, gt=0, description="The learning rate of those rounds.")
+    robust_weight: float = Field(0.4, ge=0, description="λ_s: of symmetric cross entropy, on every scan.")
+    flagged_weight: float = Field(
+        1.0, ge=0, description="λ_n: of the flagged scans' loss through the transition matrix."
+    )
+    transition_rate: float = Field(0.01, gt=0, description="The learning rate of that matrix.")
+    reference_scoring: bool = Field(False, description="Score scans as the authors' code does, which flags many more.")
+
+
+class TabascoSettings(Settings):
+    """TABASCO's settings: the terms of semi-supervised training."""
+
+    unlabelled_weight: float = Field(2.5, ge=0, description="λ_u, per class: of the loss on scans without a label.")
+    mix_alpha: float = Field(4, ge=0, description="Scans are mixed by a share drawn from Beta(α, α). 0: no mixing.")
+
+
+class FedGrcSettings(Settings):
+    """FedGRC's settings: the weights of the consensus terms. The Mahalanobis head is on by default."""
+
+    mahalanobis_head: bool = Field(True, description=Settings.model_fields["mahalanobis_head"].description)
+    direction_weight: float = Field(1, ge=0, description="λ_dir: of the contrastive and the direction terms.")
+    length_weight: float = Field(1, ge=0, description="λ_rad: of the term on the features' lengths.")
+
+
+class CafedclSettings(Settings):
+    """CAFedCL's settings: the embedding, the confidence, the regularisers and the generator."""
+
+    embedding_size: int = Field(32, ge=2, description="The width of the prototypes; at least the number of classes.")
+    half_confidence: float = Field(
+        32, gt=0, description="n0: this many scans of a class give a confidence of one half."
+    )
+    uncertainty_weight: float = Field(1, ge=0, description="β: how fast confidence falls with the model's errors.")
+    alignment_weight: float = Field(0.5, ge=0, description="Of the pull of a site's prototypes to the shared ones.")
+    margin_weight: float = Field(1, ge=0, description="Of the push between prototypes closer than `margin`.")
+    margin: float = Field(1, ge=0, le=2, description="A distance between unit vectors.")
+    tail_augmentation: bool = Field(False, description="Top up each site's rare classes with scans from a generator.")
+    generator_steps: int = Field(600, ge=1, description="That generator's steps of training, once per run.")
+
+    def dimensions(self) -> dict[str, int]:
+        return super().dimensions() | {"embedding": self.embedding_size}
+
+
+class RoflSettings(Settings):
+    """RoFL's settings: the share of scans to drop, and the weights of the extra terms."""
+
+    forget_rate: float = Field(0.2, ge=0, lt=1, description="τ: the share of a site's scans dropped for a large loss.")
+    entropy_weight: float = Field(0.8, ge=0, description="Of the predictions' entropy.")
+    centroid_weight: float = Field(0, ge=0, description="Of a scan's squared distance from its class's centroid.")
+
+
+class FedCorrSettings(Settings):
+    """FedCorr's settings: the thresholds of relabelling, and the weight of the proximal term."""
+
+    relabel_confidence: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="θ: what a prediction needs to become the label. Unset: 0.5, or 0.75 for two classes.",
+    )
+    relabel_share: float = Field(0.5, gt=0, le=1, description="Of the high-loss scans, how many Stage 1 may relabel.")
+    clean_limit: float = Field(0.1, ge=0, description="The most estimated noise with which a site joins Stage 2.")
+    noise_pull: float = Field(5, ge=0, description="Times a site's estimated noise: its pull to the model received.")
+
+    def threshold(self) -> float:
+        """θ for this run's classes."""
+        return self.relabel_confidence or (0.75 if len(self.classes or []) == 2 else 0.5)
+
+
+class FedNoRoSettings(Settings):
+    """FedNoRo's settings: the weight of distillation."""
+
+    teacher_weight: float = Field(
+        0.8, ge=0, le=1, description="λ: distillation's share of a noisy site's loss, at most."
+    )
+
+
+class FedElcSettings(Settings):
+    """FedELC's settings: how the soft labels are learnt."""
+
+    given_weight: float = Field(0.2, ge=0, description="α: how firmly a learnt label is held to the given one.")
+    sharpness_weight: float = Field(0.2, ge=0, description="β: of the predictions' entropy.")
+    label_rate: float = Field(15.625, ge=0, description="η: the learning rate of the labels.")
+
+
+class FedNedSettings(Settings):
+    """FedNed's settings: the coordinator's pool of scans, the thresholds, and negative distillation."""
+
+    public_data: str = Field(
+        "synthetic",
+        description="`synthetic`, or a folder of other scans: its path, or in a job its name in `coordinator.yaml`.",
+    )
+    uncertainty_limit: float = Field(1.2, ge=1, description="A model fails above this many times the mean uncertainty.")
+    pseudo_confidence: float = Field(0.95, gt=0, le=1, description="What a prediction needs to serve as a label.")
+    negative_steps: int = Field(10, ge=0, description="Steps of negative distillation in each round.")
+    negative_rate: float = Field(2e-6, gt=0, description="Their learning rate.")
