@@ -6,7 +6,7 @@ from typing import Any
 
 from octfl.files import read_mapping
 from octfl.models.saved import SavedModel
-from octfl.reporting.stored import SUMMARY
+from octfl.reporting.stored import SUMMARY, read_summary
 from octfl.text import printable
 from octfl.versions import Version
 
@@ -82,21 +82,22 @@ def description(saved: SavedModel) -> dict[str, Any]:
 def _training(saved: SavedModel) -> str:
     """From the summary beside the model's folder, if it is that model's."""
     path = saved.folder.resolve().parent / SUMMARY
-    summary = read_mapping(path, Version.SUMMARY) if path.is_file() and not saved.record.get("personal") else {}
-    if "run" not in summary or summary["run"] != saved.record.get("run"):
+    beside = read_mapping(path, Version.SUMMARY) if path.is_file() and not saved.record.get("personal") else {}
+    if "run" not in beside or beside["run"] != saved.record.get("run"):
         return "No scores came with this model. Its run's report has those of the shared model."
-    sites, test = list(summary["sites"].values()), summary["test"]
+    summary = read_summary(path)
+    sites, test = summary.sites.values(), summary.test
     lines = [
-        f"- Sites: {len(sites)}, with {sum(site['samples'] for site in sites):,} scans in all.",
-        f"- Rounds: {summary['rounds_completed']}.",
-        f"- Sites flagged for doubtful labels: {sum(site['flagged'] for site in sites)}."
-        if any(site["verdict"] for site in sites)
+        f"- Sites: {len(sites)}, with {sum(site.samples for site in sites):,} scans in all.",
+        f"- Rounds: {summary.rounds_completed}.",
+        f"- Sites flagged for doubtful labels: {sum(site.flagged for site in sites)}."
+        if any(site.verdict for site in sites)
         else "- The method judged no site's labels.",
-        f"- Labels changed: {sum(site['edits'] for site in sites):,}.",
+        f"- Labels changed: {sum(site.edits for site in sites):,}.",
     ]
-    scored = {"the central test set": test, "held-back patients": (summary.get("held_back") or {}).get("unflagged")}
+    scored = {"the central test set": test, "held-back patients": (summary.held_back or {}).get("unflagged")}
     scores = [
-        f"- On {name}: accuracy {found['accuracy']:.1%}, macro F1 {found['macro_f1']:.1%}."
+        f"- On {name}: accuracy {found.accuracy:.1%}, macro F1 {found.macro_f1:.1%}."
         for name, found in scored.items()
         if found
     ]

@@ -1,1 +1,1 @@
-"""What a run tells its readers: metrics, figures and the report. It only reads a run."""
+"""A run's metrics, figures and report. This package only reads a run."""

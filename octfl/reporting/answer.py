@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from octfl.reporting.evidence import commonest_mistakes
-from octfl.reporting.stored import StoredRun, Summary
+from octfl.reporting.evidence import largest_confusions
+from octfl.reporting.stored import StoredRun
+from octfl.reporting.summary import Summary
 from octfl.reporting.wording import listed, percent
 from octfl.text import counted
 
@@ -29,7 +30,7 @@ def _about_noisy(name: str, summary: Summary) -> list[str]:
     evidence = summary.sites[name].evidence or {}
     if not isinstance(rate := evidence.get("noise_rate"), int | float):
         return []
-    most = [f", most often {true} recorded as {said}" for _, true, said in commonest_mistakes(evidence)[:1]]
+    most = [f", most often {true} recorded as {said}" for _, true, said in largest_confusions(evidence)[:1]]
     return [f"{name}: about {rate:.0%} look wrong{''.join(most)}."]
 
 
@@ -132,11 +133,11 @@ def _model(run: StoredRun) -> Answer:
 
 
 def answers(run: StoredRun) -> list[Answer]:
-    """On the sites' labels, the changes and the model."""
+    """Answer the three questions: on the sites' labels, the changes and the model."""
     return [_labels(run), _changes(run), _model(run)]
 
 
-def cautions(run: StoredRun) -> list[str]:
-    """What qualifies the answers: sites that were left out, and the method's own notes."""
+def caveats(run: StoredRun) -> list[str]:
+    """List what qualifies the answers: sites that were left out, and the method's own notes."""
     absent = list(dict.fromkeys(absence.site for absence in run.summary.missing))
     return [f"{listed(absent)} missed part of the run. See “Missed rounds”."] * bool(absent) + run.summary.notes

@@ -1,4 +1,4 @@
-"""Which charts a run has, and what each shows."""
+"""The choice of a run's charts, and of the series in each."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ def _points(pairs: Iterable[tuple[float, Any]]) -> list[Point]:
 
 
 def relabelling_rounds(run: StoredRun) -> list[int]:
-    """The rounds in which a method relabelled, or the number of changed labels moved. 0 is before training."""
+    """List the rounds in which a method relabelled, or the number of changed labels moved. 0 is before training."""
     before = run.summary.opening.edits
     found = [0] * any(before.values())
     for line in run.rounds:
@@ -29,7 +29,10 @@ def relabelling_rounds(run: StoredRun) -> list[int]:
 
 
 class Figures:
-    """A site has one colour in every chart, and a dashed line if it is flagged. Many sites go by their verdict."""
+    """The charts of one run.
+
+    A site has one colour in every chart, and a dashed line if it is flagged. Many sites are coloured by their verdict.
+    """
 
     def __init__(self, run: StoredRun) -> None:
         self._run, self._sites, self._marks = run, run.summary.sites, relabelling_rounds(run)
@@ -51,7 +54,7 @@ class Figures:
         ]
 
     def _chart(self, title: str, caption: str, series: list[Series], *reach: float, **y: bool) -> list[Chart]:
-        """A chart over the rounds whose axis also covers `reach`, or none if there is nothing to draw."""
+        """Build a chart over the rounds whose axis also covers `reach`, or none if there is nothing to draw."""
         if not (series := [line for line in series if line.points]):
             return []
         x = x_axis([0, self._run.rounds[-1].round], whole=True)
@@ -74,7 +77,7 @@ class Figures:
         return self._chart("Accuracy", "Of the shared model, after each round.", series, 1, shares=True)
 
     def training(self) -> list[Chart]:
-        """Accuracy, loss, changed labels and aggregation weights."""
+        """Chart accuracy, loss, changed labels and aggregation weights."""
         rounds = self._run.rounds
         if not rounds:
             return []
@@ -92,8 +95,8 @@ class Figures:
             ),
         ]
 
-    def of_the_method(self) -> tuple[list[Chart], dict[str, Any]]:
-        """A chart for each other measure that is a number, or one per site or class; and the last value of the rest."""
+    def method_measures(self) -> tuple[list[Chart], dict[str, Any]]:
+        """Chart each other measure that is a number, or one per site or class; give the last value of the rest."""
         uncharted = {}
         extras, charts = {line.round: line.model_extra or {} for line in self._run.rounds}, []
         for key in dict.fromkeys(key for extra in extras.values() for key in extra):
@@ -113,7 +116,7 @@ class Figures:
         return charts, uncharted
 
     def descriptors(self) -> Chart | None:
-        """The sites by two of their spectral descriptors."""
+        """Plot the sites by two of their spectral descriptors."""
         described = {name: e for name, site in self._sites.items() if "mean_similarity" in (e := site.evidence or {})}
         if not described:
             return None

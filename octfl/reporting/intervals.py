@@ -5,29 +5,30 @@ Obuchowski (1997). It gives the number of independent scans that would be as inf
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
+from octfl.reporting.summary import ClassScores, DetailedScores, Estimate
 from octfl.reporting.wilson import Z, wilson
-
-Estimate = dict[str, float | None]
 
 
 def _estimate(value: float, influence: np.ndarray, patients: np.ndarray, fewest: int) -> Estimate:
-    """`influence`, (N,), is each scan's part in the error. Where none varies, each of `fewest` patients counts once."""
+    """Give a measure its interval.
+
+    `influence`, (N,), is each scan's part in the error. Where none varies, each of `fewest` patients counts once.
+    """
     if fewest < 2:
-        return {"value": value, "low": None, "high": None}
+        return Estimate(value=value, low=None, high=None)
     sums = np.bincount(np.unique(patients, return_inverse=True)[1], influence)
     variance = (sums**2).sum() * len(sums) / (len(sums) - 1)
     variance *= (stdtrit(fewest - 1, 0.975) / Z) ** 2  # for its being estimated, after Korn and Graubard (1998)
     low, high = wilson(value, min(value * (1 - value) / variance, len(influence)) if variance > 1e-24 else fewest)
-    return {"value": value, "low": float(low), "high": float(high)}
+    return Estimate(value=value, low=low, high=high)
 
 
 def proportion(hits: np.ndarray, patients: np.ndarray) -> Estimate | None:
-    """The share of scans that are hits. Both have shape (N,). None without scans."""
+    """Estimate the share of scans that are hits. Both arrays have shape (N,). None without scans."""
     if not len(hits):
         return None
     share = float(hits.mean())
@@ -35,13 +36,13 @@ def proportion(hits: np.ndarray, patients: np.ndarray) -> Estimate | None:
 
 
 def _share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each value, the share of `others` below it, with ties counting half."""
+    """Compute, for each value, the share of `others` below it, with ties counting half."""
     others = np.sort(others)
     return (np.searchsorted(others, values, "left") + np.searchsorted(others, values, "right")) / (2 * len(others))
 
 
 def auroc(scores: np.ndarray, positive: np.ndarray, patients: np.ndarray) -> Estimate | None:
-    """The chance that a positive scan outscores a negative one. All have shape (N,). None unless both occur."""
+    """Estimate the chance that a positive scan outscores a negative one. Arrays are (N,). None unless both occur."""
     if positive.all() or not positive.any() or not np.isfinite(scores).all():
         return None
     wins = _share_below(scores[positive], scores[~positive])
@@ -53,17 +54,18 @@ def auroc(scores: np.ndarray, positive: np.ndarray, patients: np.ndarray) -> Est
 
 def by_class(
     probabilities: np.ndarray, labels: np.ndarray, patients: np.ndarray, classes: Sequence[str]
-) -> dict[str, Any]:
-    """The summary's `test_detail`: accuracy, and each class against the rest. `probabilities` has shape (N, C)."""
+) -> DetailedScores:
+    """Estimate the accuracy, and score each class against the rest. `probabilities` has shape (N, C)."""
     predicted, found = probabilities.argmax(axis=1), {}
     for c, name in enumerate(classes):
         has = labels == c
-        found[name] = {
-            "samples": int(has.sum()),
-            "patients": len(np.unique(patients[has])),
-            "sensitivity": proportion(predicted[has] == c, patients[has]),
-            "specificity": proportion(predicted[~has] != c, patients[~has]),
-            "auroc": auroc(probabilities[:, c], has, patients),
-        }
+        found[name] = ClassScores(
+            samples=int(has.sum()),
+            patients=len(np.unique(patients[has])),
+            sensitivity=proportion(predicted[has] == c, patients[has]),
+            specificity=proportion(predicted[~has] != c, patients[~has]),
+            auroc=auroc(probabilities[:, c], has, patients),
+        )
     accuracy = proportion(predicted == labels, patients)
-    return {"samples": len(labels), "patients": len(np.unique(patients)), "accuracy": accuracy, "classes": found}
+    assert accuracy is not None
+    return DetailedScores(samples=len(labels), patients=len(np.unique(patients)), accuracy=accuracy, classes=found)

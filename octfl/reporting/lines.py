@@ -1,4 +1,4 @@
-"""Files with one JSON object on each line."""
+"""JSON Lines files: one object on each line."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,12 +11,12 @@ from octfl.versions import check_version
 
 
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], version: int) -> None:
-    """Replace the file, with each line under the current format version."""
+    """Replace the file, giving each line the format version."""
     write_atomic(path, "".join(json.dumps({"format": version, **line}) + "\n" for line in lines))
 
 
 def read_lines(path: Path, newest: int) -> list[dict[str, Any]]:
-    """The objects, without their format version, which is checked. Blank lines are passed over."""
+    """Read the objects, checking and removing their format version. Blank lines are skipped."""
     found = []
     for number, text in enumerate(path.read_bytes().splitlines(), 1):
         if text.strip():

@@ -1,16 +1,17 @@
-"""Measures of a model, from counts of scans by label (rows) and prediction (columns)."""
-
-from typing import Any
+"""Accuracy and macro-F1 from a confusion matrix, whose rows are labels and whose columns are predictions."""
 
 import numpy as np
 
+from octfl.reporting.summary import Scores
 
-def scores(table: np.ndarray | None) -> dict[str, Any] | None:
-    """Accuracy, and F1 averaged over the classes that occur as a label or a prediction. None without scans."""
-    if table is None or not table.sum():
+
+def scores(confusion: np.ndarray | None, *, with_counts: bool = False) -> Scores | None:
+    """Compute accuracy, and F1 averaged over the classes that occur as a label or a prediction. None without scans."""
+    if confusion is None or not confusion.sum():
         return None
-    hits, mentions = np.diag(table), table.sum(axis=0) + table.sum(axis=1)
-    return {
-        "accuracy": float(hits.sum() / table.sum()),
-        "macro_f1": float((2 * hits[mentions > 0] / mentions[mentions > 0]).mean()),
-    }
+    hits, mentions = np.diag(confusion), confusion.sum(axis=0) + confusion.sum(axis=1)
+    f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
+    found = Scores(accuracy=hits.sum() / confusion.sum(), macro_f1=f1.mean())
+    if with_counts:
+        found.samples, found.confusion = int(confusion.sum()), confusion.tolist()
+    return found

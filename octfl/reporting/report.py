@@ -12,7 +12,7 @@ from markupsafe import Markup
 from octfl.files import write_atomic
 from octfl.progress import log
 from octfl.reporting import evidence, wording
-from octfl.reporting.answer import answers, cautions
+from octfl.reporting.answer import answers, caveats
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.stored import REPORT, StoredRun, read_run
 from octfl.text import counted, printable
@@ -31,7 +31,7 @@ def _template() -> Template:
     )
     for helper in (counted, wording.duration, wording.listed, wording.percent, wording.plain, wording.spans):
         environment.filters[helper.__name__] = helper
-    environment.globals |= {"laid_out": evidence.laid_out, "confusion_matrix": evidence.confusion_matrix}
+    environment.globals |= {"lay_out": evidence.lay_out, "confusion_matrix": evidence.confusion_matrix}
     return environment.get_template("report.html")
 
 
@@ -62,7 +62,7 @@ def write_report(run: str | PathLike[str]) -> Path:
         run=stored,
         summary=stored.summary,
         answers=answers(stored),
-        cautions=cautions(stored),
+        caveats=caveats(stored),
         figures=Figures(stored),
         relabelling=relabelling_rounds(stored),
         weights=_mean_weights(stored),
@@ -73,7 +73,7 @@ def write_report(run: str | PathLike[str]) -> Path:
 
 
 def try_report(run: Path) -> None:
-    """`write_report`, for the end of a run, whose outcome must not depend on it."""
+    """Write the report, and only warn if that fails: a run's outcome must not depend on it."""
     try:
         write_report(run)
     except Exception as error:

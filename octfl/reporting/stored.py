@@ -2,126 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from octfl.errors import InputError
 from octfl.files import read_mapping
 from octfl.reporting.lines import read_lines
+from octfl.reporting.summary import Scores, Summary
 from octfl.versions import Version
 
 SUMMARY, PROGRESS, REPORT = "summary.json", "progress.json", "report.html"
 CONFIG, METRICS, HEADS = "config.yaml", "metrics.jsonl", "audit-heads.jsonl"
 _IN_A_DOWNLOAD = (".", "run", "workspace/run")
 ModelT = TypeVar("ModelT", bound=BaseModel)
-
-
-class Scores(BaseModel):
-    """A model's scores. Those of held-back scans come with their counts."""
-
-    accuracy: float
-    macro_f1: float
-    samples: int = 0
-    confusion: list[list[int]] = []
-
-
-class Estimate(BaseModel):
-    """A measure and its 95% interval, which needs two patients."""
-
-    value: float
-    low: float | None
-    high: float | None
-
-
-class ClassScores(BaseModel):
-    """One class against the rest."""
-
-    samples: int
-    patients: int
-    sensitivity: Estimate | None
-    specificity: Estimate | None
-    auroc: Estimate | None
-
-
-class Detail(BaseModel):
-    """The final model on the central test set."""
-
-    samples: int
-    patients: int
-    accuracy: Estimate
-    classes: dict[str, ClassScores]
-
-
-class SiteSummary(BaseModel):
-    """What became of one site."""
-
-    samples: int
-    verdict: Literal["clean", "noisy", "undetermined"] | None
-    edits: int
-    proposals: int = 0
-    suspects: int = 0
-    reason: str | None = None
-    evidence: dict[str, Any] | None = None
-    held_back: Scores | None = None
-
-
-class Absence(BaseModel):
-    """A site was left out of a round."""
-
-    round: int
-    site: str
-    reason: str
-
-
-class Truth(BaseModel):
-    """A simulation's edits, scored against the true labels."""
-
-    noisy_sites: list[str]
-    wrong: int
-    corrected: int
-    precision: float | None
-
-
-class Stage(BaseModel):
-    """The work before the first round, or after the last."""
-
-    edits: dict[str, int] = {}
-    measures: dict[str, Any] = {}
-
-
-class Summary(BaseModel):
-    """`summary.json`, or `progress.json` of an unfinished run."""
-
-    run: str
-    method: str
-    about: str = ""
-    engine: str
-    classes: list[str]
-    rounds_completed: int
-    rounds_planned: int | None = None
-    sites: dict[str, SiteSummary]
-    test: Scores | None
-    test_confusion: list[list[int]] | None = None
-    test_detail: Detail | None = None
-    held_back: dict[str, Scores | None] | None = None
-    opening: Stage = Stage()
-    closing: Stage = Stage()
-    missing: list[Absence] = []
-    notes: list[str] = []
-    truth: Truth | None = None
-
-    @model_validator(mode="after")
-    def _tables_fit(self) -> "Summary":
-        held_back = [site.held_back.confusion for site in self.sites.values() if site.held_back]
-        for table in filter(None, [self.test_confusion, *held_back]):
-            if {len(table), *map(len, table)} != {len(self.classes)}:
-                raise ValueError("a table does not fit the classes")
-        return self
-
-    def with_verdict(self, verdict: str | None) -> list[str]:
-        """The sites that have it."""
-        return [name for name, site in self.sites.items() if site.verdict == verdict]
 
 
 class Round(BaseModel):
@@ -153,7 +47,7 @@ class Head(BaseModel):
 
 @dataclass(frozen=True)
 class StoredRun:
-    """All that the report draws on. `heads` holds each site's latest."""
+    """The contents of a run's folder that the report uses. `heads` holds each site's latest audit head."""
 
     folder: Path
     finished: bool
@@ -175,6 +69,11 @@ def _lines(kind: type[ModelT], path: Path, newest: int) -> list[ModelT]:
     return [_checked(kind, line, path) for line in read_lines(path, newest)] if path.exists() else []
 
 
+def read_summary(path: Path) -> Summary:
+    """Read a `summary.json` or `progress.json`."""
+    return _checked(Summary, read_mapping(path, Version.SUMMARY), path)
+
+
 def read_run(run: Path) -> StoredRun:
     """Read a run's folder, or the run inside a job's download."""
     paths = (run / inside / name for inside in _IN_A_DOWNLOAD for name in (SUMMARY, PROGRESS))
@@ -187,7 +86,7 @@ def read_run(run: Path) -> StoredRun:
     return StoredRun(
         folder=folder,
         finished=path.name == SUMMARY,
-        summary=_checked(Summary, read_mapping(path, Version.SUMMARY), path),
+        summary=read_summary(path),
         settings=read_mapping(folder / CONFIG, Version.SETTINGS) if (folder / CONFIG).exists() else {},
         rounds=_lines(Round, folder / METRICS, Version.METRICS),
         heads={head.site: head for head in _lines(Head, folder / HEADS, Version.AUDIT_HEADS)},

@@ -9,8 +9,8 @@ from tensorboard.summary import Writer
 from octfl.federation.client.gate import leaves
 
 
-class Board:
-    """Writes to `RUN/tensorboard`, flushing each round so that a running TensorBoard shows it."""
+class TensorBoardWriter:
+    """A writer of `RUN/tensorboard`. It flushes each round, so that a running TensorBoard shows it."""
 
     def __init__(self, folder: Path) -> None:
         self._writer = Writer(str(folder / "tensorboard"))

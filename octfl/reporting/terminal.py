@@ -4,21 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from octfl.reporting.evidence import commonest_mistakes
+from octfl.reporting.evidence import largest_confusions
+from octfl.reporting.summary import Scores, SiteSummary, Summary
 from octfl.reporting.wording import percent
 from octfl.text import printable, some, table
 
 
-def _model_line(name: str, found: Mapping[str, Any]) -> str:
-    return f"{name}: accuracy {percent(found['accuracy'])}, macro-F1 {percent(found['macro_f1'])}"
+def _model_line(name: str, found: Scores) -> str:
+    return f"{name}: accuracy {percent(found.accuracy)}, macro-F1 {percent(found.macro_f1)}"
 
 
-def _site_table(sites: Mapping[str, Any]) -> str:
+def _site_table(sites: Mapping[str, SiteSummary]) -> str:
     columns = {
-        "scans": [site["samples"] for site in sites.values()],
-        "verdict": [site["verdict"] or "–" for site in sites.values()],
-        "estimated noise": [percent((site["evidence"] or {}).get("noise_rate")) for site in sites.values()],
-        **{name: [site[name] for site in sites.values()] for name in ("edits", "proposals", "suspects")},
+        "scans": [site.samples for site in sites.values()],
+        "verdict": [site.verdict or "–" for site in sites.values()],
+        "estimated noise": [percent((site.evidence or {}).get("noise_rate")) for site in sites.values()],
+        **{name: [getattr(site, name) for site in sites.values()] for name in ("edits", "proposals", "suspects")},
     }
     shown = {
         name: cells
@@ -28,32 +29,31 @@ def _site_table(sites: Mapping[str, Any]) -> str:
     return table([["site", *shown], *zip(sites, *shown.values(), strict=True)])
 
 
-def _mistakes(name: str, site: Mapping[str, Any]) -> list[str]:
-    worst = [
-        f"{true} recorded as {said} (about {n:.0f})" for n, true, said in commonest_mistakes(site["evidence"] or {})
-    ]
-    return [f"{name}: {some(worst, 3)}"] if site["flagged"] and worst else []
+def _noise_lines(name: str, site: SiteSummary) -> list[str]:
+    worst = [f"{true} recorded as {said} (about {n:.0f})" for n, true, said in largest_confusions(site.evidence or {})]
+    return [f"{name}: {some(worst, 3)}"] if site.flagged and worst else []
 
 
-def describe(summary: Mapping[str, Any]) -> str:
-    """The sites' verdicts and edits, the model's scores, and whatever went wrong."""
-    sites, lines = summary["sites"], []
+def describe(content: Mapping[str, Any]) -> str:
+    """Put a run's summary into words: the sites' verdicts and edits, the model's scores, and what went wrong."""
+    summary = Summary.model_validate(content)
+    sites, lines = summary.sites, []
     for name, site in sites.items():
-        lines += [f"{name}: {site['reason']}"] if site["verdict"] == "undetermined" else _mistakes(name, site)
-    if summary["test"]:
-        lines.append(_model_line("Test set", summary["test"]))
-    for pool, found in (summary["held_back"] or {}).items():
+        lines += [f"{name}: {site.reason}"] if site.verdict == "undetermined" else _noise_lines(name, site)
+    if summary.test:
+        lines.append(_model_line("Test set", summary.test))
+    for pool, found in (summary.held_back or {}).items():
         if found:
             doubt = " (whose labels are suspect)" if pool == "flagged" else ""
             lines.append(_model_line(f"Held-back patients at {pool} sites{doubt}", found))
-    if truth := summary.get("truth"):
+    if truth := summary.truth:
         lines.append(
-            f"Against truth.csv: {truth['corrected']} of {truth['wrong']} wrong labels corrected; recovery "
-            f"{percent(truth['recovery'])}, precision {percent(truth['precision'])}, false corrections "
-            f"{percent(truth['false_corrections'])}"
+            f"Against truth.csv: {truth.corrected} of {truth.wrong} wrong labels corrected; recovery "
+            f"{percent(truth.recovery)}, precision {percent(truth.precision)}, false corrections "
+            f"{percent(truth.false_corrections)}"
         )
     missed = defaultdict(list)
-    for item in summary["missing"]:
-        missed[item["site"], item["reason"]].append(item["round"])
+    for item in summary.missing:
+        missed[item.site, item.reason].append(item.round)
     lines += [f"{site} missed round {some(rounds, 8)}: {reason}." for (site, reason), rounds in missed.items()]
-    return "\n".join([_site_table(sites), "", *map(printable, lines + summary["notes"])]).rstrip()
+    return "\n".join([_site_table(sites), "", *map(printable, lines + summary.notes)]).rstrip()

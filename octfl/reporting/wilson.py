@@ -6,6 +6,6 @@ Z = 1.959964
 
 
 def wilson(share: float, n: float) -> tuple[float, float]:
-    """The 95% score interval of a share of `n` independent trials."""
+    """Compute the 95% score interval of a share of `n` independent trials."""
     centre, half = share + Z**2 / (2 * n), Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
     return max(0, (centre - half) / (1 + Z**2 / n)), min(1, (centre + half) / (1 + Z**2 / n))

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formatting numbers, times and lists for readers."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -7,7 +7,7 @@ from octfl.text import some
 
 
 def duration(seconds: float) -> str:
-    """A length of time, in the unit that suits it."""
+    """Format a length of time in the unit that suits it."""
     if seconds < 120:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     if seconds < 7200:
@@ -16,25 +16,25 @@ def duration(seconds: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    """A share to one decimal, or a dash."""
+    """Format a share to one decimal, or None as a dash."""
     return "–" if share is None else f"{share:.1%}"
 
 
 def listed(names: Sequence[object], most: int = 6) -> str:
-    """Such as `a, b and c`."""
+    """Join names as `a, b and c`."""
     if not 1 < len(names) <= most:
         return some(names, most)
     return f"{some(names[:-1], most)} and {names[-1]}"
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """Such as `1–3, 7`."""
+    """Format numbers as ranges, such as `1–3, 7`."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def plain(value: object) -> str:
-    """Any measure or setting."""
+    """Format any measure or setting."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):

@@ -1,6 +1,5 @@
 """The files of a run's folder. All but the summary and the model are rewritten from the checkpoint each round."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,36 +15,32 @@ from octfl.models.saved import save_model
 from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import scores
-from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY
+from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY, Round
+from octfl.reporting.summary import Absence, Scores, SiteSummary, Stage, Summary
 from octfl.versions import Version
 
 
-def held_back_scores(record: RoundRecord, state: State) -> dict[str, Any] | None:
-    """Pooled over the sites whose labels are in no doubt, and apart from them over the others."""
+def _held_back_scores(record: RoundRecord, state: State) -> dict[str, Scores | None] | None:
+    """Score the held-back scans in two pools: the sites whose labels are in no doubt, and the others."""
     if not record.held_back:
         return None
     doubted = {*state.sites("noisy"), *(s for s, j in state.judgements.items() if j.evidence.get("table_needed"))}
     pools = {"unflagged": record.held_back.keys() - doubted, "flagged": record.held_back.keys() & doubted}
-    return {name: _with_counts(np.sum([record.held_back[s] for s in sites], axis=0)) for name, sites in pools.items()}
-
-
-def _with_counts(table: np.ndarray | None) -> dict[str, Any] | None:
-    if table is None or not (found := scores(table)):
-        return None
-    return {**found, "samples": int(table.sum()), "confusion": table.tolist()}
+    tables = {name: np.sum([record.held_back[s] for s in sites], axis=0) for name, sites in pools.items()}
+    return {name: scores(table, with_counts=True) for name, table in tables.items()}
 
 
 def metrics_line(record: RoundRecord, state: State) -> dict[str, Any]:
-    """One line of `metrics.jsonl`."""
-    return {
-        "round": record.round,
-        "seconds": round(record.seconds, 3),
-        **record.measures,
-        "edits": {site: status.edits for site, status in record.audit.items()},
-        "missing": record.missing,
-        "test": scores(record.test),
-        "held_back": held_back_scores(record, state),
-    }
+    """Build a round's line of `metrics.jsonl`."""
+    line = Round(
+        round=record.round,
+        seconds=round(record.seconds, 3),
+        edits=_stage(record).edits,
+        missing=record.missing,
+        test=scores(record.test),
+        held_back=_held_back_scores(record, state),
+    ).model_dump(exclude_unset=True)
+    return {"round": line.pop("round"), "seconds": line.pop("seconds"), **record.measures, **line}
 
 
 def _heads(records: Iterable[RoundRecord]) -> Iterator[dict[str, Any]]:
@@ -58,56 +53,51 @@ def _heads(records: Iterable[RoundRecord]) -> Iterator[dict[str, Any]]:
             }
 
 
-def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) -> dict[str, Any]:
+def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) -> SiteSummary:
     judgement, status = state.judgements.get(site), latest.audit.get(site)
-    return {
-        "samples": samples,
-        "verdict": judgement and judgement.verdict,
-        "flagged": judgement is not None and judgement.verdict == "noisy",
+    return SiteSummary(
+        samples=samples,
+        verdict=judgement.verdict if judgement else None,
+        flagged=site in state.sites("noisy"),
         **{count: getattr(status, count, 0) for count in ("edits", "proposals", "suspects")},
-        "reason": judgement and judgement.reason,
-        "evidence": judgement and judgement.evidence,
-        "held_back": _with_counts(latest.held_back.get(site)),
-    }
+        reason=judgement.reason if judgement else None,
+        evidence=judgement.evidence if judgement else None,
+        held_back=scores(latest.held_back.get(site), with_counts=True),
+    )
 
 
-def _stage(record: RoundRecord) -> dict[str, Any]:
-    return {"edits": {site: status.edits for site, status in record.audit.items()}, "measures": record.measures}
-
-
-def _test_summary(record: RoundRecord, classes: list[str]) -> dict[str, Any]:
-    """The final scores come from the probabilities that prediction gives, not from training's lower precision."""
-    table, detail = record.test, None
-    if found := record.test_scores:
-        table = np.zeros((len(classes), len(classes)), dtype=int)
-        np.add.at(table, (found.labels, found.probabilities.argmax(axis=1)), 1)
-        detail = by_class(found.probabilities, found.labels, found.patients, classes)
-    return {"test": scores(table), "test_confusion": None if table is None else table.tolist(), "test_detail": detail}
+def _stage(record: RoundRecord) -> Stage:
+    return Stage(edits={site: status.edits for site, status in record.audit.items()}, measures=record.measures)
 
 
 def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRecord | None) -> dict[str, Any]:
     records = [*checkpoint.history, *filter(None, [closing])] or [RoundRecord(round=0, seconds=0, missing={}, audit={})]
     kind, classes, latest = find_method(checkpoint.method), checkpoint.settings["classes"] or [], records[-1]
-    summary = {
-        "run": checkpoint.run,
-        "method": checkpoint.method,
-        "about": (kind.__doc__ or "").strip().split("\n")[0],
-        "engine": engine,
-        "classes": classes,
-        "rounds_completed": len(checkpoint.history[1:]),
-        "rounds_planned": checkpoint.settings["rounds"] if kind.trains else 0,
-        "sites": {site: _site_summary(site, n, state, latest) for site, n in checkpoint.samples.items()},
-        **_test_summary(latest, classes),
-        "held_back": held_back_scores(latest, state),
-        "opening": _stage(records[0]),
-        **({"closing": _stage(closing)} if closing else {}),
-        "missing": [
-            {"round": r.round, "site": site, "reason": why} for r in records for site, why in r.missing.items()
-        ],
-        "notes": state.notes,
-    }
-    text = json.dumps(summary, default=lambda array: array.tolist())
-    return json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN, and a method's measure may be one
+    table, detail = latest.test, None
+    if found := latest.test_scores:  # the probabilities that prediction gives, not those of training's lower precision
+        table = np.zeros((len(classes), len(classes)), dtype=int)
+        np.add.at(table, (found.labels, found.probabilities.argmax(axis=1)), 1)
+        detail = by_class(found.probabilities, found.labels, found.patients, classes)
+    summary = Summary(
+        run=checkpoint.run,
+        method=checkpoint.method,
+        about=(kind.__doc__ or "").strip().split("\n")[0],
+        engine=engine,
+        classes=classes,
+        rounds_completed=len(checkpoint.history[1:]),
+        rounds_planned=checkpoint.settings["rounds"] if kind.trains else 0,
+        sites={site: _site_summary(site, n, state, latest) for site, n in checkpoint.samples.items()},
+        test=scores(table),
+        test_confusion=None if table is None else table.tolist(),
+        test_detail=detail,
+        held_back=_held_back_scores(latest, state),
+        opening=_stage(records[0]),
+        missing=[Absence(round=r.round, site=site, reason=why) for r in records for site, why in r.missing.items()],
+        notes=state.notes,
+    )
+    if closing:
+        summary.closing = _stage(closing)
+    return summary.as_json()
 
 
 def _write_history(folder: Path, checkpoint: Checkpoint, state: State, *closing: RoundRecord) -> None:

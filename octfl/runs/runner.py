@@ -19,13 +19,13 @@ from octfl.federation.settings import Settings
 from octfl.methods import find_method
 from octfl.progress import log
 from octfl.reporting.report import try_report
-from octfl.reporting.tensorboard import Board
+from octfl.reporting.tensorboard import TensorBoardWriter
 from octfl.runs.folder import metrics_line, write_progress, write_results
 
 RUN_LOG = "run.log"
 
 
-def _tell(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
+def _log_round(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
     if line["round"] == 0:
         if state.judgements:
             log.info("Noisy sites: %s", ", ".join(state.sites("noisy")) or "none")
@@ -41,7 +41,7 @@ def _tell(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """Hold the run's lock, and copy progress messages to its `run.log`."""
     try:
         held = FileLock(folder / ".lock").acquire(blocking=False)
@@ -60,7 +60,7 @@ def finish_run(
     folder: Path, method: str, settings: Settings, link: Link, config: CoordinatorConfig, engine: str
 ) -> None:
     """Finish the run whose checkpoint, which may be empty, is in `folder`."""
-    with _alone_in(folder), closing(Board(folder)) as board:
+    with _locked(folder), closing(TensorBoardWriter(folder)) as board:
         checkpoint = Checkpoint.load(folder)
         checkpoint.settings = checkpoint.continued_with(method, settings).model_dump()
         if checkpoint.history:
@@ -70,7 +70,7 @@ def finish_run(
             write_progress(folder, saved, state, engine)
             line = metrics_line(saved.history[-1], state)
             board.add(line)
-            _tell(saved, state, line)
+            _log_round(saved, state, line)
 
         if not checkpoint.history:
             write_progress(folder, checkpoint, State(), engine)

@@ -7,7 +7,7 @@ from octfl.reporting.wilson import wilson
 
 
 def ends(estimate):
-    return estimate["low"], estimate["high"]
+    return estimate.low, estimate.high
 
 
 def test_wilson_gives_the_textbook_interval():
@@ -33,7 +33,7 @@ def test_auroc_agrees_with_scikit_learn_despite_ties():
     rng = np.random.default_rng(0)
     positive = rng.random(200) < 0.3
     scores = (rng.normal(size=200) + positive).round()
-    assert auroc(scores, positive, np.arange(200))["value"] == pytest.approx(roc_auc_score(positive, scores))
+    assert auroc(scores, positive, np.arange(200)).value == pytest.approx(roc_auc_score(positive, scores))
 
 
 def test_intervals_cover_the_truth_when_a_patients_scans_are_alike():
@@ -43,13 +43,13 @@ def test_intervals_cover_the_truth_when_a_patients_scans_are_alike():
         scores = positive + 0.8**0.5 * rng.normal(size=60)[patients] + 0.2**0.5 * rng.normal(size=360)
         # Unit normals that lie 1 apart: AUROC is Φ(1/√2), and Φ(1) of the positives exceed 0.
         found = auroc(scores, positive, patients), proportion(scores[positive] > 0, patients[positive])
-        covered.append([e["low"] <= truth <= e["high"] for e, truth in zip(found, (0.7602, 0.8413), strict=True)])
+        covered.append([e.low <= truth <= e.high for e, truth in zip(found, (0.7602, 0.8413), strict=True)])
     assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.02)
 
 
 def test_each_class_is_scored_against_the_rest():
     probabilities = np.array([[0.9, 0.1, 0], [0.4, 0.6, 0], [0.45, 0.55, 0], [0.2, 0.8, 0], [0.1, 0.9, 0]])
-    found = by_class(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2]), "abc")
+    found = by_class(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2]), "abc").model_dump()
     values = {
         name: [row[key] and row[key]["value"] for key in ("sensitivity", "specificity", "auroc")]
         for name, row in found["classes"].items()

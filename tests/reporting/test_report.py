@@ -70,7 +70,7 @@ def test_a_run_opens_with_its_answers_and_goes_on_to_the_evidence(finished):
     ):
         assert answer in page.sections["answers"]
     assert detail["patients"] < detail["samples"] == np.sum(summary["test_confusion"])
-    assert page.sections["evidence"].count("Estimated noise table") == 3
+    assert page.sections["evidence"].count("Estimated noise matrix") == 3
     assert "Labels were changed before training began" in page.sections["training"]
     assert "Aggregation weights" in page.sections["training"]
     assert f"{detail['classes']['DME']['auroc']['low']:.3f} to" in page.sections["test"]

@@ -1,0 +1,121 @@
+"""The schema of `summary.json`. A run writes the file through it, and the report and the model card read it back."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, model_validator
+
+
+class Scores(BaseModel):
+    """A model's scores. Those of held-back scans come with their counts."""
+
+    accuracy: float
+    macro_f1: float
+    samples: int = 0
+    confusion: list[list[int]] = []
+
+
+class Estimate(BaseModel):
+    """A measure and its 95% interval, which needs two patients."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+class ClassScores(BaseModel):
+    """The scores of one class against the rest."""
+
+    samples: int
+    patients: int
+    sensitivity: Estimate | None
+    specificity: Estimate | None
+    auroc: Estimate | None
+
+
+class DetailedScores(BaseModel):
+    """The final model's scores on the central test set, with intervals."""
+
+    samples: int
+    patients: int
+    accuracy: Estimate
+    classes: dict[str, ClassScores]
+
+
+class SiteSummary(BaseModel):
+    """One site's verdict, counts of labels and held-back scores."""
+
+    samples: int
+    verdict: Literal["clean", "noisy", "undetermined"] | None
+    flagged: bool = False
+    edits: int
+    proposals: int = 0
+    suspects: int = 0
+    reason: str | None = None
+    evidence: dict[str, Any] | None = None
+    held_back: Scores | None = None
+
+
+class Absence(BaseModel):
+    """A round that a site missed, and the reason."""
+
+    round: int
+    site: str
+    reason: str
+
+
+class Truth(BaseModel):
+    """A simulation's edits, scored against the true labels."""
+
+    noisy_sites: list[str]
+    wrong: int
+    corrected: int
+    recovery: float | None = None
+    precision: float | None
+    false_corrections: float | None = None
+
+
+class Stage(BaseModel):
+    """The edits and measures of the work before the first round, or after the last."""
+
+    edits: dict[str, int] = {}
+    measures: dict[str, Any] = {}
+
+
+class Summary(BaseModel):
+    """The content of `summary.json`, or of an unfinished run's `progress.json`."""
+
+    run: str
+    method: str
+    about: str = ""
+    engine: str
+    classes: list[str]
+    rounds_completed: int
+    rounds_planned: int | None = None
+    sites: dict[str, SiteSummary]
+    test: Scores | None
+    test_confusion: list[list[int]] | None = None
+    test_detail: DetailedScores | None = None
+    held_back: dict[str, Scores | None] | None = None
+    opening: Stage = Stage()
+    closing: Stage = Stage()
+    missing: list[Absence] = []
+    notes: list[str] = []
+    truth: Truth | None = None
+
+    @model_validator(mode="after")
+    def _matrices_fit(self) -> "Summary":
+        held_back = [site.held_back.confusion for site in self.sites.values() if site.held_back]
+        for table in filter(None, [self.test_confusion, *held_back]):
+            if {len(table), *map(len, table)} != {len(self.classes)}:
+                raise ValueError("a table does not fit the classes")
+        return self
+
+    def with_verdict(self, verdict: str | None) -> list[str]:
+        """List the sites that have this verdict."""
+        return [name for name, site in self.sites.items() if site.verdict == verdict]
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the fields that were set, as plain values. A method's measure that is NaN becomes null."""
+        text = json.dumps(self.model_dump(exclude_unset=True), default=lambda array: array.tolist())
+        return json.loads(text, parse_constant=lambda _: None)
