@@ -51,7 +51,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Holds the options that come before a command."""
+    """Declare the options that come before a command."""
 
 
 class _Progress(logging.Handler):

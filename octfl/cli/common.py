@@ -19,7 +19,7 @@ _ARGUMENTS = {"method", "out", "config", "engine", "resume", "federation"}
 
 
 def group(text: str) -> typer.Typer:
-    """A group of commands with plain help, which starts fast."""
+    """Make a group of commands. Its help is plain text, since Rich is slow to import."""
     return typer.Typer(
         help=text, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
     )
@@ -34,7 +34,7 @@ def pairs(items: list[str] | None, option: str) -> list[tuple[str, str]]:
 
 
 def overrides(sets: list[str] | None, **flags: object) -> dict[str, Any]:
-    """The settings given by `--set` and by their own flags. Only lists and null need parsing; the rest is text."""
+    """Collect the settings given by `--set` and by flags. Lists and null are parsed; other values stay text."""
     values: dict[str, Any] = {}
     for key, text in pairs(sets, "--set"):
         if key in _ARGUMENTS:

@@ -1,4 +1,4 @@
-"""`octfl data`."""
+"""`octfl data`: checking a data folder, and splitting one into sites."""
 
 import json
 from collections import defaultdict

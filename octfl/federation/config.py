@@ -17,7 +17,7 @@ Device = Annotated[str, Field(pattern=DEVICE, description="Use auto, cpu or cuda
 
 
 class SiteConfig(Reading):
-    """`site_templates/site.yaml` explains each field."""
+    """A site's `site.yaml`. The template in `site_templates/` explains each field."""
 
     format_version = Version.SITE_CONFIG
 
@@ -40,12 +40,12 @@ class SiteConfig(Reading):
 
     @property
     def cache_folder(self) -> Path:
-        """Where decoded scans and features are kept."""
+        """The folder of decoded scans and features."""
         return self.cache or self.state / "cache"
 
 
 class CoordinatorConfig(LocalFile):
-    """`site_templates/coordinator.yaml` explains each field."""
+    """The server's `coordinator.yaml`. The template in `site_templates/` explains each field."""
 
     format_version = Version.COORDINATOR_CONFIG
 
@@ -58,7 +58,7 @@ class CoordinatorConfig(LocalFile):
 
     @property
     def cache_folder(self) -> Path:
-        """Where decoded scans are kept."""
+        """The folder of decoded scans."""
         return self.cache or self.runs / "cache"
 
     def source(self, section: str, name: str) -> str | Path:

@@ -33,13 +33,13 @@ class Model(Record):
 
 
 class Evaluation(Record):
-    """Held-back scans, counted by label (rows) and prediction (columns)."""
+    """The confusion matrix of the held-back scans, by label (rows) and prediction (columns)."""
 
     table: Annotated[CountTable, Shape("classes", "classes")]
 
 
 def hold_back(scans: list[Scan], share: float, seed: int, site: str) -> np.ndarray:
-    """Shape (N,). True for the scans of a random `share` of the patients."""
+    """Choose the scans of a random `share` of the patients, as a mask of shape (N,)."""
     groups = patient_groups(scans)
     order = stream(seed, site, "holdback").permutation(groups.max() + 1)
     return np.isin(groups, order[: round(share * len(order))])
@@ -73,7 +73,7 @@ class CentralTest:
         self._model = Networks(settings.backbone, len(classes), self._compute)
 
     def score(self, weights: Weights) -> np.ndarray:
-        """Shape (C, C). Counts by label (rows) and prediction (columns)."""
+        """The confusion matrix, (C, C), by label (rows) and prediction (columns)."""
         return confusion(self._model(weights), self._images, self._labels, self._compute)
 
     def in_detail(self, weights: Weights) -> TestScores:
@@ -82,7 +82,7 @@ class CentralTest:
         return TestScores(probabilities=found, labels=self._labels, patients=self._patients)
 
     def under_heads(self, weights: Weights) -> Callable[[Weights], np.ndarray]:
-        """`score` for any Mahalanobis head on the backbone of `weights`, which must have such a head itself."""
+        """Make a `score` for any Mahalanobis head on the backbone of `weights`, which must have such a head itself."""
         features = outputs(self._model(weights), self._images, self._compute)[0]
 
         def score(head: Weights) -> np.ndarray:

@@ -42,7 +42,7 @@ def require_nvflare_names(sites: Iterable[str]) -> None:
 def sharing_one_machine(
     folders: dict[str, Path], states: Path, cache: Path, threads: int | None
 ) -> dict[str, SiteConfig]:
-    """Settings for sites that apply edits at once, and share a cache and this machine's cores."""
+    """Configure sites that apply edits at once, and share a cache and this machine's cores."""
     return {
         name: SiteConfig(
             data=folder,

@@ -9,7 +9,7 @@ from octfl.federation.client.runtime import SiteRuntime
 
 
 class LocalLink:
-    """Runs `workers` sites at a time, each in a thread. No site is ever late, so deadlines do not apply."""
+    """The link that runs `workers` sites at a time, in threads. No site is ever late, so deadlines do not apply."""
 
     def __init__(self, runtimes: Mapping[str, SiteRuntime], workers: int) -> None:
         self._runtimes = runtimes
@@ -23,7 +23,7 @@ class LocalLink:
         self._pool.shutdown(wait=error is None, cancel_futures=True)
 
     def sites(self) -> list[str]:
-        """All of the sites."""
+        """The names of all the sites."""
         return list(self._runtimes)
 
     def _answer(self, site: str, message: bytes) -> bytes:
@@ -33,6 +33,6 @@ class LocalLink:
         return answer
 
     def exchange(self, messages: Mapping[str, bytes], deadline: float) -> dict[str, bytes]:
-        """Slow sites go first, so that the cores finish together."""
+        """Deliver each message and return the answers. Slow sites go first, so that the cores finish together."""
         order = sorted(messages.keys() & self._runtimes.keys(), key=lambda site: -self._seconds[site])
         return dict(zip(order, self._pool.map(self._answer, order, [messages[site] for site in order]), strict=True))

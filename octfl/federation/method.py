@@ -1,4 +1,4 @@
-"""How a method is written: a coordinator half, which is a `Method`, and a site half, which is its steps."""
+"""The base of every method: a `Method` runs at the coordinator, and its steps run at the sites."""
 
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -15,7 +15,7 @@ Verdict = Literal["clean", "noisy", "undetermined"]
 
 
 class Judgement(Record):
-    """What a method concludes about one site. `evidence` goes into the summary as it is."""
+    """A method's verdict on one site, with its reason. `evidence` goes into the summary as it is."""
 
     verdict: Verdict
     reason: str
@@ -23,7 +23,7 @@ class Judgement(Record):
 
 
 class State(Record):
-    """All that the coordinator carries from round to round. A method adds its own fields in a subclass.
+    """The state that the coordinator carries from round to round. A method adds its own fields in a subclass.
 
     `planned` is the number of rounds that the run began with. Stages follow it, so that a run which is resumed with
     more rounds only lengthens its last stage.
@@ -39,13 +39,13 @@ class State(Record):
         return [site for site, judgement in self.judgements.items() if judgement.verdict == verdict]
 
     def note(self, text: str) -> None:
-        """Tell the run's readers something, once."""
+        """Add a note to the run's summary and report, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
 
 
 class Method(Generic[SettingsT, StateT]):
-    """The coordinator's half. It reaches the sites only through `self.federation.ask`.
+    """A method's server side, which runs at the coordinator and reaches the sites only by `self.federation.ask`.
 
     The state is saved after `start` and after each round, and the run may resume in another process, so
     keep nothing on `self`.
@@ -61,7 +61,7 @@ class Method(Generic[SettingsT, StateT]):
 
     @classmethod
     def loss_terms(cls, settings: SettingsT) -> list[str]:
-        """What the loss adds to cross entropy. Each site names these in its log when the run opens."""
+        """Name the terms that the loss adds to cross entropy. Each site logs them when the run opens."""
         return []
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The settings that every method has, and errors for wrong ones."""
+"""The settings that every method has."""
 
 from typing import Annotated, Literal
 
@@ -21,7 +21,7 @@ Augmentations = Annotated[list[Augmentation], BeforeValidator(listed)]
 
 
 class Settings(Strict):
-    """A method adds its own settings in a subclass."""
+    """The settings that every method has. A method adds its own in a subclass."""
 
     classes: Names | None = Field(None, description="The classes, in order. Unset: all that the sites hold, sorted.")
     backbone: Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] = Field(
@@ -95,5 +95,5 @@ class Settings(Strict):
 
     @property
     def preparation(self) -> Preparation:
-        """How scans are prepared for the network."""
+        """The preparation of scans for the network."""
         return Preparation(self.prepare, self.image_size)

@@ -11,7 +11,7 @@ ReplyT = TypeVar("ReplyT", bound=Record)
 
 
 class Step(Generic[RequestT, ReplyT]):
-    """Decorates a function `(site, request) -> reply`. Its annotations declare the two messages."""
+    """A decorator that makes a function `(site, request) -> reply` a step. Its annotations declare the two messages."""
 
     def __init__(self, run: Callable[[Site[Any], RequestT], ReplyT]) -> None:
         hints = get_type_hints(run)

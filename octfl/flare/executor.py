@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def simulated_site_file(local: Path, site: str) -> Path:
-    """The simulator gives every site the same `local/` folder, so there each has a file of its own."""
+    """The path of a simulated site's settings. Each has its own file, since all share one `local/` folder."""
     return local / "sites" / f"{site}.yaml"
 
 
@@ -38,7 +38,7 @@ def _start_runtime(local: Path, site: str) -> "SiteRuntime":
 
 
 class SiteExecutor(Executor):
-    """Hands each task to the site's runtime.
+    """The executor that hands each task to the site's runtime.
 
     It never raises and never calls NVFlare's `log_error`: either would end the job for every site, and would
     let an admin fetch the error's text.

@@ -1,4 +1,4 @@
-"""The policy of a kit's `local/` folder: setting it, and finding where it has been loosened."""
+"""The security policy in a kit's `local/` folder: setting it, and checking it."""
 
 import json
 from pathlib import Path
@@ -31,7 +31,7 @@ def template(name: str, **values: str) -> str:
 
 
 def _in_force(kit: Path, name: str) -> dict[str, Any]:
-    """NVFlare reads `NAME` if it exists, and else `NAME.default`."""
+    """Read the kit's file that NVFlare uses: `NAME` if it exists, and else `NAME.default`."""
     own = kit / "local" / name
     path = own if own.exists() else own.with_name(f"{name}.default")
     try:
@@ -61,8 +61,8 @@ def harden(kit: Path, kind: Literal["server", "client"]) -> None:
     write_atomic(kit / "local/authorization.json.default", rights)
 
 
-def loosened(kit: Path) -> list[str]:
-    """What a hospital's kit allows that `harden` forbids, each with its remedy."""
+def policy_violations(kit: Path) -> list[str]:
+    """List what a hospital's kit allows that `harden` forbids, each with its remedy."""
     resources, found = _in_force(kit, "resources.json"), []
     if resources.get("class_allow_list") != [EXECUTOR] or resources.get("class_list_enforcement_mode") == "warn":
         found.append(

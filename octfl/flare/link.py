@@ -13,11 +13,14 @@ from octfl.errors import RunError
 from octfl.flare.names import PAYLOAD, TASK
 
 _PICK_UP_SECONDS = 180
-"""A live site asks for work several times a second. One that has not by now is not worth the whole deadline."""
+"""The time that a site has to fetch its task. A live one asks for work several times a second."""
 
 
 class FlareLink:
-    """NVFlare's own task timeouts are not used: one that follows a resent task kills its monitor thread."""
+    """The link to the sites over NVFlare's tasks.
+
+    NVFlare's own task timeouts are not used: one that follows a resent task kills its monitor thread.
+    """
 
     def __init__(self, controller: Controller, fl_ctx: FLContext, abort_signal: Signal) -> None:
         self._controller, self._fl_ctx, self._abort_signal = controller, fl_ctx, abort_signal

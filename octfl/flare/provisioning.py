@@ -64,7 +64,7 @@ def _build(project: Project, authority: Path, renew: bool, where: object) -> Pat
 def provision_project(
     description: dict[str, Any], out: Path, *, renew: bool = False, where: object = "The project"
 ) -> dict[str, Path]:
-    """`provision`, from a project that has been read already."""
+    """Do the work of `provision` for a project that has been read already."""
     project = _project(description, where)
     if not (out / AUTHORITY).is_dir():
         require_new(out)

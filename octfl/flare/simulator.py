@@ -34,7 +34,7 @@ def _lay_out(
     sites: Mapping[str, SiteConfig],
     coordinator: CoordinatorConfig,
 ) -> None:
-    """The simulator wipes its workspace, so that is temporary, and the job continues the run through a link."""
+    """Write the job and workspace. The simulator wipes its workspace, so the job reaches the run through a link."""
     run_id, local = Checkpoint.load(run).run, scratch / "workspace" / "local"
     write_job(scratch / "job", method, settings.model_copy(update={"resume_from": run_id, "gpus": 0}))
     (scratch / "runs").mkdir()

@@ -1,4 +1,4 @@
-"""Runs NVFlare's simulator in a process of its own, which ends with all its workers when its parent does."""
+"""The process that runs NVFlare's simulator. It ends with all its workers when its parent does."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""`octfl site check`. It signals no process and opens no connection, so it is safe beside a running site."""
+"""`octfl site check`: whether a site is ready for jobs. It signals no process and opens no connection."""
 
 import shutil
 import sys
@@ -19,7 +19,7 @@ from octfl.data.inventory.check import report_on
 from octfl.errors import OctflError
 from octfl.federation.client.runtime import site_inventory
 from octfl.federation.config import SiteConfig
-from octfl.flare.kits import declared_gpus, loosened, startup_config
+from octfl.flare.kits import declared_gpus, policy_violations, startup_config
 from octfl.flare.names import SITE_FILE
 from octfl.flare.processes import require_plain
 from octfl.methods import find_method
@@ -108,7 +108,7 @@ class _Checks:
     def policy(self) -> Results:
         for name in self.config.allowed_methods or []:
             find_method(name)
-        faults = loosened(self.kit)
+        faults = policy_violations(self.kit)
         yield from (("FAIL", fault) for fault in faults)
         if not faults:
             yield ("ok", f"label_edits is {self.config.label_edits}. No custom code, remote shell or log streaming.")

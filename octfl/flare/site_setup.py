@@ -1,4 +1,4 @@
-"""`octfl site init`."""
+"""`octfl site init`: a hospital's first `site.yaml` and service unit."""
 
 import getpass
 import json
@@ -29,7 +29,7 @@ def init_site(kit: str | PathLike[str], *, data: str | PathLike[str]) -> Path:
     path = folder / "local" / SITE_FILE
     if path.exists():
         raise InputError(f"{path} already exists. Edit it, or remove it to start again.")
-    places = {"kit": folder.absolute(), "bin": Path(sys.executable).parent, "user": getpass.getuser()}
-    write_atomic(path.with_name(_UNIT), template(_UNIT, **{k: str(v).replace("%", "%%") for k, v in places.items()}))
+    fields = {"kit": folder.absolute(), "bin": Path(sys.executable).parent, "user": getpass.getuser()}
+    write_atomic(path.with_name(_UNIT), template(_UNIT, **{k: str(v).replace("%", "%%") for k, v in fields.items()}))
     write_atomic(path, template(SITE_FILE, data=json.dumps(str(scans.absolute()), ensure_ascii=False)))
     return path

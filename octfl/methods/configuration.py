@@ -15,7 +15,7 @@ from octfl.versions import Version
 
 
 def _config_file(config: str | PathLike[str]) -> Path:
-    """A path, or else the name of a file in `app_configs/`."""
+    """Find the file of `--config`: a path, or else the name of a file in `app_configs/`."""
     presets = {path.stem: path for path in shipped("app_configs").glob("*.yaml")}
     if Path(config).exists():
         return Path(config)

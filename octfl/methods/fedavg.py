@@ -23,14 +23,14 @@ LOGIT_ADJUSTMENT = "logit adjustment"
 
 
 class Training(Record):
-    """The weights to start from, and whether to adjust the logits by the site's class shares."""
+    """A request to train: the weights to start from, and whether to adjust the logits by the site's class shares."""
 
     weights: dict[str, np.ndarray]
     logit_adjust: bool = False
 
 
 def logit_offset(site: Site[Any], adjust: bool) -> torch.Tensor:
-    """Shape (C,). The log shares of the labels in force, or zeros."""
+    """The offset of logit adjustment, (C,): the log shares of the labels in force, or zeros."""
     return site.compute.tensor(log_prior(site.class_counts()) * adjust)
 
 
@@ -41,7 +41,7 @@ def label_loss(site: Site[Any], adjust: bool) -> Loss:
 
 
 def trained(site: Site[Any], model: Classifier, loss: Loss, **changes: Any) -> Update:
-    """Train `model` with `site.fit`, and give the reply. It counts every scan that has a label before the method."""
+    """Train `model` with `site.fit`, and return its `Update`, which counts every scan that has a given label."""
     mean = site.fit(model, loss, **changes)
     return Update(weights=weights_of(model), scans=int((site.labels.given != NO_LABEL).sum()), loss=mean)
 

@@ -15,7 +15,7 @@ from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.vectors import one_hot
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, trained
-from octfl.methods.fednoro import SplitByLoss, Taught, measure_losses, train_adjusted
+from octfl.methods.fednoro import DistillationRequest, SplitByLoss, measure_losses, train_adjusted
 from octfl.methods.settings import FedElcSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
@@ -24,8 +24,8 @@ from octfl.training.losses import distillation, entropy
 _SCALE = 10
 
 
-class Learnt(Record):
-    """Shape (N, C). The logits of the learnt labels."""
+class LearntLabels(Record):
+    """The logits of the learnt labels, (N, C)."""
 
     logits: np.ndarray
 
@@ -33,7 +33,7 @@ class Learnt(Record):
 def learning_loss(
     logits: torch.Tensor, label_logits: torch.Tensor, given: torch.Tensor, settings: FedElcSettings
 ) -> torch.Tensor:
-    """`given` is one-hot. The divergence runs from the prediction to the label, with gradient through the former."""
+    """FedELC's loss; `given` is one-hot. Its divergence runs from the prediction, with gradient, to the label."""
     apart = distillation(label_logits, logits, 1) + settings.sharpness_weight * entropy(logits)
     return apart / logits.shape[1] - settings.given_weight * (given * label_logits.log_softmax(dim=1)).sum(dim=1)
 
@@ -45,13 +45,13 @@ def label_step(logits: np.ndarray, predicted: np.ndarray, given: np.ndarray, set
 
 
 def merged(logits: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The labels' logits, halfway to what the trained model predicts."""
+    """Merge the labels' logits with the trained model's predictions, in equal parts."""
     return _SCALE * (softmax(logits, axis=1) + predicted) / 2
 
 
 def _propose(site: Site[FedElcSettings]) -> np.ndarray:
-    """Put forward the labels learnt so far, and return their logits."""
-    given, learnt = site.labels.given, site.recall("learnt", Learnt)
+    """Propose the labels learnt so far, and return their logits."""
+    given, learnt = site.labels.given, site.recall("learnt", LearntLabels)
     logits = _SCALE * one_hot(given, site.classes)
     if learnt:
         logits = np.where((site.labels.decided | (given == NO_LABEL))[:, None], logits, learnt.logits)
@@ -64,7 +64,7 @@ def _propose(site: Site[FedElcSettings]) -> np.ndarray:
 
 @Step
 def train_with_labels(site: Site[FedElcSettings], request: Model) -> Update:
-    """At a noisy site: train on the targets in force, then move the learnt labels for the next round."""
+    """Train a noisy site on the targets in force, then move its learnt labels for the next round."""
     logits, model, settings = _propose(site), site.model(request.weights), site.settings
     targets, given, steps = site.labels.targets(), one_hot(site.labels.given, site.classes), []
     in_force = np.where(targets.max(axis=1, keepdims=True) == 1, _SCALE * targets, np.log(targets + 1e-12))
@@ -77,13 +77,13 @@ def train_with_labels(site: Site[FedElcSettings], request: Model) -> Update:
     update = trained(site, model, loss)
     for scans, predicted in steps:
         logits[scans] = label_step(logits[scans], predicted.cpu().numpy(), given[scans], settings)
-    site.remember("learnt", Learnt(logits=merged(logits, softmax(site.score(model)[1], axis=1))))
+    site.remember("learnt", LearntLabels(logits=merged(logits, softmax(site.score(model)[1], axis=1))))
     return update
 
 
 @Step
 def settle_labels(site: Site[FedElcSettings], request: Empty) -> Empty:
-    """Put forward what the last round learnt."""
+    """Propose the labels that the last round learnt."""
     _propose(site)
     return Empty()
 
@@ -101,7 +101,7 @@ class FedElc(SplitByLoss[FedElcSettings]):
 
     def train_judged(self, state: State, t: int) -> Mapping[str, Update]:
         ask = self.federation.ask
-        clean = ask(train_adjusted, dict.fromkeys(state.sites("clean"), Taught(weights=state.weights)))
+        clean = ask(train_adjusted, dict.fromkeys(state.sites("clean"), DistillationRequest(weights=state.weights)))
         return clean | ask(train_with_labels, dict.fromkeys(state.sites("noisy"), Model(weights=state.weights)))
 
     def close(self, state: State) -> None:

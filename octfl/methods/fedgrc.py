@@ -1,6 +1,6 @@
 """FedGRC (Lin et al., 2026), reconstructed: each class has one direction and one length at every site.
 
-Its heads are in `federation.closing_head`, since any method can end with them.
+Its heads are in `federation.personalization`, since any method can end with them.
 """
 
 import math
@@ -29,15 +29,15 @@ from octfl.training.losses import contrastive, cross_entropy, dots
 _TEMPERATURE, _SHORTEST, _MOMENTUM = 0.1, 1e-3, 0.5
 
 
-class References(Record):
-    """Each class's direction, (C, D), its log length at each stage, (C, L), and whether it has been reported, (C,)."""
+class ClassReferences(Record):
+    """The classes' shared directions, (C, D), log lengths by stage, (C, L), and a mask of those reported, (C,)."""
 
     directions: np.ndarray
     lengths: np.ndarray
     seen: np.ndarray
 
-    def updated(self, directions: dict[int, np.ndarray], lengths: dict[int, np.ndarray]) -> "References":
-        """Halfway to what the sites reported, or all the way for a class's first report."""
+    def updated(self, directions: dict[int, np.ndarray], lengths: dict[int, np.ndarray]) -> "ClassReferences":
+        """Move the references halfway to what the sites reported, or all the way for a class's first report."""
         new = self.model_copy(deep=True)
         for c in directions.keys() & lengths.keys():
             share = _MOMENTUM if self.seen[c] else 1
@@ -46,14 +46,14 @@ class References(Record):
         return new
 
 
-class Consensus(Model):
-    """`ramp` weights the terms that use the references."""
+class ConsensusRequest(Model):
+    """A request to train against the references. `ramp` weights the terms that use them."""
 
-    references: References
+    references: ClassReferences
     ramp: float
 
 
-class Geometry(Record):
+class ConsensusReply(Record):
     """A trained model, and each class's mean direction and mean log lengths."""
 
     update: Update
@@ -62,24 +62,24 @@ class Geometry(Record):
 
 
 class GrcState(State):
-    """Adds the references."""
+    """FedGRC's state: the model and the class references."""
 
-    references: References
+    references: ClassReferences
 
 
 def direction_loss(units: torch.Tensor, labels: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
-    """Draws each unit vector to its class's shared direction. A class never reported is a row of zeros."""
+    """The loss that draws each unit vector to its class's direction. A class never reported is a row of zeros."""
     return cross_entropy(dots(units, directions) / _TEMPERATURE, labels)
 
 
 def length_loss(norms: torch.Tensor, references: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-    """From each row's `norms` and `references`, (B, L). Rows of classes not `seen`, and collapsed ones, add nothing."""
+    """The squared error of log `norms` against `references`, (B, L). Unseen classes and collapsed rows add 0."""
     counted = (norms >= _SHORTEST) & seen[:, None]
     return (((norms + 1e-6).log() - references).square() * counted).mean(dim=1)
 
 
 @Step
-def train_in_consensus(site: Site[FedGrcSettings], request: Consensus) -> Geometry:
+def train_in_consensus(site: Site[FedGrcSettings], request: ConsensusRequest) -> ConsensusReply:
     """Train on two views of each scan, and report where the classes then lie."""
     model, labels, settings, steps = site.model(request.weights), site.labels.current, site.settings, []
     directions, lengths, seen = (site.compute.tensor(array) for _, array in request.references)
@@ -96,7 +96,7 @@ def train_in_consensus(site: Site[FedGrcSettings], request: Consensus) -> Geomet
     update, logs = trained(site, model, loss), np.zeros((len(labels), lengths.shape[1]))
     for scans, found in steps:
         logs[scans] += found.cpu().numpy() / settings.local_epochs
-    return Geometry(
+    return ConsensusReply(
         update=update, directions=class_means(unit(site.score(model)[0]), labels), lengths=class_means(logs, labels)
     )
 
@@ -114,7 +114,7 @@ class FedGrc(Method[FedGrcSettings, GrcState]):
 
     def start(self) -> GrcState:
         sizes = self.settings.dimensions()
-        references = References(
+        references = ClassReferences(
             directions=np.zeros((sizes["classes"], sizes["features"])),
             lengths=np.zeros((sizes["classes"], sizes["stages"])),
             seen=np.zeros(sizes["classes"], dtype=bool),
@@ -123,7 +123,7 @@ class FedGrc(Method[FedGrcSettings, GrcState]):
 
     def round(self, state: GrcState, t: int) -> None:
         ramp = min(1, (t + 1) / math.ceil(state.planned / 4)) if t else 0
-        request = Consensus(weights=state.weights, references=state.references, ramp=ramp)
+        request = ConsensusRequest(weights=state.weights, references=state.references, ramp=ramp)
         replies = self.federation.ask_all(train_in_consensus, request)
         adopt(self.federation, state, {site: reply.update for site, reply in replies.items()})
         state.references = state.references.updated(

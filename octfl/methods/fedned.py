@@ -17,7 +17,7 @@ from octfl.federation.step import Step
 from octfl.files import usable_cores
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.schedules import require_rounds, share_of
-from octfl.methods.common.site_split import TRUSTED
+from octfl.methods.common.trust import override_trusted
 from octfl.methods.common.withheld_labels import restore_labels, set_aside
 from octfl.methods.fedavg import adopt, averaging_round, label_loss, train, trained
 from octfl.methods.settings import FedNedSettings
@@ -34,13 +34,13 @@ _UNSURE = "The site is marked as noisy and the model is unsure of this scan, so 
 _SURE = "The site is marked as noisy, so the scan trains on the model's prediction in this round."
 
 
-class Marked(Model):
-    """Whether the site's model has ever failed."""
+class PairRequest(Model):
+    """A request to train. `marked` says whether the site's model has ever been too uncertain."""
 
     marked: bool
 
 
-class Pair(Record):
+class PairReply(Record):
     """The model trained on the given labels, and at a marked site one trained on predictions."""
 
     supervised: Update
@@ -48,11 +48,11 @@ class Pair(Record):
 
 
 @Step
-def train_pair(site: Site[FedNedSettings], request: Marked) -> Pair:
-    """A marked site's supervised model serves only as a bad example. Its labels in force train the other."""
+def train_pair(site: Site[FedNedSettings], request: PairRequest) -> PairReply:
+    """Train on the given labels. A marked site, whose model is then only a bad teacher, also trains on predictions."""
     model, given = site.model(request.weights), site.labels.given
     if not request.marked:
-        return Pair(supervised=trained(site, model, label_loss(site, adjust=False)))
+        return PairReply(supervised=trained(site, model, label_loss(site, adjust=False)))
     probabilities = softmax(site.score(model)[1], axis=1)
     sure = probabilities.max(axis=1) >= site.settings.pseudo_confidence
     labels, reasons = np.where(sure, probabilities.argmax(axis=1), NO_LABEL), [_SURE if s else _UNSURE for s in sure]
@@ -64,8 +64,8 @@ def train_pair(site: Site[FedNedSettings], request: Marked) -> Pair:
         scans=np.flatnonzero(given != NO_LABEL),
     )
     if len(site.labelled()) < site.min_class_count or not site.labels.applies_edits:
-        return Pair(supervised=supervised)
-    return Pair(
+        return PairReply(supervised=supervised)
+    return PairReply(
         supervised=supervised, pseudo=trained(site, site.model(request.weights), label_loss(site, adjust=False))
     )
 
@@ -77,12 +77,12 @@ def uncertainty(features: np.ndarray, head: Weights, masks: np.ndarray) -> float
 
 
 def too_uncertain(uncertainties: Mapping[str, float], limit: float) -> list[str]:
-    """Those above `limit` times the mean."""
+    """The sites whose uncertainty is above `limit` times the mean."""
     return [site for site, u in uncertainties.items() if u * len(uncertainties) > limit * sum(uncertainties.values())]
 
 
 def negative_loss(logits: torch.Tensor, teachers: torch.Tensor) -> torch.Tensor:
-    """Draws the model to what bad teachers find least likely. `teachers` holds their logits, (B, teachers, C)."""
+    """Negative distillation: towards what the teachers, whose logits are (B, teachers, C), find least likely."""
     return torch.stack([distillation(logits / _TEMPERATURE, -t, _TEMPERATURE) for t in teachers.unbind(1)]).mean(dim=0)
 
 
@@ -113,7 +113,7 @@ class FedNed(Method[FedNedSettings, State]):
         return outputs(self.federation.model(weights), self._pool, self.federation.compute)
 
     def _judge(self, state: State, candidates: Mapping[str, Update]) -> list[str]:
-        """Mark the sites whose candidates fail, for good, and return those."""
+        """Mark as noisy, for good, the sites whose candidate models are too uncertain, and return them."""
         shape = (_PASSES, len(self._pool), self.settings.dimensions()["features"])
         masks = (self.federation.rng("dropout").random(shape) >= _DROPOUT) / np.float32(1 - _DROPOUT)
         found = {s: uncertainty(self._outputs(u.weights)[0], head_of(u.weights), masks) for s, u in candidates.items()}
@@ -121,14 +121,14 @@ class FedNed(Method[FedNedSettings, State]):
         failed = [site for site in too_uncertain(found, self.settings.uncertainty_limit) if site not in trusted]
         for site in found.keys() - set(state.sites("noisy")):
             reason = f"Its model was much less sure than the others' in round {self.federation.round}."
-            passed = TRUSTED if site in trusted else "Its model was never much less sure than the others'."
+            passed = "Its model was never much less sure than the others'."
             evidence: dict[str, Any] = {"uncertainty": round(found[site], 6)}
             state.judgements[site] = (
                 Judgement(verdict="noisy", reason=reason, evidence=evidence)
                 if site in failed
                 else Judgement(verdict="clean", reason=passed, evidence=evidence)
             )
-        state.judgements = dict(sorted(state.judgements.items()))
+        state.judgements = override_trusted(dict(sorted(state.judgements.items())), trusted)
         return failed
 
     def _distil_against(self, state: State, teachers: Sequence[Weights]) -> None:
@@ -148,7 +148,7 @@ class FedNed(Method[FedNedSettings, State]):
         if t < share_of(state.planned, 0.1):
             averaging_round(federation, state, federation.sites, logit_adjust=False)
             return
-        requests = {flag: Marked(weights=state.weights, marked=flag) for flag in (False, True)}
+        requests = {flag: PairRequest(weights=state.weights, marked=flag) for flag in (False, True)}
         replies = federation.ask(train_pair, {site: requests[site in marked] for site in federation.sites})
         offered = {site: reply.pseudo if site in marked else reply.supervised for site, reply in replies.items()}
         candidates = {site: update for site, update in offered.items() if update}

@@ -17,7 +17,8 @@ from octfl.federation.step import Step
 from octfl.methods.common.averaging import Update, shares_by_distance
 from octfl.methods.common.class_means import class_means
 from octfl.methods.common.schedules import gaussian_ramp, require_rounds, share_of
-from octfl.methods.common.site_split import TRUSTED, judge_sites
+from octfl.methods.common.site_split import judge_sites
+from octfl.methods.common.trust import override_trusted
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, adopt, trained
 from octfl.methods.settings import FedNoRoSettings
 from octfl.models.backbones import Classifier
@@ -27,8 +28,8 @@ from octfl.training.losses import cross_entropy, distillation, log_prior
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-class Taught(Model):
-    """`weight` is the share of distillation in the loss."""
+class DistillationRequest(Model):
+    """A request to train, in which `weight` is the share of distillation in the loss."""
 
     weight: float = 0
 
@@ -47,12 +48,12 @@ def taught_loss(
 
 
 def teacher_ramp(t: int, warm: int, rounds: int) -> float:
-    """Rises to 1 between the end of Stage 1 and the middle of the run."""
+    """The ramp of distillation, which rises to 1 between the end of Stage 1 and the middle of the run."""
     return gaussian_ramp((t - warm) / (max(warm + 1, share_of(rounds, 0.5) - 1) - warm))
 
 
 def loss_profiles(losses: np.ndarray) -> np.ndarray:
-    """From sites by classes, with NaN for missing, to the columns that differ, each scaled to run from 0 to 1."""
+    """Scale losses, sites by classes with NaN for missing, from 0 to 1 in each class. Drop the constant classes."""
     losses = losses[:, ~np.isnan(losses).all(axis=0)]
     raised = np.nan_to_num(losses - np.nanmin(losses, axis=0))
     raised = raised[:, raised.max(axis=0) > 0]
@@ -60,7 +61,7 @@ def loss_profiles(losses: np.ndarray) -> np.ndarray:
 
 
 @Step
-def train_adjusted(site: Site[Any], request: Taught) -> Update:
+def train_adjusted(site: Site[Any], request: DistillationRequest) -> Update:
     """Train with logit adjustment among the site's own classes, and distil if `weight` is not 0."""
     labels, counts, tensor = site.labels.current, site.class_counts(), site.compute.tensor
     offset, present = tensor(log_prior(counts, drop_absent=True)), tensor(np.sign(counts).astype(float))
@@ -86,7 +87,7 @@ def measure_losses(site: Site[Any], request: Model) -> ClassLosses:
 
 
 class SplitByLoss(Method[SettingsT, State]):
-    """Warms up, judges the sites once, and from then on gives less weight to noisy sites far from the clean ones."""
+    """The base of FedNoRo and FedELC: warm up, judge the sites once, then weight noisy ones down by distance."""
 
     state_type = State
     warm_up: ClassVar[float]
@@ -96,7 +97,7 @@ class SplitByLoss(Method[SettingsT, State]):
         require_rounds(settings.rounds, 2, "the sites are judged only after a first round")
 
     def train_judged(self, state: State, t: int) -> Mapping[str, Update]:
-        """One round of Stage 2 at every site."""
+        """Train one round of Stage 2 at every site."""
         raise NotImplementedError
 
     def _judge(self, state: State) -> None:
@@ -104,15 +105,14 @@ class SplitByLoss(Method[SettingsT, State]):
         replies = federation.ask_all(measure_losses, Model(weights=state.weights))
         losses = [[r.by_class[c].values[0] if c in r.by_class else np.nan for c in classes] for r in replies.values()]
         missed = Judgement(verdict="noisy", reason="It missed the step that judges the sites, and counts as noisy.")
-        trusted = Judgement(verdict="clean", reason=TRUSTED)
-        state.judgements = {s: trusted if s in self.settings.trusted_sites else missed for s in federation.sites}
+        state.judgements = override_trusted(dict.fromkeys(federation.sites, missed), self.settings.trusted_sites)
         profiles = loss_profiles(np.array(losses, dtype=np.float64))
         judge_sites(federation, state, dict(zip(replies, profiles, strict=True)), "class losses")
 
     def round(self, state: State, t: int) -> None:
         federation = self.federation
         if t < share_of(state.planned, self.warm_up):
-            adopt(federation, state, federation.ask_all(train_adjusted, Taught(weights=state.weights)))
+            adopt(federation, state, federation.ask_all(train_adjusted, DistillationRequest(weights=state.weights)))
             return
         if not state.judgements:
             self._judge(state)
@@ -133,6 +133,6 @@ class FedNoRo(SplitByLoss[FedNoRoSettings]):
 
     def train_judged(self, state: State, t: int) -> Mapping[str, Update]:
         ramp = teacher_ramp(t, share_of(state.planned, self.warm_up), state.planned)
-        requests = dict.fromkeys(self.federation.sites, Taught(weights=state.weights))
-        taught = Taught(weights=state.weights, weight=self.settings.teacher_weight * ramp)
+        requests = dict.fromkeys(self.federation.sites, DistillationRequest(weights=state.weights))
+        taught = DistillationRequest(weights=state.weights, weight=self.settings.teacher_weight * ramp)
         return self.federation.ask(train_adjusted, requests | dict.fromkeys(state.sites("noisy"), taught))

@@ -24,7 +24,7 @@ from octfl.training.losses import (
 
 @Step
 def train_near(site: Site[FedProxSettings], request: Model) -> Update:
-    """Train, held near the weights received."""
+    """Train with a proximal term, which holds the model near the weights received."""
     model = site.model(request.weights)
     plain, drift = label_loss(site, adjust=False), squared_drift(model)
     return trained(site, model, lambda model, batch: plain(model, batch) + site.settings.proximal / 2 * drift())
@@ -71,8 +71,8 @@ class Sce(Method[SceSettings, State]):
         adopt(self.federation, state, self.federation.ask_all(train_symmetric, Model(weights=state.weights)))
 
 
-class Ramped(Model):
-    """`ramp` runs from 0 to 1."""
+class RampRequest(Model):
+    """A request to train, with the ramp of the consistency term, which runs from 0 to 1."""
 
     ramp: float
 
@@ -94,7 +94,7 @@ def self_regularised(
 
 
 @Step
-def train_two_views(site: Site[FedLsrSettings], request: Ramped) -> Update:
+def train_two_views(site: Site[FedLsrSettings], request: RampRequest) -> Update:
     """Train on each scan and on a stronger view of it."""
     labels, view, rng = site.labels.current, strong_view(site, "view"), site.rng("mix")
 
@@ -117,5 +117,5 @@ class FedLsr(Method[FedLsrSettings, State]):
         return ["sharpened mix of two views' predictions", "agreement of two views", "entropy"]
 
     def round(self, state: State, t: int) -> None:
-        request = Ramped(weights=state.weights, ramp=min(1, t / (0.2 * state.planned)))
+        request = RampRequest(weights=state.weights, ramp=min(1, t / (0.2 * state.planned)))
         adopt(self.federation, state, self.federation.ask_all(train_two_views, request))

@@ -32,8 +32,8 @@ _DROPPED = "Its loss is among the site's largest, so its label is left out of th
 _OVERRIDDEN = "It lies nearer another class's centroid, so it trains on the model's prediction in this round."
 
 
-class Guided(Model):
-    """The global centroids, and where the schedules stand."""
+class CentroidRequest(Model):
+    """A request to train, with the global centroids and this round's values of the schedules."""
 
     centroids: Centroids
     forget: float
@@ -41,7 +41,7 @@ class Guided(Model):
     centroid_ramp: float
 
 
-class Centred(Record):
+class CentroidReply(Record):
     """A trained model, and the centroids that moved."""
 
     update: Update
@@ -49,13 +49,13 @@ class Centred(Record):
 
 
 class RoflState(State):
-    """Adds the global centroids."""
+    """RoFL's state: the model and the global centroids."""
 
     centroids: Centroids = {}
 
 
 def small_losses(losses: np.ndarray, forget: float) -> np.ndarray:
-    """The numbers of the scans that are kept."""
+    """Select the scans with the smallest losses, dropping the share `forget`, and return their numbers."""
     return np.sort(np.argsort(losses, kind="stable")[: max(1, math.floor((1 - forget) * len(losses) + 1e-9))])
 
 
@@ -65,7 +65,7 @@ def confident_loss(logits: torch.Tensor, targets: torch.Tensor, weight: float) -
 
 
 def near_own_centroid(features: np.ndarray, labels: np.ndarray, centroids: Centroids) -> np.ndarray:
-    """Shape (N,). True also for the scans of a class that has no centroid."""
+    """Mask, (N,), the scans whose nearest centroid is their label's, or whose class has no centroid."""
     known = np.array(list(centroids), dtype=np.int64)
     if not len(known):
         return np.ones(len(labels), dtype=bool)
@@ -74,12 +74,12 @@ def near_own_centroid(features: np.ndarray, labels: np.ndarray, centroids: Centr
 
 
 def moved_centroid(centroid: np.ndarray | None, mean: np.ndarray) -> np.ndarray:
-    """The more alike the two are, the further it moves."""
+    """Move a centroid towards a mean of features: the more alike the two are, the further."""
     return mean if centroid is None else blend(centroid, mean, float(unit(centroid) @ unit(mean)) ** 2)
 
 
 def merged_centroid(centroid: np.ndarray | None, reports: Sequence[np.ndarray]) -> np.ndarray:
-    """The sites' centroids, each weighted by its likeness to the global one."""
+    """Average the sites' centroids, each weighted by its cosine similarity to the global one."""
     likeness = np.zeros(1) if centroid is None else np.maximum(unit(np.stack(reports)) @ unit(centroid), 0)
     return np.average(reports, axis=0, weights=likeness if likeness.sum() >= 1e-8 else None)
 
@@ -103,7 +103,7 @@ def _follow(
 
 
 @Step
-def train_guided(site: Site[RoflSettings], request: Guided) -> Centred:
+def train_guided(site: Site[RoflSettings], request: CentroidRequest) -> CentroidReply:
     """Choose this round's scans and targets with the model received, and train on them."""
     model, given, settings = site.model(request.weights), site.labels.given, site.settings
     features, logits = site.score(model)
@@ -129,7 +129,7 @@ def train_guided(site: Site[RoflSettings], request: Guided) -> Centred:
 
     update = trained(site, model, loss)
     shared = request.centroids or {c: mean.values for c, mean in own.items() if mean.count >= site.min_class_count}
-    return Centred(update=update, centroids=_follow(shared, steps, given, site.min_class_count))
+    return CentroidReply(update=update, centroids=_follow(shared, steps, given, site.min_class_count))
 
 
 class Rofl(Method[RoflSettings, RoflState]):
@@ -149,7 +149,7 @@ class Rofl(Method[RoflSettings, RoflState]):
 
     def round(self, state: RoflState, t: int) -> None:
         warm = share_of(state.planned, 0.1)
-        request = Guided(
+        request = CentroidRequest(
             weights=state.weights,
             centroids=state.centroids,
             forget=self.settings.forget_rate * min(1, t / (max(2, warm) - 1)),

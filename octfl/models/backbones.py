@@ -14,7 +14,7 @@ POOLED_STAGES = 3
 
 @dataclass(frozen=True)
 class Backbone:
-    """Which layers of a torchvision network make up each stage, and how wide the last three are."""
+    """A backbone's definition: the torchvision layers of each stage, and the widths of the last three stages."""
 
     network: str
     stem: str
@@ -51,10 +51,10 @@ BACKBONES = {
 
 
 class Classifier(nn.Module):
-    """Maps images, (B, 1, H, W) from 0 to 1, to logits."""
+    """A backbone and a head, which map images, (B, 1, H, W) from 0 to 1, to logits."""
 
     def __init__(self, backbone: str, classes: int, pretrained: Mapping[str, torch.Tensor] | None = None) -> None:
-        """`pretrained` is in torchvision's layout. Its RGB filters are summed, which is exact for grey input."""
+        """Build the network. `pretrained` is in torchvision's layout; summing its RGB filters is exact for grey."""
         super().__init__()
         spec = BACKBONES[backbone]
         network = torchvision.models.get_model(spec.network)
@@ -80,7 +80,7 @@ class Classifier(nn.Module):
         return outputs
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
-        """Shape (B, D). The last stage, pooled in float32."""
+        """The last stage's output, (B, D), pooled in float32."""
         return self.maps(images)[-1].mean(dim=(2, 3), dtype=torch.float32)
 
     def pooled(self, images: torch.Tensor) -> list[torch.Tensor]:

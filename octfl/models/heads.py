@@ -1,4 +1,4 @@
-"""What turns a backbone's pooled features into logits. The names in a model's weights show which head it has."""
+"""The heads, which turn pooled features into logits. The names in a model's weights show which head it has."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ HEAD = "head."
 
 
 class MahalanobisHead(nn.Module):
-    """The nearest class mean under one covariance, as a linear map of the last stages' features side by side."""
+    """The head that picks the nearest class mean under one covariance: a linear map of the last stages' features."""
 
     discriminants: torch.Tensor
     offsets: torch.Tensor
@@ -27,7 +27,7 @@ class MahalanobisHead(nn.Module):
 
 
 class PrototypeHead(nn.Module):
-    """Projects features to unit length, and compares them with one prototype per class, already divided by τ."""
+    """The head that compares unit-length embeddings with one prototype per class, already divided by τ."""
 
     prototypes: torch.Tensor
 
@@ -37,7 +37,7 @@ class PrototypeHead(nn.Module):
         self.register_buffer("prototypes", torch.zeros(classes, width))
 
     def embed(self, features: torch.Tensor) -> torch.Tensor:
-        """Shape (B, width), with rows of unit length."""
+        """Project features to embeddings of unit length, (B, width)."""
         return functional.normalize(self.projection(features).float(), dim=1)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
@@ -45,14 +45,14 @@ class PrototypeHead(nn.Module):
 
 
 class Projector(nn.Sequential):
-    """Stands in for the head while a backbone learns without labels."""
+    """The projection head of contrastive pre-training, which stands in for the classifying one."""
 
     def __init__(self, features: int) -> None:
         super().__init__(nn.Linear(features, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 128))
 
 
 def head_name(weights: Mapping[str, np.ndarray]) -> str:
-    """`linear`, `mahalanobis`, `prototypes` or `projector`."""
+    """The kind of head that `weights` have: `linear`, `mahalanobis`, `prototypes` or `projector`."""
     marks = {"discriminants": "mahalanobis", "prototypes": "prototypes", "0.weight": "projector"}
     return next((name for mark, name in marks.items() if HEAD + mark in weights), "linear")
 

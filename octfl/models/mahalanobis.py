@@ -13,8 +13,8 @@ _NEVER = -1e9
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """What the sites share.
+class ClassGaussians:
+    """One Gaussian per class, with a common covariance, as all sites share them.
 
     Attributes:
         scales: Shape (D,). Each feature is divided by its stage's root mean square length.
@@ -53,16 +53,16 @@ def pool(sites: Sequence[ClassMeans], scatter: np.ndarray, classes: int) -> tupl
 
 
 def stage_scales(counts: np.ndarray, means: np.ndarray, covariance: np.ndarray, widths: Sequence[int]) -> np.ndarray:
-    """Shape (D,). For each feature, the root mean square length of its stage's vector."""
+    """The scale of each feature, (D,): the root mean square length of its stage's vector."""
     energies = np.diag(covariance) + counts @ means**2 / counts.sum()
     lengths = np.sqrt(np.add.reduceat(energies, np.cumsum([0, *widths[:-1]])))
     return np.repeat(np.maximum(lengths, 1e-6), widths)
 
 
-def geometry(
+def class_gaussians(
     counts: np.ndarray, means: np.ndarray, covariance: np.ndarray, scales: np.ndarray, ridge: float
-) -> Geometry:
-    """Scale the pooled statistics, and add `ridge` times the mean variance."""
+) -> ClassGaussians:
+    """Build the Gaussians: scale the pooled statistics, and add `ridge` times the mean variance."""
     scaled = covariance / np.outer(scales, scales)
     floor = max(ridge * np.trace(scaled) / len(scaled), 1e-8)
-    return Geometry(scales, means / scales, scaled + floor * np.eye(len(scaled)), counts > 0)
+    return ClassGaussians(scales, means / scales, scaled + floor * np.eye(len(scaled)), counts > 0)

@@ -19,7 +19,7 @@ from octfl.versions import Version
 
 
 def _stored(weights: Weights) -> bytes:
-    """Safetensors copies an array's memory as it lies, which would scramble a transposed one."""
+    """Serialise weights in C order, since safetensors copies memory as it lies and would scramble a transpose."""
     return save({name: np.asarray(array, order="C") for name, array in weights.items()})
 
 

@@ -1,4 +1,4 @@
-"""A network's weights as plain arrays, and where the first ones come from."""
+"""A network's weights as plain arrays, and the sources of initial weights."""
 
 import pickle
 import threading
@@ -35,7 +35,7 @@ def load_weights(model: torch.nn.Module, weights: Weights) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Layers made in this block depend on `seed` alone."""
+    """Seed PyTorch's generator for a block, so that the layers made in it depend on `seed` alone."""
     with _SEEDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -49,7 +49,7 @@ def build(backbone: str, classes: int, seed: int = 0, source: dict[str, torch.Te
 
 @cache
 def _template(backbone: str, classes: int) -> Classifier:
-    """Copying a network is far quicker than initialising one."""
+    """A network to copy, which is far quicker than initialising one."""
     return build(backbone, classes)
 
 

@@ -54,7 +54,7 @@ Images = Rows | OnDevice
 
 @dataclass(frozen=True)
 class Compute:
-    """Where networks run, and in which reduced precision, if any."""
+    """The device that networks run on, and their reduced precision, if any."""
 
     device: torch.device
     autocast_type: torch.dtype | None
@@ -71,16 +71,16 @@ class Compute:
         return model.to(device=self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
-        """An array on the device, with floats as float32."""
+        """Put an array on the device, with floats as float32."""
         tensor = torch.from_numpy(values)
         return (tensor.float() if tensor.is_floating_point() else tensor).to(self.device, non_blocking=True)
 
     def images(self, pixels: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """From (B, H, W) uint8 to (B, 1, H, W) between 0 and 1."""
+        """Convert pixels, (B, H, W) uint8, to images on the device, (B, 1, H, W) between 0 and 1."""
         return (self.tensor(pixels) if isinstance(pixels, np.ndarray) else pixels).unsqueeze(1).float().div_(255)
 
     def hold(self, rows: Rows) -> Images:
-        """Scans that will be read many times. A GPU keeps them in its own memory, if they are few enough."""
+        """Keep scans that will be read many times in a GPU's own memory, if they are few enough."""
         if self.device.type == "cpu" or len(rows) * rows.array[:1].nbytes > _MOST_BYTES_ON_DEVICE:
             return rows
         return OnDevice(self.tensor(rows[:]))

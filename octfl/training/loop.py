@@ -19,7 +19,7 @@ _SCORING_BATCH = {"cpu": 16, "cuda": 256}  # small batches stay in the CPU's cac
 
 
 class Diverged(RunError):
-    """The loss is no longer a number."""
+    """The error for a loss that is no longer finite."""
 
 
 @dataclass
@@ -52,12 +52,12 @@ class Batch:
 
 
 Loss = Callable[[Classifier, Batch], torch.Tensor]
-"""Gives the batch's loss, or one for each scan, which the loop averages."""
+"""A function that gives the batch's loss, or one for each scan, which the loop averages."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to optimise. The optimiser starts afresh in each call of `fit`.
+    """The hyperparameters of one call of `fit`, in which the optimiser starts afresh.
 
     Attributes:
         clip_norm: The longest gradient.
@@ -88,8 +88,11 @@ def batches(scans: np.ndarray, batch_size: int, rng: np.random.Generator) -> lis
     return np.array_split(rng.permutation(scans), count) if count else []
 
 
-def _get_ready(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
-    """A small site takes so few steps that, at the usual momentum, its batch statistics would lag its weights."""
+def _prepare_model(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
+    """Set the training mode, the frozen stages and batch norm's momentum.
+
+    A small site takes so few steps that, at the usual momentum, its batch statistics would lag its weights.
+    """
     model.train(not recipe.keep_statistics)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
@@ -99,7 +102,7 @@ def _get_ready(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
 
 
 def _optimisers(model: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """The model's, then that of the private tensors if there are any."""
+    """Make the model's optimiser, then that of the private tensors if there are any."""
     parameters, rate, decay = model.parameters(), recipe.learning_rate, recipe.weight_decay
     first = (
         torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay)
@@ -123,7 +126,7 @@ def fit(
 
     augment, optimisers = augmenter(recipe.augment, draw_seed(rng)), _optimisers(model, recipe)
     scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.autocast_type == torch.float16)
-    _get_ready(model, recipe, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
+    _prepare_model(model, recipe, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
     mean = 0.0
     for epoch in range(recipe.epochs):
         total, parts = torch.zeros((), device=compute.device), batches(scans, recipe.batch_size, rng)
@@ -149,7 +152,7 @@ def fit(
 
 
 def apply(function: Callable[[torch.Tensor], torch.Tensor], images: Images, compute: Compute) -> np.ndarray:
-    """`function` of every scan, in batches and without gradients."""
+    """Apply `function` to every scan, in batches and without gradients."""
     size = _SCORING_BATCH[compute.device.type]
     with torch.inference_mode():
         parts = [function(compute.images(images[i : i + size])) for i in range(0, len(images), size)]
@@ -157,7 +160,7 @@ def apply(function: Callable[[torch.Tensor], torch.Tensor], images: Images, comp
 
 
 def features(model: Classifier, images: Images, compute: Compute) -> np.ndarray:
-    """Shape (N, D). Pooled features in evaluation mode, without augmentation, in float32 throughout."""
+    """Pooled features, (N, D), in evaluation mode, without augmentation, in float32 throughout."""
     return apply(model.eval().features, images, compute)
 
 
@@ -170,17 +173,17 @@ def outputs(model: Classifier, images: Images, compute: Compute) -> tuple[np.nda
 
 
 def probabilities(model: Classifier, images: Images, compute: Compute) -> np.ndarray:
-    """Shape (N, C). The softmax in evaluation mode, without augmentation, in float32 throughout."""
+    """Class probabilities, (N, C), in evaluation mode, without augmentation, in float32 throughout."""
     model.eval()
     return apply(lambda batch: model(batch).softmax(dim=1), images, compute)
 
 
 def count_table(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
-    """Shape (C, C). Counts of scans by label (rows) and by prediction (columns)."""
+    """The confusion matrix, (C, C): counts of scans by label (rows) and by prediction (columns)."""
     return np.bincount(labels * classes + predictions, minlength=classes**2).reshape(classes, classes)
 
 
 def confusion(model: Classifier, images: Images, labels: np.ndarray, compute: Compute) -> np.ndarray:
-    """The `count_table` of the model's predictions."""
+    """The confusion matrix of the model's predictions, as `count_table` gives it."""
     predictions = outputs(model, images, compute)[1].argmax(axis=1) if len(images) else labels
     return count_table(labels, predictions, model.classes)

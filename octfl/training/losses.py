@@ -12,7 +12,7 @@ _REVERSE_FLOOR = math.log(1e-4)
 
 
 def log_prior(counts: np.ndarray, *, drop_absent: bool = False) -> np.ndarray:
-    """Shape (C,). The offset of logit adjustment. An absent class counts as one scan, or drops out of the softmax."""
+    """The offset of logit adjustment, (C,). An absent class counts as one scan, or drops out of the softmax."""
     floored = np.maximum(counts, 1)
     if drop_absent:
         return np.where(counts > 0, np.log(floored / max(counts.sum(), 1)), _LOG_OF_NOTHING)
@@ -20,7 +20,7 @@ def log_prior(counts: np.ndarray, *, drop_absent: bool = False) -> np.ndarray:
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """`targets` holds class numbers, (B,), or probabilities, (B, C)."""
+    """Cross entropy against `targets`, which holds class numbers, (B,), or probabilities, (B, C)."""
     return functional.cross_entropy(logits, targets, reduction="none")
 
 
@@ -33,7 +33,7 @@ def symmetric_cross_entropy(
 
 
 def entropy(logits: torch.Tensor) -> torch.Tensor:
-    """Of the softmax."""
+    """The entropy of the softmax."""
     logs = logits.log_softmax(dim=1)
     return -(logs.exp() * logs).sum(dim=1)
 
@@ -47,25 +47,25 @@ def distillation(
 
 
 def jensen_shannon(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Between rows of probabilities."""
+    """The Jensen-Shannon divergence between rows of probabilities."""
     middle = ((first + second) / 2 + 1e-10).log()
     return sum((p * ((p + 1e-10).log() - middle)).sum(dim=1) for p in (first, second)) / 2  # type: ignore[return-value]
 
 
 def sharpen(probabilities: torch.Tensor, temperature: float) -> torch.Tensor:
-    """Shape (B, C). Each row to the power 1 / temperature, scaled to sum 1."""
+    """Sharpen probabilities, (B, C): raise each row to the power 1 / temperature, and scale it to sum 1."""
     powers = probabilities ** (1 / temperature)
     return powers / powers.sum(dim=1, keepdim=True)
 
 
 def dots(rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
-    """`rows @ others.T`, in full precision also under autocast."""
+    """The dot products `rows @ others.T`, in full precision also under autocast."""
     with torch.autocast(rows.device.type, enabled=False):
         return rows @ others.T
 
 
 def contrastive(units: torch.Tensor, groups: torch.Tensor, temperature: float) -> torch.Tensor:
-    """Draws each unit vector to the others of its group, of which there must be one, and away from the rest."""
+    """The contrastive loss, which draws each unit vector to the others of its group. It must have at least one."""
     itself = torch.eye(len(units), dtype=torch.bool, device=units.device)
     logs = (dots(units, units) / temperature).masked_fill(itself, _LOG_OF_NOTHING).log_softmax(dim=1)
     partners = (groups[:, None] == groups) & ~itself
@@ -73,7 +73,7 @@ def contrastive(units: torch.Tensor, groups: torch.Tensor, temperature: float) -
 
 
 def mixer(share: float, partners: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Mixup: blends each row of a tensor with the row that `partners` names."""
+    """Make a mixup function, which blends each row of a tensor with the row that `partners` names."""
     return lambda rows: share * rows + (1 - share) * rows[partners]
 
 

@@ -7,7 +7,7 @@ from octfl.training.device import Compute
 
 
 class Networks:
-    """Holds one network for each role and kind of head."""
+    """A cache of one network for each role and kind of head."""
 
     def __init__(self, backbone: str, classes: int, compute: Compute) -> None:
         self._backbone, self._classes, self._compute = backbone, classes, compute

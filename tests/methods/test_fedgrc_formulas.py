@@ -22,7 +22,7 @@ def test_references_blend_but_a_first_report_is_taken_whole_and_a_missing_class_
         means = [Aggregate(count=n, values=np.array(v)) for n, v in zip((30, 10), values, strict=True)]
         return pooled_means({0: mean, 1: mean} for mean in means)
 
-    old = fedgrc.References(
+    old = fedgrc.ClassReferences(
         directions=np.eye(2)[[0, 0, 0]], lengths=np.ones((3, 1)), seen=np.array([True, False, True])
     )
     new = old.updated(pooled([0, 0.8], [0.8, 0]), pooled([2.0], [4.0]))
@@ -36,7 +36,7 @@ def test_the_shared_and_the_personal_head():
     pooled = mahalanobis.pool([first, second], np.diag([4.0, 2]), classes=3)
     close(pooled[2], np.array([[8, 4], [4, 6]]) / 6)
     close(mahalanobis.stage_scales(*pooled, (1, 1)), (3.055050, 1.732051))
-    geometry = mahalanobis.geometry(*pooled, np.ones(2), ridge=0.1)
+    geometry = mahalanobis.class_gaussians(*pooled, np.ones(2), ridge=0.1)
     shared, personal = geometry.head(), geometry.head(second, halfway=2)
     close(shared["discriminants"][:2], [(1.333649, 0.099314), (2.667297, 0.198629)])
     scores = [head["discriminants"] @ (3.15, 1.5) + head["offsets"] for head in (shared, personal)]

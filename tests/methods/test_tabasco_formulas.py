@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from octfl.methods.common.mixtures import halves
+from octfl.methods.common.mixtures import fit_two_gaussians
 from octfl.methods.tabasco import selection
 from octfl.methods.tabasco.training import refined, semi_supervised_loss
 from octfl.training.losses import sharpen
@@ -29,7 +29,10 @@ def test_both_scores(monkeypatch):
     ],
 )
 def test_the_choice_between_them(divergence, low):
-    fitted, closeness = halves(np.array(divergence)), halves(np.array([0.9, 0.85, 0.8, 0.88, 0.1, 0.15, 0.2, 0.12]))
+    fitted, closeness = (
+        fit_two_gaussians(np.array(divergence)),
+        fit_two_gaussians(np.array([0.9, 0.85, 0.8, 0.88, 0.1, 0.15, 0.2, 0.12])),
+    )
     assert (
         np.flatnonzero(fitted.low() > 0.5).tolist() if selection.prefers_divergence(fitted, closeness) else None
     ) == low

@@ -35,7 +35,7 @@ from octfl.versions import Version
 
 
 def _local_paths(settings: Settings, section: str, kind: Literal["file", "folder"]) -> dict[str, Path]:
-    """In a simulation, a setting may be a path where a job has a name. The coordinator lists it under that name."""
+    """Resolve the settings that are paths in a simulation, where a job would give a name in `coordinator.yaml`."""
     paths = {}
     for key, name in settings.local_names(section).items():
         paths[name] = Path(name).expanduser().absolute()
@@ -64,7 +64,7 @@ def _read_sites(sites: Mapping[str, SiteConfig], settings: Settings) -> dict[str
 
 
 def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig, settings: Settings) -> None:
-    """Fill the cache on every core, and meet bad data here, where its file names may be shown."""
+    """Read and check every data folder before the run, on all cores and where errors may show file names."""
     inventories = _read_sites(sites, settings)
     for inventory in inventories.values():
         warn_of_problems(inventory)
@@ -124,7 +124,7 @@ def launch(source: Path, run: Path, name: str, chosen: Settings, engine: str, *,
 
 @contextmanager
 def _discarded_if_unbegun(run: Path, keep: bool) -> Iterator[None]:
-    """Bad input that stops a new run before any site has opened it leaves nothing, so the command can be repeated."""
+    """Remove a new run that bad input stops before any site has opened it, so the command can be repeated."""
     try:
         yield
     except InputError:

@@ -1,4 +1,4 @@
-"""The one way out of a site, and the coordinator's check of what arrives.
+"""The gate: the check of every reply, both as it leaves a site and as it reaches the coordinator.
 
 A reply may hold single numbers, weights of the shapes that its request brought, and arrays wrapped in `Aggregate`,
 `Directions` or `CountTable`, each with a declared `Shape` that cannot depend on the number of scans. Anything else
@@ -19,7 +19,7 @@ _MAX_LIST = 8
 
 
 class Shape:
-    """Declares the shape of a field's arrays, and of those in its records that declare none.
+    """An annotation that declares the shape of a field's arrays, and of those in its records that declare none.
 
     A name is one of the settings' `dimensions`. A function is called with the number of classes.
     """
@@ -54,7 +54,7 @@ ModelWeights = Annotated[dict[str, np.ndarray], _MODEL]
 
 
 class Undeclared(ValueError):
-    """A reply holds something that its declaration does not allow."""
+    """The error for a reply that holds something which its declaration does not allow."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Gate:
         raise Undeclared(f"'{name}' is neither a number, weights nor a declared aggregate")
 
     def _too_few(self, value: Record) -> bool:
-        """A record filed under a class must say how many scans it covers."""
+        """Whether a record about one class covers too few scans. It must have a `count`."""
         if not hasattr(value, "count"):
             raise Undeclared(f"{type(value).__name__} is about one class but has no 'count'")
         return bool(value.count < self.min_class_count)

@@ -11,14 +11,14 @@ from octfl.versions import Version
 
 
 class SavedRound(Record):
-    """Where the log stood when the round began, and the method's memory after its latest step."""
+    """One saved round: the log's head when it began, and the method's memory after its latest step."""
 
     began: tuple[int, str]
     memory: dict[str, dict[str, Any]]
 
 
 class SiteRounds:
-    """The files `STATE/runs/RUN/round-N.safetensors`."""
+    """The saved rounds of one run, in the files `STATE/runs/RUN/round-N.safetensors`."""
 
     def __init__(self, state: Path, run: str) -> None:
         self._folder = state / "runs" / run
@@ -37,7 +37,7 @@ class SiteRounds:
             raise BrokenLog(f"{self._path(number)} is damaged. Restore it, or start a new run.") from error
 
     def enter(self, number: int) -> tuple[Head | None, dict[str, dict[str, Any]]]:
-        """Where the log stood if this round was begun before, and the memory that the round starts from."""
+        """Enter a round. Returns the log's head if the round was begun before, and the memory that it starts from."""
         earlier = self._before(number)
         for stale in earlier[:-1]:
             self._path(stale).unlink()

@@ -1,4 +1,4 @@
-"""What a method's steps see of the site where they run."""
+"""A site as a method's steps see it: its scans, labels, networks and saved state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -68,7 +68,7 @@ class Site(Generic[SettingsT]):
         return np.flatnonzero(self.labels.current != NO_LABEL)
 
     def class_counts(self) -> np.ndarray:
-        """Shape (C,). Of the labels in force."""
+        """Count the labels in force by class. Shape (C,)."""
         return np.bincount(self.labels.current[self.labelled()], minlength=self.classes)
 
     def score(self, model: Classifier) -> tuple[np.ndarray, np.ndarray]:
@@ -90,5 +90,5 @@ class Site(Generic[SettingsT]):
         self.memory = self.memory | {key: record.model_dump()}
 
     def recall(self, key: str, kind: type[RecordT]) -> RecordT | None:
-        """What `remember` last kept under `key`."""
+        """The record that `remember` last kept under `key`, if any."""
         return kind.model_validate(self.memory[key]) if key in self.memory else None

@@ -31,14 +31,14 @@ class Moments(Record):
     scatter: Annotated[Scatter | None, Shape("pooled")] = None
 
 
-class Shared(Model):
-    """The final model, and the fields of the `Geometry` behind its head."""
+class HeadRequest(Model):
+    """The request to personalise: the final model, and in `geometry` the fields of its head's `ClassGaussians`."""
 
     geometry: dict[str, np.ndarray]
 
 
-class SideBySide(Record):
-    """The site's held-back scans under the shared head and under its own."""
+class HeadEvaluations(Record):
+    """The scores of the site's held-back scans under the shared head and under its own."""
 
     shared: Evaluation
     personal: Evaluation
@@ -59,13 +59,13 @@ def report_moments(site: Site[Any], request: Model) -> Moments:
 
 
 @Step
-def personalise(site: Site[Any], request: Shared) -> SideBySide:
+def personalise(site: Site[Any], request: HeadRequest) -> HeadEvaluations:
     """Move the shared class means towards the site's own, and keep that model at the site."""
     own, halfway = site.scratch["class_means"], site.settings.personal_scans
-    personal = with_head(request.weights, mahalanobis.Geometry(**request.geometry).head(own, halfway))
+    personal = with_head(request.weights, mahalanobis.ClassGaussians(**request.geometry).head(own, halfway))
     moved = {site.settings.classes[c]: round(n / (n + halfway), 6) for c, (n, _) in own.items()}
     site.keep_model(personal, {"personal": True, "site": site.name, "personalised": moved})
-    return SideBySide(shared=held_back_table(site, request.weights), personal=held_back_table(site, personal))
+    return HeadEvaluations(shared=held_back_table(site, request.weights), personal=held_back_table(site, personal))
 
 
 STEPS = (report_moments, personalise)
@@ -73,9 +73,9 @@ STEPS = (report_moments, personalise)
 
 @dataclass(frozen=True)
 class Heads:
-    """The shared geometry, and what each site that answered reported of its classes."""
+    """The shared class Gaussians, and the class means that each site reported."""
 
-    geometry: mahalanobis.Geometry
+    gaussians: mahalanobis.ClassGaussians
     sites: dict[str, mahalanobis.ClassMeans]
 
 
@@ -102,11 +102,11 @@ def fit_heads(federation: Federation, state: State) -> Heads | None:
     if np.trace(covariance) < 1e-12:
         state.note("The backbone gives every scan of a class the same features, so its head cannot be trusted.")
     scales = mahalanobis.stage_scales(counts, means, covariance, BACKBONES[federation.settings.backbone].widths)
-    return Heads(mahalanobis.geometry(counts, means, covariance, scales, federation.settings.head_ridge), sites)
+    return Heads(mahalanobis.class_gaussians(counts, means, covariance, scales, federation.settings.head_ridge), sites)
 
 
-def install_heads(federation: Federation, state: State, heads: Heads) -> dict[str, SideBySide]:
+def install_heads(federation: Federation, state: State, heads: Heads) -> dict[str, HeadEvaluations]:
     """Put the shared head on the model, and have each site make its own."""
-    state.weights = with_head(state.weights, heads.geometry.head())
-    request = Shared(weights=state.weights, geometry=vars(heads.geometry))
+    state.weights = with_head(state.weights, heads.gaussians.head())
+    request = HeadRequest(weights=state.weights, geometry=vars(heads.gaussians))
     return federation.ask(personalise, dict.fromkeys(heads.sites, request))

@@ -1,4 +1,4 @@
-"""How well each site's head serves its own patients, and classes that it has seen rarely or never."""
+"""The scores of each site's heads: on its own patients, and on classes that it has seen rarely or never."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from octfl.federation.evaluation import CentralTest
-from octfl.federation.personalization.heads import Heads, SideBySide
+from octfl.federation.personalization.heads import HeadEvaluations, Heads
 from octfl.models.mahalanobis import ClassMeans
 from octfl.models.weights import Weights
 
@@ -33,7 +33,7 @@ def site_scores(local: np.ndarray, test: np.ndarray | None, counts: Mapping[int,
 
 
 def floor(scores: Iterable[float | None]) -> float | None:
-    """The lowest of those that are defined."""
+    """The lowest of the scores that are defined."""
     return min((score for score in scores if score is not None), default=None)
 
 
@@ -44,7 +44,7 @@ def worst_quarter(floors: Iterable[float | None]) -> float | None:
 
 
 def compare_heads(
-    heads: Heads, local: Mapping[str, SideBySide], test: CentralTest | None, weights: Weights, halfway: float
+    heads: Heads, local: Mapping[str, HeadEvaluations], test: CentralTest | None, weights: Weights, halfway: float
 ) -> dict[str, Any]:
     """Both heads' measures at each site.
 
@@ -52,10 +52,10 @@ def compare_heads(
     the local measure.
     """
     tables = test.under_heads(weights) if test else lambda head: None
-    shared, found = tables(heads.geometry.head()), {}
+    shared, found = tables(heads.gaussians.head()), {}
 
     def tested(kind: str, own: ClassMeans) -> np.ndarray | None:
-        return None if not own else shared if kind == "shared" else tables(heads.geometry.head(own, halfway))
+        return None if not own else shared if kind == "shared" else tables(heads.gaussians.head(own, halfway))
 
     for kind in ("shared", "personal"):
         sites = {

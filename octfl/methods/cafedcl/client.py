@@ -1,4 +1,4 @@
-"""CAFedCL's settings, its losses and confidence, and the site's steps."""
+"""CAFedCL at a site: its losses, its confidence and its steps."""
 
 from typing import Annotated, cast
 
@@ -12,7 +12,7 @@ from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.protocol.records import Record
 from octfl.federation.step import Step
-from octfl.methods.cafedcl.generator import Synthetic, synthesise
+from octfl.methods.cafedcl.generator import SyntheticScans, synthesise
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means
 from octfl.methods.common.vectors import unit
@@ -26,8 +26,8 @@ from octfl.training.losses import cross_entropy, dots
 TEMPERATURE, _SYNTHETIC_WORTH = 0.1, 0.5
 
 
-class Anchored(Model):
-    """The weights hold the prototypes. `pull`, (C,), is the trust in each times the ramp."""
+class PrototypeRequest(Model):
+    """A request to train. Its weights hold the prototypes; `pull`, (C,), is the trust in each times the ramp."""
 
     pull: np.ndarray
     first: bool
@@ -43,20 +43,20 @@ class Prototype(Record):
 
 
 class Prototypes(Record):
-    """By class; with a trained model, except in the closing round."""
+    """A site's prototypes by class, with its trained model except in the closing round."""
 
     by_class: Annotated[dict[int, Prototype], Shape("embedding")]
     update: Update | None = None
 
 
 def confidence(count: float, uncertainty: float, settings: CafedclSettings, made: int = 0, quality: float = 0) -> float:
-    """Grows with the number of scans, to which `made` synthetic ones add a little, and falls with uncertainty."""
+    """The confidence in a class. It grows with the scans, less with `made` synthetic ones, and falls with errors."""
     worth = count + _SYNTHETIC_WORTH * quality * min(made, count)
     return worth / (worth + settings.half_confidence) * float(np.exp(-settings.uncertainty_weight * uncertainty))
 
 
 def smoothed_log_prior(counts: np.ndarray) -> np.ndarray:
-    """Shape (C,). The log class shares, with one scan added to each class."""
+    """The log class shares, (C,), with one scan added to each class."""
     return np.log((counts + 1) / (counts.sum() + len(counts)))
 
 
@@ -88,8 +88,10 @@ def _uncertainties(site: Site[CafedclSettings], units: np.ndarray, request: Mode
     return {c: 1 - mean.values[c] for c, mean in class_means(predicted, site.labels.current).items()}
 
 
-def _prototypes(site: Site[CafedclSettings], units: np.ndarray, doubts: dict[int, float]) -> dict[int, Prototype]:
-    synthetic, labels, found = site.recall("synthetic", Synthetic), site.labels.current, {}
+def _prototypes(
+    site: Site[CafedclSettings], units: np.ndarray, uncertainties: dict[int, float]
+) -> dict[int, Prototype]:
+    synthetic, labels, found = site.recall("synthetic", SyntheticScans), site.labels.current, {}
     for c, mean in class_means(units, labels).items():
         quality = (
             synthetic.quality[(synthetic.labels == c) & (labels[synthetic.twin_of] == c)] if synthetic else np.zeros(0)
@@ -98,7 +100,7 @@ def _prototypes(site: Site[CafedclSettings], units: np.ndarray, doubts: dict[int
             count=mean.count,
             direction=Aggregate(count=mean.count, values=unit(mean.values)),
             confidence=confidence(
-                mean.count, doubts.get(c, 0), site.settings, len(quality), quality.mean() if len(quality) else 0
+                mean.count, uncertainties.get(c, 0), site.settings, len(quality), quality.mean() if len(quality) else 0
             ),
             synthetic=len(quality),
         )
@@ -106,11 +108,11 @@ def _prototypes(site: Site[CafedclSettings], units: np.ndarray, doubts: dict[int
 
 
 def _twins(site: Site[CafedclSettings]) -> tuple[np.ndarray, np.ndarray]:
-    """Each scan's row among the synthetic pixels, or -1, and those pixels. A twin is dropped when its label changes."""
+    """Each scan's row among the synthetic pixels, or -1, and those pixels. A change of label drops the row."""
     rows, labels = np.full(len(site.images), -1), site.labels.current
     if not site.settings.tail_augmentation:
         return rows, np.zeros(0)
-    synthetic = site.recall("synthetic", Synthetic)
+    synthetic = site.recall("synthetic", SyntheticScans)
     if synthetic is None:
         site.remember("synthetic", synthetic := synthesise(site, site.settings.generator_steps))
     valid = np.flatnonzero(labels[synthetic.twin_of] == synthetic.labels)
@@ -119,10 +121,10 @@ def _twins(site: Site[CafedclSettings]) -> tuple[np.ndarray, np.ndarray]:
 
 
 @Step
-def train_to_prototypes(site: Site[CafedclSettings], request: Anchored) -> Prototypes:
+def train_to_prototypes(site: Site[CafedclSettings], request: PrototypeRequest) -> Prototypes:
     """Measure uncertainty with the model received, train, and report the classes."""
     model, labels, settings, compute = site.model(request.weights), site.labels.current, site.settings, site.compute
-    doubts = {} if request.first else _uncertainties(site, _embeddings(site, model), request)
+    uncertainties = {} if request.first else _uncertainties(site, _embeddings(site, model), request)
     twins, pixels = _twins(site)
     counts = site.class_counts() + np.bincount(labels[twins >= 0], minlength=site.classes)
     offset, pull = compute.tensor(smoothed_log_prior(counts)), compute.tensor(request.pull)
@@ -138,11 +140,11 @@ def train_to_prototypes(site: Site[CafedclSettings], request: Anchored) -> Proto
         return fitted + settings.alignment_weight * alignment + settings.margin_weight * crowding
 
     update = trained(site, model, loss)
-    return Prototypes(update=update, by_class=_prototypes(site, _embeddings(site, model), doubts))
+    return Prototypes(update=update, by_class=_prototypes(site, _embeddings(site, model), uncertainties))
 
 
 @Step
 def report_prototypes(site: Site[CafedclSettings], request: Model) -> Prototypes:
-    """The closing round: report the classes under the final weights."""
+    """Report the classes under the final weights, in the closing round."""
     units = _embeddings(site, site.model(request.weights))
     return Prototypes(by_class=_prototypes(site, units, _uncertainties(site, units, request)))

@@ -19,8 +19,8 @@ _NOISE, _SIDE, _BATCH, _WIDTHS = 32, 64, 16, (64, 32, 16, 8)
 _TAIL_SHARE = 0.2
 
 
-class Synthetic(Record):
-    """One made-up scan for each real scan of a tail class.
+class SyntheticScans(Record):
+    """One synthetic scan for each real scan of a tail class.
 
     Attributes:
         twin_of: Shape (M,). The numbers of those real scans.
@@ -46,7 +46,7 @@ class _Discriminator(nn.Module):
 
 
 class _Gan(nn.Module):
-    """Classes are one-hot, and images `_SIDE` pixels square."""
+    """The generator and the discriminator. Classes are one-hot, and images `_SIDE` pixels square."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class _Gan(nn.Module):
         return self.generator(torch.cat([noise, classes * 4], dim=1)).float()
 
     def loss(self, real: torch.Tensor, noise: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-        """Both players' losses in one sum. Each gets gradient only from its own."""
+        """The sum of the generator's and the discriminator's losses. Each gets gradient only from its own."""
         made, judge = self(noise, classes), self.discriminator
         fixed = {name: tensor.detach() for name, tensor in judge.named_parameters()}
         fooled = torch.func.functional_call(judge, fixed, (made, classes))
@@ -69,7 +69,7 @@ class _Gan(nn.Module):
 
 
 def tail_classes(counts: np.ndarray, least: int) -> np.ndarray:
-    """Those with at least `least` scans, but under a fifth of the largest class's."""
+    """The classes with at least `least` scans, but under a fifth of the largest class's."""
     return np.flatnonzero((counts >= least) & (counts < _TAIL_SHARE * counts.max()))
 
 
@@ -77,12 +77,12 @@ def _resized(images: torch.Tensor, side: int) -> torch.Tensor:
     return functional.interpolate(images, size=(side, side), mode="bilinear", antialias=True)
 
 
-def synthesise(site: Site[Any], steps: int) -> Synthetic:
+def synthesise(site: Site[Any], steps: int) -> SyntheticScans:
     """Train a generator on the site's labelled scans, with each class drawn equally often, and sample the tail."""
     labels, counts, compute, rng = site.labels.current, site.class_counts(), site.compute, site.rng("generator")
     tail = np.flatnonzero(np.isin(labels, tail_classes(counts, site.min_class_count)))
     if not len(tail):
-        return Synthetic(twin_of=tail, labels=tail, pixels=np.zeros((0, 1, 1), np.uint8), quality=np.zeros(0))
+        return SyntheticScans(twin_of=tail, labels=tail, pixels=np.zeros((0, 1, 1), np.uint8), quality=np.zeros(0))
     with seeded(draw_seed(rng)):
         gan = _Gan(site.classes).to(compute.device)
     classes, usable = (
@@ -105,4 +105,6 @@ def synthesise(site: Site[Any], steps: int) -> Synthetic:
             made = gan(noise(len(wanted)), wanted)
             quality.append(gan.discriminator(made, wanted).sigmoid().cpu().numpy())
             pixels.append((_resized(made, site.settings.image_size)[:, 0] * 255).round().byte().cpu().numpy())
-    return Synthetic(twin_of=tail, labels=labels[tail], pixels=np.concatenate(pixels), quality=np.concatenate(quality))
+    return SyntheticScans(
+        twin_of=tail, labels=labels[tail], pixels=np.concatenate(pixels), quality=np.concatenate(quality)
+    )

@@ -1,4 +1,4 @@
-"""The coordinator's half of CAFedCL."""
+"""CAFedCL at the coordinator."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,8 @@ from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
 from octfl.methods.cafedcl.client import (
     TEMPERATURE,
-    Anchored,
     Prototype,
+    PrototypeRequest,
     Prototypes,
     report_prototypes,
     train_to_prototypes,
@@ -29,14 +29,14 @@ _KEY = "head.prototypes"
 
 
 class CafedclState(State):
-    """Adds the trust in each prototype, (C,), and the classes that have ever been reported."""
+    """CAFedCL's state: the model, the trust in each prototype, (C,), and the classes ever reported."""
 
     trust: np.ndarray
     reported: list[int] = []
 
 
 def simplex(classes: int, width: int) -> np.ndarray:
-    """Shape (C, width). Unit vectors as far apart as they can be."""
+    """The corners of a regular simplex, (C, width): unit vectors as far apart as they can be."""
     return np.pad(unit(np.eye(classes) - 1 / classes), ((0, 0), (0, width - classes)))
 
 
@@ -120,7 +120,7 @@ class Cafedcl(Method[CafedclSettings, CafedclState]):
 
     def round(self, state: CafedclState, t: int) -> None:
         ramp, old = min(1, t / math.ceil(state.planned / 5)), state.weights[_KEY]
-        request = Anchored(weights=state.weights, pull=ramp * state.trust, first=t == 0)
+        request = PrototypeRequest(weights=state.weights, pull=ramp * state.trust, first=t == 0)
         replies = self.federation.ask_all(train_to_prototypes, request)
         sites = self._accepted(replies)
         updates = {site: update for site in sites if (update := replies[site].update)}

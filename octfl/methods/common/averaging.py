@@ -58,7 +58,7 @@ def combine(updates: Mapping[str, Update], shares: Mapping[str, float], otherwis
 
 
 def measures(updates: Mapping[str, Update], shares: Mapping[str, float]) -> dict[str, object]:
-    """What a round of averaging reports in the metrics."""
+    """The metrics of a round of averaging: the mean loss, and each site's loss and share."""
     by_size = shares_by_size(updates)
     return {
         "loss": sum(updates[site].loss * share for site, share in by_size.items()) if by_size else None,

@@ -8,7 +8,7 @@ from octfl.federation.client.gate import Aggregate
 
 
 def class_means(values: np.ndarray, labels: np.ndarray) -> dict[int, Aggregate]:
-    """Of `values`, (N, D), for each class among `labels`. The gate withholds those over too few scans."""
+    """The mean of `values`, (N, D), for each class among `labels`. The gate withholds those over too few scans."""
     members = {c: labels == c for c in np.unique(labels[labels >= 0]).tolist()}
     return {c: Aggregate(count=rows.sum(), values=values[rows].mean(axis=0)) for c, rows in members.items()}
 

@@ -23,7 +23,7 @@ def _high_rows(rows: np.ndarray, start: int) -> tuple[bool, ...] | None:
 
 
 def split(values: np.ndarray) -> np.ndarray | None:
-    """Shape (N,). True for the high group of values or rows, by the commonest of nine fits. None if there is no split.
+    """Mask, (N,), the high group of values or rows, by the commonest of nine fits. None if there is no split.
 
     It splits whatever differs, even where nothing is wrong.
     """
@@ -35,8 +35,8 @@ def split(values: np.ndarray) -> np.ndarray | None:
 
 
 @dataclass(frozen=True)
-class Halves:
-    """A mixture over values scaled to lie between 0 and 1. Its arrays hold the lower component first."""
+class TwoGaussians:
+    """A two-component mixture over values scaled to lie between 0 and 1. Its arrays hold the lower component first."""
 
     scaled: np.ndarray
     weights: np.ndarray
@@ -44,16 +44,16 @@ class Halves:
     variances: np.ndarray
 
     def posteriors(self, points: np.ndarray) -> np.ndarray:
-        """Shape (N, 2)."""
-        misfit = (points[:, None] - self.means) ** 2 / self.variances + np.log(self.variances)
-        return softmax(np.log(self.weights) - misfit / 2, axis=1)
+        """Each point's posterior of the two components, (N, 2)."""
+        deviance = (points[:, None] - self.means) ** 2 / self.variances + np.log(self.variances)
+        return softmax(np.log(self.weights) - deviance / 2, axis=1)
 
     def low(self, points: np.ndarray | None = None) -> np.ndarray:
         """The lower component's posterior, by default of the fitted values. It never rises with the value."""
         return self.posteriors(np.clip(self.scaled if points is None else points, *self.means))[:, 0]
 
 
-def halves(values: np.ndarray) -> Halves | None:
+def fit_two_gaussians(values: np.ndarray) -> TwoGaussians | None:
     """Fit a mixture without randomness, from a split at the mean. None if the values do not fall into two groups."""
     if len(values) < 2 or not np.isfinite(values).all() or np.ptp(values) < 1e-6:
         return None
@@ -64,6 +64,6 @@ def halves(values: np.ndarray) -> Halves | None:
         means = x @ shares / sizes
         variances = (shares * (x[:, None] - means) ** 2).sum(axis=0) / sizes + 5e-4
         order = np.argsort(means)
-        fitted = Halves(x, sizes[order] / len(x), means[order], variances[order])
+        fitted = TwoGaussians(x, sizes[order] / len(x), means[order], variances[order])
         shares = fitted.posteriors(x)
     return fitted if 0 < (fitted.low() > 0.5).sum() < len(x) else None

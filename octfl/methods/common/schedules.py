@@ -6,12 +6,12 @@ from octfl.errors import InputError
 
 
 def share_of(rounds: int, share: float, least: int = 1) -> int:
-    """That share of the rounds, with halves rounded up."""
+    """The number of rounds that make up `share` of the run, with halves rounded up."""
     return max(least, math.floor(share * rounds + 0.5 + 1e-9))
 
 
 def gaussian_ramp(progress: float) -> float:
-    """Rises smoothly from nearly 0 to 1 as `progress` goes from 0 to 1."""
+    """A ramp that rises smoothly from nearly 0 to 1 as `progress` goes from 0 to 1."""
     return math.exp(-5 * (1 - min(max(progress, 0), 1)) ** 2)
 
 

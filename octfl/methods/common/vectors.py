@@ -4,15 +4,15 @@ import numpy as np
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
-    """Each vector along the last axis at length 1. A zero vector stays zero."""
+    """Scale each vector along the last axis to length 1. A zero vector stays zero."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def blend(old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
-    """`share` of the way from `old` to `new`."""
+    """Interpolate `share` of the way from `old` to `new`."""
     return (1 - share) * old + share * new
 
 
 def one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
-    """Shape (N, C). A scan without a label gives zeros."""
+    """Encode labels as one-hot rows, (N, C). A scan without a label gives zeros."""
     return (labels[:, None] == np.arange(classes)).astype(np.float64)

@@ -11,12 +11,12 @@ from octfl.training.loop import Batch
 
 
 def strong_view(site: Site[Any], purpose: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Gives a random view of plain images, under `augment` and `extra_augment`."""
+    """Make a function that gives a random view of plain images, under `augment` and `extra_augment`."""
     from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and the coordinator does without it
 
     return augmenter([*site.settings.augment, *site.settings.extra_augment], draw_seed(site.rng(purpose)))
 
 
 def two_views(batch: Batch) -> torch.Tensor:
-    """Shape (2B, 1, H, W). The batch under `augment`, twice over."""
+    """Two random views of the batch under `augment`, one after the other: (2B, 1, H, W)."""
     return batch.augment(torch.cat([batch.plain, batch.plain]))

@@ -10,11 +10,11 @@ from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
 
-_KEY = "doubts"
+_KEY = "doubts"  # in saved rounds
 
 
-class Doubts(Record):
-    """Shape (N,). The likelier class of each scan whose label was set aside and disbelieved, and how likely it is."""
+class Suspects(Record):
+    """For each scan whose label was set aside, (N,): the class that the model prefers, and its probability."""
 
     likelier: np.ndarray
     confidence: np.ndarray
@@ -28,14 +28,14 @@ def set_aside(site: Site[Any], proposal: Proposal, probabilities: np.ndarray) ->
     scores = {**proposal.scores, "top_probability": confidence}
     site.labels.propose(replace(proposal, labels=labels, scores=scores))
     likelier = np.where((labels != given) & (likeliest != given), likeliest, NO_LABEL)
-    site.remember(_KEY, Doubts(likelier=likelier, confidence=confidence))
+    site.remember(_KEY, Suspects(likelier=likelier, confidence=confidence))
 
 
 @Step
 def restore_labels(site: Site[Any], request: Empty) -> Empty:
-    """Put every label back, and leave the last round's doubts for people to review."""
-    if doubts := site.recall(_KEY, Doubts):
+    """Put every label back, and leave the last round's suspects for people to review."""
+    if last := site.recall(_KEY, Suspects):
         reason = "Its label was set aside in the last round, and the model takes it for another class."
-        suspects = np.where(doubts.likelier == site.labels.given, NO_LABEL, doubts.likelier)
-        site.labels.propose(Proposal(site.labels.given, reason, {"confidence": doubts.confidence}, suspects=suspects))
+        suspects = np.where(last.likelier == site.labels.given, NO_LABEL, last.likelier)
+        site.labels.propose(Proposal(site.labels.given, reason, {"confidence": last.confidence}, suspects=suspects))
     return Empty()

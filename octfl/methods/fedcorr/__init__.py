@@ -1,1 +1,1 @@
-"""FedCorr (Xu et al., CVPR 2022): finds noisy sites by the spread of their predictions, and relabels in stages."""
+"""FedCorr (Xu et al., CVPR 2022): finds noisy sites by their predictions' intrinsic dimension, and relabels them."""

@@ -1,4 +1,4 @@
-"""FedCorr's settings, its measures, and the site's steps."""
+"""FedCorr at a site: its measures and steps."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -24,55 +24,56 @@ from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, mixer, squared_drift
 
 _NEIGHBOURS, _MOST_DIMENSIONS = 20, 100
+_LOSSES = "misfit"  # the key in saved rounds
 
 
-class InTurn(Model):
-    """`noise` is the site's latest estimate."""
+class TurnRequest(Model):
+    """A request for a site's turn in Stage 1, with the latest estimate of its noise."""
 
     noise: float
 
 
-class Spread(Record):
+class TurnReply(Record):
     """A trained model, and the mean local intrinsic dimension of its predictions."""
 
     update: Update
     dimension: float
 
 
-class Estimate(Record):
+class NoiseEstimate(Record):
     """The share of the site's labels that look wrong."""
 
     noise: float
 
 
-class Mixed(Record):
+class MixupReply(Record):
     """A trained model, and for each class whether the site holds enough scans of it."""
 
     update: Update
     holds: Annotated[Aggregate | None, Shape("classes")]
 
 
-class Relabelling(Model):
-    """`learnt`, (C,), marks the classes that the model has had scans of."""
+class RelabelRequest(Model):
+    """A request to relabel after Stage 2. `learnt`, (C,), marks the classes that the model has had scans of."""
 
     learnt: np.ndarray
 
 
 class PerScan(Record):
-    """Shape (N,)."""
+    """One value for each scan, (N,), kept between rounds."""
 
     values: np.ndarray
 
 
 def intrinsic_dimension(distances: np.ndarray) -> np.ndarray:
-    """Shape (N,). From each scan's distances to its K nearest others, (N, K), nearest first."""
+    """Each scan's local intrinsic dimension, (N,), from its distances to the K nearest, (N, K), in order."""
     count = distances.shape[1]
     logs = np.log(np.maximum(distances, 1e-12) / (distances[:, -1:] + 1e-6)).sum(axis=1)
     return -count / np.minimum(-count / _MOST_DIMENSIONS, logs)
 
 
-def misfit(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Shape (N,). Cross entropy applied to probabilities, as in the authors' code."""
+def probability_loss(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Cross entropy, (N,), with probabilities in place of logits, as in the authors' code."""
     return logsumexp(probabilities, axis=1) - probabilities[np.arange(len(labels)), labels]
 
 
@@ -94,7 +95,7 @@ def _train(site: Site[FedCorrSettings], model: Classifier, extra: Callable[[], t
 
 
 def _relabel(site: Site[FedCorrSettings], request: Model, scans: np.ndarray, reason: str) -> None:
-    """Give those of `scans` that the model is sure of its label. Earlier edits stay."""
+    """Relabel those of `scans` that the model is sure of. Earlier edits stay."""
     probabilities, given = softmax(site.score(site.model(request.weights))[1], axis=1), site.labels.given
     earlier = site.recall("moved", PerScan)
     moved = earlier.values.copy() if earlier else np.full_like(given, NO_LABEL)
@@ -107,41 +108,42 @@ def _relabel(site: Site[FedCorrSettings], request: Model, scans: np.ndarray, rea
 
 
 @Step
-def train_in_turn(site: Site[FedCorrSettings], request: InTurn) -> Spread:
-    """Stage 1. Train, then measure every scan under the model just trained."""
+def train_in_turn(site: Site[FedCorrSettings], request: TurnRequest) -> TurnReply:
+    """Train in Stage 1, then measure every scan under the model just trained."""
     model, pull = site.model(request.weights), site.settings.noise_pull * request.noise
     drift = squared_drift(model)
     update = _train(site, model, lambda: pull and pull * (drift() + 1e-12).sqrt())
     probabilities = softmax(site.score(model)[1].astype(np.float64), axis=1)
     labels = site.labels.current
-    site.remember("misfit", PerScan(values=np.where(labels == NO_LABEL, np.nan, misfit(probabilities, labels))))
+    losses = np.where(labels == NO_LABEL, np.nan, probability_loss(probabilities, labels))
+    site.remember(_LOSSES, PerScan(values=losses))
     probabilities = probabilities[~site.labels.excluded]
     nearest = list(range(2, min(_NEIGHBOURS, len(probabilities) - 1) + 2))
     distances = KDTree(probabilities).query(probabilities, k=nearest)[0]
-    return Spread(update=update, dimension=intrinsic_dimension(distances).mean())
+    return TurnReply(update=update, dimension=intrinsic_dimension(distances).mean())
 
 
 @Step
-def relabel_worst(site: Site[FedCorrSettings], request: Model) -> Estimate:
-    """Stage 1, at a noisy site. Estimate the noise, and relabel the worst scans."""
-    scores = site.recall("misfit", PerScan)
+def relabel_worst(site: Site[FedCorrSettings], request: Model) -> NoiseEstimate:
+    """Estimate a noisy site's noise in Stage 1, and relabel its worst scans."""
+    scores = site.recall(_LOSSES, PerScan)
     assert scores, "only a site that has had its turn is judged"
     scans = np.flatnonzero(np.isfinite(scores.values))
     noise, worst = candidates(scores.values[scans], site.settings.relabel_share)
     _relabel(site, request, scans[worst], "Stage 1: its loss is among the site's largest, and the model is sure of it.")
-    return Estimate(noise=noise)
+    return NoiseEstimate(noise=noise)
 
 
 @Step
-def train_mixing(site: Site[FedCorrSettings], request: Model) -> Mixed:
-    """Stages 2 and 3."""
+def train_mixing(site: Site[FedCorrSettings], request: Model) -> MixupReply:
+    """Train with mixup, in Stages 2 and 3."""
     update, counts = _train(site, site.model(request.weights), lambda: 0.0), site.class_counts()
-    return Mixed(update=update, holds=Aggregate(count=update.scans, values=counts >= site.min_class_count))
+    return MixupReply(update=update, holds=Aggregate(count=update.scans, values=counts >= site.min_class_count))
 
 
 @Step
-def relabel_all(site: Site[FedCorrSettings], request: Relabelling) -> Empty:
-    """After Stage 2, at a noisy site. A label of a class that the model has not learnt is left alone."""
+def relabel_all(site: Site[FedCorrSettings], request: RelabelRequest) -> Empty:
+    """Relabel a noisy site's scans after Stage 2, except those of a class that the model has not learnt."""
     scans = site.labelled()
     reason = "After Stage 2: the model trained at the clean sites is sure of its class."
     _relabel(site, request, scans[request.learnt[site.labels.current[scans]]], reason)

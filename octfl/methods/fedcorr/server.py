@@ -1,4 +1,4 @@
-"""The coordinator's half of FedCorr."""
+"""FedCorr at the coordinator."""
 
 import numpy as np
 
@@ -8,12 +8,19 @@ from octfl.methods.common.averaging import measures
 from octfl.methods.common.schedules import require_rounds, share_of
 from octfl.methods.common.site_split import judge_sites
 from octfl.methods.fedavg import adopt
-from octfl.methods.fedcorr.client import InTurn, Relabelling, relabel_all, relabel_worst, train_in_turn, train_mixing
+from octfl.methods.fedcorr.client import (
+    RelabelRequest,
+    TurnRequest,
+    relabel_all,
+    relabel_worst,
+    train_in_turn,
+    train_mixing,
+)
 from octfl.methods.settings import FedCorrSettings
 
 
 class CorrState(State):
-    """Adds each site's dimensions so far and estimated noise, the classes seen in Stage 2, and who must yet relabel."""
+    """FedCorr's state: the sites' dimensions and noise, the classes seen in Stage 2, and who must yet relabel."""
 
     dimensions: dict[str, list[float]] = {}
     noise: dict[str, float] = {}
@@ -45,7 +52,7 @@ class FedCorr(Method[FedCorrSettings, CorrState]):
     def _visit_in_turn(self, state: CorrState, t: int) -> None:
         federation, updates = self.federation, {}
         for site in federation.rng("order").permutation(federation.sites).tolist():
-            request = InTurn(weights=state.weights, noise=state.noise.get(site, 0))
+            request = TurnRequest(weights=state.weights, noise=state.noise.get(site, 0))
             if reply := federation.ask(train_in_turn, {site: request}).get(site):
                 state.weights, updates[site] = reply.update.weights, reply.update
                 state.dimensions.setdefault(site, []).append(reply.dimension)
@@ -59,7 +66,7 @@ class FedCorr(Method[FedCorrSettings, CorrState]):
             state.note("With two classes all predictions lie on a line, so FedCorr can hardly tell noisy sites.")
 
     def _relabel_worst(self, state: CorrState) -> None:
-        """It ends a round of Stage 1, but runs as the next begins, so that a round's labels are those it trains on."""
+        """Relabel after a round of Stage 1. It runs as the next begins, so a round trains on one set of labels."""
         noisy = state.sites("noisy")
         replies = self.federation.ask(relabel_worst, dict.fromkeys(noisy, Model(weights=state.weights)))
         state.noise = {site: replies[site].noise if site in replies else state.noise.get(site, 1) for site in noisy}
@@ -71,7 +78,7 @@ class FedCorr(Method[FedCorrSettings, CorrState]):
     def _relabel_all(self, state: CorrState) -> None:
         learnt = np.isin(np.arange(len(self.federation.classes)), state.learnt)
         done = self.federation.ask(
-            relabel_all, dict.fromkeys(state.owed, Relabelling(weights=state.weights, learnt=learnt))
+            relabel_all, dict.fromkeys(state.owed, RelabelRequest(weights=state.weights, learnt=learnt))
         )
         state.owed = [site for site in state.owed if site not in done]
         self.federation.measures["relabelled"] = list(done)

@@ -1,4 +1,4 @@
-"""FedRG's settings, and the site's steps."""
+"""FedRG at a site: its loss and its steps."""
 
 import numpy as np
 import torch
@@ -33,12 +33,12 @@ class Clusters(Record):
 
 
 class Transition(Record):
-    """Shape (C, C). The chance that a scan of the row's class has the column's label."""
+    """The transition matrix, (C, C): the chance that a scan of the row's class has the column's label."""
 
     matrix: np.ndarray
 
 
-class Flagging(Record):
+class FlagReply(Record):
     """A trained model, and how many scans were flagged."""
 
     update: Update
@@ -48,7 +48,7 @@ class Flagging(Record):
 def absorbing_loss(
     logits: torch.Tensor, labels: torch.Tensor, flagged: torch.Tensor, transition: torch.Tensor, settings: FedRgSettings
 ) -> torch.Tensor:
-    """One number for the batch. `flagged` is 1 or 0 for each scan."""
+    """The batch's loss: symmetric cross entropy, plus the transition loss of the scans where `flagged` is 1."""
     through = -((logits.softmax(dim=1) * transition.T[labels]).sum(dim=1) + 1e-12).log()
     absorbed = (through * flagged).sum() / (flagged.sum() + 1e-8)
     return settings.robust_weight * symmetric_cross_entropy(logits, labels).mean() + settings.flagged_weight * absorbed
@@ -56,7 +56,7 @@ def absorbing_loss(
 
 @Step
 def pretrain(site: Site[FedRgSettings], request: Model) -> Update:
-    """Stage I. Draw two views of a scan together, and apart from other scans. Unlabelled scans take part."""
+    """Pre-train in Stage I, by contrast of two views of each scan. Unlabelled scans take part."""
     view = strong_view(site, "view")
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
@@ -106,8 +106,8 @@ def _flags(
 
 
 @Step
-def train_absorbing(site: Site[FedRgSettings], request: Model) -> Flagging:
-    """Stage II. Flag the untypical scans as suspects, then train, with theirs also through the transition matrix."""
+def train_absorbing(site: Site[FedRgSettings], request: Model) -> FlagReply:
+    """Flag untypical scans as suspects in Stage II, then train, with theirs also through the transition matrix."""
     model, labels = site.model(request.weights), site.labels.current
     features, logits = site.score(model)
     flagged, scores = _flags(site, model, features)
@@ -129,4 +129,4 @@ def train_absorbing(site: Site[FedRgSettings], request: Model) -> Flagging:
     rate = site.settings.transition_rate
     update = trained(site, model, loss, private=[transition], private_rate=rate, after_step=keep_stochastic)
     site.remember("transition", Transition(matrix=transition.detach().cpu().numpy()))
-    return Flagging(update=update, flagged=int(flagged.sum()))
+    return FlagReply(update=update, flagged=int(flagged.sum()))

@@ -5,14 +5,14 @@ from scipy.special import softmax
 from sklearn.cluster import kmeans_plusplus
 
 from octfl.federation.protocol.records import Record
-from octfl.methods.common.mixtures import halves
+from octfl.methods.common.mixtures import fit_two_gaussians
 from octfl.methods.common.vectors import blend, one_hot, unit
 
 _FIRST_BACKGROUND = 0.05
 
 
 class Mixture(Record):
-    """G von Mises-Fisher clusters, and a uniform background.
+    """A mixture of G von Mises-Fisher clusters and a uniform background.
 
     Attributes:
         means: Shape (G, D). Of unit length.
@@ -26,12 +26,12 @@ class Mixture(Record):
     background: float
 
     def responsibilities(self, z: np.ndarray, reliability: np.ndarray) -> np.ndarray:
-        """Shape (N, 1 + G), with the background first."""
+        """Each scan's posterior of each component, (N, 1 + G), with the background first."""
         clusters = reliability[:, None] * self.concentrations * (z @ self.means.T) + np.log(self.weights)
         return softmax(np.column_stack([np.full(len(z), np.log(self.background)), clusters]) / 2, axis=1)
 
     def towards(self, fitted: "Mixture", share: float) -> "Mixture":
-        """`share` of the way to another mixture."""
+        """Interpolate `share` of the way to another mixture."""
         return Mixture(
             means=unit(blend(self.means, fitted.means, share)),
             concentrations=blend(self.concentrations, fitted.concentrations, share),
@@ -41,13 +41,13 @@ class Mixture(Record):
 
 
 def concentration(resultant: np.ndarray, dimensions: int) -> np.ndarray:
-    """The usual estimate, from the length of the mean of unit vectors."""
+    """Estimate a von Mises-Fisher concentration from the length of the mean of unit vectors."""
     length = np.clip(resultant, 1e-6, 1 - 1e-6)
     return length * (dimensions - length**2) / (1 - length**2)
 
 
 def view_agreement(z: np.ndarray, other: np.ndarray, usable: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """Shape (N,). How well each scan's two views agree, relative to the median of the `usable` scans."""
+    """The agreement of each scan's two views, (N,), relative to the median of the `usable` scans."""
     found = concentration(np.linalg.norm(z + other, axis=1) / 2, z.shape[1])
     return np.clip(found / (np.median(found[usable]) + 1e-8), 0.2, 2)
 
@@ -64,7 +64,7 @@ def fitted_mixture(z: np.ndarray, responsibilities: np.ndarray) -> Mixture:
 
 
 def first_mixture(z: np.ndarray, clusters: int, seed: int) -> Mixture:
-    """From spherical k-means."""
+    """Initialise a mixture by spherical k-means."""
     centres = kmeans_plusplus(z, clusters, random_state=seed)[0]
     for _ in range(10):
         members = one_hot((z @ centres.T).argmax(axis=1), clusters)
@@ -74,20 +74,20 @@ def first_mixture(z: np.ndarray, clusters: int, seed: int) -> Mixture:
 
 
 def template(shares: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    """Shape (C, G). How each class spreads over the clusters, from the scans' `shares` in them, (N, G)."""
+    """Each class's distribution over the clusters, (C, G), from the scans' `shares` in them, (N, G)."""
     counts = 0.5 + one_hot(labels, classes).T @ shares
     return counts / counts.sum(axis=1, keepdims=True)
 
 
-def typicality(shares: np.ndarray, labels: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def typicality(shares: np.ndarray, labels: np.ndarray, template: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each scan's match with its label's row of the template, and that match relative to the best possible."""
-    match = (spread[labels] * shares).sum(axis=1)
-    return match, match / spread.max(axis=1)[labels]
+    match = (template[labels] * shares).sum(axis=1)
+    return match, match / template.max(axis=1)[labels]
 
 
 def fitting(scores: np.ndarray, judged: np.ndarray) -> np.ndarray | None:
-    """Shape (N,). The chance that a scan is a typical one: 1 if it is not `judged`. None without two groups."""
-    groups = halves(1 - scores[judged])
+    """The chance, (N,), that each scan is a typical one: 1 if it is not `judged`. None without two groups."""
+    groups = fit_two_gaussians(1 - scores[judged])
     if groups is None:
         return None
     chances = np.ones(len(scores))

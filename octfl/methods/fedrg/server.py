@@ -1,4 +1,4 @@
-"""The coordinator's half of FedRG."""
+"""FedRG at the coordinator."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from octfl.seeds import draw_seed
 
 
 class RgState(State):
-    """Adds the linear head, while the projector stands in for it."""
+    """FedRG's state: the model, and its linear head while the projector stands in for that."""
 
     head: dict[str, np.ndarray] = {}
 

@@ -1,4 +1,4 @@
-"""The site's steps in the FedSIR family."""
+"""The FedSIR family at a site: its steps."""
 
 from typing import Annotated
 
@@ -24,15 +24,15 @@ _DESCRIBED_FROM = 20
 _TEMPERATURE = 0.8
 
 
-class StageOne(Training):
-    """Train alone. Then, if `describe`, say how alike the classes look, oversampled to one size if `balance`."""
+class StageOneRequest(Training):
+    """A request to train alone and, if `describe`, compare the classes, oversampled to one size if `balance`."""
 
     learning_rate: float
     describe: bool
     balance: bool
 
 
-class Description(Record):
+class StageOneReply(Record):
     """A site's Stage I model, and if it has two classes to compare, their similarities and three descriptors."""
 
     update: Update
@@ -41,25 +41,25 @@ class Description(Record):
 
 
 class Spectra(Record):
-    """A clean site's view of each class."""
+    """A clean site's spectrum of each class."""
 
     by_class: dict[int, spectral.ClassSpectrum]
 
 
-class References(Model):
-    """The clean reference model, and the class subspaces in its features."""
+class SubspaceRequest(Model):
+    """A request to relabel: the clean reference model, and the class subspaces in its features."""
 
     subspaces: dict[int, spectral.Subspace]
 
 
-class Distilling(Training):
-    """`weight` is the share of distillation in the loss of an unsettled scan."""
+class StageTwoRequest(Training):
+    """A request to train in Stage II. `weight` is the share of distillation in the loss of an unsettled scan."""
 
     weight: float
 
 
-class Settled(Record):
-    """Shape (N,). The scans whose label the latest refresh settled."""
+class SettledScans(Record):
+    """A mask, (N,), of the scans whose label the latest refresh settled."""
 
     scans: np.ndarray
 
@@ -86,8 +86,8 @@ def _describe(site: Site[StageOneSettings], model: Classifier, balance: bool) ->
 
 
 @Step
-def train_alone(site: Site[StageOneSettings], request: StageOne) -> Description:
-    """Stage I."""
+def train_alone(site: Site[StageOneSettings], request: StageOneRequest) -> StageOneReply:
+    """Train alone in Stage I, and describe how alike the classes then look."""
     model = site.model(request.weights)
     update = trained(
         site,
@@ -98,12 +98,12 @@ def train_alone(site: Site[StageOneSettings], request: StageOne) -> Description:
         weight_decay=site.settings.stage1_weight_decay,
     )
     described = _describe(site, model, request.balance) if request.describe else {}
-    return Description(update=update, **described)
+    return StageOneReply(update=update, **described)
 
 
 @Step
 def describe_classes(site: Site[FedSirSettings], request: Model) -> Spectra:
-    """At a clean site: the main and residual directions of each class, under the reference model."""
+    """Report a clean site's main and residual directions of each class, under the reference model."""
     z, labels = features(site.model(request.weights), site.images, site.compute), site.labels.current
     rank = site.settings.principal_rank
     return Spectra(
@@ -112,20 +112,20 @@ def describe_classes(site: Site[FedSirSettings], request: Model) -> Spectra:
 
 
 @Step
-def relabel_scans(site: Site[FedSirSettings], request: References) -> Empty:
-    """At a noisy site: start again from the given labels, and propose those that the subspaces agree on."""
+def relabel_scans(site: Site[FedSirSettings], request: SubspaceRequest) -> Empty:
+    """Relabel a noisy site's scans, afresh from the given labels, where alignment and residual agree."""
     z = features(site.model(request.weights), site.images, site.compute)
     labels, settled, scores = spectral.relabel(z, site.labels.given, request.subspaces)
     reason = "Compared with the clean sites' classes by main direction and by residual."
     site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
-    site.remember("settled", Settled(scans=settled))
+    site.remember("settled", SettledScans(scans=settled))
     return Empty()
 
 
 @Step
-def train_distilling(site: Site[FedSirSettings], request: Distilling) -> Update:
-    """Stage II. Unsettled scans also learn from the global model as it was received."""
-    settled = site.recall("settled", Settled)
+def train_distilling(site: Site[FedSirSettings], request: StageTwoRequest) -> Update:
+    """Train in Stage II. Unsettled scans also learn from the global model as it was received."""
+    settled = site.recall("settled", SettledScans)
     unsettled = ~settled.scans if settled else np.ones(len(site.images), dtype=bool)
     teacher = site.model(request.weights, "teacher").eval() if request.weight else None
     labels, offset, tensor = (site.labels.current, logit_offset(site, request.logit_adjust), site.compute.tensor)

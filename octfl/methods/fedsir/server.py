@@ -1,4 +1,4 @@
-"""The coordinator's half of the FedSIR family."""
+"""The FedSIR family at the coordinator."""
 
 from collections.abc import Mapping
 from typing import ClassVar, TypeVar
@@ -9,13 +9,14 @@ from octfl.errors import InputError, RunError
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement, Method, State
 from octfl.methods.common.averaging import combine, shares_by_distance, shares_by_size
+from octfl.methods.common.trust import override_trusted
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, adopt, averaging_round, train
 from octfl.methods.fedsir import spectral
 from octfl.methods.fedsir.client import (
-    Description,
-    Distilling,
-    References,
-    StageOne,
+    StageOneReply,
+    StageOneRequest,
+    StageTwoRequest,
+    SubspaceRequest,
     describe_classes,
     relabel_scans,
     train_alone,
@@ -38,18 +39,18 @@ _DESCRIPTORS = ("mean_similarity", "mean_square_similarity", "max_similarity")
 
 
 class SirState(State):
-    """Adds the clean reference model, and the noisy sites that have yet to get the latest refresh."""
+    """The FedSIR family's state: the clean reference model, and the noisy sites yet to get the latest refresh."""
 
     reference: dict[str, np.ndarray] = {}
     owed: list[str] = []
 
 
 class _StageOne(Method[SettingsT, SirState]):
-    """Finds the noisy sites."""
+    """The base of the family: Stage I, which finds the noisy sites."""
 
     state_type = SirState
     oct_variant: ClassVar[bool] = True
-    """OCT-FedSIR's Stage I adds logit adjustment, class balancing and a third descriptor to FedSIR's."""
+    """Whether Stage I is OCT-FedSIR's, which adds logit adjustment, class balancing and a third descriptor."""
 
     @classmethod
     def check(cls, settings: SettingsT, sites: list[str]) -> None:
@@ -61,9 +62,9 @@ class _StageOne(Method[SettingsT, SirState]):
                 "'trusted_sites', or set 'identify' to confirmed."
             )
 
-    def _train_alone(self, weights: Weights, sites: list[str], logit_adjust: bool) -> dict[str, Description]:
+    def _train_alone(self, weights: Weights, sites: list[str], logit_adjust: bool) -> dict[str, StageOneReply]:
         log.info("Stage I: %d sites train alone for %d epochs", len(sites), self.settings.stage1_epochs)
-        request = StageOne(
+        request = StageOneRequest(
             weights=weights,
             logit_adjust=logit_adjust and self.oct_variant,
             learning_rate=self.settings.stage1_rate(float(np.median(list(self.federation.samples.values())))),
@@ -72,7 +73,7 @@ class _StageOne(Method[SettingsT, SirState]):
         )
         return self.federation.ask(train_alone, dict.fromkeys(sites, request))
 
-    def _split_sites(self, replies: Mapping[str, Description]) -> dict[str, Judgement]:
+    def _split_sites(self, replies: Mapping[str, StageOneReply]) -> dict[str, Judgement]:
         used, trusted = 3 if self.oct_variant else 2, self.settings.trusted_sites
         described = {site: r.descriptors.values[:used] for site, r in replies.items() if r.descriptors}
         if len(described) >= 3:
@@ -107,12 +108,10 @@ class _StageOne(Method[SettingsT, SirState]):
                     a: {b: round(float(similarity.values[c, d]), 6) for d, b in compared.items()}
                     for c, a in compared.items()
                 }
-        for site in trusted:
-            judgements[site].verdict, judgements[site].reason = "clean", "It is named in 'trusted_sites'."
-        return judgements
+        return override_trusted(judgements, trusted)
 
-    def _identify(self, logit_adjust: bool) -> tuple[SirState, dict[str, Description]]:
-        """The first state, and the Stage I models if finding the noisy sites took any."""
+    def _identify(self, logit_adjust: bool) -> tuple[SirState, dict[str, StageOneReply]]:
+        """Find the noisy sites. Returns the first state, and the Stage I models if that trained any."""
         state, replies = SirState(weights=self.federation.initial_weights()), {}
         if self.settings.identify == "confirmed":
             state.judgements = run_check(self.federation, self.settings).judgements
@@ -173,7 +172,7 @@ class OctFedSir(_StageOne[FedSirSettings]):
             else:
                 state.note(f"At a refresh no clean site supplied {name}, so no label moved to it or from it.")
         if len(subspaces) > 1:
-            references = References(weights=state.reference, subspaces=subspaces)
+            references = SubspaceRequest(weights=state.reference, subspaces=subspaces)
             sites = list(federation.ask(relabel_scans, dict.fromkeys(sites, references)))
             federation.measures["relabelled"] = sites
         state.owed = [site for site in state.owed if site not in sites]
@@ -187,7 +186,7 @@ class OctFedSir(_StageOne[FedSirSettings]):
         if due := [site for site in state.owed if scheduled or site not in federation.missed_before]:
             self._refresh_labels(state, due)
 
-        plain = Distilling(weights=state.weights, logit_adjust=settings.logit_adjust, weight=0)
+        plain = StageTwoRequest(weights=state.weights, logit_adjust=settings.logit_adjust, weight=0)
         distilling = plain.model_copy(update={"weight": distillation_weight(t, settings.rounds) * settings.distill})
         updates = federation.ask(train_distilling, {s: distilling if s in noisy else plain for s in federation.sites})
 

@@ -13,7 +13,7 @@ _IDENTIFY = "`spectral` splits the sites in two, as published. `confirmed` flags
 
 
 class StageOneSettings(CheckSettings):
-    """How noisy sites are found."""
+    """The settings of Stage I, which finds the noisy sites."""
 
     identify: Identify = Field("spectral", description=_IDENTIFY)
     stage1_epochs: int = Field(5, ge=1, description="Epochs that each site trains alone in Stage I.")
@@ -23,13 +23,13 @@ class StageOneSettings(CheckSettings):
     stage1_weight_decay: float = Field(5e-2, ge=0, description="Of Adam in Stage I.")
 
     def stage1_rate(self, scans: float) -> float:
-        """The published 5e-5 suits thousands of scans per site. A run of fewer steps needs longer ones."""
+        """Stage I's learning rate. The published 5e-5 suits thousands of scans per site; fewer need more."""
         steps = self.stage1_epochs * math.ceil(scans / self.batch_size)
         return self.stage1_learning_rate or min(max(0.1 / steps, 5e-5), 1e-3)
 
 
 class FedSirSettings(StageOneSettings):
-    """Adds Stage II, with a switch for each of the paper's ablations."""
+    """FedSIR's settings: Stage I's, and Stage II's with a switch for each of the paper's ablations."""
 
     principal_rank: int | None = Field(
         3, ge=1, description="How many of a class's directions come before its residual ones. `null`: as published."
@@ -41,7 +41,7 @@ class FedSirSettings(StageOneSettings):
 
 
 class OctFedSirSettings(FedSirSettings):
-    """As FedSIR's, but sites are flagged only on evidence."""
+    """OCT-FedSIR's settings: FedSIR's, but by default the label check flags the sites."""
 
     identify: Identify = Field("confirmed", description=_IDENTIFY)
 
@@ -52,5 +52,5 @@ def relabel_rounds(rounds: int) -> set[int]:
 
 
 def distillation_weight(t: float, rounds: int) -> float:
-    """Ramps up to 0.2 between 2% and 49% of the run."""
+    """The weight of distillation, which ramps up to 0.2 between 2% and 49% of the run."""
     return 0.2 * gaussian_ramp((100 * t / rounds - 2) / 47)

@@ -14,7 +14,7 @@ _LEAST_EIGENGAP = 0.03
 
 
 class ClassSpectrum(Record):
-    """One site's view of one class: its first direction, then its residual ones, and how far the first leads."""
+    """One site's spectrum of one class: its first direction, then its residual ones, and how far the first leads."""
 
     count: int
     directions: Annotated[Directions | None, Shape("features")]
@@ -23,7 +23,7 @@ class ClassSpectrum(Record):
 
 
 class Subspace(Record):
-    """The clean sites' joint view of one class: its direction, (D,), and its residual basis, (rank, D)."""
+    """One class's subspace over all clean sites: its direction, (D,), and its residual basis, (rank, D)."""
 
     direction: np.ndarray
     residual: np.ndarray
@@ -46,7 +46,7 @@ def descriptors(directions: np.ndarray) -> np.ndarray:
 
 
 def noisy_posteriors(by_site: np.ndarray, seed: int) -> np.ndarray:
-    """Shape (sites,). The probability of the mixture component whose classes look more alike."""
+    """Each site's posterior, (sites,), of the mixture component whose classes look more alike."""
     from sklearn.mixture import GaussianMixture  # slow to import
 
     spread = by_site.std(axis=0)
@@ -58,7 +58,10 @@ def noisy_posteriors(by_site: np.ndarray, seed: int) -> np.ndarray:
 
 
 def class_spectrum(features: np.ndarray, rank: int | None = None) -> ClassSpectrum:
-    """The residual directions follow the first `rank`; unset, the fewest that hold 10/11 of the singular values."""
+    """Decompose a class's features.
+
+    The residual directions follow the first `rank`; unset, the fewest that hold 10/11 of the singular values.
+    """
     values, vectors = _svd(features)
     total = max(values.sum(), 1e-300)
     rank = rank or int(np.argmax(11 * np.cumsum(values) >= 10 * total * (1 - 1e-9))) + 1
@@ -80,7 +83,7 @@ def _principal(bases: Sequence[np.ndarray], weights: np.ndarray) -> tuple[np.nda
 
 
 def consensus(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
-    """Merge the clean sites' views of a class, or take the largest holder's where they are few or disagree."""
+    """Merge the clean sites' spectra of a class, or take the largest holder's where they are few or disagree."""
     views = [(s, s.directions.vectors) for s in spectra if s.directions and len(s.directions.vectors) > 1]
     if not views:
         return None

@@ -1,4 +1,4 @@
-"""Which of a class's scans keep their label: two scores, and the choice between them."""
+"""TABASCO's sample selection: two scores for each scan, and the choice between them for each class."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from octfl.methods.common.mixtures import Halves, halves
+from octfl.methods.common.mixtures import TwoGaussians, fit_two_gaussians
 from octfl.methods.common.vectors import unit
 from octfl.training.losses import jensen_shannon
 
@@ -15,7 +15,7 @@ FEWEST_IN_CLASS, _FEWEST_KEPT = 10, 2
 
 
 def weighted_divergence(predicted: np.ndarray, c: int) -> np.ndarray:
-    """WJSD. How far each prediction is from the label `c`, magnified where the class as a whole is mistaken."""
+    """WJSD: each prediction's divergence from the label `c`, magnified where the whole class is mistaken."""
     label, mean = np.broadcast_to(np.eye(predicted.shape[1])[c], predicted.shape), predicted.mean(axis=0)
     weights = np.minimum(predicted.max(axis=1) / np.maximum(predicted[:, c], 1e-12), mean.max() / max(mean[c], 1e-12))
     return weights * jensen_shannon(torch.tensor(predicted), torch.tensor(label)).numpy()
@@ -30,7 +30,7 @@ def confident(predicted: np.ndarray) -> tuple[int, np.ndarray]:
     return top, sure if sure.any() else ~sure
 
 
-def prefers_divergence(divergence: Halves, closeness: Halves) -> bool:
+def prefers_divergence(divergence: TwoGaussians, closeness: TwoGaussians) -> bool:
     """Whether WJSD separates the class better than the distance to its centroid does."""
     far = closeness.low() > 0.5
     groups = [divergence.scaled[far], divergence.scaled[~far]]
@@ -51,7 +51,7 @@ def taken_over(c: int, centroids: dict[int, np.ndarray], sizes: dict[int, int]) 
 
 @dataclass(frozen=True)
 class Selection:
-    """For each scan: the posterior of the group that its class keeps, and both scores. For each class: the rule."""
+    """The outcome of selection: each scan's posterior of the kept group and both scores, and each class's rule."""
 
     belief: np.ndarray
     divergence: np.ndarray
@@ -72,8 +72,10 @@ def select(features: np.ndarray, predicted: np.ndarray, labels: np.ndarray) -> S
             weighted_divergence(predicted[rows], c),
             units[rows] @ centroids[c],
         )
-        by_divergence = halves(found.divergence[rows])
-        by_closeness = halves(found.closeness[rows]) if len(centroids) > 1 and sure[c][0] in centroids else None
+        by_divergence = fit_two_gaussians(found.divergence[rows])
+        by_closeness = (
+            fit_two_gaussians(found.closeness[rows]) if len(centroids) > 1 and sure[c][0] in centroids else None
+        )
         rule: Rule = "kept"
         if by_closeness and not (by_divergence and prefers_divergence(by_divergence, by_closeness)):
             rule = "acd_far" if taken_over(c, centroids, sizes) else "acd_near"

@@ -31,14 +31,14 @@ _REASONS = {
 }
 
 
-class SemiSupervised(Model):
-    """The ramp of the unlabelled loss stands at `done` over `length` as the round begins."""
+class SelectionRequest(Model):
+    """A request to select and train. The ramp of the unlabelled loss starts the round at `done` over `length`."""
 
     done: int
     length: float
 
 
-class Selected(Record):
+class SelectionReply(Record):
     """A trained model, and how many labels were withheld."""
 
     update: Update
@@ -48,7 +48,7 @@ class Selected(Record):
 def semi_supervised_loss(
     logits: torch.Tensor, targets: torch.Tensor, labelled: int, weight: float, prior: torch.Tensor
 ) -> torch.Tensor:
-    """One number for mixed rows, of which the first `labelled` stem from scans with a label."""
+    """The batch's loss over mixed rows, of which the first `labelled` stem from scans with a label."""
     predicted = logits.softmax(dim=1)
     guessed = (predicted - targets)[labelled:].square().mean() if labelled < len(logits) else 0
     balance = (prior.xlogy(prior) - prior * (predicted.mean(dim=0) + 1e-12).log()).sum()
@@ -56,7 +56,7 @@ def semi_supervised_loss(
 
 
 def refined(labels: torch.Tensor, belief: torch.Tensor, predicted: torch.Tensor) -> torch.Tensor:
-    """Targets: each one-hot label as far as it is believed, and otherwise the prediction, sharpened."""
+    """Refine labels into targets: each one-hot label as far as it is believed, else the prediction, sharpened."""
     return sharpen(belief[:, None] * labels + (1 - belief[:, None]) * predicted, _TEMPERATURE)
 
 
@@ -77,7 +77,7 @@ def _withhold(site: Site[TabascoSettings], peer: Classifier, model: str) -> np.n
 
 
 @Step
-def train_selected(site: Site[TabascoSettings], request: SemiSupervised) -> Selected:
+def train_selected(site: Site[TabascoSettings], request: SelectionRequest) -> SelectionReply:
     """Select with the model received, which then serves as the peer. Unlabelled scans join the withheld ones."""
     peer, settings, compute, rng = site.model(request.weights, "peer"), site.settings, site.compute, site.rng("mix")
     belief = _withhold(site, peer, model_hash(request.weights))
@@ -101,7 +101,7 @@ def train_selected(site: Site[TabascoSettings], request: SemiSupervised) -> Sele
         return semi_supervised_loss(model(mix(rows)), mix(targets), 2 * len(batch.scans), weight, prior)
 
     update = trained(site, site.model(request.weights), loss)
-    return Selected(update=update, withheld=int((bare & (site.labels.given != NO_LABEL)).sum()))
+    return SelectionReply(update=update, withheld=int((bare & (site.labels.given != NO_LABEL)).sum()))
 
 
 class Tabasco(Method[TabascoSettings, State]):
@@ -124,7 +124,7 @@ class Tabasco(Method[TabascoSettings, State]):
         if t < warm:
             averaging_round(federation, state, federation.sites, logit_adjust=False)
             return
-        request = SemiSupervised(weights=state.weights, done=t - warm, length=max(1, 0.16 * state.planned))
+        request = SelectionRequest(weights=state.weights, done=t - warm, length=max(1, 0.16 * state.planned))
         replies = federation.ask_all(train_selected, request)
         adopt(federation, state, {site: reply.update for site, reply in replies.items()})
         federation.measures["withheld"] = {site: reply.withheld for site, reply in replies.items()}
