@@ -7,21 +7,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import measure_once, parser, print_table, recorded
+from benchmarks.common import WITH_PEAK_MEMORY, measure_once, parser, print_table, recorded
 from benchmarks.large_state import write_state
-
-# A child's ru_maxrss starts from its parent's, so the command reports its own peak. This needs Linux.
-_REPORTING = """
-import atexit, sys
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
-from octfl.cli import main
-main()
-"""
 
 
 def run(*arguments: object) -> dict[str, float]:
     """One whole command, Python's start included. It must succeed."""
-    command, began = [sys.executable, "-c", _REPORTING, *map(str, arguments)], time.perf_counter()
+    command, began = [sys.executable, "-c", WITH_PEAK_MEMORY, *map(str, arguments)], time.perf_counter()
     done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(done.stderr)

@@ -13,6 +13,13 @@ from octfl.experiments.grid.hardware import machine
 
 RESULTS = Path(__file__).parent / "results"
 OCTFL = str(Path(sys.executable).with_name("octfl"))
+# A child's ru_maxrss starts from its parent's, so the command reports its own peak. This needs Linux.
+WITH_PEAK_MEMORY = """
+import atexit, sys
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
+from octfl.cli import main
+main()
+"""
 
 
 def parser(description: str | None, *, data: bool, work: bool = True) -> argparse.ArgumentParser:

@@ -3,6 +3,7 @@
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,11 +13,14 @@ import psutil
 
 import octfl
 from benchmarks.common import measure_once, parser, phantom_federation, print_table, recorded
+from octfl.methods import find_method, method_names
 
 
 def check(federation: Path) -> dict[str, Any]:
     """One whole check in this process, audit logs included, with the libraries loaded beforehand."""
-    octfl.list_methods()
+    import_module("octfl.experiments.simulation.launch")
+    for name in method_names():
+        find_method(name)
     simulate, idle = octfl.simulate, psutil.Process().memory_info().rss
     with TemporaryDirectory(dir=federation.parent) as scratch:
         began = time.monotonic()

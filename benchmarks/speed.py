@@ -246,7 +246,7 @@ def main() -> None:
     """Measure the cases that the results lack, and print every machine's tables."""
     arguments = _arguments()
     race, results, failed = Race(arguments), str(arguments.results.absolute() / "speed"), []
-    for module in ("octfl.experiments.simulation.simulate", "octfl.flare.simulator_main", "benchmarks.usual_job"):
+    for module in ("octfl.experiments.simulation.launch", "octfl.flare.simulator_main", "benchmarks.usual_job"):
         with suppress(ImportError):
             import_module(module)  # else whichever program came first would pay for reading and compiling it
     for backbone in arguments.backbones:

@@ -1,4 +1,4 @@
-"""Importing large libraries sooner."""
+"""Faster imports of large libraries."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Hold the garbage collector off, which would search PyTorch and MONAI many times over while they load."""
+    """Pause the garbage collector, which would search PyTorch and MONAI many times over while they load."""
     if not gc.isenabled():
         yield
         return

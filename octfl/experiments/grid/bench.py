@@ -15,6 +15,7 @@ from octfl.experiments.grid.folder import GridFolder, Outcomes
 from octfl.experiments.grid.runner import Runner, Scans
 from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tables
 from octfl.files import require_outside
+from octfl.startup import importing
 
 _WITHOUT_RESULT = ("failed", "refused")
 
@@ -92,9 +93,9 @@ def bench(
         scans = Scans(source)
         outcomes = folder.outcomes_of(plan.cells, scans.hash)
     todo = _left(mine, outcomes, retry_failed)
-    # Only now, so that a wrong setting is refused without waiting for PyTorch.
-    from octfl.experiments.grid.cost import estimate
-    from octfl.training.device import choose_compute
+    with importing():  # only now, so that a wrong setting is refused without waiting for PyTorch
+        from octfl.experiments.grid.cost import estimate
+        from octfl.training.device import choose_compute
 
     if dry_run:
         cost = estimate(plan.cells, todo, outcomes, scans.count if scans else None)

@@ -8,6 +8,7 @@ from octfl.errors import InputError
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.files import require_new
 from octfl.methods.configuration import configure
+from octfl.startup import importing
 
 Engine = Literal["nvflare", "local"]
 
@@ -51,6 +52,7 @@ def simulate(
             "'resume_from' is for jobs. To continue a simulation, pass its folder as --out, with --resume."
         )
 
-    from octfl.experiments.simulation.launch import launch  # only now, so that a wrong setting is refused at once
+    with importing():  # only now, so that a wrong setting is refused without waiting for PyTorch
+        from octfl.experiments.simulation.launch import launch
 
     return launch(Path(federation), Path(out).absolute(), name, chosen, engine, resume=resume)
