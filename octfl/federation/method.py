@@ -68,6 +68,14 @@ class Method(Generic[SettingsT, StateT]):
     def check(cls, settings: SettingsT, sites: list[str]) -> None:
         """Raise `InputError` if the method cannot work with these sites."""
 
+    @classmethod
+    def _required_features(cls, settings: SettingsT) -> set[str]:
+        """Names for the site-side changes that these settings rely on, besides the method and the settings themselves.
+
+        A site takes part only if its own version of the method declares them too. Release 0.1.0 declares none.
+        """
+        return set()
+
     def start(self) -> StateT:
         """Do what comes before the first round, and return the first state."""
         return self.state_type(weights=self.federation.initial_weights())

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from octfl.data.records import Preparation
 from octfl.text import two_spellings
@@ -21,7 +21,12 @@ Augmentations = Annotated[list[Augmentation], BeforeValidator(listed)]
 
 
 class Settings(Strict):
-    """The settings that every method has. A method adds its own in a subclass."""
+    """The settings that every method has. A method adds its own in a subclass.
+
+    Jobs and requests leave out every setting that has its default, so a default never changes once it is released.
+    """
+
+    model_config = ConfigDict(validate_default=True)  # an absent setting has the type of a given one
 
     classes: Names | None = Field(None, description="The classes, in order. Unset: all that the sites hold, sorted.")
     backbone: Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] = Field(

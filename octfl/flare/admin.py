@@ -1,4 +1,4 @@
-"""`octfl job submit`: what an admin would do in NVFlare's console."""
+"""Submitting a job and fetching its results, as an admin would in NVFlare's console."""
 
 import io
 import json

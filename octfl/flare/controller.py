@@ -12,7 +12,7 @@ from nvflare.widgets.info_collector import InfoCollector
 
 from octfl.errors import InputError, OctflError
 from octfl.files import write_json
-from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, JOB_SETTINGS, PROGRESS_GROUP, RESULT_FOLDER
+from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, PROGRESS_GROUP, RESULT_FOLDER
 from octfl.progress import log
 from octfl.startup import importing
 from octfl.versions import Version
@@ -20,15 +20,15 @@ from octfl.versions import Version
 with importing():
     from octfl.federation.config import CoordinatorConfig
     from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
+    from octfl.flare.jobs import read_job
     from octfl.flare.link import FlareLink
-    from octfl.methods.configuration import configure
     from octfl.runs.runner import RUN_LOG, finish_run
 
 _PROGRESS_LINES = 50
 
 
 class Coordinator(Controller):
-    """Conducts the run in a folder that outlives the job, then copies it to where `download_job` finds it."""
+    """The NVFlare workflow. The run's folder outlives the job, and is copied to where `download_job` looks."""
 
     def __init__(self) -> None:
         super().__init__(task_check_period=0.1)
@@ -38,20 +38,20 @@ class Coordinator(Controller):
         log.setLevel(logging.INFO)
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
-        """Everything is on disk by now."""
+        """Do nothing, since everything is on disk by now."""
 
     def process_result_of_unknown_task(self, *_: object, **__: object) -> None:
-        """A reply that comes after its deadline is dropped."""
+        """Drop a reply that comes after its deadline."""
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        """Answers the admin command `show_stats` with the run's latest progress."""
+        """Answer the admin command `show_stats` with the run's latest progress."""
         if event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._folder and (self._folder / RUN_LOG).exists():
             lines = (self._folder / RUN_LOG).read_text(encoding="utf-8").splitlines()[-_PROGRESS_LINES:]
             fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).add_info(PROGRESS_GROUP, {"progress": lines})
 
     def _run(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         config = CoordinatorConfig.read(Path(fl_ctx.get_workspace().get_site_config_dir(), COORDINATOR_FILE))
-        method, settings = configure(None, Path(fl_ctx.get_prop(FLContextKey.APP_ROOT), "config", JOB_SETTINGS), {}, {})
+        method, settings = read_job(Path(fl_ctx.get_prop(FLContextKey.APP_ROOT)))
         job = fl_ctx.get_job_id()
         if settings.resume_from is None:
             Checkpoint.begin(config.runs / job, job, method, settings)

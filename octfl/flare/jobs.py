@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.1  # NVFlare's default of 2 would be paid in every exchange
 
 
 def write_job(folder: Path, method: str, settings: Settings) -> None:
-    """Write the job's files into `folder`."""
+    """Write the job's files into `folder`. Settings at their defaults are left out: an older octfl may lack them."""
     no_filters: dict[str, Any] = {"components": [], "task_data_filters": [], "task_result_filters": []}
     files = {
         "meta.json": {
@@ -40,7 +40,13 @@ def write_job(folder: Path, method: str, settings: Settings) -> None:
     }
     for name, content in files.items():
         write_atomic(folder / name, json.dumps(content, indent=2) + "\n")
-    write_yaml(folder / "app/config" / JOB_SETTINGS, {"method": method, **settings.model_dump()}, Version.SETTINGS)
+    changed = settings.model_dump(exclude_defaults=True)
+    write_yaml(folder / "app/config" / JOB_SETTINGS, {"method": method, **changed}, Version.SETTINGS)
+
+
+def read_job(app: Path) -> tuple[str, Settings]:
+    """The method and settings in a job's `app/` folder. `app_configs/` has no say in the absent ones."""
+    return configure(None, app / "config" / JOB_SETTINGS, {}, base={})
 
 
 def export_job(

@@ -30,9 +30,10 @@ from octfl.federation.config import SiteConfig
 from octfl.federation.evaluation import evaluate, hold_back
 from octfl.federation.method import Method
 from octfl.federation.personalization import heads
-from octfl.federation.protocol.messages import MAX_CLASSES, AuditStatus, Failure, Greeting, Request, Response
+from octfl.federation.protocol.features import Features, feature_names, lacking
+from octfl.federation.protocol.messages import HELLO, MAX_CLASSES, AuditStatus, Failure, Greeting, Request, Response
 from octfl.federation.protocol.records import decode, encode
-from octfl.federation.server.exchange import HELLO, close
+from octfl.federation.server.exchange import close
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.files import usable_cores
@@ -58,8 +59,8 @@ _FAILURE_OF: dict[type[Exception], Failure] = {
 
 
 class _Failed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+    def __init__(self, failure: Failure, body: dict[str, Any] | None = None) -> None:
+        self.response = Response(failure=failure, body=body or {})
 
 
 @contextmanager
@@ -87,17 +88,26 @@ def site_inventory(config: SiteConfig, preparation: Preparation | None) -> Inven
     return inventory
 
 
+def _find_step(method: type[Method[Any, Any]], request: Request) -> Step[Any, Any]:
+    steps = {step.name: step for step in (*method.steps, *heads.STEPS, evaluate, close)}
+    if request.step not in steps:
+        raise InputError(
+            f"The job asks for the step '{request.step}' of {request.method}, which this site's octfl does not have. "
+            "The coordinator and the site need the same version for this method."
+        )
+    return steps[request.step]
+
+
 @dataclass
 class _Session:
     attempt: str
     site: Site[Any]
-    steps: dict[str, Step[Any, Any]]
     rounds: SiteRounds
     entered: int | None = None
 
 
 class SiteRuntime:
-    """Answers one job's requests at one site. No exception's text gets out; it goes to `STATE/errors.log`."""
+    """A site's handler for one job's requests. No exception's text gets out; it goes to `STATE/errors.log`."""
 
     def __init__(self, name: str, config: SiteConfig, find_method: FindMethod) -> None:
         self._name, self._config, self._find_method = name, config, find_method
@@ -117,7 +127,7 @@ class SiteRuntime:
         except Exception as error:
             self._session = None  # its memory may be half changed; the next request starts from the disk
             known = (failure for kind, failure in _FAILURE_OF.items() if isinstance(error, kind))
-            response = Response(failure=error.failure if isinstance(error, _Failed) else next(known, "internal"))
+            response = error.response if isinstance(error, _Failed) else Response(failure=next(known, "internal"))
             with suppress(OSError):
                 self._log_error(error)
                 return self._send(response, request)
@@ -144,13 +154,38 @@ class SiteRuntime:
         self._append("messages.jsonl", json.dumps(line) + "\n")
         return message
 
+    def _supported(self, request: Request) -> list[str]:
+        """The features that this octfl has for the request's method and settings."""
+        try:
+            method = self._find_method(request.method)
+        except InputError:
+            return []
+        known = {name: value for name, value in request.settings.items() if name in method.settings_type.model_fields}
+        declared = method._required_features(validated(method.settings_type, known, "The job"))
+        return feature_names(request.method, known, declared)
+
+    def _confirm_features(self, request: Request) -> dict[str, Any]:
+        """The body of the answer to a hello. It repeats features that the hello names, so it holds no new text."""
+        needed = Features.model_validate({"features": request.body.get("features")}).features
+        if needed is None:
+            return {}
+        supported = self._supported(request)
+        body = Features(features=[feature for feature in needed if feature in supported]).model_dump()
+        if absent := lacking(needed, supported):
+            raise _Failed("version", body) from InputError(
+                f"The job needs {absent}, which this site's octfl lacks. Install the coordinator's version."
+            )
+        return body
+
     def _respond(self, request: Request) -> Response:
         config = self._config
         if config.allowed_methods is not None and request.method not in config.allowed_methods:
             raise _Failed("method") from InputError(f"'{request.method}' is not in allowed_methods.")
         with _failing_as("version"):
+            features = self._confirm_features(request) if request.step == HELLO else {}
             method = self._find_method(request.method)
             settings = validated(method.settings_type, request.settings, "The job")
+            step = None if request.step == HELLO else _find_step(method, request)
         threads = config.threads or settings.threads or usable_cores()
         use_threads(threads)
         with turn(config.turns, threads):
@@ -158,13 +193,14 @@ class SiteRuntime:
                 with _failing_as("data"):
                     self._inventory = site_inventory(config, settings.preparation)
                 record_source(config.state, self._inventory)
-            if request.step == HELLO:
+            if step is None:
                 counts = self._inventory.class_counts()
-                return Response(greeting=Greeting(classes=list(counts), samples=len(self._inventory.scans)))
+                greeting = Greeting(classes=list(counts), samples=len(self._inventory.scans))
+                return Response(greeting=greeting, body=features)
             with FileLock(config.state / "runs" / request.run / "lock"):
                 if self._session is None or self._session.attempt != request.attempt:
                     self._session = self._open(request, method, settings, self._inventory)
-                return self._step(self._session, request)
+                return self._step(self._session, step, request)
 
     def _open(
         self, request: Request, method: type[Method[Any, Any]], settings: Settings, inventory: Inventory
@@ -209,10 +245,9 @@ class SiteRuntime:
             keep_model=keep_model,
             embed=partial(embeddings, inventory.folder, [scans[i] for i in used], cache, compute),
         )
-        steps = {step.name: step for step in (*method.steps, *heads.STEPS, evaluate, close)}
-        return _Session(request.attempt, site, steps, SiteRounds(config.state, request.run))
+        return _Session(request.attempt, site, SiteRounds(config.state, request.run))
 
-    def _step(self, session: _Session, request: Request) -> Response:
+    def _step(self, session: _Session, step: Step[Any, Any], request: Request) -> Response:
         site, labels = session.site, session.site.labels
         if session.entered != request.round:
             began, site.memory = session.rounds.enter(request.round)
@@ -220,7 +255,6 @@ class SiteRuntime:
             session.rounds.save(request.round, labels.round_start, site.memory)
             session.entered, site.round, site.scratch = request.round, request.round, {}
         with _failing_as("version"):
-            step = session.steps[request.step]
             body = step.request_type.model_validate(request.body)
         usable, least = (labels.given != NO_LABEL).sum(), max(site.min_class_count, 2)
         if usable < least and step is not close:

@@ -1,4 +1,7 @@
-"""What wraps every request and reply, and the fixed words in which a site reports a failure."""
+"""The envelope of every request and reply, and the fixed words in which a site reports a failure.
+
+Release 0.1.0 refuses an envelope with a field or a failure that it does not know, so anything new goes into `body`.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -7,6 +10,7 @@ from pydantic import Field
 from octfl.federation.protocol.records import Record
 from octfl.federation.settings import RUN_ID
 
+HELLO = "hello"
 MAX_CLASSES = 50
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Failure = Literal["setup", "data", "method", "version", "changed", "device", "diverged", "audit", "disk", "internal"]
@@ -14,7 +18,7 @@ FAILURES: dict[Failure, str] = {
     "setup": "its site.yaml is missing or wrong (run 'octfl site check' there)",
     "data": "its scans or labels cannot be used, or too few are left (see errors.log, or run 'octfl site check' there)",
     "method": "its site.yaml does not allow this method",
-    "version": "its octfl does not know this method or its settings (install the coordinator's version there)",
+    "version": "its octfl does not know this method, a setting or a step (install the coordinator's version there)",
     "changed": "its scans or labels have changed since the run began (start a new run)",
     "device": "it lacks the device asked for, or that device's memory (change 'device' or lower 'batch_size')",
     "diverged": "its loss is no longer finite (lower 'learning_rate')",
@@ -29,11 +33,12 @@ class Request(Record):
 
     run: str = Field(pattern=RUN_ID)
     attempt: str
-    """New each time the coordinator starts, so that a site can tell a repeated round."""
+    """An id that is new each time the coordinator starts, so that a site can tell a repeated round."""
     method: str
     settings: dict[str, Any]
+    """The settings that differ from their defaults."""
     round: int = Field(ge=0)
-    """0 before training, and one more than the last round when closing."""
+    """The round's number: 0 before training, and one more than the last round when closing."""
     step: str
     body: dict[str, Any]
 
@@ -46,7 +51,7 @@ class Greeting(Record):
 
 
 class AuditStatus(Record):
-    """Where a site's log stands, and what the run has done to its labels."""
+    """The position of a site's log, and counts of what the run has done to its labels."""
 
     length: int
     hash: Sha256
@@ -58,7 +63,7 @@ class AuditStatus(Record):
 
 
 class Response(Record):
-    """Everything that leaves a site."""
+    """A site's answer to one request. Nothing else leaves the site."""
 
     failure: Failure | None = None
     greeting: Greeting | None = None

@@ -43,7 +43,7 @@ def encode(record: Record, version: int = Version.MESSAGE) -> bytes:
 
 
 def decode(content: bytes, kind: type[RecordT], where: object = "A message", newest: int = Version.MESSAGE) -> RecordT:
-    """Undo `encode`. Raises ValueError if `content` is not a record of that kind."""
+    """Read a record that `encode` wrote. Raises ValueError if `content` is not a record of that kind."""
 
     def put_back(fields: dict[str, Any]) -> object:
         return arrays[str(fields[_ARRAY])] if fields.keys() == {_ARRAY} else fields

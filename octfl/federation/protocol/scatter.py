@@ -19,7 +19,7 @@ class Scatter(Record):
 
     @staticmethod
     def of(rows: np.ndarray) -> "Scatter":
-        """Σ row·rowᵀ, in at most half as many directions as there are rows."""
+        """The scatter Σ row·rowᵀ, in at most half as many directions as there are rows."""
         matrix = np.zeros((rows.shape[1],) * 2)
         for part in np.array_split(rows, len(rows) // 4096 + 1):
             matrix += part.T.astype(np.float64) @ part
@@ -32,5 +32,5 @@ class Scatter(Record):
         )
 
     def matrix(self) -> np.ndarray:
-        """Shape (D, D)."""
+        """The approximate scatter matrix, (D, D)."""
         return (self.top.vectors.T * self.top.weights) @ self.top.vectors + np.diag(self.rest.values)

@@ -16,7 +16,7 @@ CHECKPOINT = "checkpoint.safetensors"
 
 
 class TestScores(Record):
-    """The final model on the central test set: probabilities (N, C), labels (N,) and a number per patient (N,)."""
+    """The final model's probabilities on the central test set (N, C), its labels (N,) and patient numbers (N,)."""
 
     probabilities: np.ndarray
     labels: np.ndarray
@@ -24,7 +24,7 @@ class TestScores(Record):
 
 
 class RoundRecord(Record):
-    """What happened in one round. Tables count scans by label (rows) and prediction (columns)."""
+    """The record of one round. Tables count scans by label (rows) and prediction (columns)."""
 
     round: int
     seconds: float
@@ -34,7 +34,7 @@ class RoundRecord(Record):
     test: np.ndarray | None = None
     held_back: dict[str, np.ndarray] = {}
     test_scores: TestScores | None = None
-    """In the closing record alone."""
+    """The final model's scores, in the closing record alone."""
 
 
 class Checkpoint(Record):
@@ -53,12 +53,12 @@ class Checkpoint(Record):
         Checkpoint(run=run, method=method, settings=settings.model_dump()).save(folder)
 
     def save(self, folder: Path) -> None:
-        """Store it in the run's folder, atomically."""
+        """Store the checkpoint in the run's folder, atomically."""
         write_atomic(folder / CHECKPOINT, encode(self, Version.CHECKPOINT))
 
     @staticmethod
     def load(folder: Path) -> "Checkpoint":
-        """Read it from the run's folder."""
+        """Read the checkpoint from the run's folder."""
         path = folder / CHECKPOINT
         try:
             return decode(path.read_bytes(), Checkpoint, path, Version.CHECKPOINT)

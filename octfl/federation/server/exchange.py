@@ -11,23 +11,24 @@ from octfl.errors import InputError, RunError
 from octfl.federation.client.gate import Gate, is_finite
 from octfl.federation.client.site import Site
 from octfl.federation.config import CoordinatorConfig
-from octfl.federation.protocol.messages import FAILURES, AuditStatus, Greeting, Request, Response, Sha256
+from octfl.federation.protocol.features import FIRST_RELEASE, Features, lacking
+from octfl.federation.protocol.messages import FAILURES, HELLO, AuditStatus, Greeting, Request, Response, Sha256
 from octfl.federation.protocol.records import Empty, Record, decode, encode
 from octfl.federation.server.public_images import public_images
 from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step
 from octfl.models.weights import Weights, initial_weights
+from octfl.progress import log
 from octfl.seeds import draw_seed, stream
 from octfl.text import suggest, two_spellings
 from octfl.training.device import Compute, choose_compute
 from octfl.training.networks import Networks
 
-HELLO = "hello"
 _LEAST_SECONDS_TO_GREET = 600  # a site first has to start up and read its data
 
 
 class Link(Protocol):
-    """What an engine provides."""
+    """An engine's connection to the sites."""
 
     def sites(self) -> list[str]:
         """The sites that the job reaches."""
@@ -77,6 +78,17 @@ def check_sites(settings: Settings, sites: list[str]) -> None:
         raise InputError(f"'min_sites' is {settings.min_sites}, but the run has {len(sites)} sites. Lower it.")
 
 
+def _supported(answer: Response, needed: list[str]) -> list[str]:
+    """The needed features that a site has, by its answer to the hello. No word of the site's own is passed on."""
+    if isinstance(claimed := answer.body.get("features"), list):
+        return [feature for feature in needed if feature in claimed]
+    if answer.failure == "version":
+        return [feature for feature in needed if feature in FIRST_RELEASE]
+    if answer.failure:  # the answer says nothing about features
+        return needed
+    return [feature for feature in needed if not feature.startswith("feature ")]  # it took the method and settings
+
+
 class Federation:
     """The sites of a run, as a method sees them.
 
@@ -85,8 +97,8 @@ class Federation:
         missing: The sites that have dropped out of this round, and why. They are asked again in the next.
         missed_before: The sites that dropped out of the round before.
         samples: Each site's number of scans.
-        audit: The latest word on each site's log.
-        measures: What the method reports about this round, for the metrics.
+        audit: Each site's latest audit status.
+        measures: The method's own metrics for this round.
     """
 
     def __init__(self, link: Link, config: CoordinatorConfig, run: str, method: str, settings: Settings) -> None:
@@ -96,6 +108,7 @@ class Federation:
         self.sites = sorted(link.sites())
         self.audit: dict[str, AuditStatus] = {}
         self.samples: dict[str, int] = {}
+        self._too_old: dict[str, str] = {}
         self.begin_round(0, [])
 
     @property
@@ -110,13 +123,13 @@ class Federation:
 
     @cached_property
     def model(self) -> Networks:
-        """Gives the network with some weights loaded, on the coordinator's device."""
+        """A function from weights to the network that holds them, on the coordinator's device."""
         return Networks(self.settings.backbone, len(self.classes), self.compute)
 
     def begin_round(self, number: int, missed_before: Iterable[str]) -> None:
-        """Give every site a new chance to answer."""
+        """Start a round, in which every site is asked again unless its octfl is too old."""
         self.round, self.missed_before = number, set(missed_before)
-        self.missing: dict[str, str] = {}
+        self.missing = {site: why for site, why in self._too_old.items() if site in self.sites}
         self.measures: dict[str, Any] = {}
 
     def rng(self, purpose: str) -> np.random.Generator:
@@ -134,15 +147,27 @@ class Federation:
         return self.load_weights(self.settings.backbone, self.settings.weights, remedy)
 
     def public_images(self, name: str, most: int) -> np.ndarray:
-        """Shape (N, H, W), uint8. Prepared scans that belong to no site, by the name that a job uses for them."""
+        """Prepared scans that belong to no site, (N, H, W) in uint8, by the name that a job uses for them."""
         return public_images(self._config, name, self.settings, most)
 
-    def greet(self) -> dict[str, Greeting]:
-        """Have every site read its data and say which classes it holds."""
+    def greet(self, needed: list[str]) -> dict[str, Greeting]:
+        """Have every site read its data, and say which classes it holds and which of the `needed` features it has."""
         deadline = max(self.settings.deadline, _LEAST_SECONDS_TO_GREET)
-        responses = self._exchange(HELLO, dict.fromkeys(self.sites, Empty()), deadline)
+        responses = self._exchange(HELLO, dict.fromkeys(self.sites, Features(features=needed)), deadline)
+        for site, response in responses.items():
+            if absent := lacking(needed, _supported(response, needed)):
+                self._too_old[site] = f"its octfl lacks {absent} (install the coordinator's version there)"
+                log.warning("%s cannot take part: %s.", site, self._too_old[site])
+                if not response.failure:
+                    self._tell_first_release(site, absent)
+        self.missing |= self._too_old
         self._require_quorum()
-        return {site: response.greeting for site, response in responses.items() if response.greeting}
+        return {site: r.greeting for site, r in responses.items() if r.greeting and site not in self.missing}
+
+    def _tell_first_release(self, site: str, absent: str) -> None:
+        """Put what a site of release 0.1.0 lacks into its errors.log, where it quotes any unknown setting's name."""
+        notice = {f"for {absent}, which needs a newer octfl here": True}
+        self._link.exchange({site: self._encode(HELLO, Empty(), notice)}, self.settings.deadline)
 
     def ask(self, step: Step[RequestT, ReplyT], requests: Mapping[str, RequestT]) -> dict[str, ReplyT]:
         """Have each named site do `step` with its request. Returns the sound replies, in order of name.
@@ -154,6 +179,8 @@ class Federation:
         """
         replies = {}
         for site, response in self._exchange(step.name, requests, self.settings.deadline).items():
+            if response.failure:
+                continue
             try:
                 gate = Gate.after(requests[site], self.settings.dimensions())
                 reply = gate.release(step.reply_type.model_validate(response.body))
@@ -176,12 +203,14 @@ class Federation:
         return self.ask(step, dict.fromkeys(self.sites, request))
 
     def _exchange(self, step: str, requests: Mapping[str, Record], deadline: float) -> dict[str, Response]:
+        """Send the requests and return every readable answer. A site that fails or gives none becomes missing."""
+        settings = self.settings.model_dump(exclude_defaults=True)
         encoded: dict[int, bytes] = {}  # sites that get one request share one copy of it
         messages = {}
         for site, body in requests.items():
             if site not in self.missing:
                 if id(body) not in encoded:
-                    encoded[id(body)] = self._encode(step, body)
+                    encoded[id(body)] = self._encode(step, body, settings)
                 messages[site] = encoded[id(body)]
         answers = self._link.exchange(messages, deadline) if messages else {}
         responses = {}
@@ -196,19 +225,18 @@ class Federation:
                 continue
             if response.failure:
                 self.missing[site] = FAILURES[response.failure]
-                continue
-            responses[site] = response
-            if response.audit:
+            elif response.audit:
                 self.audit[site] = response.audit
+            responses[site] = response
         return responses
 
-    def _encode(self, step: str, body: Record) -> bytes:
+    def _encode(self, step: str, body: Record, settings: dict[str, Any]) -> bytes:
         return encode(
             Request(
                 run=self._run,
                 attempt=self._attempt,
                 method=self._method,
-                settings=self.settings.model_dump(),
+                settings=settings,
                 round=self.round,
                 step=step,
                 body=body.model_dump(),

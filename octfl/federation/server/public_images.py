@@ -15,7 +15,7 @@ _FEWEST = 16
 
 
 def public_images(config: CoordinatorConfig, name: str, settings: Settings, most: int) -> np.ndarray:
-    """Shape (N, H, W), uint8. At most `most` scans, the same ones for one seed."""
+    """At most `most` prepared scans, (N, H, W) in uint8. One seed always gives the same ones."""
     folder, rng = config.source("public_data", name), stream(settings.seed, "public images")
     if isinstance(folder, str):
         from octfl.data.preprocess.transforms import PrepareScan  # MONAI is slow to import

@@ -11,6 +11,7 @@ from octfl.federation.evaluation import CentralTest, Model, evaluate
 from octfl.federation.method import Method, State
 from octfl.federation.personalization.heads import fit_heads, install_heads
 from octfl.federation.personalization.scores import compare_heads
+from octfl.federation.protocol.features import feature_names
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.server.exchange import Closing, Federation, Link, agree_on_classes, check_sites, close
 from octfl.models.heads import head_name
@@ -21,7 +22,7 @@ Observer = Callable[[Checkpoint, State], None]
 
 
 class Run:
-    """Takes a run from its checkpoint, which may be empty, to its end."""
+    """The coordinator's round loop, which takes a run from its checkpoint, empty or not, to its end."""
 
     def __init__(
         self, kind: type[Method[Any, Any]], checkpoint: Checkpoint, link: Link, config: CoordinatorConfig, folder: Path
@@ -32,14 +33,16 @@ class Run:
         self._test: CentralTest | None = None
         self._clock = time.monotonic()
 
-    def _gather(self) -> None:
+    def _greet_sites(self) -> None:
         federation, checkpoint = self._federation, self._checkpoint
+        changed = federation.settings.model_dump(exclude_defaults=True)
+        needed = feature_names(checkpoint.method, changed, self._kind._required_features(federation.settings))
         if checkpoint.history:
             federation.sites, federation.audit = sorted(checkpoint.samples), dict(checkpoint.history[-1].audit)
-            federation.greet()
+            federation.greet(needed)
             return
         check_sites(federation.settings, federation.sites)
-        greetings = federation.greet()
+        greetings = federation.greet(needed)
         if absent := sorted(set(federation.settings.trusted_sites) - greetings.keys()):
             raise RunError(f"The trusted site {absent[0]} cannot take part. {federation.who_is_missing()}")
         classes = agree_on_classes({site: g.classes for site, g in greetings.items()}, federation.settings.classes)
@@ -76,7 +79,7 @@ class Run:
         observe(self._checkpoint, state)
 
     def _close(self, method: Method[Any, Any], state: State) -> None:
-        """The head is fitted first, on the labels of the last round, since a method may release those as it closes."""
+        """Close the method. The head is fitted first, on the last round's labels, which closing may release."""
         federation, settings = self._federation, self._federation.settings
         heads = fit_heads(federation, state) if settings.mahalanobis_head and method.trains else None
         method.close(state)
@@ -87,7 +90,7 @@ class Run:
     def finish(self, observe: Observer) -> tuple[State, RoundRecord]:
         """Do what is left, calling `observe` after each saved round. Returns the final state and closing record."""
         federation, checkpoint, config = self._federation, self._checkpoint, self._config
-        self._gather()
+        self._greet_sites()
         settings, federation.samples = federation.settings, checkpoint.samples
         rounds = settings.rounds if self._kind.trains else 0
         if config.test and rounds:
