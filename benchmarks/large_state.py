@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from octfl.audit.entries import Draft, Head, Policy, seal
+from octfl.audit.entries import Draft, Head, Policy, hashed_line
 from octfl.audit.identity import register
 from octfl.audit.ledger import Ledger
 from octfl.audit.log import LOG_NAME
@@ -85,7 +85,7 @@ def write_state(
 
         def write(draft: Draft) -> None:
             nonlocal head
-            line, head = seal(draft, SITE, head)
+            line, head = hashed_line(draft, SITE, head)
             file.write(line)
             ledger.apply(vars(draft))
 

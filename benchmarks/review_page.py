@@ -37,7 +37,7 @@ const frameAfter = (attribute, holds) => new Promise((resolve) => {
 });
 window.expect = () => {
   window.painted = frameAfter("data-scan", () => true);
-  window.ready = frameAfter("aria-busy", (desk) => desk.ariaBusy === "false");
+  window.ready = frameAfter("aria-busy", (workspace) => workspace.ariaBusy === "false");
 };
 expect();
 """

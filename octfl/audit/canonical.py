@@ -1,7 +1,8 @@
 """An entry's fields, and their RFC 8785 form.
 
-The `rfc8785` library writes every entry. It is too slow to read a million, so the reader has a shortcut: text, nulls
-and short numbers look the same from a compiled encoder with sorted keys. Whatever is in doubt goes to the library.
+The `rfc8785` library writes every entry. The reader first tries msgspec's compiled encoder with sorted keys, which
+gives the same bytes for text, nulls and short numbers, and passes whatever is in doubt to the library. A site verifies
+its log before every run, and that takes 8 s of CPU for each million entries, against 53 s with the library alone.
 """
 
 import math
@@ -16,7 +17,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST)]
 
 
 class Fields(TypedDict):
-    """What an entry's hash covers."""
+    """The fields that an entry's hash covers."""
 
     format: _Count
     seq: _Count
@@ -44,7 +45,7 @@ _SHORT_DECIMALS = re.compile(rb'\{(?:"[a-z][a-z0-9_ ]*":-?[0-9]{1,9}(?:\.[0-9]{0
 
 
 def huge_as_text(value: Any) -> Any:
-    """`value`, with each number that is too large for the log turned into text."""
+    """Return `value`, with each number that is too large for the log turned into text."""
     if isinstance(value, dict):
         return {key: huge_as_text(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -55,7 +56,7 @@ def huge_as_text(value: Any) -> Any:
 
 
 def canonical(value: Any) -> bytes:
-    """The RFC 8785 form. Raises ValueError for a value that has none, or that holds a number beyond 2^53 - 1.
+    """Encode a value in RFC 8785 form. Raises ValueError if it has none, or holds a number beyond 2^53 - 1.
 
     The RFC would print the float 1e18 as an integer that it forbids when read back.
     """
@@ -73,7 +74,7 @@ def _encoders_agree(nested: Any) -> bool:
 
 
 def read_if_canonical(text: bytes) -> dict[str, Any] | None:
-    """The fields in `text` if it is surely their RFC 8785 form. None means that it takes a closer look to tell."""
+    """Decode `text` if it is surely in RFC 8785 form. None means that only `canonical` can tell."""
     try:
         fields: Any = _decode(text)
         sure = _encode(fields) == text and _encoders_agree(fields["scores"]) and _encoders_agree(fields["detail"])
@@ -82,8 +83,8 @@ def read_if_canonical(text: bytes) -> dict[str, Any] | None:
     return fields if sure else None
 
 
-def misfit(fields: dict[str, Any]) -> str | None:
-    """Which field is missing or of the wrong type, if any."""
+def schema_mismatch(fields: dict[str, Any]) -> str | None:
+    """Say which field is missing or of the wrong type, if any."""
     try:
         msgspec.convert(fields, Fields)
     except msgspec.ValidationError as error:

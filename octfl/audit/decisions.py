@@ -41,13 +41,13 @@ def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -
 
 
 def still_held(ledger: Ledger, scan: str) -> bool:
-    """Whether the site still holds the picture that the run saw."""
+    """Tell whether the site still holds the picture that the run saw."""
     now, then = ledger.imported.get(scan), ledger.sources.get(scan)
     return now is not None and then is not None and now.image == then.image
 
 
 @dataclass(frozen=True)
-class Ruling:
+class ReviewerDecision:
     """A decision as a person gives it. `blind` says that the scan's labels were hidden as they chose."""
 
     decision: Decision
@@ -65,7 +65,7 @@ class Ruling:
             raise InputError(f"--label goes with accept or relabel, not with {self.decision}. Drop it.")
 
     def draft(self, ledger: Ledger, scan: str) -> Draft:
-        """The log's entry, given a ledger that is up to date on `scan`."""
+        """Build the log's entry, given a ledger that is up to date on `scan`."""
         if not still_held(ledger, scan):
             raise InputError("This scan was removed or replaced after that run. Decide on a later run's scans.")
         return Draft(
@@ -103,11 +103,11 @@ def decide(
         reason: Why. It is stored in the log, so name no patient.
         run: The run whose proposal is meant. By default, the latest.
     """
-    ruling = Ruling(decision, by, reason, label)
+    given = ReviewerDecision(decision, by, reason, label)
     folder = Path(state)
     ledger = Ledger(find_run(folder, run))
     found, *others = find_scans(folder, scan)
     if others:
         raise InputError(f"'{scan}' fits {len(others) + 1} scans. Give one id, as 'octfl audit show' prints them.")
-    AuditLog(folder, site_name(folder), ledger.apply).append(lambda: [ruling.draft(ledger, found)])
+    AuditLog(folder, site_name(folder), ledger.apply).append(lambda: [given.draft(ledger, found)])
     return ledger.label(found)

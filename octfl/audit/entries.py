@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from octfl.audit.canonical import canonical, misfit, read_if_canonical
+from octfl.audit.canonical import canonical, read_if_canonical, schema_mismatch
 from octfl.errors import InputError
 from octfl.versions import Version, check_version
 
@@ -27,7 +27,7 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class Draft:
-    """What a writer says. The log adds the sequence number, the time, the site and the hashes."""
+    """An entry as its writer gives it. The log adds the sequence number, the time, the site and the hashes."""
 
     action: str
     actor: str = "octfl"
@@ -45,12 +45,12 @@ class Draft:
 
 
 def sha256(content: bytes) -> str:
-    """The digest, in hexadecimal."""
+    """Return the SHA-256 digest in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
-def seal(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
-    """The line that follows `previous`, and the new head. The line is the hash, then the rest in RFC 8785."""
+def hashed_line(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
+    """Encode the line that follows `previous`, and give the new head. The line is the hash, then RFC 8785."""
     fields = vars(draft) | {
         "format": Version.AUDIT_LOG,
         "seq": previous.length + 1,
@@ -59,24 +59,27 @@ def seal(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
     }
     try:
-        unsealed = canonical(fields)
+        body = canonical(fields)
     except ValueError as error:
         if isinstance(error.__cause__, UnicodeError):
             raise InputError("A name or reason is not valid UTF-8 text, so nothing was logged. Retype it.") from None
         raise
-    if cause := misfit(fields):  # once written, it would stop every reader
+    if cause := schema_mismatch(fields):  # once written, it would stop every reader
         raise ValueError(cause)
-    head = Head(previous.length + 1, sha256(unsealed))
-    return _HASH_FIRST % head.hash.encode() + unsealed[1:] + b"\n", head
+    head = Head(previous.length + 1, sha256(body))
+    return _HASH_FIRST % head.hash.encode() + body[1:] + b"\n", head
 
 
-def unseal(line: bytes) -> Entry | None:
-    """The entry on a line that is just as `seal` writes it, hash checked. Any other line needs `parse` and `flaw`."""
-    unsealed = b"{" + line[_REST:-1]
-    stated = sha256(unsealed)
+def parse_hashed_line(line: bytes) -> Entry | None:
+    """Parse a line that is just as `hashed_line` writes it, and check its hash.
+
+    Any other line gives None, and needs `parse` and `entry_error`.
+    """
+    body = b"{" + line[_REST:-1]
+    stated = sha256(body)
     if not line.startswith(_HASH_FIRST % stated.encode()) or not line.endswith(b"\n"):
         return None
-    fields = read_if_canonical(unsealed)
+    fields = read_if_canonical(body)
     return {"hash": stated, **fields} if fields and fields["format"] == Version.AUDIT_LOG else None
 
 
@@ -91,7 +94,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats)
 
 
 def parse(line: bytes) -> Entry | None:
-    """The object on a line, or None if the line is not a JSON object with distinct keys."""
+    """Parse a line, or return None if it is not a JSON object with distinct keys."""
     try:
         entry = _DECODER.decode(line.decode())
     except (ValueError, RecursionError):
@@ -100,7 +103,7 @@ def parse(line: bytes) -> Entry | None:
 
 
 def could_be_torn(tail: bytes) -> bool:
-    """Whether a write that was cut short can end so. It cannot leave anything but zeros after a whole entry."""
+    """Tell whether a write that was cut short can end in `tail`. After a whole entry it leaves only zeros."""
     text = tail.rstrip(b"\0").decode(errors="replace")
     try:
         value, end = json.JSONDecoder().raw_decode(text)
@@ -109,8 +112,8 @@ def could_be_torn(tail: bytes) -> bool:
     return not isinstance(value, dict) or (end == len(text) and tail.endswith(b"\0"))
 
 
-def flaw(entry: Entry, where: object) -> str | None:
-    """What is wrong with an entry taken alone, if anything. An entry of a newer format is refused."""
+def entry_error(entry: Entry, where: object) -> str | None:
+    """Say what is wrong with an entry taken alone, if anything. An entry of a newer format is refused."""
     fields = {key: value for key, value in entry.items() if key != "hash"}
     try:
         if sha256(canonical(fields)) != entry.get("hash"):
@@ -118,11 +121,11 @@ def flaw(entry: Entry, where: object) -> str | None:
     except (ValueError, RecursionError):
         return "it holds a value that the format forbids, so it was altered"
     check_version(entry.get("format", 1), Version.AUDIT_LOG, where)
-    return (cause := misfit(fields)) and f"octfl did not write it ({cause})"
+    return (cause := schema_mismatch(fields)) and f"octfl did not write it ({cause})"
 
 
-def misplaced(entry: Entry, previous: Head) -> str | None:
-    """Why a sound entry cannot follow `previous`, or None if it can."""
+def chain_error(entry: Entry, previous: Head) -> str | None:
+    """Say why a sound entry cannot follow `previous`, or return None if it can."""
     if entry["seq"] != previous.length + 1:
         return f"entry {entry['seq']} stands in its place, so entries were removed, inserted or moved"
     if entry["prev"] != previous.hash:

@@ -50,7 +50,7 @@ def _write_items(out: TextIO, items: Iterable[object]) -> None:
 
 
 def _write_json(out: TextIO, entries: Iterable[Entry], files: Files) -> None:
-    """File names go beside the entries, whose hashes would not cover them."""
+    """Write the JSON export. File names go beside the entries, whose hashes would not cover them."""
     used = {}
 
     def noted(entry: Entry) -> Entry:
@@ -78,7 +78,7 @@ _WRITERS = {"csv": _write_csv, "json": _write_json, "fhir": _write_fhir}
 
 @contextmanager
 def _new_file(path: Path) -> Iterator[TextIO]:
-    """A file that gets its name only when it is complete."""
+    """Open a file that gets its name only when it is complete."""
     if path.exists():
         raise InputError(f"{path} already exists, and octfl never overwrites results. Choose another --out.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ _DETAILS = ("seq", "hash", "prev", "run", "round", "image", "old", "new", "score
 
 
 def _text(value: object) -> str:
-    """FHIR allows neither an empty string nor control characters."""
+    """Make text fit for FHIR, which allows neither an empty string nor control characters."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return printable(text) if text.strip() else json.dumps(text)
 
@@ -28,7 +28,7 @@ def _named(kind: str, value: str) -> Json:
 
 
 def _action(entry: Entry) -> str:
-    """Create, update or delete a label; or execute, for what changes none."""
+    """Choose FHIR's action code: create, update or delete a label; or execute, for what changes none."""
     if entry["scan"] is None or entry["action"] in ("propose", "suspect"):
         return "E"
     if entry["action"] == "import" and entry["old"] is None and not entry["detail"]:
@@ -103,7 +103,7 @@ def _bundled(entry: Entry, resource: Json) -> Json:
 
 
 def bundle_entries(entry: Entry) -> Iterator[Json]:
-    """The items of a Bundle for one entry. Their ids come from its hash, so a second export repeats them."""
+    """Build a Bundle's items for one entry. Their ids come from its hash, so a second export repeats them."""
     yield (event := _bundled(entry, _audit_event(entry)))
     if entry["scan"]:
         yield _bundled(entry, _provenance(entry, event["fullUrl"]))

@@ -20,7 +20,7 @@ _REMEDY = "Give a run's audit-heads.jsonl or a model's model.json"
 
 @dataclass(frozen=True)
 class Anchor:
-    """Where a site's log stood when a round ended.
+    """An audit head that anchors the log from outside: where it stood when a round ended.
 
     Attributes:
         round_start: The number of the round's `begin` entry. People's later entries do not count in the round.
@@ -36,7 +36,7 @@ class Anchor:
 
 
 def _site(state: Path) -> str:
-    """An auditor may hold a copy of the log alone, without the file that holds the site's name and key."""
+    """Find the site's name, from the log itself if an auditor holds a copy of that alone."""
     try:
         return site_name(state)
     except InputError:
@@ -62,7 +62,7 @@ def _records(path: Path) -> list[Any]:
 
 
 def read_anchors(path: Path, state: Path) -> list[Anchor]:
-    """The heads in `path` of the site that `state` belongs to, in the file's order."""
+    """Read the heads in `path` of the site that `state` belongs to, in the file's order."""
     anchors = []
     for number, record in enumerate(_records(path), 1):
         if isinstance(record, dict):
@@ -78,7 +78,7 @@ def read_anchors(path: Path, state: Path) -> list[Anchor]:
 
 
 def anchored_entries(reader: LogReader, anchors: Iterable[Anchor]) -> Iterator[Entry]:
-    """The reader's entries, held against the anchors."""
+    """Yield the reader's entries, checking them against the anchors."""
     expected = defaultdict(set)
     for anchor in anchors:
         expected[anchor.length].add(anchor.hash)

@@ -22,7 +22,7 @@ _KEY_FILE, _INDEX_FILE, _SOURCE_FILE = "site.json", "index.json", "data.json"
 
 
 def site_name(state: Path) -> str:
-    """The name of the site that a state folder belongs to."""
+    """Read the name of the site that a state folder belongs to."""
     return str(read_mapping(state / _KEY_FILE, Version.SITE_KEY)["site"])
 
 
@@ -38,18 +38,18 @@ def _key(state: Path, site: str) -> bytes:
 
 
 def scan_id(key: bytes, scan: Scan) -> str:
-    """A keyed hash of the scan's DICOM UID, or else its relative path, and its frame."""
+    """Compute a keyed hash of the scan's DICOM UID, or else its relative path, and its frame."""
     source = ["uid", scan.uid] if scan.uid else ["path", unicodedata.normalize("NFC", scan.file)]
     return hmac.digest(key, json.dumps([*source, scan.frame]).encode(), "sha256").hex()[:32]
 
 
 def read_index(state: Path) -> dict[str, list]:
-    """For every scan id that the site has used: its latest file, frame and patient, then two fields for `register`."""
+    """Read each scan id's latest file, frame and patient, then the two fields that `register` uses."""
     return read_mapping(state / _INDEX_FILE, Version.SCAN_INDEX)["scans"]
 
 
 def _follow_moves(ids: list[str | None], scans: Sequence[Scan], known: dict[str, list]) -> None:
-    """Give a scan at a new place the id of one that has gone, if pixels, or pixels and name, pair only those two."""
+    """Give a scan at a new path the id of one that has gone, if pixels, or pixels and name, pair only those two."""
     for by_name in (True, False):
         taken = set(ids)
         pairs: dict[tuple[str, str], tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
@@ -64,26 +64,28 @@ def _follow_moves(ids: list[str | None], scans: Sequence[Scan], known: dict[str,
                 ids[arrived[0]] = gone[0]
 
 
-def _identify(places: list[str], scans: Sequence[Scan], known: dict[str, list]) -> list[str]:
-    """A scan's id is that of the place where it was first seen, unless a scan that moved away took that along."""
-    at_place = {entry[4]: old for old, entry in known.items()}
-    ids = [at_place.get(place) for place in places]
+def _identify(path_ids: list[str], scans: Sequence[Scan], known: dict[str, list]) -> list[str]:
+    """Give each scan the id of the path where it was first seen, unless a scan that moved away took that along."""
+    by_path_id = {entry[4]: old for old, entry in known.items()}
+    ids = [by_path_id.get(path_id) for path_id in path_ids]
     if known and None in ids:
         _follow_moves(ids, scans, known)
-    return [i or (secrets.token_hex(16) if place in known else place) for i, place in zip(ids, places, strict=True)]
+    return [
+        i or (secrets.token_hex(16) if path_id in known else path_id) for i, path_id in zip(ids, path_ids, strict=True)
+    ]
 
 
 def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:
-    """The ids of `scans`, which are added to the index. Sets up the state folder on first use."""
+    """Add `scans` to the index and return their ids. The first call sets up the state folder."""
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(state / "index.lock"):
         key = _key(state, site)
-        places = [scan_id(key, scan) for scan in scans]
+        path_ids = [scan_id(key, scan) for scan in scans]
         known = read_index(state) if (state / _INDEX_FILE).exists() else {}
-        ids = _identify(places, scans, known)
+        ids = _identify(path_ids, scans, known)
         index = known | {
-            i: [scan.file, scan.frame, scan.patient, scan.pixel_hash[:16], place]
-            for i, scan, place in zip(ids, scans, places, strict=True)
+            i: [scan.file, scan.frame, scan.patient, scan.pixel_hash[:16], path_id]
+            for i, scan, path_id in zip(ids, scans, path_ids, strict=True)
         }
         if index != known:
             write_json(state / _INDEX_FILE, {"scans": index}, Version.SCAN_INDEX, mode=0o600)
@@ -97,7 +99,7 @@ def record_source(state: Path, inventory: Inventory) -> None:
 
 
 def recorded_source(state: Path) -> tuple[Path | None, Crop | None]:
-    """The data folder and the crop of the latest job, if there was one."""
+    """Read the data folder and the crop of the latest job, if there was one."""
     if not (state / _SOURCE_FILE).exists():
         return None, None
     source = read_mapping(state / _SOURCE_FILE, Version.DATA_SOURCE)

@@ -21,7 +21,7 @@ class Source(NamedTuple):
     label: str | None
 
 
-class Mark(NamedTuple):
+class LabelAction(NamedTuple):
     """A method's standing finding or a person's standing decision: the action and the label that it names."""
 
     action: str
@@ -30,7 +30,7 @@ class Mark(NamedTuple):
 
 @dataclass
 class Ledger:
-    """What the entries applied so far mean for one run."""
+    """The state of one run's labels after the entries applied so far."""
 
     run: str | None
     policy: Policy = "apply"
@@ -38,8 +38,8 @@ class Ledger:
     images: dict[str, str] = field(default_factory=dict)
     """The last pixel hash of every scan ever imported, since a removed scan can come back."""
     at_opening: dict[str, Source] | None = None
-    decisions: dict[str, Mark] = field(default_factory=dict)
-    findings: dict[str, Mark] = field(default_factory=dict)
+    decisions: dict[str, LabelAction] = field(default_factory=dict)
+    findings: dict[str, LabelAction] = field(default_factory=dict)
     targets: str | None = None
     """The hash of the run's file of soft targets."""
     classes: dict[str, str] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Ledger:
     reverted: set[str] = field(default_factory=set)
     """The scans whose edit a person has reverted. For the rest of the run, the method can only propose for them."""
     _source_lines: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """What `labels_hash` covers before any change, in order. Copies share it."""
+    """The lines that `labels_hash` covers before any change, in order. Copies share it."""
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -56,7 +56,7 @@ class Ledger:
         return self.imported if self.at_opening is None else self.at_opening
 
     def copy(self) -> "Ledger":
-        """A view of the run that later entries do not change."""
+        """Return a view of the run that later entries do not change."""
         return replace(self, decisions=dict(self.decisions), findings=dict(self.findings), reverted=set(self.reverted))
 
     def apply(self, entry: Entry) -> None:
@@ -70,7 +70,7 @@ class Ledger:
         elif action == "remove":
             self.imported.pop(scan, None)
         elif action in DECISIONS:
-            self.decisions[scan] = Mark(action, entry["new"])
+            self.decisions[scan] = LabelAction(action, entry["new"])
         elif action == "undo":
             self.decisions.pop(scan, None)
         elif action not in _OTHER_ACTIONS:
@@ -87,7 +87,7 @@ class Ledger:
         elif action == "close":
             self.closed = True
         elif action in FINDINGS:
-            self.findings[entry["scan"]] = Mark(action, entry["new"])
+            self.findings[entry["scan"]] = LabelAction(action, entry["new"])
         elif action == "withdraw":
             self.findings.pop(entry["scan"], None)
         elif action == "revert":
@@ -96,16 +96,16 @@ class Ledger:
             self.targets = entry["detail"]["sha256"]
 
     def decided(self, scan: str) -> bool:
-        """Whether a person's decision fixes the label. Under `never`, accepting a method's edit does not."""
-        mark = self.decisions.get(scan)
-        return mark is not None and not (mark.action == "accept" and self.policy == "never")
+        """Tell whether a person's decision fixes the label. Under `never`, accepting a method's edit does not."""
+        standing = self.decisions.get(scan)
+        return standing is not None and not (standing.action == "accept" and self.policy == "never")
 
     def overruled(self, scan: str) -> bool:
-        """Whether a decision or a reversion keeps the method from changing the label."""
+        """Tell whether a decision or a reversion keeps the method from changing the label."""
         return scan in self.reverted or self.decided(scan)
 
     def given(self, scan: str) -> str | None:
-        """The label before the method: a person's, or else the source's.
+        """Return the label before the method: a person's, or else the source's.
 
         A person's class is taken in this run's spelling. If the run lacks that class, the scan has no label in it.
         """
@@ -114,29 +114,29 @@ class Ledger:
         return self.classes.get(fold(self.decisions[scan].label or ""))
 
     def origin(self, scan: str) -> Literal["original", "method", "reviewer"]:
-        """Who set the label in force."""
+        """Say who set the label in force."""
         if self.decided(scan):
             return "reviewer"
         edited = self.policy == "apply" and scan in self.findings and self.findings[scan].action == "edit"
         return "method" if edited and scan not in self.reverted else "original"
 
     def label(self, scan: str) -> str | None:
-        """The label in force. None means unlabelled, withheld or excluded."""
+        """Return the label in force. None means unlabelled, withheld or excluded."""
         return self.findings[scan].label if self.origin(scan) == "method" else self.given(scan)
 
     def changes(self) -> dict[str, str | None]:
-        """The labels in force that differ from the source's."""
+        """Return the labels in force that differ from the source's."""
         sources = self.sources
         marked = (scan for scan in self.findings.keys() | self.decisions.keys() if scan in sources)
         return {scan: label for scan in marked if (label := self.label(scan)) != sources[scan].label}
 
     def tally(self) -> dict[str, int]:
-        """How many labels differ from the source, and how many proposals and suspects await a person."""
-        waiting = Counter(mark.action for scan, mark in self.findings.items() if scan not in self.decisions)
+        """Count the labels that differ from the source, and the proposals and suspects that await a person."""
+        waiting = Counter(standing.action for scan, standing in self.findings.items() if scan not in self.decisions)
         return {"edits": len(self.changes()), "proposals": waiting["propose"], "suspects": waiting["suspect"]}
 
     def labels_hash(self) -> str:
-        """SHA-256 of one line per scan, `ID IMAGE LABEL`, in order of id."""
+        """Compute the SHA-256 of one line per scan, `ID IMAGE LABEL`, in order of id."""
 
         def line(scan: str, label: str | None) -> str:
             return f"{scan} {self.sources[scan].image} {label or ''}\n"
@@ -157,12 +157,12 @@ def replay(entries: Iterable[Entry], run: str | None) -> Ledger:
 
 
 def opened_runs(state: Path) -> list[tuple[int, str]]:
-    """The number and run of each opening entry. It only skims the log, so follow it with a pass that verifies."""
+    """List the number and run of each opening entry. It only skims the log, so verify that afterwards."""
     return [(entry["seq"], str(entry["run"])) for entry in skim(state, "open") if entry["action"] == "open"]
 
 
 def find_run(state: Path, run: str | None) -> str | None:
-    """Check that the log knows `run`. Without one, the run that was opened last, if any."""
+    """Check that the log knows `run`, and return it. Without one, return the run opened last, if any."""
     runs = [name for _, name in opened_runs(state)]
     if run is None:
         return runs[-1] if runs else None

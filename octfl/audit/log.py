@@ -9,8 +9,19 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from octfl.audit.canonical import misfit
-from octfl.audit.entries import Draft, Entry, Head, could_be_torn, flaw, misplaced, parse, seal, sha256, unseal
+from octfl.audit.canonical import schema_mismatch
+from octfl.audit.entries import (
+    Draft,
+    Entry,
+    Head,
+    chain_error,
+    could_be_torn,
+    entry_error,
+    hashed_line,
+    parse,
+    parse_hashed_line,
+    sha256,
+)
 from octfl.errors import InputError, RunError
 from octfl.files import sync_folder
 
@@ -24,7 +35,7 @@ class BrokenLog(RunError):
 
 
 class LogReader:
-    """Reads and verifies entries, and goes on from where it stopped. It needs no write access."""
+    """A reader that verifies entries, and goes on from where it stopped. It needs no write access."""
 
     def __init__(self, state: Path) -> None:
         self.path = state / LOG_NAME
@@ -34,18 +45,18 @@ class LogReader:
         """The bytes after the last entry, if a crash cut a write short."""
 
     def broken(self, cause: str) -> BrokenLog:
-        """The error for a fault at the next entry."""
+        """Build the error for a fault at the next entry."""
         return BrokenLog(
             f"{self.path}: entry {self.head.length + 1} is bad: {cause}. Keep this file as evidence and "
             "restore the log from a backup."
         )
 
     def size(self) -> int:
-        """The file's length in bytes."""
+        """Return the file's length in bytes."""
         return self.path.stat().st_size if self.path.exists() else 0
 
     def _take(self, line: bytes) -> Entry | None:
-        entry, cause = unseal(line), None
+        entry, cause = parse_hashed_line(line), None
         if entry is None:
             if line == b"\n" and not self.torn:  # ends an entry that was first read without its newline
                 self.offset += 1
@@ -53,17 +64,17 @@ class LogReader:
             if (entry := parse(line)) is None:
                 self.torn += line
                 return None
-            cause = flaw(entry, self.path)
+            cause = entry_error(entry, self.path)
         if self.torn and not (entry.get("action") == "recover" and entry.get("detail") == _about(self.torn)):
             raise self.broken("it is not valid JSON")
-        if cause := cause or misplaced(entry, self.head):
+        if cause := cause or chain_error(entry, self.head):
             raise self.broken(cause)
         self.offset += len(self.torn) + len(line)
         self.head, self.torn = Head(entry["seq"], entry["hash"]), b""
         return entry
 
     def entries(self) -> Iterator[Entry]:
-        """The entries not yet read."""
+        """Yield the entries not yet read."""
         self.torn = b""
         if self.size() < self.offset:
             raise self.broken("the log has become shorter")
@@ -88,18 +99,23 @@ def _about(torn: bytes) -> dict[str, object]:
 
 
 def read_log(state: Path) -> Iterator[Entry]:
-    """Every entry of a site's log, verified."""
+    """Yield every entry of a site's log, verified."""
     require_log(state)
     return LogReader(state).entries()
 
 
 def skim(state: Path, word: str) -> Iterator[Entry]:
-    """The entries that hold `word` as a whole JSON string, unchained. Follow it with a pass that verifies."""
+    """Yield the entries that hold `word` as a whole JSON string. Follow it with a pass that verifies the chain."""
     require_log(state)
     wanted = json.dumps(word).encode()
     with (state / LOG_NAME).open("rb", buffering=2**20) as file:
         for line in file:
-            if wanted in line and (entry := unseal(line) or parse(line)) and "hash" in entry and not misfit(entry):
+            if (
+                wanted in line
+                and (entry := parse_hashed_line(line) or parse(line))
+                and "hash" in entry
+                and not schema_mismatch(entry)
+            ):
                 yield entry
 
 
@@ -115,7 +131,7 @@ def require_log(state: Path) -> None:
 
 
 class AuditLog:
-    """Appends to a site's log, beside any other writers. `listener` hears every entry once, in order.
+    """A writer of a site's log, safe beside other writers. `listener` is given every entry once, in order.
 
     A caller that has verified the log up to some head and byte offset can go on from `after` them.
     """
@@ -133,7 +149,7 @@ class AuditLog:
         """The position that the listener has reached."""
         return self._reader.head
 
-    def _hear_what_is_settled(self) -> None:
+    def _read_without_lock(self) -> None:
         """Read the bulk without the lock, so that a long log keeps no other writer waiting."""
         with self._lock:
             settled = self._reader.size()
@@ -144,7 +160,7 @@ class AuditLog:
                     break
 
     def catch_up(self) -> None:
-        """Hear what others have written."""
+        """Give the listener what others have written."""
         self.append(list)
 
     def append(self, compose: Callable[[], Iterable[Draft]]) -> None:
@@ -153,7 +169,7 @@ class AuditLog:
         If the write fails, as on a full disk, the file is as it was before.
         """
         with self._threads:
-            self._hear_what_is_settled()
+            self._read_without_lock()
             with self._lock:
                 for entry in self._reader.entries():
                     self._listener(entry)
@@ -165,7 +181,7 @@ class AuditLog:
             drafts.insert(0, Draft("recover", reason="a write was cut short", detail=_about(self._reader.torn + b"\n")))
         head, lines = self.head, []
         for draft in drafts:
-            line, head = seal(draft, self._site, head)
+            line, head = hashed_line(draft, self._site, head)
             lines.append(line)
         self._reader.offset = self._write(b"".join(lines))
         self._reader.head, self._reader.torn = head, b""

@@ -12,7 +12,7 @@ from octfl.errors import InputError
 
 
 def round_anchor(state: Path, run: str, number: int) -> Anchor:
-    """Where a round began and ended, by the log alone. Of a round that was begun twice, the later counts."""
+    """Find where a round began and ended, by the log alone. Of a round that was begun twice, the later counts."""
     start, last, rounds = None, None, set()
     for entry in skim(state, run):
         if entry["run"] == run and entry["round"] is not None:
@@ -44,7 +44,7 @@ def _run_of(state: Path, anchors: Sequence[Anchor]) -> str | None:
 
 
 def rebuild(state: Path, anchors: Sequence[Anchor]) -> Iterator[Ledger]:
-    """The ledger that the run trained on, at each of one run's anchors in turn. It reads no further than the last.
+    """Yield the ledger that the run trained on at each of its anchors. It reads no further than the last.
 
     A round sees the whole log up to its `begin` entry, and after that only what its own method logs.
     """

@@ -16,7 +16,7 @@ from octfl.progress import log
 
 @dataclass(frozen=True)
 class Reverted:
-    """How many edits of `run` were reverted. On `decided` of those scans, a person's decision still sets the label."""
+    """The number of `edits` of `run` that were reverted. On `decided` of them, a decision still sets the label."""
 
     run: str
     edits: int
@@ -29,14 +29,14 @@ class _Edits:
     def __init__(self, run: str) -> None:
         self.ledger, self.numbers = Ledger(run), dict[str, int]()
 
-    def hear(self, entry: Entry) -> None:
+    def apply(self, entry: Entry) -> None:
         self.ledger.apply(entry)
         if entry["action"] == "edit" and entry["run"] == self.ledger.run:
             self.numbers[entry["scan"]] = entry["seq"]
 
     def standing(self) -> dict[str, int]:
-        marks, reverted = self.ledger.findings, self.ledger.reverted
-        return {scan: self.numbers[scan] for scan in marks if marks[scan].action == "edit" and scan not in reverted}
+        found, reverted = self.ledger.findings, self.ledger.reverted
+        return {scan: self.numbers[scan] for scan in found if found[scan].action == "edit" and scan not in reverted}
 
 
 def _run_of_edit(state: Path, number: int) -> str:
@@ -100,7 +100,7 @@ def revert_edits(
                     detail={"edit": number},
                 )
 
-    AuditLog(folder, site_name(folder), edits.hear).append(compose)
+    AuditLog(folder, site_name(folder), edits.apply).append(compose)
     if not chosen and (entry is not None or scan is not None):
         what = f"Run {run} has no standing edit of '{scan}'" if entry is None else f"Edit {entry} no longer stands"
         raise InputError(f"{what}, so nothing was logged. 'octfl audit show --scan' prints a scan's history.")

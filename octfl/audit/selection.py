@@ -21,7 +21,7 @@ def _plain_path(name: str) -> str:
 
 
 def find_scans(state: Path, name: str) -> list[str]:
-    """The ids that `name` means: a file's relative path, an id, or the first six or more digits of one."""
+    """Find the ids that `name` means: a file's relative path, an id, or the first six or more digits of one."""
     index, path = read_index(state), _plain_path(name)
     found = [scan for scan, (file, *_) in index.items() if _plain_path(file) == path]
     found = found or [scan for scan in index if len(name) >= 6 and scan.startswith(name)]
@@ -31,7 +31,7 @@ def find_scans(state: Path, name: str) -> list[str]:
 
 
 def _stamp(given: str | date, option: str, time_of_day: time) -> str:
-    """A bound in the form of the log's times, which sort as text. A day without a time takes `time_of_day`."""
+    """Convert a bound to the form of the log's times, which sort as text. A bare day takes `time_of_day`."""
     text = str(given).strip()
     try:
         moment = datetime.fromisoformat(text)
@@ -53,7 +53,7 @@ def selected(
     since: str | date | None = None,
     until: str | date | None = None,
 ) -> Iterator[Entry]:
-    """The verified entries that match every filter given. It reads to the end, since a clock can step back."""
+    """Yield the verified entries that match every filter. It reads to the end, since a clock can step back."""
     entries = read_log(state)
     if scan is not None and re.fullmatch(r"[0-9a-f]{6,32}", scan) and not (state / "index.json").exists():
         entries = (entry for entry in entries if (entry["scan"] or "").startswith(scan))

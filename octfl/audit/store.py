@@ -12,7 +12,7 @@ import numpy as np
 from octfl.audit.canonical import huge_as_text
 from octfl.audit.entries import Draft, Head, Policy
 from octfl.audit.identity import register
-from octfl.audit.ledger import Ledger, Mark, Source, replay
+from octfl.audit.ledger import LabelAction, Ledger, Source, replay
 from octfl.audit.log import AuditLog, BrokenLog, LogReader
 from octfl.audit.targets import read_targets, write_targets
 from octfl.data.records import Scan
@@ -23,12 +23,12 @@ NO_LABEL = -1
 
 
 class DataChanged(RunError):
-    """A run cannot resume on other data than it began with."""
+    """The scans or source labels differ from those that the run began with, so it cannot resume."""
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """All that a method now holds about a site's labels. It replaces the method's earlier proposal.
+    """A method's whole present view of a site's labels. It replaces the method's earlier proposal.
 
     Attributes:
         labels: Shape (N,). The class that each scan should have; `NO_LABEL` withholds its label. Where
@@ -71,7 +71,7 @@ class Proposal:
                 raise ValueError("A soft target's top class must be the proposed label.")
 
     def grounds(self, i: int) -> dict[str, Any]:
-        """The fields of an entry that say why scan `i` is proposed for."""
+        """Return the fields of an entry that say why scan `i` is proposed for."""
         scores = {name: float(values[i]) for name, values in self.scores.items()}
         return {
             "reason": self.reason if isinstance(self.reason, str) else str(self.reason[i]),
@@ -172,7 +172,7 @@ class LabelStore:
         self._round, self._proposed = number, False
 
         def compose() -> Iterator[Draft]:
-            self._look_at(self._logged.copy())
+            self._set_view(self._logged.copy())
             yield self._draft("begin", detail={"labels": self.hash})
 
         if began is None:
@@ -183,10 +183,10 @@ class LabelStore:
             view = replay(islice(reader.entries(), began.length), self._run)
             if reader.head != began:
                 raise BrokenLog(f"{reader.path} was cut short or replaced during the run. Restore it.")
-            self._look_at(view)
+            self._set_view(view)
         self.round_start = began or self.head
 
-    def _look_at(self, view: Ledger) -> None:
+    def _set_view(self, view: Ledger) -> None:
         self._view, view.policy = view, self._policy
         self._refresh()
 
@@ -218,7 +218,7 @@ class LabelStore:
         self.hash = view.labels_hash()
 
     def targets(self) -> np.ndarray:
-        """Shape (N, C). The method's soft targets where they are in force, and else one-hot labels."""
+        """Return the targets, (N, C): the method's soft ones where they are in force, and else one-hot labels."""
         one_hot = (self.current[:, None] == np.arange(len(self._classes))).astype(np.float32)
         if self._view.targets is None or self._policy != "apply":
             return one_hot
@@ -231,19 +231,19 @@ class LabelStore:
             return None
         return write_targets(self._state, self._ids, proposal.targets)
 
-    def _marks(self, proposal: Proposal) -> dict[str, Mark]:
-        marks = {}
+    def _findings(self, proposal: Proposal) -> dict[str, LabelAction]:
+        findings = {}
         if proposal.suspects is not None:
             for i in np.flatnonzero((proposal.suspects != NO_LABEL) & ~self.excluded):
-                marks[self._ids[i]] = Mark("suspect", self._name(proposal.suspects[i]))
+                findings[self._ids[i]] = LabelAction("suspect", self._name(proposal.suspects[i]))
         for i in np.flatnonzero((proposal.labels != self.given) & ~self.excluded):
             applied = proposal.binding and self._policy == "apply" and not self._view.overruled(self._ids[i])
-            marks[self._ids[i]] = Mark("edit" if applied else "propose", self._name(proposal.labels[i]))
-        return marks
+            findings[self._ids[i]] = LabelAction("edit" if applied else "propose", self._name(proposal.labels[i]))
+        return findings
 
-    def _changes(self, marks: Mapping[str, Mark], proposal: Proposal) -> Iterator[Draft]:
+    def _changes(self, findings: Mapping[str, LabelAction], proposal: Proposal) -> Iterator[Draft]:
         for i, scan in enumerate(self._ids):
-            standing, wanted = self._logged.findings.get(scan), marks.get(scan)
+            standing, wanted = self._logged.findings.get(scan), findings.get(scan)
             if standing == wanted:
                 continue
             about = {"scan": scan, "image": self._logged.sources[scan].image, **proposal.grounds(i)}
@@ -262,19 +262,19 @@ class LabelStore:
         if self._proposed:
             raise ValueError("A method may propose labels only once in a round.")
         proposal.check(len(self._ids), len(self._classes))
-        marks, targets = self._marks(proposal), self._store_targets(proposal)
+        findings, targets = self._findings(proposal), self._store_targets(proposal)
 
         def compose() -> Iterator[Draft]:
-            yield from self._changes(marks, proposal)
+            yield from self._changes(findings, proposal)
             if targets != self._logged.targets:
                 yield self._draft("targets", model=proposal.model, detail={"sha256": targets})
 
         self._log.append(compose)
-        self._view.findings, self._view.targets, self._proposed = marks, targets, True
+        self._view.findings, self._view.targets, self._proposed = findings, targets, True
         self._refresh()
 
     def tally(self) -> dict[str, int]:
-        """How many labels differ from the source, and how many proposals and suspects await a person."""
+        """Count the labels that differ from the source, and the proposals and suspects that await a person."""
         return self._view.tally()
 
     def close(self, model: str | None) -> None:
@@ -283,6 +283,6 @@ class LabelStore:
 
 
 def top_class(targets: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Shape (N,). Each row's largest entry, with ties going to `labels`."""
+    """Return the class of each row's largest entry, shape (N,), with ties going to `labels`."""
     tied = targets[np.arange(len(labels)), labels] >= targets.max(axis=1)
     return np.where(tied & (labels != NO_LABEL), labels, targets.argmax(axis=1))

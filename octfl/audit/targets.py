@@ -26,7 +26,7 @@ def write_targets(state: Path, scans: Sequence[str], targets: np.ndarray) -> str
 
 
 def read_targets(state: Path, file_hash: str) -> np.ndarray:
-    """Shape (N, C). The targets whose hash the log holds."""
+    """Read the soft targets, of shape (N, C), whose hash the log holds."""
     path = _path(state, file_hash)
     content = path.read_bytes() if path.exists() else b""
     if sha256(content) != file_hash:

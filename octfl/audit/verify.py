@@ -1,4 +1,4 @@
-"""`octfl audit verify`."""
+"""`octfl audit verify`: checking a log's hash chain, and its heads and labels."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -13,7 +13,7 @@ from octfl.errors import InputError
 
 @dataclass(frozen=True)
 class Verified:
-    """A log that passed.
+    """The result of `verify_audit`, for a log that passed.
 
     Attributes:
         entries: How many it has.

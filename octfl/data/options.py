@@ -1,4 +1,4 @@
-"""How a site's export is to be read. These options are the site's own, and no job can set them."""
+"""The options for reading a site's export. They are the site's own, and no job can set them."""
 
 from dataclasses import fields
 from os import PathLike
@@ -20,7 +20,7 @@ Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinsta
 
 
 class Reading(LocalFile):
-    """`site_templates/site.yaml` explains each field."""
+    """A site's reading options. `site_templates/site.yaml` explains each field."""
 
     format_version = Version.READING_OPTIONS
 
@@ -62,13 +62,13 @@ class Reading(LocalFile):
         return pattern
 
     def over(self, other: "Reading") -> "Reading":
-        """These options, with `other`'s wherever they are left at their defaults."""
+        """Return these options, with `other`'s wherever they are left at their defaults."""
         mine = {name: getattr(self, name) for name in Reading.model_fields}
         return other.model_copy(update={k: v for k, v in mine.items() if v != Reading.model_fields[k].default})
 
 
 def given_reading(file: str | PathLike[str] | None, labels: str | PathLike[str] | None = None) -> Reading:
-    """The options of a command: those in `file`, which may be a whole `site.yaml`, and a table that outranks them."""
+    """Read a command's options from `file`, which may be a whole `site.yaml`. `labels` outranks its table."""
     reading = Reading()
     if file is not None:
         values = read_mapping(path := Path(file), max(Version.READING_OPTIONS, Version.SITE_CONFIG))
@@ -79,6 +79,6 @@ def given_reading(file: str | PathLike[str] | None, labels: str | PathLike[str] 
 
 
 def reading_for(folder: Path, given: Reading | None) -> Reading:
-    """The options in force for a data folder: `given`, over the folder's own `reading.yaml`."""
+    """Return the options in force for a data folder: `given`, over the folder's own `reading.yaml`."""
     own = Reading.read(folder / READING_FILE) if (folder / READING_FILE).is_file() else Reading()
     return given.over(own) if given else own

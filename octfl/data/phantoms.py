@@ -10,7 +10,7 @@ from octfl.seeds import stream
 CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
 _HEIGHT, _WIDTH = 192, 256
 _LAYERS = ((0.10, 0.62), (0.35, 0.42), (0.50, 0.24), (0.62, 0.40), (0.92, 0.16), (1.0, 0.55))
-"""From the top of the retina down: the share of its thickness at which a layer ends, and its brightness."""
+"""The retina's layers from the top down: the share of its thickness at which each ends, and its brightness."""
 
 
 def _bump(x: np.ndarray, centre: float, width: float) -> np.ndarray:
@@ -18,7 +18,7 @@ def _bump(x: np.ndarray, centre: float, width: float) -> np.ndarray:
 
 
 def phantom(kind: str, rng: np.random.Generator) -> np.ndarray:
-    """One uint8 phantom of a class in `CLASSES`."""
+    """Draw one uint8 phantom of a class in `CLASSES`."""
     uniform = rng.uniform
     x, y = np.linspace(-1, 1, _WIDTH), np.linspace(0, 1, _HEIGHT)[:, None]
     fovea = uniform(-0.1, 0.1)

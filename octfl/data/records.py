@@ -1,4 +1,4 @@
-"""What the data layer knows about a folder of scans."""
+"""The records of a folder of scans: each scan, each file left out, and the inventory of both."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from octfl.data.readers.frame import Crop
 
 @dataclass(frozen=True)
 class Preparation:
-    """How a decoded scan becomes the network's input."""
+    """The settings that turn a decoded scan into the network's input."""
 
     mode: Literal["retina", "paper"]
     size: int
@@ -32,20 +32,20 @@ class Scan:
     row: int | None = None
     """The label table's row that gave the label."""
     volume: str | None = None
-    """Shared by the scans of one volume: its file or folder, with a series if the file holds several.
+    """The name of the scan's volume: its file or folder, with a series if the file holds several.
 
     None for a picture that stands alone.
     """
     eye: str | None = None
-    """`R` or `L`, if known."""
+    """The eye, `R` or `L`, if known."""
     inherited: str | None = None
-    """`volume`, `folder`, `eye` or `patient`, if the label was given to that and not to this scan."""
+    """What the label was given to, if not to this scan: `volume`, `folder`, `eye` or `patient`."""
     subset: str | None = None
-    """`train`, `val` or `test`, if the data came already split."""
+    """The subset, `train`, `val` or `test`, if the data came already split."""
     series: str | None = None
     """What the scanner says of the scan's series: its description, anatomy and pixel spacing."""
     listed: tuple[str, int] | None = None
-    """The XML file that lists this picture, and its place there, from 1."""
+    """The XML file that lists this picture, and its position there, from 1."""
     crop: Crop | None = None
 
 
@@ -60,7 +60,7 @@ class LeftOut:
 
 @dataclass
 class Inventory:
-    """Every file of a data folder, accounted for. Scans are in path order, or that of the XML that lists them."""
+    """A record of every file of a data folder. Scans are in path order, or that of the XML that lists them."""
 
     folder: Path
     table: Path | None = None
@@ -74,12 +74,12 @@ class Inventory:
     described_by: list[str] = field(default_factory=list)
     """The files that were used but hold no scan: the table, the reading options and XML lists."""
     unused_rows: dict[int, str] = field(default_factory=dict)
-    """Why a row of the table labels no scan."""
+    """The reason why a row of the table labels no scan, by row number."""
     remarks: dict[str, list[str]] = field(default_factory=dict)
-    """What is odd about a loaded file."""
+    """The warnings about each loaded file."""
 
     def class_counts(self) -> dict[str, int]:
-        """The number of scans of each class, by name."""
+        """Count the scans of each class, by name."""
         return dict(sorted(Counter(scan.label for scan in self.scans if scan.label is not None).items()))
 
 
@@ -88,24 +88,24 @@ def _numbered(keys: Sequence[object]) -> np.ndarray:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
-def _whole(scan: Scan) -> tuple[object, ...]:
+def _volume_key(scan: Scan) -> tuple[object, ...]:
     return (scan.volume,) if scan.volume else (scan.file, scan.frame)
 
 
 def patient_numbers(scans: list[Scan]) -> np.ndarray:
-    """Shape (N,). A number for each scan's patient. A volume or picture without a patient stands alone."""
-    return _numbered([scan.patient or _whole(scan) for scan in scans])
+    """Number each scan's patient, shape (N,). A volume or picture without a patient stands alone."""
+    return _numbered([scan.patient or _volume_key(scan) for scan in scans])
 
 
 def patient_groups(scans: list[Scan]) -> np.ndarray:
-    """Shape (N,). A number shared by scans that must stay together: one patient, volume or pixel content."""
+    """Number the groups of scans that must stay together, shape (N,): one patient, volume or pixel content."""
     from scipy.sparse import coo_matrix  # slow to import, and the decoding processes never need it
     from scipy.sparse.csgraph import connected_components
 
     kinds = [
         patient_numbers(scans),
         _numbered([scan.pixel_hash for scan in scans]),
-        _numbered([_whole(scan) for scan in scans]),
+        _numbered([_volume_key(scan) for scan in scans]),
     ]
     count = len(scans)
     nodes = np.concatenate([numbers + count * (k + 1) for k, numbers in enumerate(kinds)])

@@ -69,18 +69,18 @@ B-scan, give `--reading FILE`, with a line such as `crop: {{left: 496, bottom: 1
 
 
 def _plain(text: object) -> str:
-    """Text that Markdown shows as it is."""
+    """Escape text, so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", printable(str(text)))
 
 
 def description(saved: SavedModel) -> dict[str, Any]:
-    """What an export says of its model. It names no site."""
+    """Return the fields that an export keeps of its model's record. They name no site."""
     kept = ("classes", "backbone", "head", "prepare", "image_size", "sha256", "run", "method", "personal")
     return {key: saved.record[key] for key in kept if key in saved.record}
 
 
 def _training(saved: SavedModel) -> str:
-    """From the summary beside the model's folder, if it is that model's."""
+    """Describe the training, from the summary beside the model's folder if it is that model's."""
     path = saved.folder.resolve().parent / SUMMARY
     beside = read_mapping(path, Version.SUMMARY) if path.is_file() and not saved.record.get("personal") else {}
     if "run" not in beside or beside["run"] != saved.record.get("run"):
@@ -105,7 +105,7 @@ def _training(saved: SavedModel) -> str:
 
 
 def model_card(saved: SavedModel, usage: str) -> str:
-    """The card, in Markdown. `usage` says how to run the export."""
+    """Write the card's Markdown. `usage` says how to run the export."""
     record = saved.record
     return _CARD.format(
         personal=_PERSONAL if record.get("personal") else "",

@@ -9,8 +9,8 @@ import torch
 
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
-from octfl.inference.answers import Predictions, by_scan, by_volume
 from octfl.inference.card import UNCALIBRATED
+from octfl.inference.results import Predictions, by_scan, by_volume
 from octfl.inference.scans import PreparedScans
 from octfl.models.saved import load_model
 from octfl.progress import in_batches, log

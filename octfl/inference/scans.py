@@ -17,7 +17,7 @@ from octfl.text import some
 
 
 class PreparedScans:
-    """Every scan of a folder or file. An item is the network's input: (1, S, S) float32 from 0 to 1.
+    """A dataset of the scans of a folder or file. An item is the network's input: (1, S, S) float32 from 0 to 1.
 
     Attributes:
         inventory: The scans, in the items' order, and the files that gave none.
@@ -25,7 +25,7 @@ class PreparedScans:
     """
 
     def __init__(self, data: Path, preparation: Preparation, reading: str | PathLike[str] | None = None) -> None:
-        """`reading` is a YAML file of reading options, or a `site.yaml`."""
+        """Read and prepare the scans. `reading` is a YAML file of reading options, or a `site.yaml`."""
         options = given_reading(reading)
         if not data.exists():
             raise InputError(f"{data} does not exist. Give a scan, or a folder of scans.")

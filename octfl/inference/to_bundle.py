@@ -11,7 +11,7 @@ import torch
 
 from octfl.files import new_folder, write_atomic, write_json
 from octfl.inference.card import description, model_card
-from octfl.inference.carried import write_scripts
+from octfl.inference.vendoring import write_scripts
 from octfl.models.heads import head_of
 from octfl.models.saved import SavedModel
 from octfl.models.weights import weights_of
@@ -56,12 +56,12 @@ terms of any pretrained weights that they started from apply too.
 
 
 def _inert(name: str) -> str:
-    """MONAI takes text with these signs for code or a reference, so they become their full-width twins."""
+    """Swap the signs that MONAI takes for code or a reference for their full-width twins."""
     return re.sub(r"^[$@%]|[@%](?=[#:])", lambda sign: chr(ord(sign[0]) + 0xFEE0), name)
 
 
 def _versions(packages: list[str]) -> dict[str, str]:
-    """Of those that are installed, without the build's suffix."""
+    """Return the versions of the packages that are installed, without the build's suffix."""
     found = {}
     for name in packages:
         with suppress(PackageNotFoundError):

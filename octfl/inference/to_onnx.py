@@ -13,7 +13,7 @@ from octfl.data.phantoms import CLASSES, phantom
 from octfl.errors import InputError, RunError
 from octfl.files import new_folder, require_new, write_atomic
 from octfl.inference.card import description, model_card
-from octfl.inference.carried import write_scripts
+from octfl.inference.vendoring import write_scripts
 from octfl.models.saved import SavedModel
 from octfl.seeds import stream
 from octfl.versions import Version
@@ -87,7 +87,7 @@ def _graph(saved: SavedModel) -> bytes:
 
 
 def _check(graph: bytes, saved: SavedModel) -> None:
-    """Hold ONNX Runtime to PyTorch on a few phantoms, since the exporter changes with each release.
+    """Compare ONNX Runtime with PyTorch on a few phantoms, since the exporter changes with each release.
 
     It compares logits, because a head that is sure of itself gives probabilities of 0 and 1 despite an error.
     """

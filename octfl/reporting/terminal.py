@@ -15,7 +15,7 @@ def _model_line(name: str, found: Scores) -> str:
 
 
 def _site_table(sites: Mapping[str, SiteSummary]) -> str:
-    columns = {
+    columns: dict[str, list[Any]] = {
         "scans": [site.samples for site in sites.values()],
         "verdict": [site.verdict or "–" for site in sites.values()],
         "estimated noise": [percent((site.evidence or {}).get("noise_rate")) for site in sites.values()],

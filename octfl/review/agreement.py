@@ -11,7 +11,10 @@ SAMPLE_SIZE = 100
 
 @dataclass(frozen=True)
 class Agreement:
-    """Of the sample's `size` scans, the first `reviewed` are decided, and `graded` of those were not excluded."""
+    """The reviewers' agreement with the method on the random sample.
+
+    Of the sample's `size` scans, the first `reviewed` are decided, and `graded` of those were not excluded.
+    """
 
     population: int
     size: int

@@ -1,4 +1,4 @@
-"""Where each scan stands in a run. The labels come from the ledger; this adds what a review needs."""
+"""The cases of a run's review queue. The labels come from the ledger; this adds what a review needs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class Case:
 
     @property
     def outcome(self) -> str | None:
-        """What the decision amounts to, whichever key or command made it."""
+        """The decision's effect, whichever key or command made it."""
         if self.decision is None:
             return None
         action, chosen = self.decision["action"], fold(self.decision["new"] or "")
@@ -67,7 +67,7 @@ class Case:
 
     @property
     def rank(self) -> float:
-        """Lowest first: the edits that training already uses, least sure first; then the rest, surest first."""
+        """The queue's sort key: the edits that training already uses, least sure first; then the rest, surest first."""
         scores = self.scores
         margin = scores.get("alignment", 0) - scores.get("alignment_recorded", 0)
         sure = min(max(scores.get("confidence", (1 + margin) / 2), 0), 1)
@@ -76,19 +76,19 @@ class Case:
 
     @property
     def draw(self) -> int | None:
-        """For a change of class, its place in a random order that is fixed for the run."""
+        """The position of a change of class in a random order that is fixed for the run. None for other cases."""
         if self.kind not in ("edit", "propose") or self.proposed is None:
             return None
         return int(sha256(f"{self.run} {self.scan}".encode())[:12], 16)
 
     def row(self) -> dict[str, Any]:
-        """The case as the `cases` table holds it."""
+        """Return the case as the `cases` table holds it."""
         names = ("run", "scan", "version", "image", "kind", "recorded", "proposed", "label", "outcome", "rank", "draw")
         return {name: getattr(self, name) for name in names} | {"confidence": self.scores.get("confidence")}
 
 
-class Casebook:
-    """A ledger that also keeps the entries behind its marks. It may be given just some scans' entries."""
+class ReviewQueue:
+    """The cases of one run's queue, replayed from the log. It may be given just some scans' entries."""
 
     def __init__(self, run: str, entries: Iterable[Entry]) -> None:
         self.run, self.ledger = run, Ledger(run)
@@ -114,11 +114,11 @@ class Casebook:
         self.ledger.apply(entry)
 
     def ever_decided(self, scan: str) -> bool:
-        """Whether anyone has decided on the scan, even if that was undone."""
+        """Tell whether anyone has decided on the scan, even if that was undone."""
         return scan in self._decisions
 
     def case(self, scan: str) -> Case | None:
-        """None if the run does not have the scan."""
+        """Return the scan's case, or None if the run does not have the scan."""
         ledger = self.ledger
         if scan not in ledger.sources:
             return None

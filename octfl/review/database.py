@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 _VERSION = 1
-"""Raise it whenever the tables, or the rules that fill them, change. A file of another version is started afresh."""
+"""The version of the tables and of the rules that fill them. A file of another version is started afresh."""
 _TABLES = {
     "notes": "(name TEXT PRIMARY KEY, value)",
     "entries": "(seq INTEGER PRIMARY KEY, start INT, size INT, crc INT, scan TEXT, owner TEXT)",
@@ -30,7 +30,7 @@ _INDEXES = {
 
 
 class Database:
-    """Gives each thread its own connection. Several servers on one state folder take turns to write."""
+    """The SQLite file, with a connection for each thread. Servers on one state folder take turns to write."""
 
     def __init__(self, state: Path) -> None:
         self._path, self._local = state / "cache" / "review.sqlite", threading.local()
@@ -70,15 +70,15 @@ class Database:
         return self._local.connection
 
     def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
-        """The result of a query."""
+        """Run a query and return its rows."""
         return self._connection.execute(query, values).fetchall()
 
     def value(self, query: str, *values: object) -> Any:
-        """The first cell of a query's result, or None."""
+        """Run a query and return its first cell, or None."""
         return next((row[0] for row in self.rows(query, *values)), None)
 
     def note(self, name: str) -> Any:
-        """A value that `set_note` stored, or None."""
+        """Return a value that `set_note` stored, or None."""
         return self.value("SELECT value FROM notes WHERE name = ?", name)
 
     def set_note(self, name: str, value: int | str) -> None:
@@ -87,12 +87,12 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction, with no other writer at work from its first read to its end."""
+        """Open a transaction, with no other writer at work from its first read to its end."""
         with self._turn, self._connection as connection:
             yield connection
 
     def clear(self) -> None:
-        """Forget everything."""
+        """Empty every table."""
         with self.writing() as connection:
             for table in _TABLES:
                 connection.execute(f"DELETE FROM {table}")

@@ -1,4 +1,4 @@
-"""What the page may ask of the server."""
+"""The bodies of the page's requests."""
 
 from typing import Annotated, Literal
 
@@ -7,16 +7,16 @@ from pydantic import BaseModel, ConfigDict, Field
 from octfl.audit.decisions import Decision
 
 
-class Viewing(BaseModel):
-    """The run on screen, by default the latest. If `blind`, nothing that gives away an undecided label is sent."""
+class ViewRequest(BaseModel):
+    """A request about a run, by default the latest. If `blind`, nothing gives away an undecided label."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     run: str | None = None
     blind: bool = False
 
 
-class Filter(Viewing):
-    """A page of the queue. `pair` is a recorded and a proposed label; `after` is the last page's `next`."""
+class QueueRequest(ViewRequest):
+    """A request for a page of the queue. `pair` is (recorded, proposed); `after` is the last page's `next`."""
 
     status: Literal["open", "decided", "accepted", "kept", "relabelled", "excluded", "any"] = "open"
     kind: Literal["any", "edit", "propose", "suspect", "sample"] = "any"
@@ -24,15 +24,15 @@ class Filter(Viewing):
     after: tuple[float, str] = (-1, "")
 
 
-class Watching(Viewing):
-    """A browser tab says which scan it is `at`, and asks for news of others."""
+class PollRequest(ViewRequest):
+    """A browser tab's poll: it says which scan it is `at`, and asks for the rows of others."""
 
     tab: Annotated[str, Field(max_length=64)] = ""
     at: str | None = None
     scans: Annotated[list[str], Field(max_length=200)] = []
 
 
-class Deciding(Watching):
+class DecisionRequest(PollRequest):
     """A decision on the scan as it stood at `version`."""
 
     version: str

@@ -21,7 +21,7 @@ class NoPicture(InputError):
 
 
 def data_folder(state: Path, given: Path | None) -> Path:
-    """The folder that holds the site's scans."""
+    """Find the folder that holds the site's scans."""
     if (folder := given or recorded_source(state)[0]) is None:
         raise InputError(f"{state} does not record where the site's scans are. Give their folder with --data.")
     if not folder.is_dir():
@@ -57,7 +57,7 @@ def _png(small: bool, *which: object) -> bytes:
 
 
 def png(folder: Path, file: str, frame: int, image: str, *, crop: Crop | None = None, small: bool = False) -> bytes:
-    """A scan whose pixel hash is `image`, at full size or as a thumbnail."""
+    """Encode the scan whose pixel hash is `image`, at full size or as a thumbnail."""
     try:
         stat = (folder / file).stat()
     except OSError:

@@ -13,13 +13,13 @@ from werkzeug.exceptions import HTTPException
 
 from octfl.errors import InputError, OctflError
 from octfl.progress import log
-from octfl.review.catalogue import Busy
-from octfl.review.desk import ChangedMeanwhile, Desk
+from octfl.review.index import Busy
 from octfl.review.log_index import Outdated
-from octfl.review.messages import Deciding, Filter, Viewing, Watching
+from octfl.review.messages import DecisionRequest, PollRequest, QueueRequest, ViewRequest
+from octfl.review.service import EditConflict, ReviewService
 from octfl.review.views import Json, UnknownScan
 
-AskedT = TypeVar("AskedT", bound=Viewing)
+RequestT = TypeVar("RequestT", bound=ViewRequest)
 _PAGE = Path(__file__).parent / "page"
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # any port, since a tunnel may change it
 _HEADERS = {
@@ -33,7 +33,7 @@ _HEADERS = {
 
 
 def _refusal(token: str) -> str | None:
-    """Why this request may not be answered.
+    """Say why this request may not be answered, or return None.
 
     The token is part of every address. A cookie would also reach every other server on this machine.
     """
@@ -48,14 +48,14 @@ def _refusal(token: str) -> str | None:
     return None
 
 
-def _explain(error: Exception, desk: Desk) -> tuple[Json, int]:
+def _explain(error: Exception, service: ReviewService) -> tuple[Json, int]:
     match error:
         case Busy():
             return {"doing": error.doing, "share": error.share}, 503
         case Outdated():
-            desk.catalogue.start_over()
+            service.index.start_over()
             return {"doing": "Reading the audit log again", "share": 0}, 503
-        case ChangedMeanwhile():
+        case EditConflict():
             return {"error": "This scan changed while you were looking at it, so nothing was saved."}, 409
         case UnknownScan():
             return {"error": "This run has no such scan."}, 404
@@ -74,16 +74,16 @@ def _explain(error: Exception, desk: Desk) -> tuple[Json, int]:
     return {"error": "The server failed. Its terminal says why."}, 500
 
 
-def _asked(kind: type[AskedT]) -> AskedT:
+def _parse_request(kind: type[RequestT]) -> RequestT:
     if not request.is_json:
         abort(415)
     return kind.model_validate_json(request.get_data())
 
 
-def create_app(desk: Desk, token: str) -> Flask:
-    """The application, which answers nothing without `token`."""
+def create_app(service: ReviewService, token: str) -> Flask:
+    """Build the Flask application, which answers nothing without `token`."""
     app = Flask(__name__, static_folder=_PAGE, static_url_path=f"/{token}/page", template_folder=_PAGE)
-    app.register_error_handler(Exception, lambda error: _explain(error, desk))
+    app.register_error_handler(Exception, lambda error: _explain(error, service))
 
     @app.before_request
     def guard() -> Response | None:
@@ -101,28 +101,28 @@ def create_app(desk: Desk, token: str) -> Flask:
 
     @app.post(f"/{token}/overview")
     def overview() -> Json:
-        return desk.overview(_asked(Viewing))
+        return service.overview(_parse_request(ViewRequest))
 
     @app.post(f"/{token}/queue")
     def queue() -> Json:
-        asked = _asked(Filter)
-        return desk.view(asked).queue(asked)
+        asked = _parse_request(QueueRequest)
+        return service.view(asked).queue(asked)
 
     @app.post(f"/{token}/news")
     def news() -> Json:
-        asked = _asked(Watching)
-        return desk.news(asked, desk.view(asked))
+        asked = _parse_request(PollRequest)
+        return service.news(asked, service.view(asked))
 
     @app.post(f"/{token}/scans/<scan>")
     def case(scan: str) -> Json:
-        return desk.view(_asked(Viewing)).case(scan)
+        return service.view(_parse_request(ViewRequest)).case(scan)
 
     @app.post(f"/{token}/scans/<scan>/decision")
     def decision(scan: str) -> Json:
-        return desk.decide(scan, _asked(Deciding))
+        return service.decide(scan, _parse_request(DecisionRequest))
 
     @app.get(f"/{token}/scans/<scan>/picture")
     def picture(scan: str) -> ResponseReturnValue:
-        return Response(desk.picture(request.args["run"], scan, small="small" in request.args), mimetype="image/png")
+        return Response(service.picture(request.args["run"], scan, small="small" in request.args), mimetype="image/png")
 
     return app

@@ -1,4 +1,4 @@
-"""`octfl review`."""
+"""`octfl review`: serving the review page on the loopback address."""
 
 import logging
 import secrets
@@ -11,9 +11,9 @@ import waitress
 
 from octfl.errors import InputError
 from octfl.progress import log
-from octfl.review.catalogue import Busy
-from octfl.review.desk import Desk
+from octfl.review.index import Busy
 from octfl.review.routes import create_app
+from octfl.review.service import ReviewService
 
 _HOST = "127.0.0.1"
 
@@ -36,14 +36,14 @@ def serve_review(state: str | PathLike[str], *, port: int = 8765, data: str | Pa
         port: The port. With 0, any free one.
         data: The folder of the site's scans, if it has moved since the last run.
     """
-    desk = Desk(Path(state), None if data is None else Path(data))
-    with closing(desk.catalogue), _listen(port) as listener:
+    service = ReviewService(Path(state), None if data is None else Path(data))
+    with closing(service.index), _listen(port) as listener:
         with suppress(Busy):  # a small log's faults are reported here, and a large one's on the page
-            desk.catalogue.settle(None)
+            service.index.sync(None)
         token = secrets.token_urlsafe(24)
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a burst of thumbnails is no cause for alarm
         server = waitress.create_server(
-            create_app(desk, token), sockets=[listener], threads=8, ident="octfl", max_request_body_size=1 << 16
+            create_app(service, token), sockets=[listener], threads=8, ident="octfl", max_request_body_size=1 << 16
         )
         log.info("Open this address in a browser, and keep it to yourself. Ctrl-C stops the page.")
         print(f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}", flush=True)

@@ -1,4 +1,4 @@
-"""What the page shows of one run: its queue, one case, and the overview."""
+"""The JSON that the page shows of one run: its queue, one case, and the overview."""
 
 import json
 from dataclasses import asdict
@@ -8,8 +8,8 @@ from typing import Any
 from octfl.audit.decisions import still_held
 from octfl.audit.entries import Entry
 from octfl.review.agreement import SAMPLE_SIZE, estimate
-from octfl.review.catalogue import Catalogue
-from octfl.review.messages import Filter
+from octfl.review.index import ReviewIndex
+from octfl.review.messages import QueueRequest
 
 Json = dict[str, Any]
 _PAGE, _SIBLINGS, _EXAMPLES, _HISTORY = 100, 8, 3, 50
@@ -23,37 +23,37 @@ class UnknownScan(Exception):
     """The run has no scan of this id."""
 
 
-def _told(entry: Entry) -> Json:
+def _entry_json(entry: Entry) -> Json:
     names = ("seq", "time", "action", "actor", "run", "round", "old", "new", "reason")
     return {name: entry[name] for name in names} | {"blind": bool(entry["detail"].get("blind"))}
 
 
 class RunView:
-    """Reads a catalogue that has settled on `run`. A file's name often holds its class, so `blind` hides it too."""
+    """A view of an index that is synced for `run`. `blind` hides file names too, since they often hold the class."""
 
-    def __init__(self, catalogue: Catalogue, run: str, blind: bool) -> None:
-        self._catalogue, self._database, self.run, self._blind = catalogue, catalogue.database, run, blind
+    def __init__(self, index: ReviewIndex, run: str, blind: bool) -> None:
+        self._index, self._database, self.run, self._blind = index, index.database, run, blind
 
-    def _brief(self, row: Row, hidden: bool | None = None) -> Json:
-        brief = {name: row[name] for name in ("scan", "version", "outcome")}
+    def _queue_row(self, row: Row, hidden: bool | None = None) -> Json:
+        shown = {name: row[name] for name in ("scan", "version", "outcome")}
         if hidden or (hidden is None and self._blind and row["outcome"] is None):
-            return brief | {"hidden": True}
+            return shown | {"hidden": True}
         names = ("kind", "recorded", "proposed", "label", "confidence", "frame")
-        return brief | {name: row[name] for name in names} | {"file": json.loads(row["file"])}
+        return shown | {name: row[name] for name in names} | {"file": json.loads(row["file"])}
 
     def row(self, scan: str) -> Row:
-        """A scan's case and file."""
+        """Look up a scan's case and file."""
         for row in self._database.rows(f"SELECT * FROM {_WITH_FILES} WHERE run = ? AND scan = ?", self.run, scan):
             return row
         raise UnknownScan
 
-    def briefs(self, scans: list[str]) -> list[Json]:
-        """The queue's rows for some scans."""
+    def queue_rows(self, scans: list[str]) -> list[Json]:
+        """Return the queue's rows for some scans."""
         query = f"SELECT * FROM {_WITH_FILES} WHERE run = ? AND scan IN (SELECT value FROM json_each(?))"
-        return [self._brief(row) for row in self._database.rows(query, self.run, json.dumps(scans))]
+        return [self._queue_row(row) for row in self._database.rows(query, self.run, json.dumps(scans))]
 
-    def queue(self, wanted: Filter) -> Json:
-        """A page of the scans that pass a filter. The sample comes in the order drawn, and the rest by rank."""
+    def queue(self, wanted: QueueRequest) -> Json:
+        """Return a page of the scans that pass a filter. The sample comes in the order drawn, and the rest by rank."""
         order, tests = "rank", ["run = ?1", "kind IS NOT NULL", _STATUSES.get(wanted.status, "outcome = ?2")]
         if wanted.kind == "sample":
             order = "draw"
@@ -67,21 +67,21 @@ class RunView:
         values = (self.run, wanted.status, wanted.kind, *(wanted.pair or (None, None)), *wanted.after)
         rows = self._database.rows(query, *values)
         following = (rows[_PAGE - 1][order], rows[_PAGE - 1]["scan"]) if len(rows) > _PAGE else None
-        return {"rows": [self._brief(row) for row in rows[:_PAGE]], "next": following}
+        return {"rows": [self._queue_row(row) for row in rows[:_PAGE]], "next": following}
 
     def _siblings(self, row: Row, hidden: bool) -> Json:
-        """The patient's other scans that lie nearest to this one in path order."""
+        """Find the patient's other scans that lie nearest to this one in path order."""
         query = "SELECT * FROM files CROSS JOIN cases USING (scan) WHERE patient = ? AND run = ? AND scan != ?"
         values = (row["patient"], self.run, row["scan"])
         nearest = self._database.rows(f"{query} ORDER BY abs(place - ?) LIMIT {_SIBLINGS}", *values, row["place"])
         return {
             "known": isinstance(json.loads(row["patient"]), str),
             "count": self._database.value(f"SELECT count(*) FROM ({query})", *values),
-            "scans": [self._brief(other, hidden or None) for other in sorted(nearest, key=lambda r: r["place"])],
+            "scans": [self._queue_row(other, hidden or None) for other in sorted(nearest, key=lambda r: r["place"])],
         }
 
     def _examples(self, label: str, patient: str, most: int) -> Json:
-        """Scans of a class that nobody has questioned, or else that a person confirmed; one for each patient."""
+        """Find scans of a class that nobody has questioned, or else that a person confirmed; one for each patient."""
         query = """SELECT * FROM cases INDEXED BY examples CROSS JOIN files USING (scan)
             WHERE run = ? AND label = ? AND patient != ?"""
         by_patient: dict[str, Row] = {}
@@ -89,12 +89,12 @@ class RunView:
             if len(by_patient) < most:
                 for row in self._database.rows(f"{query} AND {test} LIMIT 30", self.run, label, patient):
                     by_patient.setdefault(row["patient"], row)
-        return {"label": label, "scans": [self._brief(row, False) for row in list(by_patient.values())[:most]]}
+        return {"label": label, "scans": [self._queue_row(row, False) for row in list(by_patient.values())[:most]]}
 
     def case(self, scan: str) -> Json:
-        """All that is shown beside one scan."""
-        row, book = self.row(scan), self._catalogue.casebook(self.run, [scan])
-        case, ledger = book.case(scan), book.ledger
+        """Return all that is shown beside one scan."""
+        row, queue = self.row(scan), self._index.review_queue(self.run, [scan])
+        case, ledger = queue.case(scan), queue.ledger
         assert case is not None
         hidden = self._blind and case.decision is None
         classes = list(ledger.classes.values())[:_MOST_CLASSES_SHOWN] if hidden else [case.recorded, case.proposed]
@@ -112,7 +112,7 @@ class RunView:
         }
         if hidden:
             return shown
-        history, count = self._catalogue.index.history(scan, _HISTORY)
+        history, count = self._index.log_index.history(scan, _HISTORY)
         standing, patient = ledger.findings.get(scan), json.loads(row["patient"])
         return {
             **case.row(),
@@ -121,16 +121,16 @@ class RunView:
             "frame": row["frame"],
             "patient": patient if isinstance(patient, str) else None,
             "scores": case.scores,
-            "finding": case.finding and _told(case.finding),
-            "decision": case.decision and _told(case.decision),
+            "finding": case.finding and _entry_json(case.finding),
+            "decision": case.decision and _entry_json(case.decision),
             "stands": standing is not None and standing.label == case.proposed,
-            "history": [_told(entry) for entry in history],
+            "history": [_entry_json(entry) for entry in history],
             "earlier": count - len(history),
         }
 
     def overview(self) -> Json:
-        """The run, the other runs, the number of scans of each sort, and the reviewers' agreement."""
-        ledger = self._catalogue.casebook(self.run, []).ledger
+        """Return the run, the other runs, the number of scans of each sort, and the reviewers' agreement."""
+        ledger = self._index.review_queue(self.run, []).ledger
         sorts = "kind, recorded, proposed, outcome"
         query = f"SELECT {sorts}, count(*) AS count FROM cases WHERE run = ? AND kind IS NOT NULL GROUP BY {sorts}"
         tally = [dict(row) for row in self._database.rows(query, self.run)]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import octfl
 from octfl.audit.canonical import read_if_canonical
-from octfl.audit.entries import Draft, Head, seal, sha256, unseal
+from octfl.audit.entries import Draft, Head, hashed_line, parse_hashed_line, sha256
 from octfl.audit.log import AuditLog, BrokenLog
 from octfl.audit.store import Proposal
 from tests.audit import second_verifier as second
@@ -29,21 +29,21 @@ def test_both_write_the_worked_example_of_the_canonical_form():
     detail = {"\ufb33": 1.0, "😀": 1e-7, "a": [0.000001, -0.0, "Ödem\n\x1f\x7f"]}
     expected = '{"a":[0.000001,0,"Ödem\\n\\u001f\x7f"],"😀":1e-7,"\ufb33":1}'
     assert second.rfc_8785(detail) == expected
-    assert expected.encode() in seal(Draft("note", detail=detail), "site", Head())[0]
+    assert expected.encode() in hashed_line(Draft("note", detail=detail), "site", Head())[0]
 
 
 @given(st.text(), st.dictionaries(st.sampled_from(["a", "b_2", "é"]), NUMBERS), st.dictionaries(st.text(), VALUES))
 def test_both_hash_any_entry_alike(reason, scores, detail):
-    line, head = seal(Draft("note", reason=reason, scores=scores, detail=detail), "site", Head())
+    line, head = hashed_line(Draft("note", reason=reason, scores=scores, detail=detail), "site", Head())
     assert second.check_chain(line)[0]["hash"] == head.hash
-    assert unseal(line) in (None, json.loads(line))
+    assert parse_hashed_line(line) in (None, json.loads(line))
 
 
 @pytest.mark.parametrize(
     "number", ["1.0", "1.50", "-0", "-0.0", "1e-6", "0.000001", "0.00001", "1e-7", "1E3", "1e+21", "9007199254740992"]
 )
 def test_the_readers_shortcut_passes_only_what_the_library_would_write(number):
-    line, _ = seal(Draft("note", scores={"a": 0.25}), "site", Head())
+    line, _ = hashed_line(Draft("note", scores={"a": 0.25}), "site", Head())
     plain = b"{" + line.partition(b",")[2].rstrip()
     assert read_if_canonical(plain)
     text = plain.replace(b"0.25", number.encode())
@@ -64,14 +64,14 @@ def verdicts(state, log, heads=None):
 
 @pytest.mark.parametrize("value", ["NaN", "Infinity", "9007199254740992", "1e+30", '1,"x":1'])
 def test_both_refuse_a_forbidden_value_even_under_a_hash_that_covers_it(value, tmp_path):
-    line, _ = seal(Draft("note", detail={"x": 0.25}), "site", Head())
+    line, _ = hashed_line(Draft("note", detail={"x": 0.25}), "site", Head())
 
-    def sealed_with(text):
+    def hashed_with(text):
         body = line.partition(b",")[2].rstrip().replace(b"0.25", text.encode())
         return b'{"hash":"%s",%s\n' % (sha256(b"{" + body).encode(), body)
 
-    assert verdicts(tmp_path, sealed_with("9007199254740991")) == (("sound", 1),) * 2
-    assert verdicts(tmp_path, sealed_with(value)) == (("bad", 1),) * 2
+    assert verdicts(tmp_path, hashed_with("9007199254740991")) == (("sound", 1),) * 2
+    assert verdicts(tmp_path, hashed_with(value)) == (("bad", 1),) * 2
 
 
 def damaged(log, rng):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import octfl
-from octfl.audit.entries import Draft, Head, seal
+from octfl.audit.entries import Draft, Head, hashed_line
 from octfl.audit.log import AuditLog
 from octfl.audit.store import LabelStore, Proposal
 from tests.support import lines
@@ -54,7 +54,7 @@ def test_verify_names_the_first_bad_entry(change, first_bad, log, cli):
 def forged(rows):
     head = Head()
     for _ in rows:
-        line, head = seal(Draft("note"), "site", head)
+        line, head = hashed_line(Draft("note"), "site", head)
         yield line
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -88,6 +89,22 @@ def test_onnx_runtime_agrees_with_predict_without_pytorch(graphs, models, scans,
     assert_agrees(printed, octfl.predict(models[head], scans, device="cpu"))
     assert {"onnxruntime", "pillow", "pydicom"} <= set(required)
     assert not {"torch", "monai", "octfl"} & set(required)
+
+
+_BESIDE_OCTFL = """
+import sys
+sys.path[:0] = [".", sys.argv[1]]
+import scripts
+assert "octfl" not in sys.modules
+import octfl
+assert octfl.check_data(sys.argv[2]).samples == 10
+scripts.OnnxModel("model.onnx").predict(sys.argv[2]).write_csv(sys.stdout)
+"""
+
+
+def test_an_export_and_an_installed_octfl_share_a_process(graphs, models, scans):
+    printed = python("-c", _BESIDE_OCTFL, Path(octfl.__file__).parents[1], scans, cwd=graphs["prototypes"])
+    assert_agrees(printed, octfl.predict(models["prototypes"], scans, device="cpu"))
 
 
 def test_both_exports_read_a_hospitals_export_as_predict_does(graphs, bundles, models, archive):

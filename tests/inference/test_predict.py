@@ -12,7 +12,7 @@ import torch
 import octfl
 from octfl.data.phantoms import CLASSES
 from octfl.data.records import Inventory, Scan
-from octfl.inference.answers import by_volume
+from octfl.inference.results import by_volume
 from tests.support import TINY, fingerprint
 
 

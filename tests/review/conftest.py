@@ -14,8 +14,8 @@ from octfl.audit.identity import read_index, record_source
 from octfl.audit.store import NO_LABEL, LabelStore, Proposal
 from octfl.data.readers import read_frames
 from octfl.data.records import Inventory, Scan
-from octfl.review.desk import Desk
 from octfl.review.routes import create_app
+from octfl.review.service import ReviewService
 
 
 class Site:
@@ -60,8 +60,8 @@ class Tab:
     """Makes the page's requests, with scans given by number."""
 
     def __init__(self, site, data=None):
-        self.site, self.desk = site, Desk(site.state, data)
-        self.client = create_app(self.desk, "token").test_client()
+        self.site, self.service = site, ReviewService(site.state, data)
+        self.client = create_app(self.service, "token").test_client()
 
     def post(self, path, **body):
         while (response := self.client.post(f"/token/{path}", json=body)).status_code == 503:
@@ -105,7 +105,7 @@ def open_tab():
 
         def opened(site, data=None):
             tab = Tab(site, data)
-            stack.callback(tab.desk.catalogue.close)
+            stack.callback(tab.service.index.close)
             return tab
 
         yield opened

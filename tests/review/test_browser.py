@@ -11,15 +11,15 @@ expect.set_options(timeout=30_000)
 
 
 def on_screen(page):
-    page.wait_for_selector("#desk[aria-busy=false]")
-    return page.get_attribute("#desk", "data-scan")
+    page.wait_for_selector("#workspace[aria-busy=false]")
+    return page.get_attribute("#workspace", "data-scan")
 
 
 def press(page, key):
     """Press a key that leads to another scan, and give the scan that it was pressed on."""
     scan = on_screen(page)
     page.keyboard.press(key)
-    expect(page.locator("#desk")).not_to_have_attribute("data-scan", scan)
+    expect(page.locator("#workspace")).not_to_have_attribute("data-scan", scan)
     on_screen(page)
     return scan
 
@@ -78,7 +78,7 @@ def test_markup_stays_text_and_nothing_is_served_without_the_token(make_site, se
     page.keyboard.press("s")
     expect(page.locator("#other img")).to_be_visible()
     for word in ("class", "file", "finding", "name", "reason"):
-        expect(page.locator("#desk")).to_contain_text(markup(word))
+        expect(page.locator("#workspace")).to_contain_text(markup(word))
     page.keyboard.press("o")
     for word in ("class", "run"):
         expect(page.locator("#overview")).to_contain_text(markup(word))

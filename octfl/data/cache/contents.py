@@ -13,7 +13,7 @@ import numpy as np
 from octfl.data.cache.store import ArrayStore, Cache
 from octfl.data.readers import read_frames, refusing_on_failure
 from octfl.data.readers.formats import Format, recognise
-from octfl.data.readers.frame import About, Frame, Refused, Request, Skipped
+from octfl.data.readers.frame import DecodeOptions, Frame, FrameMetadata, Refused, Skipped
 from octfl.data.readers.heyex_xml import listed_bscans
 from octfl.data.records import Preparation
 
@@ -26,29 +26,31 @@ _SLIVER = "use only a sliver of their range, as 12-bit values in a 16-bit file d
 
 @dataclass(slots=True)
 class Content:
-    """What one file holds: its frames' pixel hashes, or the pictures that it lists, or the reason why neither."""
+    """The content of one file: its frames' pixel hashes, or the pictures that it lists, or the reason for neither."""
 
     pixel_hashes: list[str] = field(default_factory=list)
-    runs: list[tuple[int, About]] = field(default_factory=list)
-    """How many frames in a row share each description."""
-    listed: list[tuple[str, About]] = field(default_factory=list)
+    runs: list[tuple[int, FrameMetadata]] = field(default_factory=list)
+    """The frames' metadata, run-length encoded as (count, metadata)."""
+    listed: list[tuple[str, FrameMetadata]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     reason: str | None = None
     refused: bool = False
 
-    def abouts(self) -> Iterator[About]:
-        """The description of each frame."""
-        return (about for count, about in self.runs for _ in range(count))
+    def frame_metadata(self) -> Iterator[FrameMetadata]:
+        """Yield each frame's metadata."""
+        return (metadata for count, metadata in self.runs for _ in range(count))
 
     def dumps(self) -> str:
-        """As JSON."""
+        """Encode the content as JSON."""
         return json.dumps([self.pixel_hashes, self.runs, self.listed, self.warnings, self.reason, self.refused])
 
     @classmethod
     def loads(cls, text: str) -> "Content":
-        """Undo `dumps`."""
+        """Decode what `dumps` wrote."""
         hashes, runs, listed, *rest = json.loads(text)
-        return cls(hashes, [(n, About(*a)) for n, a in runs], [(name, About(*a)) for name, a in listed], *rest)
+        return cls(
+            hashes, [(n, FrameMetadata(*a)) for n, a in runs], [(name, FrameMetadata(*a)) for name, a in listed], *rest
+        )
 
 
 class Task(NamedTuple):
@@ -57,18 +59,18 @@ class Task(NamedTuple):
     path: str
     size: int
     stamp: str
-    request: Request
+    options: DecodeOptions
     part: int = 0
     parts: int = 1
 
 
 def image_store(cache: Cache, preparation: Preparation) -> ArrayStore:
-    """The prepared uint8 images, by pixel hash."""
+    """Open the store of prepared uint8 images, by pixel hash."""
     return ArrayStore(cache, preparation.mode, (preparation.size, preparation.size), np.uint8)
 
 
 class BatchReader:
-    """Reads files. A moved or copied file is recognised by its bytes, and not decoded again."""
+    """A reader of files. A moved or copied file is recognised by its bytes, and not decoded again."""
 
     def __init__(self, cache: Cache, preparation: Preparation | None) -> None:
         self._cache, self._preparation = cache, preparation
@@ -89,10 +91,10 @@ class BatchReader:
 
     def _decode(self, task: Task) -> Content:
         content, odd, brightest = Content(), set(), 0.0
-        for index, frame in enumerate(read_frames(Path(task.path), task.request)):
+        for index, frame in enumerate(read_frames(Path(task.path), task.options)):
             content.pixel_hashes.append(frame.pixel_hash())
-            count = content.runs.pop()[0] if content.runs and content.runs[-1][1] == frame.about else 0
-            content.runs.append((count + 1, frame.about))
+            count = content.runs.pop()[0] if content.runs and content.runs[-1][1] == frame.metadata else 0
+            content.runs.append((count + 1, frame.metadata))
             top = int(frame.pixels.max())
             odd |= {frame.warning, _CONSTANT if top == frame.pixels.min() else None}
             brightest = max(brightest, top / frame.white)
@@ -105,8 +107,9 @@ class BatchReader:
     def _key(self, task: Task) -> str:
         with refusing_on_failure():
             kind = recognise(path := Path(task.path))
+            options = ascii(task.options).replace("DecodeOptions", "Request", 1)  # as stored keys spell it
             with path.open("rb") as file:
-                return f"{kind.name} {hashlib.file_digest(file, 'sha256').hexdigest()} {task.request!a}"
+                return f"{kind.name} {hashlib.file_digest(file, 'sha256').hexdigest()} {options}"
 
     def _content(self, task: Task, key: str) -> Content:
         if key.startswith(Format.HEYEX_XML.name):
@@ -133,7 +136,7 @@ class BatchReader:
                 yield task, None, Content(reason=str(error), refused=isinstance(error, Refused))
 
     def read(self, tasks: Sequence[Task]) -> list[str]:
-        """Each file's `Content`, as JSON. Refusals are not remembered, since a decoder may yet be installed."""
+        """Read each file's `Content`, as JSON. Refusals are not cached, since a decoder may yet be installed."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL|pydicom")  # they can quote a patient's details
             found = [(task, key, content.dumps(), content.refused) for task, key, content in self._read(tasks)]
@@ -145,7 +148,7 @@ class BatchReader:
 
 
 def complete(stored: dict[str, str], store: ArrayStore | None) -> dict[str, Content]:
-    """Those of the stored contents whose prepared images, if any are wanted, are all in `store`."""
+    """Decode the stored contents whose prepared images, if any are wanted, are all in `store`."""
     contents = {key: Content.loads(text) for key, text in stored.items()}
     missing = store.missing(h for content in contents.values() for h in content.pixel_hashes) if store else set()
     return {key: content for key, content in contents.items() if missing.isdisjoint(content.pixel_hashes)}

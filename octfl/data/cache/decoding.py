@@ -12,20 +12,20 @@ from octfl.data.cache.contents import BY_STAMP, BatchReader, Content, Task, comp
 from octfl.data.cache.store import Cache, Rows
 from octfl.data.cache.workers import in_processes
 from octfl.data.readers.formats import may_crash
-from octfl.data.readers.frame import Request
+from octfl.data.readers.frame import DecodeOptions
 from octfl.data.records import Preparation, Scan
 from octfl.errors import InputError
 from octfl.files import usable_cores
 from octfl.progress import log
 
 _BATCH_FILES, _BATCH_BYTES = 256, 16 * 2**20
-"""Work that fits one batch is quicker done here than in a new process."""
+"""The limits of a batch. Work that fits one is quicker done here than in a new process."""
 _CRASHED = "its decoder crashed or ran out of memory; export it again, uncompressed"
 _SECONDS_BETWEEN_MESSAGES = 5
 
 
 def _batches(tasks: list[Task], cores: int, preparing: bool) -> deque[list[Task]]:
-    """Batches in the files' order. A file that outweighs a core's share of the work is prepared by all cores."""
+    """Batch the files in their order. A file that outweighs a core's share of the work is prepared by all cores."""
     total = sum(task.size for task in tasks)
     most_files = min(_BATCH_FILES, -(-len(tasks) // (4 * cores)))
     batches: deque[list[Task]] = deque([[]])
@@ -58,23 +58,23 @@ def _read(tasks: list[Task], cache: Cache, preparation: Preparation | None) -> I
                 batches.extend([task] for task in batch)
 
 
-def _task(path: str, request: Request, how: str) -> Task:
+def _task(path: str, options: DecodeOptions, how: str) -> Task:
     status = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time of a second start)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(0, "it is not a regular file")
     stamp = f"{path!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {how}"
-    return Task(path, status.st_size, stamp, request)
+    return Task(path, status.st_size, stamp, options)
 
 
 def decode_files(
-    folder: Path, requests: Mapping[str, Request], cache: Cache, preparation: Preparation | None
+    folder: Path, options_by_file: Mapping[str, DecodeOptions], cache: Cache, preparation: Preparation | None
 ) -> dict[str, Content]:
-    """What each file of `requests` holds. With `preparation`, every scan is prepared into the cache too."""
-    root, hows = folder.resolve(), {request: ascii(tuple(request)) for request in set(requests.values())}
+    """Decode files and return their contents. With `preparation`, every scan is prepared into the cache too."""
+    root, hows = folder.resolve(), {options: ascii(tuple(options)) for options in set(options_by_file.values())}
     contents, tasks = {}, {}
-    for file, request in requests.items():
+    for file, options in options_by_file.items():
         try:
-            tasks[file] = _task(f"{root}/{file}", request, hows[request])
+            tasks[file] = _task(f"{root}/{file}", options, hows[options])
         except OSError as error:
             contents[file] = Content(reason=f"{error.strerror}; check the file and its permissions", refused=True)
     store = image_store(cache, preparation) if preparation else None
@@ -87,11 +87,11 @@ def decode_files(
             if time.monotonic() - last > _SECONDS_BETWEEN_MESSAGES:
                 log.info("Reading files: %d of %d", len(known) - before, len(new))
                 last = time.monotonic()
-    return {file: contents.get(file) or known[tasks[file].stamp] for file in requests}
+    return {file: contents.get(file) or known[tasks[file].stamp] for file in options_by_file}
 
 
 def prepared_images(cache: Cache, preparation: Preparation, scans: Sequence[Scan]) -> Rows:
-    """The images of scans that have been prepared."""
+    """Return the images of scans that have been prepared."""
     return image_store(cache, preparation).rows([scan.pixel_hash for scan in scans])
 
 
@@ -99,7 +99,7 @@ def prepare_scans(folder: Path, scans: Sequence[Scan], cache: Cache, preparation
     """Prepare, in another way, scans that an inventory has loaded."""
     store = image_store(cache, preparation)
     missing = store.missing(scan.pixel_hash for scan in scans)
-    requests = {s.file: Request(s.crop, True, True) for s in scans if s.pixel_hash in missing}
-    decode_files(folder, requests, cache, preparation)
+    options_by_file = {s.file: DecodeOptions(s.crop, True, True) for s in scans if s.pixel_hash in missing}
+    decode_files(folder, options_by_file, cache, preparation)
     if store.missing(missing):
         raise InputError(f"Files in {folder} changed while they were in use. Start again.")

@@ -21,13 +21,13 @@ class CacheError(RunError):
 
 
 def user_cache() -> Path:
-    """The cache that simulations share: `OCTFL_CACHE`, or else `~/.cache/octfl`."""
+    """Return the folder of the cache that simulations share: `OCTFL_CACHE`, or else `~/.cache/octfl`."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "octfl"
     return Path(os.environ.get("OCTFL_CACHE") or default).absolute()
 
 
 class Cache:
-    """Text by key, in named sections. Threads and processes may share one folder."""
+    """A store of text by key, in named sections. Threads and processes may share one folder."""
 
     def __init__(self, folder: Path) -> None:
         self.root, self.folder = folder, folder / _LAYOUT
@@ -49,7 +49,7 @@ class Cache:
             ) from error
 
     def get(self, section: str, keys: Iterable[str]) -> dict[str, str]:
-        """The values of those keys that are present."""
+        """Return the values of the keys that are present."""
         wanted = sorted(keys)  # neighbours share a page of the index
         found: dict[str, str] = {}
         with self._database() as database:
@@ -81,12 +81,12 @@ class Rows:
         return np.asarray(self.array[self.numbers[index]])
 
     def select(self, index: np.ndarray) -> "Rows":
-        """A subset, without reading it."""
+        """Return a subset of the rows, without reading them."""
         return Rows(self.array, self.numbers[index])
 
 
 class ArrayStore:
-    """Arrays of one shape and type, by key, in a file that only grows."""
+    """A store of arrays of one shape and type, by key, in a file that only grows."""
 
     def __init__(self, cache: Cache, name: str, shape: tuple[int, ...], dtype: type) -> None:
         self._cache, self._shape, self._dtype = cache, shape, np.dtype(dtype)
@@ -95,7 +95,7 @@ class ArrayStore:
         self._row_bytes = math.prod(shape) * self._dtype.itemsize
 
     def missing(self, keys: Iterable[str]) -> set[str]:
-        """Those keys that have no array yet."""
+        """Return the keys that have no array yet."""
         wanted = set(keys)
         return wanted - self._cache.get(self._name, wanted).keys()
 
@@ -113,7 +113,7 @@ class ArrayStore:
             self._cache.put(self._name, {key: str(first + i) for i, key in enumerate(arrays)})
 
     def rows(self, keys: Sequence[str]) -> Rows:
-        """The arrays of `keys`, which must all be stored, in that order."""
+        """Return the arrays of `keys`, which must all be stored, in that order."""
         index = self._cache.get(self._name, keys)
         numbers = np.array([int(index[key]) for key in keys], dtype=np.int64)
         try:

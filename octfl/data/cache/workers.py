@@ -1,7 +1,10 @@
-"""The decoding processes. They use every core, and a decoder that crashes takes only its own process down.
+"""The pool of decoding processes. It uses every core, and a decoder that crashes takes only its own process down.
 
-`multiprocessing` cannot start them: forking a process that holds PyTorch is unsafe, and spawning runs the caller's
-script again. Each takes lines of JSON, and ends when its input does, so none outlives its parent by more than a batch.
+Each process takes lines of JSON and ends when its input does, so none outlives its parent by more than a batch.
+
+No library pool does this. In `multiprocessing`, forking a process that holds PyTorch is unsafe, and spawning runs the
+caller's script again. In loky 3.7, one crash fails every pending batch, the workers were still there 10 s after their
+parent was killed, and 400 JPEGs took 5.6 s of CPU against 4.8 s here.
 """
 
 import json
@@ -18,7 +21,7 @@ from typing import Any
 
 from octfl.data.cache.contents import BatchReader, Task
 from octfl.data.cache.store import Cache, CacheError
-from octfl.data.readers.frame import Crop, Request
+from octfl.data.readers.frame import Crop, DecodeOptions
 from octfl.data.records import Preparation
 from octfl.errors import RunError
 
@@ -67,7 +70,7 @@ class _Worker:
 def in_processes(
     batches: deque[list[Task]], count: int, cache: Cache, preparation: Preparation | None
 ) -> Generator[tuple[list[Task], list[str] | None]]:
-    """Each batch with its contents, or None if its process died. The caller may add batches meanwhile."""
+    """Yield each batch with its contents, or None if its process died. The caller may add batches meanwhile."""
     workers = [_Worker(cache, preparation) for _ in range(min(count, len(batches)))]
     idle = list(workers)
     try:
@@ -94,9 +97,9 @@ def in_processes(
             worker.stop()
 
 
-def _task(path: str, size: int, stamp: str, request: list[Any], *share: int) -> Task:
-    crop, *flags = request
-    return Task(path, size, stamp, Request(crop and Crop(*crop), *flags), *share)
+def _task(path: str, size: int, stamp: str, options: list[Any], *share: int) -> Task:
+    crop, *flags = options
+    return Task(path, size, stamp, DecodeOptions(crop and Crop(*crop), *flags), *share)
 
 
 def _serve(cache: Path, preparation: list[Any] | None) -> None:

@@ -117,7 +117,7 @@ def report_on(inventory: Inventory) -> DataReport:
 
 
 def _listing(inventory: Inventory) -> str:
-    """CSV with a row for each scan, each other file, and each row of the table that labels nothing."""
+    """Build a CSV with a row for each scan, each other file, and each row of the table that labels nothing."""
     copies = {scans[0].pixel_hash: scans for scans in _copies(inventory)}
     rows: list[dict[str, object]] = []
     for scan in inventory.scans:
@@ -140,7 +140,7 @@ def _listing(inventory: Inventory) -> str:
 
 
 def _require_writable(out: Path, data: Path, mark: str) -> None:
-    """An earlier output of the same kind may be replaced, and nothing else."""
+    """Refuse an output path that holds anything but an earlier output of the same kind."""
     require_outside(out, data)
     if out.exists():
         with out.open("rb") as file:

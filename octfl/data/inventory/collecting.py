@@ -1,4 +1,4 @@
-"""From what each file holds to a folder's scans, where files bear on one another: copies, lists and series."""
+"""Collecting a folder's scans from its files' contents, where files bear on one another: copies, lists and series."""
 
 import unicodedata
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from octfl.data.cache.contents import BAD_LIST, Content
 from octfl.data.options import Reading
-from octfl.data.readers.frame import About, matches
+from octfl.data.readers.frame import FrameMetadata, matches
 from octfl.data.records import Inventory, LeftOut, Scan
 from octfl.text import counted, some
 
@@ -20,11 +20,11 @@ def _loose(file: str) -> str:
 
 
 def _is_picture(content: Content) -> bool:
-    return content.runs == [(1, About())]
+    return content.runs == [(1, FrameMetadata())]
 
 
 def _usable(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, Content]:
-    """The files that hold frames or list them, each DICOM object once."""
+    """Select the files that hold frames or list them, each DICOM object once."""
     copies = defaultdict(list)
     for file, content in contents.items():
         if content.runs and content.runs[0][1].uid:
@@ -48,18 +48,18 @@ def _usable(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, 
     return {file: content for file, content in contents.items() if file not in left_out}
 
 
-def _scan(file: str, frame: int, pixel_hash: str, about: About, volume: str | None) -> Scan:
+def _scan(file: str, frame: int, pixel_hash: str, metadata: FrameMetadata, volume: str | None) -> Scan:
     return Scan(
         file,
         frame,
         pixel_hash,
-        uid=about.uid,
-        patient=about.patient,
-        label=about.label,
+        uid=metadata.uid,
+        patient=metadata.patient,
+        label=metadata.label,
         volume=volume,
-        eye=about.eye,
-        subset=about.subset,
-        series=about.series,
+        eye=metadata.eye,
+        subset=metadata.subset,
+        series=metadata.series,
     )
 
 
@@ -75,19 +75,21 @@ class _Collector:
         self.unlisted = dict.fromkeys(self.pictures.values())
         singles = [(f, c.runs[0][1].series_id) for f, c in contents.items() if len(c.pixel_hashes) == 1]
         sizes = Counter(series for _, series in singles if series)
-        self.spread = {series: f"{file}#series" for file, series in reversed(singles) if series and sizes[series] > 1}
+        self.series_volumes = {
+            series: f"{file}#series" for file, series in reversed(singles) if series and sizes[series] > 1
+        }
 
-    def _listed(self, file: str, listed: list[tuple[str, About]]) -> Iterator[Scan]:
+    def _listed(self, file: str, listed: list[tuple[str, FrameMetadata]]) -> Iterator[Scan]:
         self.inventory.described_by.append(file)
-        several, missing = len({about.series_id for _, about in listed}) > 1, []
-        for place, (name, about) in enumerate(listed, 1):
+        several, missing = len({metadata.series_id for _, metadata in listed}) > 1, []
+        for place, (name, metadata) in enumerate(listed, 1):
             picture = self.pictures.get(_loose(_folder(file) + name))
             if picture is None:
                 missing.append(name)
             elif picture in self.unlisted:
                 del self.unlisted[picture]
-                volume = f"{file}#{about.series_id}" if several else file
-                scan = _scan(picture, 1, self.contents[picture].pixel_hashes[0], about, volume)
+                volume = f"{file}#{metadata.series_id}" if several else file
+                scan = _scan(picture, 1, self.contents[picture].pixel_hashes[0], metadata, volume)
                 scan.listed = file, place
                 yield scan
         if missing:
@@ -98,13 +100,15 @@ class _Collector:
 
     def _frames(self, file: str, content: Content) -> Iterator[Scan]:
         if len(content.pixel_hashes) == 1:
-            about = content.runs[0][1]
-            yield _scan(file, 1, content.pixel_hashes[0], about, self.spread.get(about.series_id or ""))
+            metadata = content.runs[0][1]
+            yield _scan(file, 1, content.pixel_hashes[0], metadata, self.series_volumes.get(metadata.series_id or ""))
             return
-        several = len({about.series_id for _, about in content.runs}) > 1
-        for frame, (pixel_hash, about) in enumerate(zip(content.pixel_hashes, content.abouts(), strict=True), 1):
-            volume = f"{file}#{about.series_id}" if several else file
-            yield _scan(file, frame, pixel_hash, about, None if about.alone else volume)
+        several = len({metadata.series_id for _, metadata in content.runs}) > 1
+        for frame, (pixel_hash, metadata) in enumerate(
+            zip(content.pixel_hashes, content.frame_metadata(), strict=True), 1
+        ):
+            volume = f"{file}#{metadata.series_id}" if several else file
+            yield _scan(file, frame, pixel_hash, metadata, None if metadata.alone else volume)
 
     def scans(self) -> Iterator[Scan]:
         governed = set(self.unlisted)

@@ -11,7 +11,7 @@ from octfl.data.labels.layouts import apply_conventions, apply_pattern
 from octfl.data.options import READING_FILE, Reading, reading_for
 from octfl.data.readers import refusing_on_failure
 from octfl.data.readers.formats import Format, recognise
-from octfl.data.readers.frame import Refused, Request, Skipped, matches
+from octfl.data.readers.frame import DecodeOptions, Refused, Skipped, matches
 from octfl.data.readers.heyex_xml import listed_bscans
 from octfl.data.records import Inventory, LeftOut, Preparation
 from octfl.errors import InputError
@@ -23,7 +23,7 @@ _TABLE_NAMES = {"labels.csv", "labels.tsv", "labels.xlsx", "labels.xls", "labels
 
 
 def _with_its_pictures(file: Path) -> list[str]:
-    """The file's name, and if it is a Heidelberg XML, those of the pictures that it lists."""
+    """List the file's name, and if it is a Heidelberg XML, those of the pictures that it lists."""
     try:
         with refusing_on_failure():
             listed = listed_bscans(file) if file.is_file() and recognise(file) is Format.HEYEX_XML else []
@@ -34,7 +34,7 @@ def _with_its_pictures(file: Path) -> list[str]:
 
 
 def _list_files(data: Path) -> tuple[Inventory, list[str]]:
-    """A folder's files, or one file's. A DICOMDIR stands for the tree beside it."""
+    """List a folder's files, or one file's. A DICOMDIR stands for the tree beside it."""
     if not data.exists():
         raise InputError(f"{data} is not a folder. Give the folder that holds the scans.")
     folder = data if data.is_dir() else data.parent
@@ -55,23 +55,23 @@ def _find_table(folder: Path, files: list[str], reading: Reading) -> Path | None
     return beside if beside and beside.is_file() else None
 
 
-def _requests(inventory: Inventory, files: list[str], reading: Reading) -> dict[str, Request]:
-    """How to read each file that may hold scans. The others are accounted for here."""
+def _decode_options(inventory: Inventory, files: list[str], reading: Reading) -> dict[str, DecodeOptions]:
+    """Choose how to decode each file that may hold scans, and record the others in the inventory."""
     describing = {READING_FILE}
     if inventory.table:
         table, root = inventory.table.parent.resolve() / inventory.table.name, inventory.folder.resolve()
         describing |= {table.relative_to(root).as_posix()} if table.is_relative_to(root) else set()
-    plain = Request(None, reading.load_burned_in, reading.load_secondary_captures)
+    plain = DecodeOptions(None, reading.load_burned_in, reading.load_secondary_captures)
     cropped = plain._replace(crop=reading.crop)
-    requests = {}
+    options_by_file = {}
     for file in files:
         if file in describing:
             inventory.described_by.append(file)
         elif reading.skip_files and any(matches(file, pattern) for pattern in reading.skip_files):
             inventory.left_out.append(LeftOut(file, "its path fits 'skip_files'"))
         else:
-            requests[file] = cropped if reading.crop and reading.crop.of(file) else plain
-    return requests
+            options_by_file[file] = cropped if reading.crop and reading.crop.of(file) else plain
+    return options_by_file
 
 
 def _nothing_readable(data: Path, inventory: Inventory) -> InputError:
@@ -109,7 +109,7 @@ def take_inventory(
         inventory.table = _find_table(inventory.folder, files, reading)
     else:
         files = [file for file in files if file.lower() not in _TABLE_NAMES]
-    contents = decode_files(inventory.folder, _requests(inventory, files, reading), cache, preparation)
+    contents = decode_files(inventory.folder, _decode_options(inventory, files, reading), cache, preparation)
     collect_scans(inventory, contents, reading)
     if not inventory.scans:
         raise _nothing_readable(folder, inventory)

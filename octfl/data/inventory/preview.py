@@ -19,20 +19,20 @@ _TILE, _GAP, _HEADING, _CAPTION = 160, 8, 30, 18
 
 
 def _rows(scans: list[Scan]) -> dict[str, list[Scan]]:
-    """Under each heading, scans from the first to the last of a class, evenly spread."""
+    """Pick scans for each class's heading, evenly spread from its first to its last."""
     by_class = defaultdict(list)
     for scan in scans:
         by_class[scan.label].append(scan)
     rows = {}
     for label in sorted(by_class, key=lambda label: (label is None, label))[:_MOST_CLASSES]:
         own = by_class[label]
-        places = np.linspace(0, len(own) - 1, min(len(own), _PER_CLASS)).round().astype(int)
-        rows[f"{label or 'No label'} ({counted(len(own), 'scan')})"] = [own[i] for i in places]
+        positions = np.linspace(0, len(own) - 1, min(len(own), _PER_CLASS)).round().astype(int)
+        rows[f"{label or 'No label'} ({counted(len(own), 'scan')})"] = [own[i] for i in positions]
     return rows
 
 
 def _caption(scan: Scan, frames: int, font: ImageFont.FreeTypeFont) -> str:
-    """The end of the scan's path, as far as it fits."""
+    """Return the end of the scan's path, as far as it fits."""
     text = printable(scan.file) + (f", frame {scan.frame}" if frames > 1 else "")
     while font.getlength(text) > _TILE:
         text = f"…{text[2:]}"
@@ -40,7 +40,7 @@ def _caption(scan: Scan, frames: int, font: ImageFont.FreeTypeFont) -> str:
 
 
 def draw_preview(inventory: Inventory, cache: Cache, preparation: Preparation, *, mark: str) -> bytes:
-    """A PNG whose comment is `mark`."""
+    """Draw the preview as a PNG whose comment is `mark`."""
     rows = _rows(inventory.scans)
     prepare_scans(inventory.folder, [scan for row in rows.values() for scan in row], cache, preparation)
     large, small = (ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size) for size in (16, 11))

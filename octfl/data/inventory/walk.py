@@ -13,7 +13,7 @@ _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "@eadir
 
 
 def is_system_file(name: str) -> bool:
-    """Whether an operating system or editor left this file or folder behind."""
+    """Tell whether an operating system or editor left this file or folder behind."""
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
@@ -28,7 +28,7 @@ def _why_not_entered(folder: Path, root: Path, entered: dict[Path, str], depth: 
 
 
 def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
-    """The relative paths of the files to read, in natural order, and what was passed over.
+    """List the relative paths of the files to read, in natural order, and what was passed over.
 
     Links are followed, but no folder is entered twice, and a real folder wins over a link to it.
     """

@@ -1,4 +1,4 @@
-"""From the labels that a site wrote to the study's classes."""
+"""Mapping the labels that a site wrote to the study's classes."""
 
 import difflib
 import re
@@ -14,7 +14,7 @@ _DOUBTFUL = re.compile(r"\?.*|.*\?|#[A-Z/0]+!?|[^\w+-]+|-+")
 
 
 class ClassNames:
-    """Spells each label one way: as the site's options do, or else as most of `labels` are spelled."""
+    """A map from each label to one spelling: that of the site's options, or else the commonest in `labels`."""
 
     def __init__(self, labels: Iterable[str], reading: Reading) -> None:
         self._counts, self._classes = Counter(labels), reading.classes
@@ -33,11 +33,11 @@ class ClassNames:
         return name or None
 
     def of_folder(self, label: str, where: str) -> str | None:
-        """The class of a folder's name. None leaves its scans unlabelled."""
+        """Return the class of a folder's name. None leaves its scans unlabelled."""
         return self._check(self._given.get(fold(label), label), where)
 
     def of_cell(self, label: str, where: str) -> str | None:
-        """The class of a table's cell. None leaves its scans unlabelled."""
+        """Return the class of a table's cell. None leaves its scans unlabelled."""
         if fold(label) in self._given:
             return self._check(self._given[fold(label)], where)
         parts = [fold(part) for part in re.split(r"[/;]| or ", label) if part.strip()]
@@ -48,13 +48,13 @@ class ClassNames:
         return self._check(self._commonest[fold(label)], where)
 
 
-def likely_slips(counts: dict[str, int]) -> dict[str, str]:
-    """The rare classes that look like a mistyped common one, and that one. `grade 1` is no slip for `grade 2`."""
-    slips = {}
+def likely_typos(counts: dict[str, int]) -> dict[str, str]:
+    """Map each rare class that looks like a mistyped common one to that one. `grade 1` is no typo of `grade 2`."""
+    typos = {}
     for name, count in counts.items() if len(counts) <= 200 else ():
         digits = re.findall(r"\d+", name)
         common = {fold(c): c for c, n in counts.items() if n >= 3 * count and re.findall(r"\d+", c) == digits}
         near = difflib.get_close_matches(fold(name), common, n=1, cutoff=0.8)
         if near := near or [other for other in common if sorted(other) == sorted(fold(name))]:
-            slips[name] = common[near[0]]
-    return slips
+            typos[name] = common[near[0]]
+    return typos

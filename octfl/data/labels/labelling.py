@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from octfl.data.labels.classes import ClassNames, likely_slips
+from octfl.data.labels.classes import ClassNames, likely_typos
 from octfl.data.labels.layouts import apply_class_folders, subset_of
 from octfl.data.labels.matching import RowIndex
 from octfl.data.labels.table import Row, read_table
@@ -67,7 +67,7 @@ class _TableLabeller:
             scan.label, scan.row, scan.inherited = label, deciding[0].number, kind
 
     def _hint(self, unused: list[Row]) -> str:
-        """Why rows for patients may have found no scan."""
+        """Suggest why rows for patients may have found no scan."""
         patients = {scan.patient for scan in self.inventory.scans if scan.patient}
         wanted = {row.patient for row in unused if row.patient and not row.file}
         if {p.lstrip("0").casefold() for p in wanted - patients} & {p.lstrip("0").casefold() for p in patients}:
@@ -119,10 +119,10 @@ def _label_from_table(inventory: Inventory, table: Path, reading: Reading) -> No
     labeller.report()
     if not any(row.label for row in labeller.rows):
         inventory.problems.append("The table's label column is empty. Fill it in, or name another under 'columns'.")
-    for slip, meant in likely_slips(inventory.class_counts()).items() if reading.classes is None else ():
-        rows = sorted({scan.row or 0 for scan in inventory.scans if scan.label == slip})
+    for typo, meant in likely_typos(inventory.class_counts()).items() if reading.classes is None else ():
+        rows = sorted({scan.row or 0 for scan in inventory.scans if scan.label == typo})
         inventory.problems.append(
-            f"'{slip}' (rows {some(rows)}) counts as a class of its own, but may be a slip for '{meant}'. Correct it, "
+            f"'{typo}' (rows {some(rows)}) counts as a class of its own, but may be a slip for '{meant}'. Correct it, "
             "or list the true classes under 'classes' in the reading options."
         )
 

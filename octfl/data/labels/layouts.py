@@ -1,4 +1,4 @@
-"""What a scan's path says: its class folder, subset, patient, eye and volume, in a site's tree or a public set's."""
+"""Reading a scan's class, subset, patient, eye and volume from its path, in a site's tree or a public set's."""
 
 import re
 import unicodedata
@@ -18,12 +18,12 @@ _PLACEHOLDERS = ("patient", "eye", "volume")
 
 
 def subset_of(name: str | None) -> str | None:
-    """`train`, `val` or `test` for any usual name of one."""
+    """Return `train`, `val` or `test` for any usual name of one."""
     return _SUBSETS.get((name or "").strip().lower())
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """A `path_pattern` such as `{patient}/{eye}/*`, which must fit a whole path. Only `**` spans folders."""
+    """Compile a `path_pattern` such as `{patient}/{eye}/*`, which must fit a whole path. Only `**` spans folders."""
     parts = re.split(r"(\{.*?\}|\*\*/?|\*)", pattern.replace("\\", "/"))
     names = [part[1:-1] for part in parts[1::2] if part.startswith("{")]
     if not names or len(set(names)) < len(names) or not set(names) <= set(_PLACEHOLDERS):
@@ -61,7 +61,7 @@ def apply_conventions(scans: Sequence[Scan]) -> None:
 
 
 def _class_depths(folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], int]:
-    """How many folders lie above the class: those that a download is wrapped in, and `train` or `test`."""
+    """Count the folders above the class: those that a download is wrapped in, and `train` or `test`."""
     tops = {parts[0] for parts in folders}
     if all(map(subset_of, tops)) or tops == {"OCTDL"}:
         return dict.fromkeys(folders, 1)

@@ -13,20 +13,20 @@ from octfl.text import some
 
 
 def _tails(path: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`, in one letter case."""
+    """List a path's suffixes, such as `a/b/c`, `b/c` and `c`, in one letter case."""
     parts = unicodedata.normalize("NFC", path).replace("\\", "/").casefold().split("/")
     parts = [part for part in parts if part not in ("", ".")]
     return ["/".join(parts[i:]) for i in range(len(parts))] or [""]
 
 
 def _folders(file: str) -> Iterator[str]:
-    """The folders that hold a file, innermost first."""
+    """Yield the folders that hold a file, innermost first."""
     while file := file.rpartition("/")[0]:
         yield file
 
 
 class _Names:
-    """Finds a path whatever its letter case, slashes and extension, and with more or fewer of its folders."""
+    """An index that finds a path whatever its letter case, slashes and extension, and with more or fewer folders."""
 
     def __init__(self, paths: Iterable[str], *, extensions: bool) -> None:
         self._whole: dict[str, set[str]] = defaultdict(set)
@@ -66,8 +66,8 @@ class RowIndex:
                     self.of_refused_files.add(row.number)
 
     @cached_property
-    def _wholes(self) -> set[str]:
-        """Folders, and volumes that are no file."""
+    def _groups(self) -> set[str]:
+        """The names of groups of scans: folders, and volumes that are no file."""
         volumes = {scan.volume for scan in self._scans if scan.volume}
         return ({folder for file in self._files for folder in _folders(file)} | volumes) - self._files
 
@@ -76,17 +76,17 @@ class RowIndex:
         return _Names(self._files, extensions=True)
 
     @cached_property
-    def _loose_wholes(self) -> _Names:
-        return _Names(self._wholes, extensions=False)
+    def _loose_groups(self) -> _Names:
+        return _Names(self._groups, extensions=False)
 
     def _path(self, row: Row) -> str | None:
         name = row.file.replace("\\", "/")
         for exact in (row.file, name, self._uids.get(name)):
             if exact in self._files:
                 return exact
-        if name.rstrip("/") in self._wholes:
+        if name.rstrip("/") in self._groups:
             return name.rstrip("/")
-        found = sorted(self._loose_files.find(name) or self._loose_wholes.find(name))
+        found = sorted(self._loose_files.find(name) or self._loose_groups.find(name))
         if len(found) > 1:
             raise InputError(
                 f"{self._table}, row {row.number}: the name fits several files or folders ({some(found)}). "
@@ -95,10 +95,10 @@ class RowIndex:
         return found[0] if found else None
 
     def patients(self) -> set[str]:
-        """Those that have rows of their own."""
+        """Return the patients that have rows of their own."""
         return self._by_patient.keys() - {""}
 
-    def _places(self, scan: Scan) -> Iterator[tuple[tuple[str, int | None], str | None]]:
+    def _matching_paths(self, scan: Scan) -> Iterator[tuple[tuple[str, int | None], str | None]]:
         yield (scan.file, scan.frame), None
         if scan.volume and scan.volume.startswith(f"{scan.file}#"):
             yield (scan.volume, None), "volume"
@@ -113,18 +113,18 @@ class RowIndex:
             yield from (((folder, None), "folder") for folder in _folders(scan.file))
 
     def by_path(self, scan: Scan) -> list[tuple[list[Row], str | None]]:
-        """The rows that name the scan, its volume or a folder above it, narrowest first, and what each names.
+        """Find the rows that name the scan, its volume or a folder above it, narrowest first, and what each names.
 
         A row for the other eye is not about this scan.
         """
         found = []
-        for place, kind in self._places(scan):
+        for place, kind in self._matching_paths(scan):
             if rows := [r for r in self._by_path.get(place, ()) if not (r.eye and scan.eye) or r.eye == scan.eye]:
                 found.append((rows, kind))
         return found
 
     def by_patient(self, scan: Scan) -> list[tuple[list[Row], str | None]]:
-        """The rows for the scan's eye, and those for both eyes of its patient."""
+        """Find the rows for the scan's eye, and those for both eyes of its patient."""
         rows = self._by_patient.get(scan.patient, []) if scan.patient else []
         levels = [
             ([r for r in rows if r.eye and r.eye == scan.eye], "eye"),

@@ -65,7 +65,7 @@ def _text_sheets(raw: bytes) -> list[Sheet]:
 
 
 def _cell_text(cell: Any) -> str:
-    """What the spreadsheet shows: 7 and not 7.0, and 007 if the cell's format adds the zeros."""
+    """Return a cell's text as the spreadsheet shows it: 7 and not 7.0, and 007 if its format adds the zeros."""
     value = cell.value
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
@@ -75,7 +75,7 @@ def _cell_text(cell: Any) -> str:
 
 
 def _merged_down(sheet: Any) -> dict[int, list[tuple[int, int]]]:
-    """By first row, the column and last row of each cell merged downwards. Read-only sheets do not list them."""
+    """Find, by first row, the column and last row of each cell merged downwards. Read-only sheets omit them."""
     from openpyxl.utils import range_boundaries
 
     merged: dict[int, list[tuple[int, int]]] = {}
@@ -115,7 +115,7 @@ def _workbook_sheets(raw: bytes) -> list[Sheet]:
 
 
 def open_sheets(path: Path) -> list[Sheet]:
-    """The ways to see the file. Its content decides, not its name."""
+    """Open the file in each way that it can be seen as rows. Its content decides, not its name."""
     with path.open("rb") as file:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is past the limit of {MAX_BYTES >> 20} MiB")

@@ -52,15 +52,15 @@ def _tidy(cell: str) -> str:
 
 
 def _candidates(row: list[str], chosen: Mapping[Role, str | None]) -> dict[Role, list[int]]:
-    """For each role, the cells of `row` that could head its column."""
+    """Find, for each role, the cells of `row` that could head its column."""
     cells = [fold(_tidy(cell)).strip("#*:") for cell in row]
     taken = {role: fold(name).strip("#*:") for role, name in chosen.items() if name}
     found = {}
     for role, usual in _NAMES.items():
         ranks = [names - set(taken.values()) for names in usual] if role not in chosen else []
         for names in [{taken[role]}] if role in taken else ranks:
-            if places := [i for i, cell in enumerate(cells) if cell in names]:
-                found[role] = places
+            if positions := [i for i, cell in enumerate(cells) if cell in names]:
+                found[role] = positions
                 break
     return found
 
@@ -118,11 +118,11 @@ def _columns(header: list[str], reading: Reading, path: Path) -> dict[Role, int]
                 f"{path}: both '{header[first]}' and '{header[others[0]]}' could be the {role} column. Give the name "
                 f"'{role}' to the right one alone, or name it under 'columns' in the reading options."
             )
-    return {role: places[0] for role, places in found.items()}
+    return {role: positions[0] for role, positions in found.items()}
 
 
 def _whole_number(cell: str) -> int:
-    """The number however a spreadsheet wrote it, or 0 if it is no whole one from 1. `1.000` could be a thousand."""
+    """Parse a whole number from 1 however a spreadsheet wrote it, or return 0. `1.000` could be a thousand."""
     if not re.fullmatch(r"\d{1,9}([.,]0{1,2})?|\d([.,]\d+)?[eE]\+?0*\d", cell):
         return 0
     value = float(cell.replace(",", "."))
@@ -171,7 +171,7 @@ def _read(path: Path, reading: Reading) -> tuple[list[Row], str]:
 
 
 def read_table(path: Path, reading: Reading | None = None) -> tuple[list[Row], str]:
-    """The rows of a CSV or `.xlsx` label table, and a sentence on how it was read."""
+    """Read the rows of a CSV or `.xlsx` label table, and say in a sentence how it was read."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops

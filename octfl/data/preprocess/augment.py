@@ -14,7 +14,7 @@ from torch.nn import functional
 
 
 def blur(images: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
-    """Gaussian blur with one `sigma`, in pixels, for each scan."""
+    """Apply a Gaussian blur with one `sigma`, in pixels, for each scan."""
     taps = torch.arange(-3, 4, device=images.device)
     kernels = torch.softmax(-0.5 * (taps / sigma.reshape(-1, 1).clamp(min=1e-3)) ** 2, dim=1)
     channels = functional.pad(images.transpose(0, 1), (3, 3, 3, 3), mode="replicate")
@@ -54,21 +54,21 @@ class RandAffine(_PerScan):
 
 
 class RandGain(_PerScan):
-    """Multiply by 0.85 to 1.15."""
+    """Multiply each scan by a factor from 0.85 to 1.15."""
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         return (data * self.draw(0.85, 1.15, data)).clamp(0, 1)
 
 
 class RandGamma(_PerScan):
-    """Raise to a power from 0.7 to 1.4."""
+    """Raise each scan to a power from 0.7 to 1.4."""
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         return data ** self.draw(np.log(0.7), np.log(1.4), data).exp()
 
 
 class RandSpeckle(_PerScan):
-    """Multiplicative noise of up to 10%."""
+    """Apply multiplicative noise of up to 10%."""
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         generator = torch.Generator(data.device).manual_seed(int(self.R.randint(2**31)))
@@ -77,7 +77,7 @@ class RandSpeckle(_PerScan):
 
 
 class RandBlur(_PerScan):
-    """Gaussian blur of up to one pixel."""
+    """Apply a Gaussian blur of up to one pixel."""
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         return blur(data, self.draw(0, 1, data))
@@ -96,7 +96,7 @@ AUGMENTATIONS: dict[str, Callable[[], _PerScan]] = {
 
 
 def augmenter(names: Sequence[str], seed: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The named augmentations, in order, drawing from one seed."""
+    """Compose the named augmentations, in order, drawing from one seed."""
     composed = Compose([AUGMENTATIONS[name]() for name in names]).set_random_state(seed=seed)
 
     def augment(images: torch.Tensor) -> torch.Tensor:

@@ -50,7 +50,7 @@ def blank_slabs(image: np.ndarray) -> np.ndarray:
 
 
 def outer_retina(image: np.ndarray) -> np.ndarray:
-    """Shape (W,). The row of the bright outer band in each column, as a parabola.
+    """Fit a parabola to the bright outer band, and return its row in each column, shape (W,).
 
     The fit follows the bottom of each column's bright tissue, which oedema does not move. It discounts
     columns that lie off the curve, most of all those above it, where drusen and detachments lift the band.
@@ -83,6 +83,6 @@ def flatten(image: np.ndarray) -> np.ndarray:
 
 
 def prepare(image: np.ndarray, preparation: Preparation) -> np.ndarray:
-    """The network's input, as a uint8 square."""
+    """Turn a B-scan into the network's input, a uint8 square."""
     image = flatten(image) if preparation.mode == "retina" else image
     return np.rint(resize(image, preparation.size) * 255).clip(0, 255).astype(np.uint8)

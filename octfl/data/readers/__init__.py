@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from octfl.data.readers.formats import Format, recognise
-from octfl.data.readers.frame import Crop, Frame, Refused, Request, Skipped
+from octfl.data.readers.frame import Crop, DecodeOptions, Frame, Refused, Skipped
 from octfl.data.readers.heidelberg import read_e2e, read_vol
 from octfl.data.readers.images import read_image
 from octfl.data.readers.medmnist import read_octmnist
 from octfl.errors import InputError
 
 
-def _reader(kind: Format) -> Callable[[Path, Request], Iterator[Frame]]:
+def _reader(kind: Format) -> Callable[[Path, DecodeOptions], Iterator[Frame]]:
     if kind is Format.DICOM:
         from octfl.data.readers.dicom import read_dicom  # pydicom and its decoders are slow to import
 
@@ -24,7 +24,7 @@ def _reader(kind: Format) -> Callable[[Path, Request], Iterator[Frame]]:
 
 @contextmanager
 def refusing_on_failure() -> Iterator[None]:
-    """Decoders raise almost anything on damaged input. Their words can quote a patient's details, and are dropped."""
+    """Turn any error of a decoder into `Refused`. Its words can quote a patient's details, and are dropped."""
     try:
         yield
     except (Skipped, Refused):
@@ -36,7 +36,7 @@ def refusing_on_failure() -> Iterator[None]:
         raise Refused(f"it is damaged, cut off or cannot be decoded ({cause}); export it again") from error
 
 
-def read_frames(path: Path, request: Request | None = None) -> Iterator[Frame]:
+def read_frames(path: Path, options: DecodeOptions | None = None) -> Iterator[Frame]:
     """Decode a file frame by frame.
 
     Raises:
@@ -44,20 +44,20 @@ def read_frames(path: Path, request: Request | None = None) -> Iterator[Frame]:
         Refused: The file is damaged or cannot be read.
     """
     with refusing_on_failure():
-        yield from _reader(recognise(path))(path, request or Request())
+        yield from _reader(recognise(path))(path, options or DecodeOptions())
 
 
 def loaded_frames(folder: Path, file: str, crop: Crop | None, first: int = 1) -> Iterator[Frame]:
-    """The frames of a file that an inventory has loaded, and so has admitted already."""
-    request = Request(crop and crop.of(file), burned_in=True, secondary_captures=True, first=first)
+    """Decode the frames of a file that an inventory has loaded, and so has admitted already."""
+    options = DecodeOptions(crop and crop.of(file), burned_in=True, secondary_captures=True, first=first)
     try:
-        yield from read_frames(folder / file, request)
+        yield from read_frames(folder / file, options)
     except (Skipped, Refused) as error:
         raise InputError(f"Cannot read {folder / file}: {error}.") from None
 
 
 def original_frame(folder: Path, file: str, frame: int, crop: Crop | None = None) -> Frame:
-    """A `Scan`'s pixels after the site's crop, and before any preparation."""
+    """Decode a `Scan`'s pixels, after the site's crop and before any preparation."""
     found = next(loaded_frames(folder, file, crop, frame), None) if frame > 0 else None
     if found is None:
         raise InputError(f"{folder / file} has no frame {frame}. Restore the file.")

@@ -13,7 +13,16 @@ from pydicom.filereader import read_dataset, read_preamble
 from pydicom.pixels import apply_color_lut
 
 from octfl.data.readers.dicom_pixels import stored_frames
-from octfl.data.readers.frame import About, Frame, Refused, Request, Skipped, check_size, eye_of, patient_id
+from octfl.data.readers.frame import (
+    DecodeOptions,
+    Frame,
+    FrameMetadata,
+    Refused,
+    Skipped,
+    check_size,
+    eye_of,
+    patient_id,
+)
 from octfl.data.readers.pictures import grey_scan
 
 MAX_INFLATED = 2**30
@@ -26,7 +35,7 @@ _SYNTAXES = {  # by whether the file is implicit and little-endian
 
 
 def _check_inflated_size(file: BinaryIO) -> None:
-    """pydicom inflates a deflated file all at once, so its size is first counted piece by piece."""
+    """Refuse a deflated file that is too large. pydicom inflates it all at once, so it is counted in pieces."""
     read_preamble(file, force=True)
     meta = read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
     if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
@@ -37,7 +46,7 @@ def _check_inflated_size(file: BinaryIO) -> None:
     file.seek(0)
 
 
-def _admit(dataset: Dataset, request: Request) -> bool:
+def _admit(dataset: Dataset, options: DecodeOptions) -> bool:
     """Raise unless the object is to be loaded. True if it is a picture made for people, and may need the crop."""
     kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
     if not kind:
@@ -45,7 +54,7 @@ def _admit(dataset: Dataset, request: Request) -> bool:
     if kind == uid.MediaStorageDirectoryStorage:
         raise Skipped("a DICOMDIR, which is an index and no image")
     if kind in _SECONDARY:
-        if not request.secondary_captures:
+        if not options.secondary_captures:
             raise Skipped("a DICOM secondary capture, often a report; if it is a B-scan, set 'load_secondary_captures'")
     elif kind != uid.OphthalmicTomographyImageStorage:
         if uid.OphthalmicTomographyImageStorage.startswith(kind) and "PixelData" not in dataset:
@@ -54,7 +63,7 @@ def _admit(dataset: Dataset, request: Request) -> bool:
     if not all(name in dataset for name in ("Rows", "Columns", "PixelData")):
         raise Refused("it has no pixel data, so it may be cut off; export it again")
     burned_in = str(dataset.get("BurnedInAnnotation") or "").strip().upper() == "YES"
-    if burned_in and not request.burned_in:
+    if burned_in and not options.burned_in:
         raise Refused("it says that text is burned into its pixels; export it without, or set 'load_burned_in'")
     return burned_in or kind in _SECONDARY
 
@@ -65,7 +74,7 @@ def _item(dataset: Dataset, sequence: str, index: int = 0) -> Dataset:
 
 
 def _grouped(dataset: Dataset, index: int, group: str, name: str) -> Any:
-    """An attribute of one frame: from its own functional group, else the shared one, else the top level."""
+    """Look up an attribute of one frame: in its own functional group, else the shared one, else the top level."""
     own = _item(dataset, "PerFrameFunctionalGroupsSequence", index)
     shared = _item(dataset, "SharedFunctionalGroupsSequence")
     return _item(own, group).get(name) or _item(shared, group).get(name) or dataset.get(name)
@@ -80,10 +89,10 @@ def _series(dataset: Dataset, index: int) -> str | None:
     return ", ".join(str(word).strip() for word in words if word) or None
 
 
-def _about(dataset: Dataset, index: int) -> About:
+def _metadata(dataset: Dataset, index: int) -> FrameMetadata:
     own = _grouped(dataset, index, "FrameAnatomySequence", "FrameLaterality")
     sides = {eye_of(side) for side in (dataset.get("ImageLaterality"), own, dataset.get("Laterality")) if side}
-    return About(
+    return FrameMetadata(
         uid=str(dataset.get("SOPInstanceUID") or "") or None,
         patient=patient_id(dataset.get("PatientID")),
         eye=sides.pop() if len(sides) == 1 else None,
@@ -93,7 +102,7 @@ def _about(dataset: Dataset, index: int) -> About:
 
 
 def _unsigned(values: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, int]:
-    """Grey or RGB values with tissue bright, and the value of white."""
+    """Convert to unsigned grey or RGB values with tissue bright, and give the value of white."""
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, dataset)[..., :3]
         return colours, int(np.iinfo(colours.dtype).max)
@@ -107,21 +116,21 @@ def _unsigned(values: np.ndarray, dataset: Dataset) -> tuple[np.ndarray, int]:
     return values.astype(np.uint8 if white < 256 else np.uint16), white
 
 
-def read_dicom(path: Path, request: Request) -> Iterator[Frame]:
-    """The frames of a volume in stored order, scaled by the bits stored, with MONOCHROME1 inverted."""
+def read_dicom(path: Path, options: DecodeOptions) -> Iterator[Frame]:
+    """Read a volume's frames in stored order, scaled by the bits stored, with MONOCHROME1 inverted."""
     with path.open("rb") as file:
         _check_inflated_size(file)
         dataset = pydicom.dcmread(file, force=True, defer_size=1024)
-        for_people = _admit(dataset, request)
+        for_people = _admit(dataset, options)
         if "TransferSyntaxUID" not in dataset.file_meta:
             implicit, little = dataset.original_encoding
             dataset.file_meta.TransferSyntaxUID = _SYNTAXES[bool(implicit), bool(little)]
         check_size(dataset.Rows, dataset.Columns, count := int(dataset.get("NumberOfFrames") or 1))
         if dataset.BitsStored > 16:
             raise Refused("its pixels have more than 16 bits; export it at 8 or 16")
-        for index, stored in enumerate(stored_frames(file, dataset, count, request.first), request.first - 1):
+        for index, stored in enumerate(stored_frames(file, dataset, count, options.first), options.first - 1):
             pixels, white = _unsigned(stored, dataset)
             warning = None
             if for_people or pixels.ndim == 3:
-                pixels, warning = grey_scan(pixels, white, request.crop if for_people else None)
-            yield Frame(pixels, white, _about(dataset, index), warning)
+                pixels, warning = grey_scan(pixels, white, options.crop if for_people else None)
+            yield Frame(pixels, white, _metadata(dataset, index), warning)

@@ -19,7 +19,7 @@ _START_OF_FRAME = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 
 
 def _plugin(syntax: uid.UID, bits: int) -> str:
-    """One fixed order of choice keeps lossy pixels the same everywhere, and never picks a GPL decoder."""
+    """Choose a decoder. One fixed order keeps lossy pixels the same everywhere, and never picks a GPL one."""
     if syntax == uid.JPEGExtended12Bit and bits > 8:
         raise Refused(f"no permissively licensed decoder reads {syntax.name} at {bits} bits; {_UNCOMPRESSED}")
     try:
@@ -51,7 +51,10 @@ def _jpeg2000_shape(frame: bytes) -> tuple[int, int]:
 
 
 def _check_frame(frame: bytes, syntax: uid.UID, shape: tuple[int, int]) -> None:
-    """Decoders allocate what a frame's own header asks for, and some fill a cut-off frame with zeros."""
+    """Refuse a frame that is cut off, or not of the declared shape.
+
+    Decoders allocate what a frame's own header asks for, and some fill a cut-off frame with zeros.
+    """
     if syntax != uid.RLELossless:
         found = _jpeg2000_shape(frame) if syntax in uid.JPEG2000TransferSyntaxes else _jpeg_shape(frame)
         if found != shape:
@@ -78,7 +81,7 @@ def _compressed(
 
 
 def stored_frames(file: BinaryIO, dataset: Dataset, count: int, first: int) -> Iterator[np.ndarray]:
-    """The stored values of frames `first` to `count`, (H, W) or RGB (H, W, 3). `dataset` was read from `file`."""
+    """Yield the stored values of frames `first` to `count`, (H, W) or (H, W, 3). `dataset` was read from `file`."""
     syntax = dataset.file_meta.TransferSyntaxUID
     if not syntax.is_transfer_syntax:
         raise Refused(f"its transfer syntax {syntax} is private or unknown; {_UNCOMPRESSED}")

@@ -10,7 +10,7 @@ UNUSED_TABLE = "a table that is not in use; if it holds the labels, name it with
 
 
 class Format(Enum):
-    """What octfl reads."""
+    """A file format that octfl reads."""
 
     IMAGE = auto()
     DICOM = auto()
@@ -68,7 +68,7 @@ def _head(path: Path) -> bytes:
 
 
 def recognise(path: Path) -> Format:
-    """The file's format, or else `Skipped` or `Refused`."""
+    """Tell the file's format, or raise `Skipped` or `Refused`."""
     head, name = _head(path), path.name.lower()
     for kind, signature in _SIGNATURES.items():
         if signature.match(head):
@@ -85,7 +85,7 @@ def recognise(path: Path) -> Format:
 
 
 def may_crash(path: Path) -> bool:
-    """Whether the file is JPEG-compressed DICOM. Some of those decoders end the process when a frame is damaged."""
+    """Tell whether the file is JPEG-compressed DICOM. Some of those decoders end the process on a damaged frame."""
     try:
         return b"1.2.840.10008.1.2.4." in _head(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""What every reader is asked and returns, and the limits that all of them share."""
+"""The options that every reader takes, the frames that it returns, and the limits that all readers share."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Refused(Exception):
 
 
 def matches(text: str, pattern: str) -> bool:
-    """Whether `text` fits a pattern with `*` and `?`, in any letter case."""
+    """Tell whether `text` fits a pattern with `*` and `?`, in any letter case."""
     return fnmatchcase(text.casefold(), pattern.replace("\\", "/").replace("[", "[[]").casefold())
 
 
@@ -44,7 +44,7 @@ class Crop:
             raise ValueError("give the pixels to cut from each side, none below 0")
 
     def of(self, file: str) -> "Crop | None":
-        """This crop, if it is meant for `file`."""
+        """Return this crop if it is meant for `file`, and else None."""
         return self if matches(file, self.files) else None
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
@@ -54,8 +54,8 @@ class Crop:
         return pixels[self.top : height - self.bottom, self.left : width - self.right]
 
 
-class Request(NamedTuple):
-    """How to read one file. Frames before `first` are passed over without being decoded."""
+class DecodeOptions(NamedTuple):
+    """The options for decoding one file. Frames before `first` are passed over without being decoded."""
 
     crop: Crop | None = None
     burned_in: bool = False
@@ -63,15 +63,15 @@ class Request(NamedTuple):
     first: int = 1
 
 
-class About(NamedTuple):
-    """What a file says about a frame. `records.Scan` explains the fields that it shares."""
+class FrameMetadata(NamedTuple):
+    """A frame's metadata, as its file gives it. `records.Scan` explains the fields that it shares."""
 
     uid: str | None = None
     patient: str | None = None
     eye: str | None = None
     series: str | None = None
     series_id: str | None = None
-    """Tells the series within a file apart, and joins those that are spread over files."""
+    """The id that tells the series within a file apart, and joins those that are spread over files."""
     label: str | None = None
     subset: str | None = None
     alone: bool = False
@@ -84,19 +84,19 @@ class Frame:
 
     pixels: np.ndarray
     white: int
-    about: About = field(default_factory=About)
+    metadata: FrameMetadata = field(default_factory=FrameMetadata)
     warning: str | None = None
-    """Completes the sentence "These files ...". A second sentence gives the remedy."""
+    """A warning that completes the sentence "These files ...". A second sentence gives the remedy."""
 
     def pixel_hash(self) -> str:
-        """SHA-256 of `HEIGHTxWIDTH/WHITE` and the values. Audit logs store it, so it must never change."""
+        """Compute the SHA-256 of `HEIGHTxWIDTH/WHITE` and the values. Audit logs store it, so it must never change."""
         height, width = self.pixels.shape
         digest = hashlib.sha256(f"{height}x{width}/{self.white}".encode())
         digest.update(np.ascontiguousarray(self.pixels, dtype="u1" if self.white < 256 else "<u2").data)
         return digest.hexdigest()
 
     def scaled(self) -> np.ndarray:
-        """Shape (H, W), float32 from 0 to 1."""
+        """Return the pixels as float32 from 0 to 1, shape (H, W)."""
         return np.divide(self.pixels, self.white, dtype=np.float32)
 
 
@@ -111,11 +111,11 @@ def check_size(height: int, width: int, frames: int) -> None:
 
 
 def patient_id(text: object) -> str | None:
-    """The id, unless it is what anonymisers write for everyone."""
+    """Return the patient's id, unless it is what anonymisers write for everyone."""
     tidy = str(text or "").strip()
     return None if tidy.casefold() in _PLACEHOLDER_IDS else tidy
 
 
 def eye_of(text: object) -> str | None:
-    """`R` or `L` for any usual name of an eye."""
+    """Return `R` or `L` for any usual name of an eye."""
     return _EYES.get(fold(str(text)).replace(".", "").removesuffix("eye")) if text else None

@@ -14,7 +14,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from octfl.data.readers.frame import DAMAGED, About, Frame, Refused, Request, check_size, eye_of, patient_id
+from octfl.data.readers.frame import (
+    DAMAGED,
+    DecodeOptions,
+    Frame,
+    FrameMetadata,
+    Refused,
+    check_size,
+    eye_of,
+    patient_id,
+)
 
 _VOL_HEADER = struct.Struct("<12x3I24x2I28x4s8xi36xI21s1887x")
 _PATTERNS = {1: "line", 2: "circle", 3: "volume", 4: "fast volume", 5: "star"}
@@ -39,12 +48,12 @@ def _text(raw: bytes) -> str:
 
 
 def _patient(given: str | None, internal: int) -> str | None:
-    """The id that the clinic typed, or else the number in the scanner's database."""
+    """Choose the patient's id: the one that the clinic typed, or else the number in the scanner's database."""
     return patient_id(given) or (f"heyex-{internal}" if internal > 0 else None)
 
 
-def read_vol(path: Path, request: Request) -> Iterator[Frame]:
-    """The B-scans of a raw export, without its localizer."""
+def read_vol(path: Path, options: DecodeOptions) -> Iterator[Frame]:
+    """Read the B-scans of a raw export, without its localizer."""
     to_display = _eyepy("core.utils").from_vol_intensity
     with path.open("rb") as file:
         width, count, height, slo_width, slo_height, eye, pattern, number, name = _VOL_HEADER.unpack(
@@ -56,17 +65,19 @@ def read_vol(path: Path, request: Request) -> Iterator[Frame]:
         lead = int.from_bytes(file.read(4), "little")  # of the header before each B-scan
         if lead < 256 or path.stat().st_size < start + count * (lead + size):
             raise Refused(DAMAGED)
-        about = About(patient=_patient(_text(name), number), eye=eye_of(_text(eye)), series=_PATTERNS.get(pattern))
-        for index in range(request.first - 1, count):
+        metadata = FrameMetadata(
+            patient=_patient(_text(name), number), eye=eye_of(_text(eye)), series=_PATTERNS.get(pattern)
+        )
+        for index in range(options.first - 1, count):
             file.seek(start + index * (lead + size) + lead)
             raw = np.frombuffer(file.read(size), "<f4").reshape(height, width)
             raw = np.where((raw > 0) & (raw < _NO_DATA), raw, np.float32(0))
             warning = _SATURATED if (raw > 1).mean() > 0.1 else None
-            yield Frame(to_display(raw), 255, about, warning)
+            yield Frame(to_display(raw), 255, metadata, warning)
 
 
 class _E2e:
-    """An `.e2e` file is a chain of directories, whose entries belong to a patient, a study, a series or a slice."""
+    """An open `.e2e` file: a chain of directories, whose entries belong to a patient, study, series or slice."""
 
     def __init__(self, file: BinaryIO, end: int) -> None:
         self.file, self.end, self.format = file, end, _eyepy("io.he.e2e_format")
@@ -97,17 +108,17 @@ class _E2e:
             place, limit = directory.prev, place
 
     def _detail(self, *key: int) -> Any:
-        """An item that describes the scans, if it is there and can be understood."""
+        """Read an item that describes the scans, if it is there and can be understood."""
         with suppress(Exception):
             self.file.seek(self.details[key].start)
             return self.format.datacontainer_format.parse_stream(self.file).item
         return None
 
-    def about(self, series: tuple[int, int, int]) -> About:
-        """Who and what a series shows."""
+    def metadata(self, series: tuple[int, int, int]) -> FrameMetadata:
+        """Read a series' metadata: whom and what it shows."""
         patient, side = self._detail(_PATIENT, series[0]), self._detail(_LATERALITY, *series)
         words = [item.text[0] for kind in (_STRUCTURE, _PATTERN) if (item := self._detail(kind, *series)) and item.text]
-        return About(
+        return FrameMetadata(
             patient=_patient(patient and patient.patient_id, series[0]),
             eye=eye_of(side and side.laterality.name),
             series=", ".join(words) or None,
@@ -115,7 +126,7 @@ class _E2e:
         )
 
     def bscans(self, series: tuple[int, int, int]) -> list[int] | None:
-        """Where the B-scans of a series start, in order, or None if one of them is damaged."""
+        """List the offsets of a series' B-scans, in order, or return None if one of them is damaged."""
         starts: dict[int, int] = {}
         for entry in self.images[series]:
             if entry.start + _E2E_CONTAINER + max(entry.size, _E2E_IMAGE.size) > self.end:
@@ -130,22 +141,22 @@ class _E2e:
         return [starts[number] for number in sorted(starts)]
 
     def raw(self, start: int) -> np.ndarray:
-        """The linear values of one B-scan."""
+        """Read the linear values of one B-scan."""
         self.file.seek(start)
         return self.format.datacontainer_format.parse_stream(self.file).item.data
 
 
-def read_e2e(path: Path, request: Request) -> Iterator[Frame]:
-    """The B-scans of every series, numbered on from one series to the next."""
+def read_e2e(path: Path, options: DecodeOptions) -> Iterator[Frame]:
+    """Read the B-scans of every series, numbered on from one series to the next."""
     to_display = _eyepy("core.utils").from_e2e_intensity
     with path.open("rb") as file:
         e2e = _E2e(file, path.stat().st_size)
         found = {series: e2e.bscans(series) for series in sorted(e2e.images)}
-        abouts = {series: e2e.about(series) for series in found}
-        frames = [(start, abouts[series]) for series, starts in found.items() for start in starts or []]
+        frame_metadata = {series: e2e.metadata(series) for series in found}
+        frames = [(start, frame_metadata[series]) for series, starts in found.items() for start in starts or []]
         warning = _SERIES_LOST if None in found.values() else None
         if not frames:
             raise Refused(DAMAGED if warning else "no B-scan is found in it; if it holds any, export DICOM or images")
         check_size(1, 1, len(frames))
-        for start, about in frames[request.first - 1 :]:
-            yield Frame(to_display(e2e.raw(start)), 255, about, warning)
+        for start, metadata in frames[options.first - 1 :]:
+            yield Frame(to_display(e2e.raw(start)), 255, metadata, warning)

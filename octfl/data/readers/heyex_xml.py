@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from octfl.data.readers.frame import DAMAGED, About, Refused, eye_of, patient_id
+from octfl.data.readers.frame import DAMAGED, FrameMetadata, Refused, eye_of, patient_id
 
 MAX_BYTES = 128 * 2**20
 
@@ -26,8 +26,8 @@ def _parse(path: Path) -> ElementTree.Element:
         raise Refused(DAMAGED) from None
 
 
-def listed_bscans(path: Path) -> list[tuple[str, About]]:
-    """The name of each B-scan's picture. Only the base name counts, since the paths are those of another machine."""
+def listed_bscans(path: Path) -> list[tuple[str, FrameMetadata]]:
+    """List the name of each B-scan's picture. Only the base name counts, since the paths are another machine's."""
     listed = []
     for patient in _parse(path).iter("Patient"):
         number = patient_id(patient.findtext("ID"))
@@ -37,11 +37,11 @@ def listed_bscans(path: Path) -> list[tuple[str, About]]:
             for image in series.iterfind("Image"):
                 if (image.findtext("ImageType/Type") or "").strip() == "OCT":
                     name = re.split(r"[\\/]", unquote(image.findtext("ImageData/ExamURL") or ""))[-1].strip()
-                    about = About(
+                    metadata = FrameMetadata(
                         patient=who,
                         eye=eye_of(image.findtext("Laterality") or series.findtext("Laterality")),
                         series=", ".join(filter(None, words)) or None,
                         series_id=(series.findtext("ID") or str(place)).strip(),
                     )
-                    listed.append((name, about))
+                    listed.append((name, metadata))
     return listed

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from octfl.data.readers.frame import DAMAGED, MAX_FRAMES, MAX_PIXELS, Frame, Refused, Request, Skipped, check_size
+from octfl.data.readers.frame import DAMAGED, MAX_FRAMES, MAX_PIXELS, DecodeOptions, Frame, Refused, Skipped, check_size
 from octfl.data.readers.pictures import grey_scan
 
 _SUBFILE_TYPE, _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 254, 258, 262, 0
 
 
 def _values(image: Image.Image) -> tuple[np.ndarray, int]:
-    """The page's grey or RGB values, upright, and the value of white."""
+    """Return the page's grey or RGB values, upright, and the value of white."""
     tags = getattr(image, "tag_v2", {})
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
@@ -31,7 +31,7 @@ def _values(image: Image.Image) -> tuple[np.ndarray, int]:
 
 
 def _pages(image: Image.Image, path: Path) -> list[int]:
-    """The pages that are no thumbnails, once all are known to be there and within the limits."""
+    """List the pages that are no thumbnails, once all are known to be there and within the limits."""
     if image.format != "TIFF":
         if image.format == "PNG" and getattr(image, "is_animated", False):
             raise Refused("it is an animation; export one picture for each B-scan, or a multi-page TIFF")
@@ -53,14 +53,14 @@ def _pages(image: Image.Image, path: Path) -> list[int]:
     return pages
 
 
-def read_image(path: Path, request: Request) -> Iterator[Frame]:
-    """One frame for each page of a TIFF, thumbnails excepted, and one for any other image."""
+def read_image(path: Path, options: DecodeOptions) -> Iterator[Frame]:
+    """Read one frame for each page of a TIFF, thumbnails excepted, and one for any other image."""
     try:
         with path.open("rb") as file, Image.open(file, formats=["PNG", "JPEG", "TIFF", "BMP"]) as image:
-            for page in _pages(image, path)[request.first - 1 :]:
+            for page in _pages(image, path)[options.first - 1 :]:
                 image.seek(page)
                 values, white = _values(image)
-                pixels, warning = grey_scan(values, white, request.crop)
+                pixels, warning = grey_scan(values, white, options.crop)
                 yield Frame(pixels, white, warning=warning)
     except Image.DecompressionBombError:
         raise Refused(f"its size is past the limit of {MAX_PIXELS:,} pixels a frame; export it again") from None

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from octfl.data.readers.frame import About, Frame, Refused, Request, check_size
+from octfl.data.readers.frame import DecodeOptions, Frame, FrameMetadata, Refused, check_size
 
 MAX_PICTURES = 500_000
 _CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
@@ -34,9 +34,9 @@ def _labels(array: IO[bytes]) -> list[int]:
     return labels
 
 
-def read_octmnist(path: Path, request: Request) -> Iterator[Frame]:
-    """The training, validation and test pictures, numbered on in that order."""
-    before = request.first - 1
+def read_octmnist(path: Path, options: DecodeOptions) -> Iterator[Frame]:
+    """Read the training, validation and test pictures, numbered on in that order."""
+    before = options.first - 1
     with zipfile.ZipFile(path) as archive:
         for subset in _SUBSETS:
             with archive.open(f"{subset}_labels.npy") as column, archive.open(f"{subset}_images.npy") as images:
@@ -49,5 +49,5 @@ def read_octmnist(path: Path, request: Request) -> Iterator[Frame]:
                     images.seek(images.tell() + before * size)
                 for label in labels[before:]:
                     pixels = np.frombuffer(images.read(size), np.uint8).reshape(shape[1:])
-                    yield Frame(pixels, 255, About(label=_CLASSES[label], subset=subset, alone=True))
+                    yield Frame(pixels, 255, FrameMetadata(label=_CLASSES[label], subset=subset, alone=True))
                 before = max(0, before - len(labels))

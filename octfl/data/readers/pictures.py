@@ -1,4 +1,4 @@
-"""From a picture made for people, which may hold colour and more than the B-scan, to one grey channel."""
+"""Reducing a picture made for people, which may hold colour and more than the B-scan, to one grey channel."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def _to_grey(rgb: np.ndarray) -> tuple[np.ndarray, bool]:
 
 
 def _two_panels(pixels: np.ndarray, white: int) -> bool:
-    """Whether an upright seam parts a panel that is bright from top to bottom from one that is mostly dark.
+    """Tell whether an upright seam parts a panel that is bright from top to bottom from one that is mostly dark.
 
     The layers of a B-scan run across the whole picture, so no column of it differs from its neighbour in most rows.
     White wedges and black padding do make such seams, but have no texture.

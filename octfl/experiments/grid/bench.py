@@ -12,7 +12,7 @@ from filelock import FileLock
 from octfl.errors import InputError
 from octfl.experiments.grid.file import Cell, Grid, read_grid
 from octfl.experiments.grid.folder import GridFolder, Outcomes
-from octfl.experiments.grid.runner import Runner, Scans
+from octfl.experiments.grid.runner import Runner, SourceData
 from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tables
 from octfl.files import require_outside
 from octfl.startup import importing
@@ -22,7 +22,7 @@ _WITHOUT_RESULT = ("failed", "refused")
 
 @dataclass(frozen=True)
 class Bench:
-    """The rows of `results.csv`, the tables or a dry run's estimate, and how many of the shard's cells failed."""
+    """A grid's result: the rows of `results.csv`, the tables or a dry run's estimate, and the shard's failures."""
 
     rows: list[dict[str, Any]]
     text: str
@@ -90,7 +90,7 @@ def bench(
     outcomes, scans = folder.outcomes_of(plan.cells), None
     if source and (data is not None or _left(mine, outcomes, retry_failed)):
         require_outside(folder.root, source)
-        scans = Scans(source)
+        scans = SourceData(source)
         outcomes = folder.outcomes_of(plan.cells, scans.hash)
     todo = _left(mine, outcomes, retry_failed)
     with importing():  # only now, so that a wrong setting is refused without waiting for PyTorch

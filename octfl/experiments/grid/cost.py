@@ -1,4 +1,4 @@
-"""What the rest of a grid will cost on this machine."""
+"""Estimating the time that the rest of a grid will take on this machine."""
 
 import time
 from collections import defaultdict
@@ -26,7 +26,7 @@ _SCORING_COST = 1 / 3  # of a training step, which adds a backward pass of about
 
 @cache
 def _seconds_per_scan(backbone: str, size: int, batch: int, device: str) -> float:
-    """Times real training steps on random pixels, after one that warms up."""
+    """Time real training steps on random pixels, after one that warms up."""
     compute, rng, scans = choose_compute(device), np.random.default_rng(0), np.arange(batch)
     model, labels = compute.place(build(backbone, 2)), compute.tensor(scans % 2)
     images, recipe = Rows(rng.integers(0, 256, (batch, size, size), np.uint8), scans), Recipe(2, batch, 1e-5, 0, [])
@@ -39,7 +39,7 @@ def _seconds_per_scan(backbone: str, size: int, batch: int, device: str) -> floa
 
 
 def _plain_seconds(cell: Cell, scans: int) -> float:
-    """What FedAvg would take with the cell's settings. A method that does not train counts as one pass."""
+    """Estimate FedAvg's time with the cell's settings. A method that does not train counts as one pass."""
     s, test = cell.settings, cell.split.test_share
     passes = s.rounds * (s.local_epochs * (1 - test) + test * _SCORING_COST / s.evaluate_every)
     speed = _seconds_per_scan(s.backbone, s.image_size, s.batch_size, s.device)
@@ -47,7 +47,7 @@ def _plain_seconds(cell: Cell, scans: int) -> float:
 
 
 def estimate(cells: Sequence[Cell], todo: Sequence[Cell], outcomes: Outcomes, scans: int | None) -> str:
-    """A table of the cells that are left, with their time: from cells finished here, or else from a short timing."""
+    """Tabulate the cells that are left, with their time: from cells finished here, or else from a short timing."""
     finished, left = defaultdict(list), defaultdict(list)
     for cell in cells:
         outcome = outcomes.get(cell.key)

@@ -23,7 +23,7 @@ from octfl.validation import ModelT, Names, Strict, validated
 from octfl.versions import Version
 
 CEILING = "fedavg"
-"""On the true labels, this method is what the others are measured against."""
+"""The method whose accuracy on the true labels the others are measured against."""
 _NAME = re.compile(r"[a-z0-9][a-z0-9._+-]{0,63}")
 _NOT_SETTINGS = {"seed": "List the seeds under 'seeds' in the grid", "resume_from": "A grid resumes by itself"}
 
@@ -36,7 +36,7 @@ Several = Annotated[list[Any], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class Split(Strict):
-    """How patients are dealt to sites, and how many of the sites are to be noisy."""
+    """A split of patients among sites, with the share of the sites that are to be noisy."""
 
     sites: int = Field(5, ge=1)
     alpha: float = Field(0.5, gt=0)
@@ -45,7 +45,7 @@ class Split(Strict):
 
     @property
     def name(self) -> str:
-        """For folders."""
+        """The split's part of a folder's name."""
         return f"sites-{self.sites}_alpha-{self.alpha}_noisy-{self.noisy_share}_test-{self.test_share}"
 
     def __str__(self) -> str:
@@ -53,8 +53,8 @@ class Split(Strict):
         return f"{self.sites} sites, α {self.alpha:g}, {shares}"
 
 
-class Mistakes(Strict):
-    """What goes wrong at the noisy sites."""
+class NoiseModel(Strict):
+    """The label noise at the noisy sites."""
 
     kind: Noise
     rate: float = Field(ge=0, le=1)
@@ -68,14 +68,14 @@ class Mistakes(Strict):
 
     @property
     def name(self) -> str:
-        """For folders."""
+        """The noise's part of a folder's name."""
         return f"{self.family}-{self.rate}" if self.rate else "none"
 
     def __str__(self) -> str:
         return f"{self.family} {self.rate:g}" if self.rate else "no noise"
 
 
-NO_NOISE = Mistakes(kind="symmetric", rate=0)
+NO_NOISE = NoiseModel(kind="symmetric", rate=0)
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,17 @@ class Cell:
     name: str
     method: str
     split: Split
-    noise: Mistakes
+    noise: NoiseModel
     settings: Settings
 
     @property
     def seed(self) -> int:
-        """Decides the split, the noise, the initial weights and the training."""
+        """The seed of the split, the noise, the initial weights and the training."""
         return self.settings.seed
 
     @property
     def condition(self) -> str:
-        """Cells that share this share one federation folder."""
+        """The name of the split, noise and seed. Cells that share it share one federation folder."""
         return f"{self.split.name}_{self.noise.name}_seed-{self.seed}"
 
     @property
@@ -105,7 +105,7 @@ class Cell:
 
     @property
     def is_ceiling(self) -> bool:
-        """Whether it is FedAvg on the true labels."""
+        """Whether the cell is FedAvg on the true labels."""
         return self.name == CEILING and not self.noise.rate
 
     def __str__(self) -> str:
@@ -114,7 +114,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Grid:
-    """The cells, each once, with those that share a federation next to each other in each block."""
+    """A grid's cells, each once, with those that share a federation next to each other in each block."""
 
     name: str
     description: str
@@ -140,7 +140,7 @@ class _File(_Block):
 
 
 def _each(kind: type[ModelT], entries: list[Any], where: str, example: str) -> Iterator[ModelT]:
-    """An entry whose values are lists stands for every combination of them."""
+    """Expand the entries. One whose values are lists stands for every combination of them."""
     for entry in entries:
         if not isinstance(entry, dict):
             raise InputError(f"{where}: {entry!r} cannot be used. Write it like {example}.")
@@ -149,9 +149,9 @@ def _each(kind: type[ModelT], entries: list[Any], where: str, example: str) -> I
             yield validated(kind, dict(zip(map(str, entry), values, strict=True)), where)
 
 
-def _noises(entries: list[Any], where: str) -> list[Mistakes]:
+def _noises(entries: list[Any], where: str) -> list[NoiseModel]:
     entries = [NO_NOISE.model_dump() if entry in ("none", None, {"kind": "none"}) else entry for entry in entries]
-    found = _each(Mistakes, entries, f"{where}, under 'noise'", "{kind: symmetric, rate: 0.6}, or none")
+    found = _each(NoiseModel, entries, f"{where}, under 'noise'", "{kind: symmetric, rate: 0.6}, or none")
     return [noise if noise.rate else NO_NOISE for noise in found]
 
 

@@ -17,7 +17,7 @@ from octfl.versions import Version
 
 
 class Outcome(BaseModel):
-    """What became of a cell. `data` is a hash of the scans, and `curve` pairs rounds with test accuracy."""
+    """The record of a cell's run. `data` is a hash of the scans, and `curve` pairs rounds with test accuracy."""
 
     status: Literal["running", "done", "failed", "refused"]
     method: str
@@ -30,7 +30,7 @@ class Outcome(BaseModel):
     curve: list[tuple[int, float]] = []
 
     def differences(self, cell: Cell) -> list[str]:
-        """How it was run otherwise than `cell` asks. A setting that only one release has does not count."""
+        """List the settings that differ from what `cell` asks. One that only one release has does not count."""
         asked = json.loads(cell.settings.model_dump_json(exclude=OPERATIONAL)) | {"method": cell.method}
         used = self.settings | {"method": self.method}
         return [f"{k}={used[k]}, not {value}" for k, value in asked.items() if used.get(k, value) != value]
@@ -40,7 +40,7 @@ Outcomes = Mapping[str, Outcome]
 
 
 class GridFolder:
-    """`results.jsonl` has a line for each cell begun, and is all that resuming and the tables need.
+    """A grid's folder. `results.jsonl` has a line for each cell begun, and is all that resuming and tables need.
 
     `cells/CONDITION/NAME/` is a cell's run. `.work/` holds locks, and the federations in use.
     """
@@ -58,11 +58,11 @@ class GridFolder:
         self.work.mkdir(parents=True, exist_ok=True)
 
     def run(self, cell: Cell) -> Path:
-        """The cell's run folder."""
+        """Return the cell's run folder."""
         return self.root / "cells" / cell.key
 
     def outcomes(self) -> dict[str, Outcome]:
-        """The records by cell. Where files were joined, a finished cell outranks other lines for the same one."""
+        """Read the records by cell. Where files were joined, a finished cell outranks other lines for the same one."""
         found: dict[str, Outcome] = {}
         for number, line in enumerate(
             read_lines(self.records, Version.GRID_RESULTS) if self.records.exists() else [], 1
@@ -86,7 +86,7 @@ class GridFolder:
             )
 
     def outcomes_of(self, cells: Iterable[Cell], data: str | None = None) -> dict[str, Outcome]:
-        """The records that count for `cells`. A grid may grow, but another grid's results are refused."""
+        """Read the records that count for `cells`. A grid may grow, but another grid's results are refused."""
         asked, found = {cell.key: cell for cell in cells}, {}
         for key, outcome in self.outcomes().items():
             kept = outcome.status in ("done", "running")

@@ -11,7 +11,7 @@ from octfl.files import usable_cores
 
 
 def machine(device: str = "cpu") -> str:
-    """The GPU if `device` stands for one, the processor, the cores in use, the memory and PyTorch's version."""
+    """Name the GPU if `device` stands for one, the processor, the cores in use, the memory and PyTorch's version."""
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
     memory = psutil.virtual_memory().total / 2**30

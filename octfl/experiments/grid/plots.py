@@ -43,11 +43,11 @@ def _accuracy(figure: Figure, panels: Panels, ceiling: Group | None) -> None:
     for ax, by_name in _panels(figure, panels, 1.2 + 0.25 * most, sharex=True):
         order = ranked(by_name)
         for y, (_, group) in enumerate(order):
-            mean, deviation = group.spread("accuracy")
+            mean, deviation = group.mean_and_sd("accuracy")
             ax.errorbar(100 * (mean or 0), y, xerr=100 * (deviation or 0), fmt="o", color=_COLOURS[0])
             ax.plot([100 * row["accuracy"] for row in group.rows], [y] * len(group.rows), "|", color="0.3")
         if ceiling:
-            ax.axvline(100 * (ceiling.spread("accuracy")[0] or 0), **_CEILING_LINE)  # type: ignore[arg-type]
+            ax.axvline(100 * (ceiling.mean_and_sd("accuracy")[0] or 0), **_CEILING_LINE)  # type: ignore[arg-type]
         ax.set_yticks(range(len(order)), [name for name, _ in order])
         ax.set_ylim(most - 0.5, -0.5)
     figure.supxlabel("Test accuracy (%): mean ± deviation, and each seed. Dashed: the ceiling.", fontsize=10)
@@ -79,7 +79,7 @@ def write_plots(folder: Path, groups: Groups, outcomes: Outcomes) -> None:
     """Write `accuracy_SPLIT.png` and `curves_SPLIT.png` for each split that has an accuracy."""
     for split, by_noise in groups.items():
         scored = {
-            noise: {name: group for name, group in by_name.items() if group.spread("accuracy")[0] is not None}
+            noise: {name: group for name, group in by_name.items() if group.mean_and_sd("accuracy")[0] is not None}
             for noise, by_name in by_noise.items()
         }
         ceiling = scored.get(str(NO_NOISE), {}).get(CEILING)

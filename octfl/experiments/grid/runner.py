@@ -31,7 +31,7 @@ from octfl.versions import Version
 _BULKY = ("model", "sites", "tensorboard")
 
 
-class Scans:
+class SourceData:
     """The data folder, its number of labelled scans, and a hash that is equal wherever it is copied."""
 
     def __init__(self, folder: Path) -> None:
@@ -57,9 +57,9 @@ def _scores(summary: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 class Runner:
-    """Runs cells on the `local` engine. With `keep`, it deletes neither federations nor models."""
+    """A runner of cells on the `local` engine. With `keep`, it deletes neither federations nor models."""
 
-    def __init__(self, folder: GridFolder, scans: Scans, keep: bool) -> None:
+    def __init__(self, folder: GridFolder, scans: SourceData, keep: bool) -> None:
         self._folder, self._scans, self._keep = folder, scans, keep
 
     def _federation(self, cell: Cell) -> tuple[Path, FileLock]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from octfl.experiments.grid.file import Cell, Grid, Mistakes, Split
+from octfl.experiments.grid.file import Cell, Grid, NoiseModel, Split
 from octfl.experiments.grid.folder import Outcomes
 from octfl.files import write_atomic, write_csv
 from octfl.reporting.wording import duration
@@ -38,7 +38,7 @@ def _where(cell: Cell) -> Row:
 
 
 def cell_rows(cells: Sequence[Cell], outcomes: Outcomes) -> list[Row]:
-    """The rows of `results.csv`: one for each cell, finished or not."""
+    """Build the rows of `results.csv`: one for each cell, finished or not."""
     accuracy = {key: outcome.scores.get("accuracy") for key, outcome in outcomes.items()}
     ceilings = {(cell.split, cell.seed): accuracy.get(cell.key) for cell in cells if cell.is_ceiling}
     rows = []
@@ -63,27 +63,27 @@ class Group:
     cells: list[Cell]
     rows: list[Row]
 
-    def spread(self, measure: str) -> tuple[float | None, float | None]:
-        """The mean, and the sample standard deviation if there are two values."""
+    def mean_and_sd(self, measure: str) -> tuple[float | None, float | None]:
+        """Compute the mean, and the sample standard deviation if there are two values."""
         values = [row[measure] for row in self.rows if row[measure] is not None]
         return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
 
     def text(self, measure: str) -> str:
-        """`spread` in per cent."""
-        mean, deviation = self.spread(measure)
+        """Format the mean and standard deviation in per cent."""
+        mean, deviation = self.mean_and_sd(measure)
         if mean is None:
             return "–"
         return f"{100 * mean:z.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
 
 
 Groups = dict[Split, dict[str, dict[str, Group]]]
-"""By split, by the noise as text, and by the method's or variant's name."""
+"""Groups by split, by the noise as text, and by the method's or variant's name."""
 
 
 def grouped(cells: Sequence[Cell], rows: Sequence[Row]) -> Groups:
-    """The finished cells, with no noise first and then each kind by its rate."""
+    """Group the finished cells, with no noise first and then each kind by its rate."""
 
-    def order(noise: Mistakes) -> tuple[bool, str, float]:
+    def order(noise: NoiseModel) -> tuple[bool, str, float]:
         return bool(noise.rate), noise.family, noise.rate
 
     groups: Groups = {cell.split: defaultdict(dict) for cell in cells}
@@ -96,11 +96,11 @@ def grouped(cells: Sequence[Cell], rows: Sequence[Row]) -> Groups:
 
 
 def ranked(by_name: dict[str, Group]) -> list[tuple[str, Group]]:
-    """The best first: by the gap if all have one, since it stays fair when methods had different seeds."""
-    scored = {name: group for name, group in by_name.items() if group.spread("accuracy")[0] is not None}
-    paired = all(group.spread("gap")[0] is not None for group in scored.values())
+    """Rank the methods, best first: by the gap if all have one, since it stays fair when their seeds differ."""
+    scored = {name: group for name, group in by_name.items() if group.mean_and_sd("accuracy")[0] is not None}
+    paired = all(group.mean_and_sd("gap")[0] is not None for group in scored.values())
     measure, sign = ("gap", 1) if paired else ("accuracy", -1)
-    order = sorted(scored, key=lambda name: sign * (scored[name].spread(measure)[0] or 0))
+    order = sorted(scored, key=lambda name: sign * (scored[name].mean_and_sd(measure)[0] or 0))
     return [(name, by_name[name]) for name in dict.fromkeys([*order, *by_name])]
 
 
@@ -109,12 +109,12 @@ def _summary_rows(groups: Groups) -> Iterator[Row]:
         for group in (group for by_name in by_noise.values() for group in by_name.values()):
             row = _where(group.cells[0]) | {"seeds": len(group.rows)}
             for measure in _MEASURES:
-                row[f"{measure}_mean"], row[f"{measure}_sd"] = group.spread(measure)
+                row[f"{measure}_mean"], row[f"{measure}_sd"] = group.mean_and_sd(measure)
             yield row
 
 
 def _markdown(rows: Sequence[Sequence[object]]) -> str:
-    """A table that also lines up as plain text."""
+    """Format a Markdown table that also lines up as plain text."""
     cells = [[printable(str(cell)).replace("|", "\\|").replace("<", "\\<") for cell in row] for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     lines = [cells[0], ["-" * width for width in widths], *cells[1:]]
@@ -128,7 +128,7 @@ def _condition_table(by_name: dict[str, Group]) -> str:
             f"{name} (ceiling)" if group.cells[0].is_ceiling else name,
             len(group.rows),
             *map(group.text, shown),
-            duration(group.spread("seconds")[0] or 0),
+            duration(group.mean_and_sd("seconds")[0] or 0),
         ]
         for name, group in ranked(by_name)
     ]
@@ -136,13 +136,13 @@ def _condition_table(by_name: dict[str, Group]) -> str:
 
 
 def _overall_table(groups: Groups) -> Iterator[str]:
-    """Means over the noisy conditions, for the methods that have an accuracy in every one."""
+    """Tabulate the means over the noisy conditions, for the methods that have an accuracy in every one."""
     conditions = [by_name for by_noise in groups.values() for noise, by_name in by_noise.items() if noise != "no noise"]
     pooled = {}
     for name in conditions[0] if len(conditions) > 1 else ():
-        if all(name in by_name and by_name[name].spread("accuracy")[0] is not None for by_name in conditions):
-            means = [{m: by_name[name].spread(m)[0] for m in _SHARES} for by_name in conditions]
-            pooled[name] = Group([], [{m: Group([], means).spread(m)[0] for m in _SHARES}])
+        if all(name in by_name and by_name[name].mean_and_sd("accuracy")[0] is not None for by_name in conditions):
+            means = [{m: by_name[name].mean_and_sd(m)[0] for m in _SHARES} for by_name in conditions]
+            pooled[name] = Group([], [{m: Group([], means).mean_and_sd(m)[0] for m in _SHARES}])
     if pooled:
         yield f"## The mean over {len(conditions)} noisy conditions"
         rows = [[name, *map(group.text, _SHARES)] for name, group in ranked(pooled)]
@@ -150,7 +150,7 @@ def _overall_table(groups: Groups) -> Iterator[str]:
 
 
 def tables(grid: Grid, rows: Sequence[Row]) -> str:
-    """The text of `tables.md`."""
+    """Build the text of `tables.md`."""
     groups, counts = grouped(grid.cells, rows), Counter(row["status"] for row in rows)
     progress = ", ".join(f"{count} {status}" for status, count in counts.items())
     parts = [f"# {printable(grid.name)}", grid.description, f"Cells: {progress}. {_LEGEND}", *_overall_table(groups)]

@@ -1,1 +1,1 @@
-"""What runs an exported model. These modules are copied into it."""
+"""The modules that run an exported model. They are copied into it."""

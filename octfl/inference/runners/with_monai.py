@@ -11,7 +11,7 @@ from monai.inferers import Inferer
 from octfl.data.preprocess.transforms import PrepareScan
 from octfl.data.records import Preparation
 from octfl.files import read_mapping, require_new
-from octfl.inference.answers import by_scan
+from octfl.inference.results import by_scan
 from octfl.inference.scans import PreparedScans
 from octfl.models.backbones import BACKBONES, Classifier
 from octfl.models.heads import head_for, with_head
@@ -21,7 +21,7 @@ __all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "class
 
 
 def classifier(backbone: str, classes: int, head: Mapping[str, Sequence[int]]) -> Classifier:
-    """An untrained network, whose head has tensors of these names and shapes."""
+    """Build an untrained network, whose head has tensors of these names and shapes."""
     network, spec = Classifier(backbone, classes), BACKBONES[backbone]
     shaped = with_head({}, {name: np.empty(shape) for name, shape in head.items()})
     network.head = head_for(shaped, spec.features, sum(spec.widths), classes)
@@ -30,7 +30,7 @@ def classifier(backbone: str, classes: int, head: Mapping[str, Sequence[int]]) -
 
 @dataclass
 class CsvEvaluator:
-    """Classifies a dataset into a CSV file. Unlike MONAI's evaluators, it needs no Ignite."""
+    """An evaluator that classifies a dataset into a CSV file. Unlike MONAI's own, it needs no Ignite."""
 
     description: str
     dataset: PreparedScans

@@ -12,7 +12,7 @@ import onnxruntime
 from octfl.data.preprocess.retina import prepare
 from octfl.data.records import Preparation
 from octfl.errors import OctflError
-from octfl.inference.answers import Predictions, by_scan
+from octfl.inference.results import Predictions, by_scan
 from octfl.inference.scans import PreparedScans
 from octfl.progress import in_batches
 
@@ -29,15 +29,15 @@ class OnnxModel:
         self.preparation = Preparation(described["prepare"], described["image_size"])
 
     def prepare(self, scan: np.ndarray) -> np.ndarray:
-        """From a decoded B-scan, (H, W) from 0 to 1, to the network's input, (1, S, S)."""
+        """Turn a decoded B-scan, (H, W) from 0 to 1, into the network's input, (1, S, S)."""
         return prepare(scan.astype(np.float32), self.preparation)[None] / np.float32(255)
 
     def probabilities(self, images: np.ndarray) -> np.ndarray:
-        """From prepared scans, (B, 1, S, S), to (B, C)."""
+        """Compute the probabilities, (B, C), of prepared scans, (B, 1, S, S)."""
         return self.session.run(["probabilities"], {"images": images})[0]
 
     def predict(self, data: str | PathLike[str], reading: str | PathLike[str] | None = None) -> Predictions:
-        """Every scan of a file or folder. `reading` is a YAML file of reading options."""
+        """Classify every scan of a file or folder. `reading` is a YAML file of reading options."""
         scans = PreparedScans(Path(data), self.preparation, reading)
         parts = in_batches(range(len(scans)), 16, "Classifying scans")
         found = [self.probabilities(np.stack([scans[i] for i in part])) for part in parts]

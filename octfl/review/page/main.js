@@ -13,7 +13,7 @@ import { percent, scans, when } from "./words.js";
 
 const POLL_MS = 3000;
 const EVERYTHING = { status: "open", kind: "any", pair: null };
-let [run, view, loads, recount] = [null, "desk", 0, null];
+let [run, view, loads, recount] = [null, "workspace", 0, null];
 
 const page = {
   overview: null,
@@ -34,7 +34,7 @@ const page = {
 
 function reveal(id) {
   for (const main of document.querySelectorAll("main")) main.hidden = main.id !== id;
-  byId("to-queue").ariaCurrent = view === "desk" ? "page" : null;
+  byId("to-queue").ariaCurrent = view === "workspace" ? "page" : null;
   byId("to-overview").ariaCurrent = view === "overview" ? "page" : null;
 }
 
@@ -50,7 +50,7 @@ function explainEmptiness() {
   const toDecided = ["Show the decided scans", () => openQueue({ status: "decided" })];
   const later = overview.closed ? "" : " The run has not finished, so more may come.";
   const tell = (...words) => explain(byId("nothing"), ...words);
-  Object.assign(byId("desk"), { ariaBusy: false }).dataset.scan = "";
+  Object.assign(byId("workspace"), { ariaBusy: false }).dataset.scan = "";
   if (!overview.tally.some((sort) => sort.kind !== "none")) {
     const others = overview.runs.length > 1 ? " Other runs are listed at the top." : "";
     tell("Nothing to review", `This run has questioned none of this site's labels.${later}${others}`, overview.tally.length > 0 && toDecided);
@@ -104,7 +104,7 @@ async function load(preferred) {
 
 function openQueue(wanted) {
   Object.assign(filter, EVERYTHING, wanted);
-  turnTo("desk");
+  turnTo("workspace");
   return load();
 }
 
@@ -169,14 +169,14 @@ bindKeys(
     ],
     Page: [
       ["B", "Blind mode", { b: () => setBlind(!reviewer.blind) }],
-      ["O", "Overview or queue", { o: () => turnTo(view === "desk" ? "overview" : "desk") }],
+      ["O", "Overview or queue", { o: () => turnTo(view === "workspace" ? "overview" : "workspace") }],
       ["?", "These keys", { "?": () => byId("help").showModal() }],
     ],
   },
-  { once: ["Decide", "Page"], allowed: (heading) => heading === "Page" || !byId("desk").hidden },
+  { once: ["Decide", "Page"], allowed: (heading) => heading === "Page" || !byId("workspace").hidden },
 );
 
-byId("to-queue").onclick = () => turnTo("desk");
+byId("to-queue").onclick = () => turnTo("workspace");
 byId("to-overview").onclick = () => turnTo("overview");
 byId("to-help").onclick = () => byId("help").showModal();
 byId("blind").onclick = () => setBlind(!reviewer.blind);

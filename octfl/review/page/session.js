@@ -34,7 +34,7 @@ export class Session {
   #turn = 0;
   #saves = 0;
 
-  /** `page` has the run's `overview`, and hears `decided`, `renamed`, `finished`, and whether the desk is `empty`. */
+  /** `page` has the run's `overview`, and hears `decided`, `renamed`, `finished`, and whether the queue is `empty`. */
   constructor(page, filter) {
     this.page = page;
     this.viewing = { run: page.overview.run, blind: reviewer.blind };
@@ -84,7 +84,7 @@ export class Session {
     const title = shown.hidden ? `Scan ${scan.slice(0, 6)}` : place(shown);
     const about = [shown.patient && `Patient ${shown.patient}`, size].filter(Boolean).join(" · ");
     viewer.show(shown.image, make("span", { title }, title), make("span.warning", { id: "taken" }), make("span.faint", about));
-    byId("desk").dataset.scan = scan;
+    byId("workspace").dataset.scan = scan;
     this.#showBusy();
     this.#prepare(turn, thumbnails).catch(() => {}); // whatever failed is tried again, and reported, when it is needed
   }
@@ -157,8 +157,8 @@ export class Session {
       say("saved", make("b", `Saved: you ${deed({ action: decision, new: seen })}.`), ` ${shown.hidden ? labels : place(shown)}`, make("span.faint", make("kbd", "U"), " undoes it"));
       await this.#moveOn(shown.scan);
     };
-    const ruling = { decision, label, reason: usualReason(decision, seen) };
-    await this.#save(shown, ruling, saved, this.#cases.get(next)?.found?.scan);
+    const choice = { decision, label, reason: usualReason(decision, seen) };
+    await this.#save(shown, choice, saved, this.#cases.get(next)?.found?.scan);
   }
 
   /** Undo the decision on screen, or else this tab's last. */
@@ -172,16 +172,16 @@ export class Session {
     });
   }
 
-  /** Log a ruling, and then call `then`. The scan `ahead` is shown meanwhile, but takes no key until that is done. */
-  async #save({ scan, version }, ruling, then, ahead) {
+  /** Log a choice, and then call `then`. The scan `ahead` is shown meanwhile, but takes no key until that is done. */
+  async #save({ scan, version }, choice, then, ahead) {
     if (!reviewer.name) {
       await askName();
       say("warning", reviewer.name ? "Nothing is saved yet. Now make your decision." : "A decision needs your name.");
       return this.page.renamed();
     }
     const [before, typed] = [this.shown, typedReason()];
-    const reason = (scan === this.#at && typed) || ruling.reason;
-    const asked = { ...this.#watching(scan), ...ruling, reason, version, by: reviewer.name, at: ahead ?? this.#at };
+    const reason = (scan === this.#at && typed) || choice.reason;
+    const asked = { ...this.#watching(scan), ...choice, reason, version, by: reviewer.name, at: ahead ?? this.#at };
     this.#saving = true;
     this.#saves++;
     say("", "Saving…");
@@ -209,7 +209,7 @@ export class Session {
   }
 
   #showBusy() {
-    if (this.#live) byId("desk").ariaBusy = this.#saving || Boolean(this.#at && !this.shown);
+    if (this.#live) byId("workspace").ariaBusy = this.#saving || Boolean(this.#at && !this.shown);
   }
 
   async #goBack(shown, typed) {

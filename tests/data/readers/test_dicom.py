@@ -166,7 +166,7 @@ def anatomy(side):
     ],
 )
 def test_the_eye_comes_from_any_of_its_places_unless_they_disagree(tags, eyes, tmp_path):
-    assert [frame.about.eye for frame in read_frames(save(tmp_path / "v", dicom(VOLUME, **tags)))] == eyes
+    assert [frame.metadata.eye for frame in read_frames(save(tmp_path / "v", dicom(VOLUME, **tags)))] == eyes
 
 
 def test_series_are_listed_with_anatomy_and_spacing_and_can_be_left_out(tmp_path, cache):
@@ -252,4 +252,4 @@ def test_a_long_volume_with_long_functional_groups_and_fragmented_frames(syntax,
     dataset.file_meta.TransferSyntaxUID = syntax
     frames = list(read_frames(save(tmp_path / "v", dataset)))
     np.testing.assert_array_equal([frame.pixels for frame in frames], volume)
-    assert "".join(frame.about.eye for frame in frames) == "RL" * 24 + "R"
+    assert "".join(frame.metadata.eye for frame in frames) == "RL" * 24 + "R"

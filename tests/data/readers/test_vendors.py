@@ -31,12 +31,12 @@ def test_a_vol_file_reads_as_eyepy_shows_it_with_missing_data_black(tmp_path):
 
     np.testing.assert_array_equal([frame.pixels for frame in frames], eyepy.import_heyex_vol(path).data)
     assert not frames[0].pixels[:5].any()
-    assert (frames[0].about.patient, frames[0].about.eye, frames[0].warning) == ("P7", "L", None)
+    assert (frames[0].metadata.patient, frames[0].metadata.eye, frames[0].warning) == ("P7", "L", None)
 
 
 def test_a_star_scan_without_a_typed_id_is_read_under_the_scanners_number(tmp_path):
     frames = list(read_frames(save(tmp_path / "v.vol", vol(raw_intensity(VOLUME), patient=b"", pattern=5))))
-    assert [(frame.about.patient, frame.about.series) for frame in frames] == [("heyex-41", "star")] * 3
+    assert [(frame.metadata.patient, frame.metadata.series) for frame in frames] == [("heyex-41", "star")] * 3
 
 
 def test_every_series_of_an_e2e_file_is_read_and_a_damaged_one_is_reported(tmp_path, cache):

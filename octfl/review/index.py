@@ -1,4 +1,4 @@
-"""Keeps the database level with the state folder, in a thread of its own so that the page can show progress."""
+"""The review page's index of the state folder, updated in a thread of its own so that the page can show progress."""
 
 import json
 import threading
@@ -10,38 +10,38 @@ from pathlib import Path
 from octfl.audit.identity import read_index
 from octfl.errors import InputError
 from octfl.progress import log
-from octfl.review.cases import Casebook
+from octfl.review.cases import ReviewQueue
 from octfl.review.database import Database
 from octfl.review.log_index import LogIndex, Outdated
 from octfl.text import natural
 
 _SCANS_AT_ONCE = 2000
 _CHECKED_AT_ONCE = 1 << 25
-"""A log of more bytes than this is compared with the index in the background."""
+"""The size in bytes above which a log is compared with its index in the background."""
 
 
 class Busy(Exception):
-    """The database is not level with the log yet."""
+    """The index is not up to date with the log yet."""
 
     def __init__(self, doing: str, share: float) -> None:
         self.doing, self.share = doing, share
 
 
-class Catalogue:
+class ReviewIndex:
     """The index of the log, the scans' files, and the cases of each run that someone has opened."""
 
     def __init__(self, state: Path) -> None:
         self._state, self.database = state, Database(state)
-        self.index = LogIndex(state, self.database)
+        self.log_index = LogIndex(state, self.database)
         self._worker = ThreadPoolExecutor(1, "octfl-review")
         self._progress, self._said, self._closed = ("Reading the audit log", 0.0), time.monotonic(), False
-        if self.index.path.stat().st_size <= _CHECKED_AT_ONCE:
+        if self.log_index.path.stat().st_size <= _CHECKED_AT_ONCE:
             self._compare()
         else:
             threading.Thread(target=self._compare, daemon=True).start()
 
     def _compare(self) -> None:
-        if not self.index.unchanged():
+        if not self.log_index.unchanged():
             self.start_over()
 
     def start_over(self) -> None:
@@ -49,7 +49,9 @@ class Catalogue:
         self._worker.submit(self._forget)
 
     def _forget(self) -> None:
-        log.warning("%s was changed or replaced since the review page last read it. Reading it again.", self.index.path)
+        log.warning(
+            "%s was changed or replaced since the review page last read it. Reading it again.", self.log_index.path
+        )
         self.database.clear()
 
     def close(self) -> None:
@@ -57,22 +59,22 @@ class Catalogue:
         self._closed = True
         self._worker.shutdown(cancel_futures=True)
 
-    def settle(self, run: str | None, patience: float = 0.5) -> str:
-        """Take in all that was logged so far, and return `run`, or else the latest.
+    def sync(self, run: str | None, timeout: float = 0.5) -> str:
+        """Index all that was logged so far, and return `run`, or else the latest.
 
         Raises:
-            Busy: It takes more than `patience` seconds. The work goes on.
+            Busy: It takes more than `timeout` seconds. The work goes on.
         """
         work = self._worker.submit(self._refresh, run)
         try:
-            return work.result(patience)
+            return work.result(timeout)
         except TimeoutError:
             work.cancel()  # only if it is still waiting behind other work
             raise Busy(*self._progress) from None
 
-    def casebook(self, run: str, scans: list[str]) -> Casebook:
-        """What the log itself says about some scans, as far as it is indexed."""
-        return Casebook(run, self.index.entries(scans, run, self.index.position()[0].length))
+    def review_queue(self, run: str, scans: list[str]) -> ReviewQueue:
+        """Replay some scans' cases from the log itself, as far as it is indexed."""
+        return ReviewQueue(run, self.log_index.entries(scans, run, self.log_index.position()[0].length))
 
     def _report(self, doing: str, share: float) -> None:
         if self._closed:
@@ -85,37 +87,37 @@ class Catalogue:
     def _refresh(self, run: str | None) -> str:
         self._progress, self._said = ("Reading the audit log", 0.0), time.monotonic()
         with suppress(Outdated):
-            return self._level(run)
+            return self._update(run)
         self._forget()
-        return self._level(run)
+        return self._update(run)
 
-    def _level(self, run: str | None) -> str:
-        self.index.catch_up(self._report)
+    def _update(self, run: str | None) -> str:
+        self.log_index.catch_up(self._report)
         found = self.database.value("SELECT run FROM runs WHERE ?1 IS NULL OR run = ?1 ORDER BY seq DESC", run)
         if found is None:
             cause = f"has no run '{run}'. Choose another" if run else "holds no run yet. Run a job at this site first"
-            raise InputError(f"{self.index.path} {cause}.")
-        self._level_files()
-        self._level_cases(found)
+            raise InputError(f"{self.log_index.path} {cause}.")
+        self._update_files()
+        self._update_cases(found)
         return found
 
-    def _level_cases(self, run: str) -> None:
+    def _update_cases(self, run: str) -> None:
         with self.database.writing() as connection:
-            done, length = self.database.note(f"cases {run}") or 0, self.index.position()[0].length
+            done, length = self.database.note(f"cases {run}") or 0, self.log_index.position()[0].length
             if done == length:
                 return
             opened = self.database.value("SELECT seq FROM runs WHERE run = ?", run)
-            scans = self.index.touched(run, 0 if opened > done else done)  # a new opening can change the policy
+            scans = self.log_index.touched(run, 0 if opened > done else done)  # a new opening can change the policy
             for start in range(0, len(scans), _SCANS_AT_ONCE):
                 self._report("Putting the queue in order", start / len(scans))
                 some = scans[start : start + _SCANS_AT_ONCE]
-                if rows := [case.row() for case in map(self.casebook(run, some).case, some) if case]:
+                if rows := [case.row() for case in map(self.review_queue(run, some).case, some) if case]:
                     names = list(rows[0])
                     connection.executemany(f"REPLACE INTO cases ({','.join(names)}) VALUES (:{',:'.join(names)})", rows)
             self.database.set_note(f"cases {run}", length)
 
-    def _level_files(self) -> None:
-        """The opening of any run can bring new files, or find old ones at new places."""
+    def _update_files(self) -> None:
+        """List the files again after any run's opening, which can bring new ones or find old ones moved."""
         with self.database.writing() as connection:
             opened = self.database.value("SELECT max(seq) FROM runs")
             if opened != self.database.note("files"):

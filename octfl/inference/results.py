@@ -1,4 +1,4 @@
-"""What a model says of scans and of volumes. Exported models carry this module, so it must not need PyTorch."""
+"""A model's predictions for scans and volumes. Exported models carry this module, so it must not need PyTorch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _TELLING_SCANS = 3
 
 @dataclass(frozen=True)
 class Prediction:
-    """One scan, or one volume.
+    """The prediction for one scan, or one volume.
 
     Attributes:
         file: The path from the data folder, with forward slashes. For a volume, its file or folder.
@@ -32,7 +32,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Predictions:
-    """`rows` are in path order. `left_out` gives the reason for each file that has none."""
+    """A model's predictions. `rows` are in path order; `left_out` gives the reason for each file that has none."""
 
     classes: list[str]
     rows: list[Prediction]
@@ -55,7 +55,7 @@ def _predictions(
 
 
 def by_scan(inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray) -> Predictions:
-    """One row for each scan, from its row of `probabilities`, (N, C)."""
+    """Give each scan a row, from its row of `probabilities`, (N, C)."""
     found = [(scan.file, scan.frame, values) for scan, values in zip(inventory.scans, probabilities, strict=True)]
     return _predictions(inventory, classes, found)
 
@@ -63,7 +63,7 @@ def by_scan(inventory: Inventory, classes: Sequence[str], probabilities: np.ndar
 def by_volume(
     inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray, healthy: str | None
 ) -> Predictions:
-    """One row for each volume: the mean of its scans, or of the few least likely to be `healthy` if that is named.
+    """Give each volume a row: the mean of its scans, or of the few least likely to be `healthy` if that is named.
 
     A scan that belongs to no volume keeps its own row.
     """
