@@ -70,7 +70,7 @@ def hashed_line(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
     return _HASH_FIRST % head.hash.encode() + body[1:] + b"\n", head
 
 
-def parse_hashed_line(line: bytes) -> Entry | None:
+def parse_hashed(line: bytes) -> Entry | None:
     """Parse a line that is just as `hashed_line` writes it, and check its hash.
 
     Any other line gives None, and needs `parse` and `entry_error`.
@@ -100,16 +100,6 @@ def parse(line: bytes) -> Entry | None:
     except (ValueError, RecursionError):
         return None
     return entry if isinstance(entry, dict) else None
-
-
-def could_be_torn(tail: bytes) -> bool:
-    """Tell whether a write that was cut short can end in `tail`. After a whole entry it leaves only zeros."""
-    text = tail.rstrip(b"\0").decode(errors="replace")
-    try:
-        value, end = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
-        return True
-    return not isinstance(value, dict) or (end == len(text) and tail.endswith(b"\0"))
 
 
 def entry_error(entry: Entry, where: object) -> str | None:

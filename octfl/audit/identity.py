@@ -70,9 +70,7 @@ def _identify(path_ids: list[str], scans: Sequence[Scan], known: dict[str, list]
     ids = [by_path_id.get(path_id) for path_id in path_ids]
     if known and None in ids:
         _follow_moves(ids, scans, known)
-    return [
-        i or (secrets.token_hex(16) if path_id in known else path_id) for i, path_id in zip(ids, path_ids, strict=True)
-    ]
+    return [i or (secrets.token_hex(16) if own in known else own) for i, own in zip(ids, path_ids, strict=True)]
 
 
 def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:

@@ -10,18 +10,7 @@ import msgspec
 from filelock import FileLock
 
 from octfl.audit.canonical import schema_mismatch
-from octfl.audit.entries import (
-    Draft,
-    Entry,
-    Head,
-    chain_error,
-    could_be_torn,
-    entry_error,
-    hashed_line,
-    parse,
-    parse_hashed_line,
-    sha256,
-)
+from octfl.audit.entries import Draft, Entry, Head, chain_error, entry_error, hashed_line, parse, parse_hashed, sha256
 from octfl.errors import InputError, RunError
 from octfl.files import sync_folder
 
@@ -56,7 +45,7 @@ class LogReader:
         return self.path.stat().st_size if self.path.exists() else 0
 
     def _take(self, line: bytes) -> Entry | None:
-        entry, cause = parse_hashed_line(line), None
+        entry, cause = parse_hashed(line), None
         if entry is None:
             if line == b"\n" and not self.torn:  # ends an entry that was first read without its newline
                 self.offset += 1
@@ -65,7 +54,7 @@ class LogReader:
                 self.torn += line
                 return None
             cause = entry_error(entry, self.path)
-        if self.torn and not (entry.get("action") == "recover" and entry.get("detail") == _about(self.torn)):
+        if self.torn and not (entry.get("action") == "recover" and entry.get("detail") == _torn_detail(self.torn)):
             raise self.broken("it is not valid JSON")
         if cause := cause or chain_error(entry, self.head):
             raise self.broken(cause)
@@ -90,11 +79,21 @@ class LogReader:
                 if not line.endswith(b"\n"):  # reading on could take the rest of a write under way for a new line
                     break
         last = self.torn.rpartition(b"\n")[2]  # a write that was cut short never reached its newline
-        if self.torn and not (last and could_be_torn(last)):
+        if self.torn and not (last and _could_be_torn(last)):
             raise self.broken("it is not valid JSON")
 
 
-def _about(torn: bytes) -> dict[str, object]:
+def _could_be_torn(tail: bytes) -> bool:
+    """Tell whether a write that was cut short can end in `tail`. After a whole entry it leaves only zeros."""
+    text = tail.rstrip(b"\0").decode(errors="replace")
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return True
+    return not isinstance(value, dict) or (end == len(text) and tail.endswith(b"\0"))
+
+
+def _torn_detail(torn: bytes) -> dict[str, object]:
     return {"bytes": len(torn), "sha256": sha256(torn)}
 
 
@@ -110,12 +109,8 @@ def skim(state: Path, word: str) -> Iterator[Entry]:
     wanted = json.dumps(word).encode()
     with (state / LOG_NAME).open("rb", buffering=2**20) as file:
         for line in file:
-            if (
-                wanted in line
-                and (entry := parse_hashed_line(line) or parse(line))
-                and "hash" in entry
-                and not schema_mismatch(entry)
-            ):
+            entry = (parse_hashed(line) or parse(line)) if wanted in line else None
+            if entry and "hash" in entry and not schema_mismatch(entry):
                 yield entry
 
 
@@ -178,7 +173,8 @@ class AuditLog:
 
     def _add(self, drafts: list[Draft]) -> None:
         if self._reader.torn:
-            drafts.insert(0, Draft("recover", reason="a write was cut short", detail=_about(self._reader.torn + b"\n")))
+            detail = _torn_detail(self._reader.torn + b"\n")
+            drafts.insert(0, Draft("recover", reason="a write was cut short", detail=detail))
         head, lines = self.head, []
         for draft in drafts:
             line, head = hashed_line(draft, self._site, head)

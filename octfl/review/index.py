@@ -49,9 +49,8 @@ class ReviewIndex:
         self._worker.submit(self._forget)
 
     def _forget(self) -> None:
-        log.warning(
-            "%s was changed or replaced since the review page last read it. Reading it again.", self.log_index.path
-        )
+        path = self.log_index.path
+        log.warning("%s was changed or replaced since the review page last read it. Reading it again.", path)
         self.database.clear()
 
     def close(self) -> None:

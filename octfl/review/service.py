@@ -84,9 +84,8 @@ class ReviewService:
             if case is None or case.version != asked.version:
                 raise EditConflict
             blind = asked.blind and not queue.ever_decided(scan)  # a decision reveals the labels
-            return [
-                ReviewerDecision(asked.decision, asked.by, asked.reason, asked.label, blind).draft(queue.ledger, scan)
-            ]
+            decision = ReviewerDecision(asked.decision, asked.by, asked.reason, asked.label, blind)
+            return [decision.draft(queue.ledger, scan)]
 
         AuditLog(self._state, self._site, on_entry, after=(head, offset)).append(compose)
         case = queue.case(scan)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import octfl
 from octfl.audit.canonical import read_if_canonical
-from octfl.audit.entries import Draft, Head, hashed_line, parse_hashed_line, sha256
+from octfl.audit.entries import Draft, Head, hashed_line, parse_hashed, sha256
 from octfl.audit.log import AuditLog, BrokenLog
 from octfl.audit.store import Proposal
 from tests.audit import second_verifier as second
@@ -36,7 +36,7 @@ def test_both_write_the_worked_example_of_the_canonical_form():
 def test_both_hash_any_entry_alike(reason, scores, detail):
     line, head = hashed_line(Draft("note", reason=reason, scores=scores, detail=detail), "site", Head())
     assert second.check_chain(line)[0]["hash"] == head.hash
-    assert parse_hashed_line(line) in (None, json.loads(line))
+    assert parse_hashed(line) in (None, json.loads(line))
 
 
 @pytest.mark.parametrize(

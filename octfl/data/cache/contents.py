@@ -13,7 +13,7 @@ import numpy as np
 from octfl.data.cache.store import ArrayStore, Cache
 from octfl.data.readers import read_frames, refusing_on_failure
 from octfl.data.readers.formats import Format, recognise
-from octfl.data.readers.frame import DecodeOptions, Frame, FrameMetadata, Refused, Skipped
+from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, Refused, Skipped
 from octfl.data.readers.heyex_xml import listed_bscans
 from octfl.data.records import Preparation
 
@@ -29,14 +29,14 @@ class Content:
     """The content of one file: its frames' pixel hashes, or the pictures that it lists, or the reason for neither."""
 
     pixel_hashes: list[str] = field(default_factory=list)
-    runs: list[tuple[int, FrameMetadata]] = field(default_factory=list)
+    runs: list[tuple[int, Metadata]] = field(default_factory=list)
     """The frames' metadata, run-length encoded as (count, metadata)."""
-    listed: list[tuple[str, FrameMetadata]] = field(default_factory=list)
+    listed: list[tuple[str, Metadata]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     reason: str | None = None
     refused: bool = False
 
-    def frame_metadata(self) -> Iterator[FrameMetadata]:
+    def frame_metadata(self) -> Iterator[Metadata]:
         """Yield each frame's metadata."""
         return (metadata for count, metadata in self.runs for _ in range(count))
 
@@ -48,9 +48,7 @@ class Content:
     def loads(cls, text: str) -> "Content":
         """Decode what `dumps` wrote."""
         hashes, runs, listed, *rest = json.loads(text)
-        return cls(
-            hashes, [(n, FrameMetadata(*a)) for n, a in runs], [(name, FrameMetadata(*a)) for name, a in listed], *rest
-        )
+        return cls(hashes, [(n, Metadata(*a)) for n, a in runs], [(name, Metadata(*a)) for name, a in listed], *rest)
 
 
 class Task(NamedTuple):

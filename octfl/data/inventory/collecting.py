@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from octfl.data.cache.contents import BAD_LIST, Content
 from octfl.data.options import Reading
-from octfl.data.readers.frame import FrameMetadata, matches
+from octfl.data.readers.frame import Metadata, matches
 from octfl.data.records import Inventory, LeftOut, Scan
 from octfl.text import counted, some
 
@@ -20,7 +20,7 @@ def _loose(file: str) -> str:
 
 
 def _is_picture(content: Content) -> bool:
-    return content.runs == [(1, FrameMetadata())]
+    return content.runs == [(1, Metadata())]
 
 
 def _usable(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, Content]:
@@ -48,7 +48,7 @@ def _usable(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, 
     return {file: content for file, content in contents.items() if file not in left_out}
 
 
-def _scan(file: str, frame: int, pixel_hash: str, metadata: FrameMetadata, volume: str | None) -> Scan:
+def _scan(file: str, frame: int, pixel_hash: str, metadata: Metadata, volume: str | None) -> Scan:
     return Scan(
         file,
         frame,
@@ -75,11 +75,9 @@ class _Collector:
         self.unlisted = dict.fromkeys(self.pictures.values())
         singles = [(f, c.runs[0][1].series_id) for f, c in contents.items() if len(c.pixel_hashes) == 1]
         sizes = Counter(series for _, series in singles if series)
-        self.series_volumes = {
-            series: f"{file}#series" for file, series in reversed(singles) if series and sizes[series] > 1
-        }
+        self.volumes = {series: f"{file}#series" for file, series in reversed(singles) if series and sizes[series] > 1}
 
-    def _listed(self, file: str, listed: list[tuple[str, FrameMetadata]]) -> Iterator[Scan]:
+    def _listed(self, file: str, listed: list[tuple[str, Metadata]]) -> Iterator[Scan]:
         self.inventory.described_by.append(file)
         several, missing = len({metadata.series_id for _, metadata in listed}) > 1, []
         for place, (name, metadata) in enumerate(listed, 1):
@@ -101,7 +99,7 @@ class _Collector:
     def _frames(self, file: str, content: Content) -> Iterator[Scan]:
         if len(content.pixel_hashes) == 1:
             metadata = content.runs[0][1]
-            yield _scan(file, 1, content.pixel_hashes[0], metadata, self.series_volumes.get(metadata.series_id or ""))
+            yield _scan(file, 1, content.pixel_hashes[0], metadata, self.volumes.get(metadata.series_id or ""))
             return
         several = len({metadata.series_id for _, metadata in content.runs}) > 1
         for frame, (pixel_hash, metadata) in enumerate(

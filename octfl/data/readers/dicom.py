@@ -13,16 +13,7 @@ from pydicom.filereader import read_dataset, read_preamble
 from pydicom.pixels import apply_color_lut
 
 from octfl.data.readers.dicom_pixels import stored_frames
-from octfl.data.readers.frame import (
-    DecodeOptions,
-    Frame,
-    FrameMetadata,
-    Refused,
-    Skipped,
-    check_size,
-    eye_of,
-    patient_id,
-)
+from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, Refused, Skipped, check_size, eye_of, patient_id
 from octfl.data.readers.pictures import grey_scan
 
 MAX_INFLATED = 2**30
@@ -89,10 +80,10 @@ def _series(dataset: Dataset, index: int) -> str | None:
     return ", ".join(str(word).strip() for word in words if word) or None
 
 
-def _metadata(dataset: Dataset, index: int) -> FrameMetadata:
+def _metadata(dataset: Dataset, index: int) -> Metadata:
     own = _grouped(dataset, index, "FrameAnatomySequence", "FrameLaterality")
     sides = {eye_of(side) for side in (dataset.get("ImageLaterality"), own, dataset.get("Laterality")) if side}
-    return FrameMetadata(
+    return Metadata(
         uid=str(dataset.get("SOPInstanceUID") or "") or None,
         patient=patient_id(dataset.get("PatientID")),
         eye=sides.pop() if len(sides) == 1 else None,

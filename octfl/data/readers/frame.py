@@ -63,7 +63,7 @@ class DecodeOptions(NamedTuple):
     first: int = 1
 
 
-class FrameMetadata(NamedTuple):
+class Metadata(NamedTuple):
     """A frame's metadata, as its file gives it. `records.Scan` explains the fields that it shares."""
 
     uid: str | None = None
@@ -84,7 +84,7 @@ class Frame:
 
     pixels: np.ndarray
     white: int
-    metadata: FrameMetadata = field(default_factory=FrameMetadata)
+    metadata: Metadata = field(default_factory=Metadata)
     warning: str | None = None
     """A warning that completes the sentence "These files ...". A second sentence gives the remedy."""
 

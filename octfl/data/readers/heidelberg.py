@@ -14,16 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from octfl.data.readers.frame import (
-    DAMAGED,
-    DecodeOptions,
-    Frame,
-    FrameMetadata,
-    Refused,
-    check_size,
-    eye_of,
-    patient_id,
-)
+from octfl.data.readers.frame import DAMAGED, DecodeOptions, Frame, Metadata, Refused, check_size, eye_of, patient_id
 
 _VOL_HEADER = struct.Struct("<12x3I24x2I28x4s8xi36xI21s1887x")
 _PATTERNS = {1: "line", 2: "circle", 3: "volume", 4: "fast volume", 5: "star"}
@@ -65,7 +56,7 @@ def read_vol(path: Path, options: DecodeOptions) -> Iterator[Frame]:
         lead = int.from_bytes(file.read(4), "little")  # of the header before each B-scan
         if lead < 256 or path.stat().st_size < start + count * (lead + size):
             raise Refused(DAMAGED)
-        metadata = FrameMetadata(
+        metadata = Metadata(
             patient=_patient(_text(name), number), eye=eye_of(_text(eye)), series=_PATTERNS.get(pattern)
         )
         for index in range(options.first - 1, count):
@@ -114,11 +105,11 @@ class _E2e:
             return self.format.datacontainer_format.parse_stream(self.file).item
         return None
 
-    def metadata(self, series: tuple[int, int, int]) -> FrameMetadata:
+    def metadata(self, series: tuple[int, int, int]) -> Metadata:
         """Read a series' metadata: whom and what it shows."""
         patient, side = self._detail(_PATIENT, series[0]), self._detail(_LATERALITY, *series)
         words = [item.text[0] for kind in (_STRUCTURE, _PATTERN) if (item := self._detail(kind, *series)) and item.text]
-        return FrameMetadata(
+        return Metadata(
             patient=_patient(patient and patient.patient_id, series[0]),
             eye=eye_of(side and side.laterality.name),
             series=", ".join(words) or None,

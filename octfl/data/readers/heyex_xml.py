@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from octfl.data.readers.frame import DAMAGED, FrameMetadata, Refused, eye_of, patient_id
+from octfl.data.readers.frame import DAMAGED, Metadata, Refused, eye_of, patient_id
 
 MAX_BYTES = 128 * 2**20
 
@@ -26,7 +26,7 @@ def _parse(path: Path) -> ElementTree.Element:
         raise Refused(DAMAGED) from None
 
 
-def listed_bscans(path: Path) -> list[tuple[str, FrameMetadata]]:
+def listed_bscans(path: Path) -> list[tuple[str, Metadata]]:
     """List the name of each B-scan's picture. Only the base name counts, since the paths are another machine's."""
     listed = []
     for patient in _parse(path).iter("Patient"):
@@ -37,7 +37,7 @@ def listed_bscans(path: Path) -> list[tuple[str, FrameMetadata]]:
             for image in series.iterfind("Image"):
                 if (image.findtext("ImageType/Type") or "").strip() == "OCT":
                     name = re.split(r"[\\/]", unquote(image.findtext("ImageData/ExamURL") or ""))[-1].strip()
-                    metadata = FrameMetadata(
+                    metadata = Metadata(
                         patient=who,
                         eye=eye_of(image.findtext("Laterality") or series.findtext("Laterality")),
                         series=", ".join(filter(None, words)) or None,

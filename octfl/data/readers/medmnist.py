@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from octfl.data.readers.frame import DecodeOptions, Frame, FrameMetadata, Refused, check_size
+from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, Refused, check_size
 
 MAX_PICTURES = 500_000
 _CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
@@ -49,5 +49,5 @@ def read_octmnist(path: Path, options: DecodeOptions) -> Iterator[Frame]:
                     images.seek(images.tell() + before * size)
                 for label in labels[before:]:
                     pixels = np.frombuffer(images.read(size), np.uint8).reshape(shape[1:])
-                    yield Frame(pixels, 255, FrameMetadata(label=_CLASSES[label], subset=subset, alone=True))
+                    yield Frame(pixels, 255, Metadata(label=_CLASSES[label], subset=subset, alone=True))
                 before = max(0, before - len(labels))
