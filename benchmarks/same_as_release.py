@@ -49,11 +49,13 @@ def prepare(work: Path) -> None:
         folder = Path(scratch)
         write_phantoms(folder / "phantoms", per_class=30, seed=0)
         write_phantoms(folder / "other/site", per_class=24, seed=7)
-        start, settings = folder / "input", TINY | {"rounds": 1, "local_epochs": 6}
+        start = folder / "input"
         octfl.split_data(
             folder / "phantoms", out=start / "fed", sites=3, alpha=100, noisy_share=1 / 3, rate=0.5, test_share=0.1
         )
-        octfl.simulate(folder / "other", out=folder / "run", method="fedavg", engine="local", **settings)
+        octfl.simulate(
+            folder / "other", out=folder / "run", method="fedavg", engine="local", rounds=1, local_epochs=6, **TINY
+        )
         (folder / "run/model/model.safetensors").rename(start / "start.safetensors")
         start.rename(work / "input")
 
