@@ -76,7 +76,8 @@ def _follow(session: Session, job: str) -> dict[str, Any]:
             f"Waiting to start: {why}" for why in meta.get("schedule_history", []) if meta["status"] == "SUBMITTED"
         ]
         if meta["status"] == "RUNNING":
-            with suppress(api_spec.JobNotRunning, api_spec.JobNotFound, api_spec.InternalError, api_spec.NoReply):
+            # A job that is busy or ending may not answer in time. A lost server fails the next `get_job_meta`.
+            with suppress(api_spec.JobNotRunning, api_spec.JobNotFound, *_LOSSES):
                 stats = session.show_stats(job, "server") or {}
                 lines = (stats.get("server") or {}).get(PROGRESS_GROUP, {}).get("progress", [])
         relay(line for line in lines if line not in seen)
