@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Python compiles the modules that are used and keeps them, which is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint browser generated
+.PHONY: demo quick test lint browser generated
 
 demo: .venv/installed
 	$(BIN)/octfl demo
 
+# Every check that needs no NVFlare process and no browser.
+quick: lint
+	$(PYTEST) --numprocesses 2 -m 'not nvflare and not browser'
+
 # Three workers fill two cores, as the NVFlare tests spend time waiting.
 test:
 	$(MAKE) --jobs 2 lint browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --numprocesses 3
 
 # The review page is tested in Chromium. This installs Debian's if there is none.
 browser:

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import octfl
@@ -14,10 +15,35 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory, worker_id):
+    """A temporary folder that is the same for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
+def write_once(folder, write):
+    """`folder`, after whichever worker comes first has called `write` on it."""
+    with FileLock(folder.with_suffix(".lock")):
+        if not (done := folder.with_suffix(".done")).exists():
+            write(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
-def shared_cache(tmp_path_factory):
+def shared_cache(shared_folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OCTFL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OCTFL_CACHE", str(shared_folder / "cache"))
+        yield
+
+
+@pytest.fixture(scope="module")
+def tiny_network():
+    """Runs with the settings `TINY` train a tiny network. Not for modules whose runs reach another process."""
+    from tests.tiny_network import as_resnet18  # it loads PyTorch, which many tests do without
+
+    with as_resnet18():
         yield
 
 
@@ -27,18 +53,15 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def phantoms(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("phantoms")
-    write_phantoms(folder, per_class=48, seed=0)
-    return folder
+def phantoms(shared_folder):
+    return write_once(shared_folder / "phantoms", lambda folder: write_phantoms(folder, per_class=48, seed=0))
 
 
 @pytest.fixture(scope="session")
-def federation(phantoms, tmp_path_factory):
+def federation(phantoms, shared_folder):
     """Three sites of about 50 phantoms, of which one has half of its labels wrong. The path is awkward on purpose."""
-    folder = tmp_path_factory.mktemp("fed") / "fédération à trois"
-    octfl.split_data(phantoms, out=folder, sites=3, alpha=100, noisy_share=1 / 3, rate=0.5)
-    return folder
+    options = {"sites": 3, "alpha": 100, "noisy_share": 1 / 3, "rate": 0.5}
+    return write_once(shared_folder / "fédération à trois", lambda out: octfl.split_data(phantoms, out=out, **options))
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ from octfl.flare.poc import free_port
 from octfl.flare.processes import marked_environment, marked_processes, stop_marked
 from tests.support import ROOT, TINY
 
+pytestmark = pytest.mark.nvflare
 PATIENT, FILE, FOLDER = "PLANTEDPATIENT", "PLANTEDFILE", "PLANTEDFOLDER"
 SITES = ("hospital-a", "hospital-b")
 

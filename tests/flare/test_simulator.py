@@ -5,9 +5,12 @@ import subprocess
 import time
 
 import psutil
+import pytest
 
 import octfl
 from tests.support import OCTFL, TINY, lines
+
+pytestmark = pytest.mark.nvflare
 
 
 def edits(run, site):

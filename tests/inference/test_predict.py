@@ -138,6 +138,7 @@ def test_a_changed_model_folder_is_refused(models, scans, tmp_path, change, word
         octfl.predict(tmp_path, scans)
 
 
+@pytest.mark.usefixtures("tiny_network")
 def test_a_runs_models_repeat_its_test_score_and_the_card_quotes_it(federation, tmp_path):
     run = tmp_path / "run"
     settings = TINY | {"rounds": 1, "mahalanobis_head": True}

@@ -5,8 +5,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import octfl
 from tests.support import ROOT, TINY, run_over_network
+
+pytestmark = pytest.mark.usefixtures("tiny_network")
 
 
 def test_the_example_is_listed_runs_and_obeys_the_sites_policy(federation, tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from octfl.experiments.split.truth import read_truth, score_run
 from octfl.methods.common.averaging import distance
 from tests.support import TINY, lay_out, lines, run_over_network
 
+pytestmark = pytest.mark.usefixtures("tiny_network")
+
 
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
@@ -111,7 +113,7 @@ def test_robust_losses_memorise_fewer_wrong_labels_than_cross_entropy(warm, plan
     (tmp_path / "fed" / site).symlink_to(federation / site)
     truth, right = read_truth(federation), {}
     for method in ("fedavg", "sce", "fedlsr"):
-        simulate(tmp_path / "fed", tmp_path / method, method, rounds=1, local_epochs=8, **warm)
+        simulate(tmp_path / "fed", tmp_path / method, method, rounds=1, local_epochs=14, **warm)
         rows = [row for row in octfl.predict(tmp_path / method, federation / site).rows if row.file in wrong]
         right[method] = np.mean([row.label == truth[site, row.file, row.frame] for row in rows])
     assert min(right["sce"], right["fedlsr"]) > right["fedavg"] + 0.15
@@ -134,7 +136,7 @@ def test_a_fedgrc_sites_own_head_recognises_classes_that_it_never_saw(warm, skew
     assert json.loads((personal / "model.json").read_text())["personalised"]["CNV"] == 36 / (36 + 64)
     assert distance(load_file(personal / "model.safetensors"), weights(run)) > 0
     (sent,) = (m["fields"] for m in lines(run / "sites/a/messages.jsonl") if m["step"] == "report_moments")
-    assert sent["body.scatter.top.vectors"] == [21, 448]
+    assert sent["body.scatter.top.vectors"] == [21, 64 + 64 + 128]
 
 
 def test_any_method_can_close_with_the_mahalanobis_head_and_a_site_can_withhold_its_part(skewed, tmp_path):

@@ -2,11 +2,13 @@
 
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 import octfl
 from tests.support import run_over_network
 
+pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("tiny_network")]
 expect.set_options(timeout=30_000)
 
 

@@ -2,9 +2,12 @@
 
 import shutil
 
+import pytest
+
 import octfl
 from tests.support import lines, run_over_network
 
+pytestmark = pytest.mark.usefixtures("tiny_network")
 CONCORD = {"method": "concord", "rounds": 1}
 
 

@@ -11,6 +11,7 @@ from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode, encode
 from tests.support import fingerprint, lines, run_over_network
 
+pytestmark = pytest.mark.usefixtures("tiny_network")
 SIR = {"method": "oct-fedsir", "rounds": 3, "stage1_epochs": 2}
 
 

@@ -4,6 +4,7 @@ import octfl
 from octfl.experiments.split.truth import score_run
 from tests.support import lines, run_over_network
 
+pytestmark = pytest.mark.usefixtures("tiny_network")
 QUICK = {"rounds": 2, "stage1_epochs": 1}
 
 
