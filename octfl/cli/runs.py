@@ -8,13 +8,14 @@ import typer
 
 import octfl
 from octfl.cli.common import Config, MethodName, Rounds, Sets, group, overrides
-from octfl.reporting.terminal import describe
 from octfl.text import printable, table
 
 job = group("Write an NVFlare job, or submit one.")
 
 
 def _show(summary: Mapping[str, Any], out: Path | None) -> None:
+    from octfl.reporting.terminal import describe  # it loads pydantic, which --help does without
+
     print(describe(summary))
     if out:
         print(printable(f"The results are in {out}. Open its report.html in a browser."))
