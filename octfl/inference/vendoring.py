@@ -16,6 +16,16 @@ _PACKAGE = Path(__file__).parents[1]
 _DISTRIBUTIONS = {"PIL": "pillow", "yaml": "pyyaml"}
 _DICOM_DECODERS = ("pyjpegls", "pylibjpeg", "pylibjpeg-openjpeg", "python-gdcm")  # pydicom finds them itself
 _NOT_REQUIRED = {"octfl", "openpyxl"}  # an export reads no label table
+_INIT = '''\
+"""Copied from octfl, under its licence."""
+
+from importlib import import_module
+
+
+def __getattr__(name):
+    """The runner's names. It is loaded on first use, so that the decoding processes start without it."""
+    return getattr(import_module("{runner}", __name__), name)
+'''
 
 
 def write_scripts(folder: Path, runner: str, *, needs: Iterable[str] = ()) -> list[str]:
@@ -29,7 +39,7 @@ def write_scripts(folder: Path, runner: str, *, needs: Iterable[str] = ()) -> li
     finder.import_hook(runner)
     files = [Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])]
     sources = {file.relative_to(_PACKAGE): file.read_text(encoding="utf-8") for file in files}
-    sources[Path("__init__.py")] = f'"""Copied from octfl, under its licence."""\n\nfrom {runner} import *\n'
+    sources[Path("__init__.py")] = _INIT.format(runner=runner.removeprefix("octfl"))
     for name, source in sources.items():
         relative = re.sub(r"(?m)^( *)from octfl\.", r"\1from " + "." * len(name.parts), source)
         write_atomic(folder / "scripts" / name, relative)
