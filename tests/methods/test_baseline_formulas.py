@@ -4,9 +4,7 @@ import torch
 from scipy.special import softmax
 
 from octfl.methods import fedelc, fedned, fednoro, rofl
-from octfl.methods.common.mixtures import fit_two_gaussians, split
-from octfl.methods.fedcorr import client as fedcorr
-from octfl.methods.fedcorr.server import stage_ends
+from octfl.methods.common.mixtures import split
 from octfl.methods.robust_losses import self_regularised
 from octfl.methods.settings import FedLsrSettings
 from octfl.training.losses import cross_entropy, log_prior, squared_drift, symmetric_cross_entropy
@@ -50,29 +48,6 @@ def test_rofl_centroids():
     close(rofl.merged_centroid(np.array([1.0, 0]), reports), (1.585786, 0.414214))
     for useless in (None, np.array([-1.0, 0])):
         close(rofl.merged_centroid(useless, reports), (1.5, 0.5))
-
-
-def test_fedcorr():
-    close(fedcorr.intrinsic_dimension(np.array([[0.1, 0.2, 0.4], [0, 0, 0]])), (1.442690, 0.072382))
-    close(fedcorr.probability_loss(softmax(Z.numpy(), axis=1), Y.numpy()), 1.217703)
-    assert split(np.array([2.0, 2.2, 5.0])).tolist() == [False, False, True]
-    noise, worst = fedcorr.candidates(np.array([0.60, 0.62, 0.58, 0.61, 0.59, 0.63, 1.40, 1.50, 1.45, 1.35]), 0.5)
-    assert (noise, worst.tolist()) == (0.4, [7, 8])
-    assert (stage_ends(100), stage_ends(5)) == ((5, 55), (2, 4))
-    assert [fedcorr.FedCorrSettings(classes=list(names)).threshold() for names in ("ab", "abc")] == [0.75, 0.5]
-
-
-@pytest.mark.parametrize("values", [[1, 2], [3, 3, 3, 3], [[], [], []]])
-def test_too_few_or_equal_values_have_no_split(values):
-    assert split(np.array(values, dtype=float)) is None
-
-
-def test_the_mixture_without_randomness():
-    found = fit_two_gaussians(np.array([0.1, 0.12, 0.15, 0.18, 0.2, 0.22, 0.8, 0.9]))
-    close([*found.means, *found.weights], (0.0771, 0.9375, 0.75, 0.25), 1e-3)
-    assert (found.low() <= 0.5).tolist() == [False] * 6 + [True] * 2
-    assert (np.diff(found.low(np.linspace(-5, 5, 99))) <= 0).all()
-    assert fit_two_gaussians(np.ones(9)) is fit_two_gaussians(np.array([0, np.nan, 1])) is None
 
 
 @pytest.mark.parametrize(

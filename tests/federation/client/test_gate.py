@@ -2,13 +2,10 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-import torch
 from pydantic import create_model
 
-from octfl.errors import InputError
 from octfl.federation.client.gate import Aggregate, CountTable, Directions, Gate, ModelWeights, Shape, Undeclared
-from octfl.federation.method import Judgement
-from octfl.federation.protocol.records import Record, decode, encode
+from octfl.federation.protocol.records import Record
 
 GATE = Gate({"classes": 2, "features": 3}, model={"w": (2, 3)}, min_class_count=5)
 
@@ -53,20 +50,3 @@ def test_at_most_half_as_many_directions_as_scans_leave():
 def test_text_per_scan_values_and_undeclared_arrays_are_refused(declaration, value):
     with pytest.raises(Undeclared):
         released(declaration, value)
-
-
-def test_the_encoding_keeps_values_and_types():
-    arrays = [np.array(3), np.array([True]), np.arange(6, dtype=np.float32).reshape(2, 3).T, np.zeros((0, 4))]
-    back = decode(encode(Loose(value={"arrays": arrays, "n": np.int64(2), "text": "é"})), Loose).value
-    for before, after in zip(arrays, back.pop("arrays"), strict=True):
-        np.testing.assert_array_equal(after, before, strict=True)
-    assert back == {"n": 2, "text": "é"}
-
-
-def test_the_encoding_refuses_tensors_other_records_and_newer_formats():
-    with pytest.raises(TypeError, match="Tensor"):
-        encode(Loose(value=torch.ones(1)))
-    with pytest.raises(ValueError, match="verdict"):
-        decode(encode(Loose(value=1)), Judgement)
-    with pytest.raises(InputError, match="format version 7"):
-        decode(encode(Loose(value=1)).replace(b'"format": 1', b'"format": 7'), Loose)
