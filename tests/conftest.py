@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from octfl.cli import main
 from octfl.data.cache.store import Cache
 from octfl.data.phantoms import write_phantoms
 
+gc.set_threshold(50_000)  # by default the collector spends seconds searching the large libraries' objects
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -15,7 +15,7 @@ from octfl.reporting.lines import write_lines
 from tests.support import TINY, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
-QUICK = {"weights": "none", "backbone": "squeezenet1_1", "prepare": "paper"}
+QUICK = {"weights": "none", "prepare": "paper"}
 
 
 class Page(HTMLParser):

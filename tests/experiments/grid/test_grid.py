@@ -16,8 +16,10 @@ from octfl.progress import log
 from octfl.reporting.lines import read_lines, write_lines
 from tests.support import ROOT, TINY, fingerprint, lines, save_pictures
 
+pytestmark = pytest.mark.usefixtures("tiny_network")
+
 GRID = {
-    "settings": TINY | {"rounds": 2, "weights": "none", "prepare": "paper", "backbone": "squeezenet1_1"},
+    "settings": TINY | {"rounds": 2, "weights": "none", "prepare": "paper", "backbone": "resnet18"},
     "variants": {"twin": {"method": "fedavg"}},
     "methods": ["fedavg", "twin"],
     "splits": {"sites": 2, "alpha": 100, "noisy_share": 0.5, "test_share": 0.6},
