@@ -41,7 +41,15 @@ def shared_cache(shared_folder):
 
 
 @pytest.fixture(scope="module")
-def tiny_network():
+def unsynced():
+    """Files are not synced to disk. That only matters in a power cut, and takes a quarter of a tiny run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def tiny_network(unsynced):
     """Runs with the settings `TINY` train a tiny network. Not for modules whose runs reach another process."""
     from tests.tiny_network import as_resnet18  # it loads PyTorch, which many tests do without
 
