@@ -11,9 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/octfl demo
 
-# Every check that needs no NVFlare process and no browser.
+# Every check that needs no NVFlare process, no browser and no data set.
 quick: lint
-	$(PYTEST) --numprocesses 2 -m 'not nvflare and not browser'
+	$(PYTEST) --numprocesses 2 -m 'not nvflare and not browser and not real_scans'
 
 # Three workers fill two cores, as the NVFlare tests spend time waiting.
 test:

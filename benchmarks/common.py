@@ -26,7 +26,7 @@ def parser(description: str | None, *, data: bool, work: bool = True) -> argpars
     """Arguments for the real scans, if `data`, and for a scratch folder, if `work`."""
     arguments = argparse.ArgumentParser(description=description)
     if data:
-        arguments.add_argument("data", type=Path, help="class folders of Kermany's scans")
+        arguments.add_argument("data", type=Path, help="a folder of real scans; docs/benchmarks.md says which")
     if work:
         arguments.add_argument("--work", type=Path, required=True, help="a scratch folder")
     return arguments

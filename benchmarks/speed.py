@@ -32,8 +32,8 @@ from octfl.cli.common import pairs
 from octfl.experiments.grid.hardware import machine
 from octfl.files import usable_cores
 from octfl.flare.processes import marked_environment, stop_marked
+from octfl.models.trunks import RESNET
 from octfl.training.device import choose_compute
-from octfl.training.embedding import EMBEDDER
 
 PROGRAMS = {
     "octfl-local": "octfl on the local engine",
@@ -117,7 +117,7 @@ class Race:
         if source == "distilled":
             path = self._work / f"{backbone}-distilled-{epochs}.safetensors"
             if not path.exists():
-                distil(path, backbone, self._sources[EMBEDDER], self._federation(), self._compute, epochs)
+                distil(path, backbone, self._sources[RESNET], self._federation(), self._compute, epochs)
             return str(path)
         return source if source in ("imagenet", "none") else str(Path(source).absolute())
 
@@ -157,7 +157,7 @@ class Race:
             one_by_one = self._octfl(backbone, "fedavg", "local", rounds=rounds, threads=usable_cores())
             return ["benchmarks.timed_passes", *one_by_one]
         if program == "stage-two":
-            return ["octfl", *self._octfl(backbone, "oct-fedsir", "local", 0.6, check_weights=self._weights(EMBEDDER))]
+            return ["octfl", *self._octfl(backbone, "oct-fedsir", "local", 0.6, check_weights=self._weights(RESNET))]
         return ["octfl", *self._octfl(backbone, "fedavg", program.removeprefix("octfl-"))]
 
     def _run(self, command: list[str], scratch: Path) -> tuple[float, str]:

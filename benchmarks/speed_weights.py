@@ -14,10 +14,10 @@ from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Preparation
 from octfl.models.backbones import Classifier
+from octfl.models.trunks import RESNET
 from octfl.models.weights import build, initial_weights, load_weights, weights_of
 from octfl.seeds import draw_seed, stream
 from octfl.training.device import Compute
-from octfl.training.embedding import EMBEDDER
 from octfl.training.loop import Batch, Recipe, fit
 
 SEED = 0
@@ -57,7 +57,7 @@ def distil(path: Path, backbone: str, teacher_source: str, federation: Path, com
     cache, preparation = Cache(path.with_name("distilling")), Preparation("paper", IMAGE_SIZE)
     sites = [take_inventory(federation / site, cache, preparation=preparation) for site in site_names(federation)]
     images = prepared_images(cache, preparation, [scan for site in sites for scan in site.scans])
-    teacher = compute.place(_starting_network(EMBEDDER, 2, teacher_source))
+    teacher = compute.place(_starting_network(RESNET, 2, teacher_source))
     with torch.no_grad():
         batches = (compute.images(images[i : i + BATCH_SIZE]) for i in range(0, len(images), BATCH_SIZE))
         targets = torch.cat([teacher.maps(batch)[-1] for batch in batches])

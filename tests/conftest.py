@@ -74,12 +74,21 @@ def federation(phantoms, shared_folder):
     return write_once(shared_folder / "fédération à trois", lambda out: octfl.split_data(phantoms, out=out, **options))
 
 
+def real_scans(name):
+    folder = Path(os.environ.get("OCTFL_SCANS", Path(__file__).parents[2] / "shared/data"), name)
+    if not folder.is_dir():
+        pytest.skip(f"needs real scans: set OCTFL_SCANS to a folder that holds {name}/")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def kermany():
-    folder = Path(os.environ.get("OCTFL_KERMANY", Path(__file__).parents[2] / "shared/data/kermany"))
-    if not folder.is_dir():
-        pytest.skip("needs real scans: set OCTFL_KERMANY to class folders of Kermany's")
-    return folder
+    return real_scans("kermany")
+
+
+@pytest.fixture(scope="session")
+def octdl():
+    return real_scans("octdl")
 
 
 @dataclass

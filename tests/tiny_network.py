@@ -31,7 +31,9 @@ def as_resnet18():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(BACKBONES, "resnet18", SPEC)
         patch.setitem(TINY, "backbone", "resnet18")
-        patch.setattr(weights, "_download", lambda name: download("resnet18" if name == SPEC.network else name))
+        patch.setattr(
+            weights, "_download", lambda name, remedy: download("resnet18" if name == SPEC.network else name, remedy)
+        )
         weights._template.cache_clear()
         yield
         weights._template.cache_clear()

@@ -24,6 +24,7 @@ def write_jobs(out: Path) -> None:
 
 def _settings() -> Iterator[str]:
     fields = {method: find_settings(method).model_fields for method in method_names()}
+    recommended = {key: value for m in method_names() for key, value in find_settings(m)._recommended({}).items()}
     by_users: dict[tuple[str, ...], list[str]] = {}
     for name in dict.fromkeys(name for own in fields.values() for name in own):
         by_users.setdefault(tuple(m for m in fields if name in fields[m]), []).append(name)
@@ -34,6 +35,8 @@ def _settings() -> Iterator[str]:
             field, usual = fields[users[-1]][name], fields[users[-1]][name].default
             unusual = [f"; `{fields[m][name].default}` for {m}" for m in users if fields[m][name].default != usual]
             default = "unset" if usual is None else f"`{json.dumps(usual).replace(chr(34), '')}`"
+            if name in recommended:
+                default = f"`{recommended[name]}`; in a job that leaves it out, {default}"
             yield f"| `{name}` | {default}{''.join(unusual)} | {field.description} |"
 
 

@@ -84,7 +84,9 @@ def split(
     sites: Annotated[int, typer.Option(help="How many sites.")] = 5,
     alpha: Annotated[float, typer.Option(help="The smaller, the more the sites' class mixes differ.")] = 0.5,
     noisy_share: Annotated[float, typer.Option(help="The share of sites that get wrong labels.")] = 0.6,
-    noise: Annotated[str, typer.Option(help="symmetric, asymmetric, ordinal, patient or hardest.")] = "symmetric",
+    noise: Annotated[
+        str, typer.Option(help="symmetric, asymmetric, look-alike, ordinal, patient or hardest.")
+    ] = "symmetric",
     rate: Annotated[float, typer.Option(help="The share of labels that change at a noisy site.")] = 0.6,
     transition: Annotated[
         list[str] | None, typer.Option(metavar="FROM=TO", help="Allow only these mistakes. May be repeated.")

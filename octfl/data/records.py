@@ -15,8 +15,17 @@ from octfl.data.readers.frame import Crop
 class Preparation:
     """The settings that turn a decoded scan into the network's input."""
 
-    mode: Literal["retina", "paper"]
+    mode: Literal["retina", "paper", "band"]
     size: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns. `band` flattens as `retina` does, but keeps the crop's proportions."""
+        return self.size // 2 if self.mode == "band" else self.size, self.size
+
+
+BAND = Preparation("band", 224)
+"""The input of the label check's trunk."""
 
 
 @dataclass(slots=True)

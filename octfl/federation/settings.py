@@ -1,6 +1,7 @@
 """The settings that every method has."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
@@ -81,6 +82,16 @@ class Settings(Strict):
         if classes is not None and (len(set(classes)) < max(len(classes), 2) or two_spellings(classes)):
             raise ValueError("it must list at least two classes, each once")
         return classes
+
+    @classmethod
+    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """What a new run takes in place of a frozen default, unless the `given` settings say otherwise."""
+        return {}
+
+    @classmethod
+    def _without_effect(cls) -> set[str]:
+        """The settings that are only accepted so that stored files still load."""
+        return set()
 
     def local_names(self, section: str) -> dict[str, str]:
         """The settings that name something which only the coordinator can find, under `section` of its own file."""

@@ -9,6 +9,7 @@ from octfl.errors import InputError
 from octfl.federation.settings import Settings
 from octfl.files import read_mapping, shipped
 from octfl.methods import find_settings
+from octfl.progress import log
 from octfl.text import suggest
 from octfl.validation import validated
 from octfl.versions import Version
@@ -44,10 +45,15 @@ def configure(
     if written_for not in (None, name):
         foreign = find_settings(str(written_for)).model_fields.keys() - kind.model_fields.keys()
         from_file = {key: value for key, value in from_file.items() if key not in foreign}
+    new = base is None
     if base is None:
         own = shipped("app_configs") / f"{name}.yaml"
         base = read_mapping(own, Version.SETTINGS) if own.exists() else {}
     values = {key: value for key, value in base.items() if key in kind.model_fields or base.get("method") == name}
     values.pop("method", None)
     validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config)
-    return str(name), validated(kind, values | from_file | dict(overrides), f"The settings of {name}")
+    given = from_file | dict(overrides)
+    for key in sorted(kind._without_effect() & given.keys()):
+        log.warning("The setting '%s' has no effect. It can be left out.", key)
+    recommended = kind._recommended(values | given) if new else {}
+    return str(name), validated(kind, recommended | values | given, f"The settings of {name}")

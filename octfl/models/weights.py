@@ -1,6 +1,5 @@
 """A network's weights as plain arrays, and the sources of initial weights."""
 
-import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from octfl.errors import InputError
+from octfl.models import sources
 from octfl.models.backbones import BACKBONES, Classifier
 from octfl.models.heads import HEAD, head_for
 
 Weights = dict[str, np.ndarray]
-_RESNET_ON_THE_HUB = ("timm/resnet18.a1_in1k", "model.safetensors")
 _SEEDING = threading.Lock()  # torch initialises layers from one global generator
 
 
@@ -62,41 +59,32 @@ def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
     return model
 
 
-def _download(network: str) -> dict[str, torch.Tensor]:
-    if network != "resnet18":
-        return dict(torchvision.models.get_model_weights(network)["DEFAULT"].get_state_dict(progress=False))
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    cached = try_to_load_from_cache(*_RESNET_ON_THE_HUB)
-    return load_file(cached if isinstance(cached, str) else hf_hub_download(*_RESNET_ON_THE_HUB))
-
-
-def _read(path: Path) -> dict[str, torch.Tensor]:
+def _download(network: str, remedy: str) -> sources.Tensors:
+    if network == "resnet18":
+        return sources.download(sources.RESNET18, remedy)
     try:
-        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        return dict(torchvision.models.get_model_weights(network)["DEFAULT"].get_state_dict(progress=False))
+    except Exception as error:  # each HTTP client has errors of its own
         raise InputError(
-            f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file of tensors."
+            f"The ImageNet weights of {network} could not be downloaded ({type(error).__name__}). {remedy}"
         ) from error
 
 
-def initial_weights(backbone: str, classes: int, source: str | Path, seed: int, *, remedy: str) -> Weights:
+def initial_weights(
+    backbone: str, classes: int, source: str | Path, seed: int, *, remedy: str, setting: str = "backbone"
+) -> Weights:
     """The weights that a run starts from. The head is always new.
 
     Args:
         source: `imagenet`, `none`, or a file in torchvision's layout or saved by an earlier run.
         remedy: What to tell the user if the download fails.
+        setting: The one that names the backbone.
     """
     pretrained = None
     if isinstance(source, Path):
-        pretrained = _read(source)
+        pretrained = sources.read_tensors(source)
     elif source == "imagenet":
-        try:
-            pretrained = _download(BACKBONES[backbone].network)
-        except Exception as error:  # each HTTP client has errors of its own
-            raise InputError(
-                f"The ImageNet weights of {backbone} could not be downloaded ({type(error).__name__}). {remedy}"
-            ) from error
+        pretrained = _download(BACKBONES[backbone].network, remedy)
     try:
         if pretrained is None or not any(name.startswith(HEAD) for name in pretrained):
             return weights_of(build(backbone, classes, seed, pretrained))
@@ -106,5 +94,5 @@ def initial_weights(backbone: str, classes: int, source: str | Path, seed: int, 
         return weights_of(model)
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise InputError(
-            f"The weights in {source} do not fit {backbone}. Set 'backbone' to the network that they are for."
+            f"The weights in {source} do not fit {backbone}. Set '{setting}' to the network that they are for."
         ) from error

@@ -64,7 +64,7 @@ class Task(NamedTuple):
 
 def image_store(cache: Cache, preparation: Preparation) -> ArrayStore:
     """Open the store of prepared uint8 images, by pixel hash."""
-    return ArrayStore(cache, preparation.mode, (preparation.size, preparation.size), np.uint8)
+    return ArrayStore(cache, preparation.mode, preparation.shape, np.uint8)
 
 
 class BatchReader:

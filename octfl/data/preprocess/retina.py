@@ -13,9 +13,9 @@ _SLAB, _SLAB_THICKNESS = 150, 6  # the least area and thickness, in pixels of a 
 _RIM = 3  # compression and interpolation leave a bright rim this wide along a wedge
 
 
-def resize(image: np.ndarray, side: int) -> np.ndarray:
-    """Scale to a square, with anti-aliasing."""
-    return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR))
+def resize(image: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Scale to that many rows and columns, with anti-aliasing."""
+    return np.asarray(Image.fromarray(image).resize(shape[::-1], Image.Resampling.BILINEAR))
 
 
 def blank_wedges(image: np.ndarray) -> np.ndarray:
@@ -73,7 +73,7 @@ def outer_retina(image: np.ndarray) -> np.ndarray:
 
 def flatten(image: np.ndarray) -> np.ndarray:
     """Straighten the retina and keep the half of the height around it."""
-    square = blank_slabs(resize(blank_wedges(image), _SIDE))
+    square = blank_slabs(resize(blank_wedges(image), (_SIDE, _SIDE)))
     curve = outer_retina(square)
     whole = np.floor(curve)
     rows = np.clip(whole.astype(int) + np.arange(-_ABOVE, _BELOW + 1)[:, None], -1, _SIDE) + 1
@@ -83,6 +83,6 @@ def flatten(image: np.ndarray) -> np.ndarray:
 
 
 def prepare(image: np.ndarray, preparation: Preparation) -> np.ndarray:
-    """Turn a B-scan into the network's input, a uint8 square."""
-    image = flatten(image) if preparation.mode == "retina" else image
-    return np.rint(resize(image, preparation.size) * 255).clip(0, 255).astype(np.uint8)
+    """Turn a B-scan into the network's input, in uint8."""
+    image = image if preparation.mode == "paper" else flatten(image)
+    return np.rint(resize(image, preparation.shape) * 255).clip(0, 255).astype(np.uint8)

@@ -8,7 +8,7 @@ from octfl.data.records import Preparation
 
 
 class PrepareScan(Transform):
-    """A transform from a B-scan, (H, W) float32 between 0 and 1, to a uint8 square."""
+    """A transform from a B-scan, (H, W) float32 between 0 and 1, to the network's input in uint8."""
 
     def __init__(self, preparation: Preparation) -> None:
         self.preparation = preparation

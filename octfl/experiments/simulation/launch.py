@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,19 +64,33 @@ def _read_sites(sites: Mapping[str, SiteConfig], settings: Settings) -> dict[str
         raise InputError(f"{error} If these folders are classes and not sites, run 'octfl data split' first.") from None
 
 
-def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig, settings: Settings) -> None:
-    """Read and check every data folder before the run, on all cores and where errors may show file names."""
+def _shared_scans(sites: Mapping[str, Inventory], test: Inventory | None) -> Iterator[str]:
+    """Warn of scans that are in two places, which only a simulation can see. Yields the warnings without file names."""
+    pixels = {name: {scan.pixel_hash for scan in inventory.scans} for name, inventory in sites.items()}
+    for a, b in combinations(sites, 2):
+        if copies := [scan.file for scan in sites[a].scans if scan.pixel_hash in pixels[b]]:
+            yield (text := f"{len(copies)} scans of {a} are also at {b}, so each vouches for the other's labels")
+            log.warning("%s: %s", text, some(copies))
+    trained = set().union(*pixels.values())
+    if test and (leaked := [scan.file for scan in test.scans if scan.pixel_hash in trained]):
+        yield (text := f"{len(leaked)} test scans are also at a site, which flatters the scores")
+        log.warning("%s: %s", text, some(leaked))
+
+
+def _read_everything(sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig, settings: Settings) -> list[str]:
+    """Read and check every data folder before the run, on all cores and where errors may show file names.
+
+    Returns notes for the report.
+    """
     inventories = _read_sites(sites, settings)
     for inventory in inventories.values():
         warn_of_problems(inventory)
-    classes = _check_classes(inventories, settings)
+    classes, test = _check_classes(inventories, settings), None
     if coordinator.test:
         test = take_inventory(coordinator.test, Cache(user_cache()), preparation=settings.preparation)
         warn_of_problems(test)
         check_test_classes(coordinator.test, list(test.class_counts()), classes)
-        trained = {scan.pixel_hash for inventory in inventories.values() for scan in inventory.scans}
-        if leaked := [scan.file for scan in test.scans if scan.pixel_hash in trained]:
-            log.warning("%d test scans are also at a site, which flatters the scores: %s", len(leaked), some(leaked))
+    return [f"{text}." for text in _shared_scans(inventories, test)]
 
 
 def _run_locally(
@@ -105,7 +120,7 @@ def launch(source: Path, run: Path, name: str, chosen: Settings, engine: str, *,
     choose_compute(chosen.device)
     check_sites(chosen, list(sites))
     find_method(name).check(chosen, list(sites))
-    _read_everything(sites, coordinator, chosen)
+    notes = _read_everything(sites, coordinator, chosen)
 
     if not resume:
         Checkpoint.begin(run, f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}", name, chosen)
@@ -117,7 +132,8 @@ def launch(source: Path, run: Path, name: str, chosen: Settings, engine: str, *,
 
             run_simulator(run, name, chosen, sites, coordinator)
     summary = read_mapping(run / SUMMARY, Version.SUMMARY)
-    write_json(run / SUMMARY, summary | {"truth": score_run(source, run, summary["sites"])}, Version.SUMMARY)
+    summary |= {"notes": summary["notes"] + notes, "truth": score_run(source, run, summary["sites"])}
+    write_json(run / SUMMARY, summary, Version.SUMMARY)
     try_report(run)
     return json.loads((run / SUMMARY).read_bytes())
 

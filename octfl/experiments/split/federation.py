@@ -40,21 +40,18 @@ def _check_arguments(sites: int, alpha: float, noise: str, **shares: float) -> N
             raise InputError(f"--{name.replace('_', '-')} is {value}. Give a share from 0 to 1, such as 0.2.")
 
 
-def _likeness(data: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """How much each scan looks like each class, by the label check's own features and the true labels."""
-    from octfl.methods.label_check.accounts import class_scores, class_sums  # these import PyTorch
-    from octfl.methods.label_check.whitening import spread_of, whitening
-    from octfl.models.weights import initial_weights
-    from octfl.training.device import choose_compute
-    from octfl.training.embedding import EMBEDDER, embeddings
+def _class_scores(folder: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    from octfl.experiments.split.likeness import class_scores  # it imports PyTorch
 
-    weights = initial_weights(EMBEDDER, 2, "imagenet", 0, remedy="Choose another kind of --noise.")
-    embedded = embeddings(data, scans, Cache(user_cache()), choose_compute("auto"), weights)
-    centre, matrix = whitening([spread_of(embedded)], labels.max() + 1)
-    x, one_hot = (embedded.features - centre) @ matrix, np.eye(labels.max() + 1)[labels]
-    order = np.argsort(groups, kind="stable")
-    by_patient = x[order], groups[order], one_hot[order]
-    return class_scores(*by_patient, class_sums(*by_patient))[0][np.argsort(order)]
+    return class_scores(folder, scans, labels, groups)
+
+
+def _look_alikes(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: list[str]) -> Transitions:
+    from octfl.experiments.split.likeness import look_alike_pairs
+
+    pairs = {classes[a]: classes[b] for a, b in look_alike_pairs(scores, labels, groups)}
+    log.info("Look-alike classes: %s", "; ".join(f"{a} and {b}" for a, b in pairs.items()))
+    return pairs
 
 
 def split_data(
@@ -86,7 +83,7 @@ def split_data(
         rate: The share of each class's labels that change at a noisy site.
         test_share: The share of the scans that goes to the test set, with right labels.
         seed: Decides the split and the noise. The split does not depend on `noise` or `rate`.
-        transitions: The mistakes allowed, from a class to one or more classes.
+        transitions: The mistakes allowed, from a class to one or more classes. Under `look-alike` they go both ways.
         labels: The label table, if it is not `labels.csv` in the folder.
         reading: A YAML file of reading options. The new folders need none to be read the same way.
     """
@@ -103,6 +100,8 @@ def split_data(
     if len(scans) < len(inventory.scans):
         log.warning("%d scans without a label are left out of the split.", len(inventory.scans) - len(scans))
     true, groups = np.array([classes.index(scan.label or "") for scan in scans]), patient_groups(scans)
+    if noise == "look-alike" and transitions is None:
+        transitions = _look_alikes(_class_scores(inventory.folder, scans, true, groups), true, groups, classes)
     allowed = allowed_mistakes(noise, classes, transitions)
     parts = partition(
         true,
@@ -115,7 +114,7 @@ def split_data(
     )
 
     given = true.copy()
-    likeness = _likeness(inventory.folder, scans, true, groups) if noise == "hardest" else None
+    likeness = _class_scores(inventory.folder, scans, true, groups) if noise == "hardest" else None
     for site in parts.noisy:
         here, rng = parts.place == site, stream(seed, "noise", site)
         if likeness is not None:

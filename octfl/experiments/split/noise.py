@@ -9,7 +9,7 @@ from octfl.errors import InputError
 from octfl.experiments.split.partition import round_half_up
 from octfl.text import fold, suggest
 
-Noise = Literal["symmetric", "asymmetric", "ordinal", "patient", "hardest"]
+Noise = Literal["symmetric", "asymmetric", "ordinal", "patient", "hardest", "look-alike"]
 Transitions = Mapping[str, str | Sequence[str]]
 _KERMANY = {"cnv": "drusen", "drusen": "cnv", "dme": "normal"}
 
@@ -35,7 +35,7 @@ def allowed_mistakes(noise: Noise, classes: Sequence[str], transitions: Transiti
             if fold(source) == fold(target):
                 raise InputError(f"The transition map sends '{source}' to itself. Remove that pair.")
             allowed[number[fold(source)], number[fold(target)]] = True
-    return allowed
+    return allowed | allowed.T if noise == "look-alike" else allowed
 
 
 def at_random(labels: np.ndarray, allowed: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:

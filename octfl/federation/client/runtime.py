@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -41,7 +40,7 @@ from octfl.models.saved import save_model
 from octfl.models.weights import Weights
 from octfl.startup import importing
 from octfl.training.device import choose_compute, use_threads
-from octfl.training.embedding import embeddings
+from octfl.training.embedding import Embedder
 from octfl.training.loop import Diverged
 from octfl.training.networks import Networks
 from octfl.validation import validated
@@ -243,7 +242,7 @@ class SiteRuntime:
             compute=compute,
             model=Networks(settings.backbone, len(classes), compute),
             keep_model=keep_model,
-            embed=partial(embeddings, inventory.folder, [scans[i] for i in used], cache, compute),
+            embed=Embedder(inventory.folder, [scans[i] for i in used], cache, compute),
         )
         return _Session(request.attempt, site, SiteRounds(config.state, request.run))
 

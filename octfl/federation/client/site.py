@@ -14,7 +14,7 @@ from octfl.models.backbones import Classifier
 from octfl.models.weights import Weights
 from octfl.seeds import stream
 from octfl.training.device import Compute, Images
-from octfl.training.embedding import Embedded
+from octfl.training.embedding import Embedder
 from octfl.training.loop import Loss, Recipe, fit, outputs
 from octfl.training.networks import Networks
 
@@ -32,7 +32,7 @@ class Site(Generic[SettingsT]):
         groups: Shape (N,). Equal for scans of one patient, and for copies.
         model: Gives the network with some weights loaded. There is one for each role.
         keep_model: Stores a model of the site's own, with notes for its record. It never leaves.
-        embed: Gives the scans' frozen features, from the embedder's weights.
+        embed: Gives some scans' features under a frozen trunk.
         memory: What `remember` has stored. It is saved with each round.
         scratch: For values that the steps of one round share. It is emptied when the next begins.
     """
@@ -49,7 +49,7 @@ class Site(Generic[SettingsT]):
     compute: Compute
     model: Networks
     keep_model: Callable[[Weights, dict[str, Any]], None]
-    embed: Callable[[Weights], Embedded]
+    embed: Embedder
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     scratch: dict[str, Any] = field(default_factory=dict)

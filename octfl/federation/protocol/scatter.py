@@ -23,12 +23,16 @@ class Scatter(Record):
         matrix = np.zeros((rows.shape[1],) * 2)
         for part in np.array_split(rows, len(rows) // 4096 + 1):
             matrix += part.T.astype(np.float64) @ part
-        values, vectors = np.linalg.eigh(matrix)
-        rank = min(_MAX_RANK, len(rows) // 2)
+        return Scatter.cut(*np.linalg.eigh(matrix), np.diag(matrix), len(rows), _MAX_RANK)
+
+    @staticmethod
+    def cut(values: np.ndarray, vectors: np.ndarray, diagonal: np.ndarray, count: int, most: int) -> "Scatter":
+        """The scatter of `count` rows in at most `most` directions, from its eigenpairs as `eigh` gives them."""
+        rank = min(most, count // 2)
         values, vectors = values[::-1][:rank], vectors.T[::-1][:rank]
         return Scatter(
-            top=Directions(count=len(rows), vectors=vectors, weights=values),
-            rest=Aggregate(count=len(rows), values=np.diag(matrix) - values @ vectors**2),
+            top=Directions(count=count, vectors=vectors, weights=values),
+            rest=Aggregate(count=count, values=diagonal - values @ vectors**2),
         )
 
     def matrix(self) -> np.ndarray:

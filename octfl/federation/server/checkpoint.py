@@ -73,6 +73,11 @@ class Checkpoint(Record):
             raise InputError(f"The run used the method {self.method}, not {method}. Resume it with that one.")
         stored = type(settings).model_validate(self.settings)
         settings = settings.model_copy(update={"classes": settings.classes or stored.classes, "resume_from": None})
+        if self.history:  # a later release may recommend other values than the run began with
+            recommended = type(settings)._recommended(settings.model_dump(exclude_defaults=True)).items()
+            settings = settings.model_copy(
+                update={k: getattr(stored, k) for k, v in recommended if getattr(settings, k) == v}
+            )
         free = OPERATIONAL | ({"rounds"} if settings.rounds > stored.rounds else set())
         if not self.history:  # a setting that made it fail may be put right, but the sites' scans must stay the same
             free = type(settings).model_fields.keys() - {"seed", "holdback"}

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -136,15 +137,15 @@ class Federation:
         """The coordinator's random stream for one purpose in this round."""
         return stream(self.settings.seed, "", self.round, purpose)
 
-    def load_weights(self, backbone: str, name: str, remedy: str) -> Weights:
-        """A network's starting weights, by the name that a job uses for them."""
-        seed = draw_seed(stream(self.settings.seed, "weights"))
-        return initial_weights(backbone, len(self.classes), self._config.source("weights", name), seed, remedy=remedy)
+    def weights_source(self, name: str) -> str | Path:
+        """The file that a job's name for some weights stands for, or the name itself if it is built in."""
+        return self._config.source("weights", name)
 
     def initial_weights(self) -> Weights:
         """The weights that training starts from. They are the same for every method."""
-        remedy = "Set 'weights' to a local file, or to 'none' to start from random weights."
-        return self.load_weights(self.settings.backbone, self.settings.weights, remedy)
+        settings, remedy = self.settings, "Set 'weights' to a local file, or to 'none' to start from random weights."
+        source, seed = self.weights_source(settings.weights), draw_seed(stream(settings.seed, "weights"))
+        return initial_weights(settings.backbone, len(self.classes), source, seed, remedy=remedy)
 
     def public_images(self, name: str, most: int) -> np.ndarray:
         """Prepared scans that belong to no site, (N, H, W) in uint8, by the name that a job uses for them."""

@@ -29,7 +29,7 @@ from octfl.methods.fedsir.settings import (
     distillation_weight,
     relabel_rounds,
 )
-from octfl.methods.label_check.server import STEPS, require_two_sites, run_check
+from octfl.methods.label_check.server import FEATURE, STEPS, require_two_sites, run_check
 from octfl.models.weights import Weights
 from octfl.progress import log
 from octfl.seeds import draw_seed
@@ -61,6 +61,10 @@ class _StageOne(Method[SettingsT, SirState]):
                 "Splitting fewer than three sites by their descriptors means nothing. Name the clean one in "
                 "'trusted_sites', or set 'identify' to confirmed."
             )
+
+    @classmethod
+    def _required_features(cls, settings: SettingsT) -> set[str]:
+        return {FEATURE} if settings.identify == "confirmed" else set()
 
     def _train_alone(self, weights: Weights, sites: list[str], logit_adjust: bool) -> dict[str, StageOneReply]:
         log.info("Stage I: %d sites train alone for %d epochs", len(sites), self.settings.stage1_epochs)
@@ -114,7 +118,8 @@ class _StageOne(Method[SettingsT, SirState]):
         """Find the noisy sites. Returns the first state, and the Stage I models if that trained any."""
         state, replies = SirState(weights=self.federation.initial_weights()), {}
         if self.settings.identify == "confirmed":
-            state.judgements = run_check(self.federation, self.settings).judgements
+            result = run_check(self.federation, self.settings)
+            state.judgements, state.notes = result.judgements, result.notes
         else:
             replies = self._train_alone(state.weights, self.federation.sites, logit_adjust)
             state.judgements = self._split_sites(replies)

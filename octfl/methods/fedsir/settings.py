@@ -1,7 +1,8 @@
 """The settings and schedules of the FedSIR family."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -21,6 +22,11 @@ class StageOneSettings(CheckSettings):
         None, gt=0, description="Unset: 0.1 over the median site's number of steps, kept between 5e-5 and 1e-3."
     )
     stage1_weight_decay: float = Field(5e-2, ge=0, description="Of Adam in Stage I.")
+
+    @classmethod
+    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        checks = given.get("identify", cls.model_fields["identify"].default) == "confirmed"
+        return super()._recommended(given) if checks else {}
 
     def stage1_rate(self, scans: float) -> float:
         """Stage I's learning rate. The published 5e-5 suits thousands of scans per site; fewer need more."""

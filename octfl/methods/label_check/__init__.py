@@ -1,1 +1,1 @@
-"""The label check: is a confusion table needed to explain a site's labels? See `docs/label-check.md`."""
+"""The label check: does it take a noise matrix to explain a site's labels? See `docs/label-check.md`."""

@@ -1,227 +1,188 @@
-"""The site's steps in the label check. Features, scores and posteriors stay in `site.scratch`."""
-
-from dataclasses import dataclass, field, replace
-from typing import Annotated
+"""The site's steps in the label check."""
 
 import numpy as np
+from scipy.special import rel_entr
 
 from octfl.audit.store import NO_LABEL
-from octfl.federation.client.gate import Aggregate, CountTable, Shape
+from octfl.federation.client.gate import Aggregate, CountTable
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.step import Step
-from octfl.methods.label_check.accounts import NoisyFit, class_scores, class_sums, clean_fits, noise_rates, noisy_fit
-from octfl.methods.label_check.naming import renamings
+from octfl.methods.label_check import messages as m
+from octfl.methods.label_check.calibration import derivatives, label_shift
+from octfl.methods.label_check.classes import class_moments
+from octfl.methods.label_check.familiarity import compare_with_others, separation
+from octfl.methods.label_check.local_fit import LocalFit, Scans
+from octfl.methods.label_check.renaming import best_renaming, blamed, renamings, wrong_labels
+from octfl.methods.label_check.ridge import LeavePatientOut, eigenpairs, power_sums, second_moments, standardised
 from octfl.methods.label_check.settings import CheckSettings
-from octfl.methods.label_check.whitening import Spread, spread_of
-from octfl.training.embedding import WIDTH
 
-
-class Embedding(Record):
-    """The spread of a site's features, unless it has too few scans to report."""
-
-    spread: Spread | None
-
-
-class Whitening(Record):
-    """x = (z − centre) @ matrix."""
-
-    centre: np.ndarray
-    matrix: np.ndarray
-
-
-class Sums(Record):
-    """The rows of `class_sums`."""
-
-    by_class: Annotated[dict[int, Aggregate], Shape(WIDTH + 3)]
-
-
-class Opening(Record):
-    """The sums by recorded label, and how much further apart their means lie than chance would put them."""
-
-    sums: Sums
-    separation: float
-
-
-class Pool(Record):
-    """One start's class sums over all sites, (C, D + 3), and the weight that this site had in them.
-
-    `renaming` is how the coordinator has renamed the classes since this site last reported. `believed`
-    settles which account the site is to take up next; if it is None, the evidence does.
-    """
-
-    sums: np.ndarray
-    weight: float
-    renaming: list[int]
-    believed: bool | None
-
-
-class Pools(Record):
-    """One pool for each start."""
-
-    pools: list[Pool]
-
-
-class Account(Record):
-    """How one start explains the site's labels.
-
-    Attributes:
-        clean: The log-likelihood of the clean account, under each renaming.
-        noisy: That of the confusion table, which no renaming changes.
-        table: Expected scans by recorded label (rows) and true class (columns).
-        wrong: The expected share of wrong labels, including those in rows that the table withholds.
-        judged: The number of scans that could be compared with other patients of their class.
-        agreement: The share of those that look most like their recorded class.
-    """
-
-    clean: Annotated[Aggregate | None, Shape(lambda classes: len(renamings(classes)))] = None
-    noisy: float = 0
-    table: Annotated[CountTable | None, Shape("classes", "classes")] = None
-    wrong: float = 0
-    judged: int = 0
-    agreement: float = 0
-    sums: Sums | None = None
-
-    def rates(self) -> np.ndarray:
-        """Shape (R,). The noise rate under each renaming."""
-        assert self.table
-        return np.append(self.wrong, noise_rates(self.table.rows, renamings(len(self.table.rows)))[1:])
-
-    def flagged(self, settings: CheckSettings) -> np.ndarray:
-        """Shape (R,). Whether the labels need the confusion table, under each renaming."""
-        assert self.clean
-        gain = self.noisy - self.clean.values
-        # At a large site the features' own steady mistakes add up to evidence, so it must be strong per scan too.
-        material = (self.rates() > settings.min_noise_rate) | (gain > settings.min_evidence_per_scan * self.judged)
-        return (gain > settings.min_evidence) & material
-
-
-class Accounts(Record):
-    """One account for each start."""
-
-    accounts: list[Account]
-
-
-@dataclass
-class Checked:
-    """A site's labelled scans during the check.
-
-    `one_hot` is zero for the scans that go into no sum. `weights` and `fits` have an item for each start.
-    """
-
-    scans: np.ndarray
-    x: np.ndarray
-    labels: np.ndarray
-    groups: np.ndarray
-    one_hot: np.ndarray
-    weights: dict[int, np.ndarray] = field(default_factory=dict)
-    fits: dict[int, tuple[np.ndarray, NoisyFit]] = field(default_factory=dict)
-
-
-def _effective_counts(weights: np.ndarray) -> np.ndarray:
-    """Shape (C,). No more than the weights' sum, nor than the number of equal weights that would be as diffuse."""
-    mass = weights.sum(axis=0)
-    return np.minimum(mass, mass**2 / np.maximum((weights**2).sum(axis=0), 1e-300))
-
-
-def _pooled_scans(site: Site[CheckSettings]) -> np.ndarray:
-    """Shape (N,). The scans that go into sums: always the same ones, and none of a class too small to report.
-
-    Were some scans in one sum and not in another, subtracting the two would give their features away.
-    """
-    given = site.labels.given
-    counts = np.bincount(given[given != NO_LABEL], minlength=site.classes)
-    return (given != NO_LABEL) & (counts[given] >= site.min_class_count)
-
-
-def _reportable(weights: np.ndarray, least: int) -> np.ndarray:
-    """Move the weight of classes too small to report to the others, so that it cannot be had as a remainder."""
-    while (few := weights.any(axis=0) & (_effective_counts(weights) < least)).any():
-        weights = weights * ~few
-        weights = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
-    return weights
-
-
-def _sums(checked: Checked, weights: np.ndarray) -> Sums:
-    if not weights.any():
-        return Sums(by_class={})
-    totals, counts = class_sums(checked.x, checked.groups, weights), _effective_counts(weights)
-    return Sums(by_class={c: Aggregate(count=counts[c], values=totals[c]) for c in range(len(totals)) if counts[c]})
+FIT = "label check"
+"""The key of the `LocalFit` in `site.scratch`."""
+_DOUBTED = 0.05
+_LEAST_GAIN = 5
+_PRICE_OF_BLAME, _INFORMATION_WEIGHT = 20, 0.25
 
 
 @Step
-def embed_scans(site: Site[CheckSettings], request: Model) -> Embedding:
-    """Embed the scans with the frozen network, and report their spread."""
-    embedded = site.embed(request.weights)
-    site.scratch["features"] = embedded.features
-    pooled = embedded.features[_pooled_scans(site)]
-    if min(len(pooled), len(embedded.shifts)) < max(site.min_class_count, 2):
-        return Embedding(spread=None)
-    return Embedding(spread=spread_of(replace(embedded, features=pooled)))
+def embed_scans(site: Site[CheckSettings], request: Model) -> m.Moments:
+    """Pass the labelled scans through the frozen trunk, and report the sums that standardise their features."""
+    numbers = np.flatnonzero(site.labels.given != NO_LABEL)
+    scans = Scans(numbers, site.labels.given[numbers], site.groups[numbers], site.classes, site.min_class_count)
+    features = site.embed(site.settings.check_backbone, request.weights, numbers)
+    site.scratch |= {"scans": scans, "features": features}
+    sums = power_sums(features, scans.weights * scans.shared)
+    patients = scans.patients(scans.reportable(scans.one_hot))
+    return m.Moments(sums=Aggregate(count=scans.shared.sum(), values=sums), patients=patients)
 
 
 @Step
-def whiten_scans(site: Site[CheckSettings], request: Whitening) -> Opening:
-    """Whiten the features, and report their sums by recorded label."""
-    scans = np.flatnonzero(site.labels.given != NO_LABEL)
-    scans = scans[np.argsort(site.groups[scans], kind="stable")]
-    x = (site.scratch.pop("features")[scans] - request.centre.astype(np.float32)) @ request.matrix.astype(np.float32)
-    labels, groups = site.labels.given[scans], np.unique(site.groups[scans], return_inverse=True)[1]
-    used = _pooled_scans(site)[scans]
-    weights = np.eye(site.classes)[labels] * used[:, None]
-    checked = site.scratch["check"] = Checked(scans, x, labels, groups, weights)
-    separation = 0.0
-    if used.any():
-        centred, counts = x[used] - x[used].mean(axis=0), weights.sum(axis=0)
-        between = (((weights[used].T @ centred) ** 2).sum(axis=1) / np.maximum(counts, 1)).sum()
-        by_chance = (np.count_nonzero(counts) - 1) * (centred**2).sum() / max(used.sum() - 1, 1)
-        separation = float(between - by_chance) / used.sum()
-    return Opening(sums=_sums(checked, weights), separation=separation)
+def sum_products(site: Site[CheckSettings], request: m.Standardisation) -> m.Products:
+    """Standardise the features, and report as much of their second moments as may leave."""
+    scans: Scans = site.scratch["scans"]
+    scans.judged = request.common[scans.labels]
+    x = standardised(site.scratch.pop("features"), request.mean, request.scale)
+    moments, scatter = second_moments(x, weights := scans.weights * scans.shared), None
+    if count := int(scans.shared.sum()):
+        scatter = Scatter.cut(*eigenpairs(x, weights, moments), np.diag(moments), count, len(moments))
+    moments += second_moments(x, scans.weights * ~scans.shared)
+    site.scratch |= {"x": x, "moments": moments, "scatter": scatter}
+    return m.Products(scatter=scatter)
 
 
-def _account(site: Site[CheckSettings], start: int, pool: Pool) -> Account:
-    """Fit both accounts against one pool, whose renaming is applied to what the site has stored."""
-    checked: Checked = site.scratch["check"]
-    own = checked.weights.get(start, checked.one_hot)[:, pool.renaming]
-    checked.weights[start] = own
-    checked.fits.pop(start, None)
-    if not len(own):
-        return Account()
-    scores, known = class_scores(checked.x, checked.groups, pool.weight * own, pool.sums)
-    judged = np.flatnonzero(known[np.arange(len(own)), checked.labels] & (known.sum(axis=1) > 1))
-    if len(judged) < max(site.min_class_count, 2):
-        return Account()
-    scores, labels = scores[judged], checked.labels[judged]
-    fit = noisy_fit(scores, labels)
-    checked.fits[start] = judged, fit
-    enough = np.bincount(labels, minlength=site.classes)[:, None] >= site.min_class_count
-    return Account(
-        clean=Aggregate(count=len(judged), values=clean_fits(scores, labels, renamings(site.classes))),
-        noisy=fit.log_likelihood,
-        table=CountTable(rows=fit.counts * enough * (1 + 1e-9)),  # rounding must not push a row under the limit
-        wrong=float(noise_rates(fit.counts, renamings(site.classes))[0]),
-        judged=len(judged),
-        agreement=float((scores.argmax(axis=1) == labels).mean()),
+@Step
+def leave_patients_out(site: Site[CheckSettings], request: m.Pooled) -> m.Histograms:
+    """Put the site's exact share into the pooled moments, and prepare the scores that leave each patient out."""
+    scans, x, own, scatter = (site.scratch.pop(key) for key in ("scans", "x", "moments", "scatter"))
+    others = request.moments - (scatter.matrix() if scatter else 0)
+    ridge = LeavePatientOut(x, scans.groups, scans.weights, others + own)
+    fit = site.scratch[FIT] = LocalFit(scans, ridge, others)
+    if not scans.shared.any():
+        return m.Histograms()
+    gap, fit.separation_z = separation(fit, site.rng("sample"))
+    fit.separation, count = int(m.bin_of(gap)), scans.shared.sum()
+    return m.Histograms(
+        leverage=Aggregate(count=count, values=fit.leverage_histogram()),
+        separation=Aggregate(count=count, values=np.bincount([fit.separation], minlength=m.BINS)),
     )
 
 
 @Step
-def explain_labels(site: Site[CheckSettings], request: Pools) -> Accounts:
-    """Fit both accounts for each start, and change nothing."""
-    return Accounts(accounts=[_account(site, start, pool) for start, pool in enumerate(request.pools)])
+def begin_starts(site: Site[CheckSettings], request: m.Starts) -> m.Fits:
+    """Report the sums by recorded label for each start, at full weight where the site is one of its anchors."""
+    fit: LocalFit = site.scratch[FIT]
+    anchors = [site.trusted or low <= fit.separation <= high for low, high in request.anchors]
+    return m.Fits(starts=[m.Fit(sums=sums) for sums in fit.begin(request.leverage, anchors, _DOUBTED)])
 
 
 @Step
-def reweigh_scans(site: Site[CheckSettings], request: Pools) -> Accounts:
-    """Fit both accounts for each start, and report new sums: by posterior if flagged, and else by label."""
-    checked: Checked = site.scratch["check"]
-    accounts = explain_labels.run(site, request)
-    for start, (account, pool) in enumerate(zip(accounts.accounts, request.pools, strict=True)):
-        weights = checked.one_hot.copy()
-        if account.judged and (account.flagged(site.settings)[0] if pool.believed is None else not pool.believed):
-            judged, fit = checked.fits[start]
-            weights[judged] = fit.posterior * weights[judged].sum(axis=1, keepdims=True)
-        checked.weights[start] = _reportable(weights, site.min_class_count)
-        account.sums = _sums(checked, checked.weights[start])
-    return accounts
+def calibrate_scores(site: Site[CheckSettings], request: m.Classifiers) -> m.AllDerivatives:
+    """Report the derivatives of the calibration's loss."""
+    fit: LocalFit = site.scratch[FIT]
+    found, count = [], fit.scans.shared.sum()
+    weights = fit.scans.weights * fit.scans.shared * fit.scans.judged
+    for classifier in request.starts:
+        start, scores = fit.starts[classifier.start], fit.score(classifier)
+        shift = label_shift(start.targets, fit.scans.weights, classifier.shares())
+        terms = derivatives(scores, classifier.matrix, shift, start.targets, weights * (start.trust == 1))
+        gradient, hessian = (Aggregate(count=count, values=values) for values in terms)
+        found.append(m.Derivatives(gradient=gradient, hessian=hessian))
+    return m.AllDerivatives(starts=found)
+
+
+class _Comparison:
+    """Both models of the site's labels under one classifier. Arrays have an entry for each renaming."""
+
+    def __init__(self, site: Site[CheckSettings], classifier: m.Classifier) -> None:
+        fit: LocalFit = site.scratch[FIT]
+        self.start, scores = fit.starts[classifier.start], fit.score(classifier)
+        scans, self.labels = fit.scans, fit.scans.judged_labels
+        self.logits = scores @ classifier.matrix
+        looks = self.labels.by_volume(self.logits[scans.judged]) - np.log(classifier.shares())
+        self.clean, self.noisy = (self.labels.fit(looks, noisy=noisy) for noisy in (False, True))
+        self.start.fit = self.noisy
+        self.gain = self.noisy.log_likelihood - self.clean.log_likelihood
+        counts, names = self.noisy.counts, renamings(classifier.candidate)
+        self.wrong, self.blamed = wrong_labels(counts, names), blamed(counts, names)
+        self.rate = self.wrong[0] / counts.sum()
+        # At a large site even labels that are better than the clean model expects add up to a gain.
+        self.flagged = (
+            self.gain > max(_LEAST_GAIN, site.settings.min_evidence) and self.rate > site.settings.min_noise_rate
+        )
+
+
+def _can_judge(site: Site[CheckSettings]) -> bool:
+    return bool(site.scratch[FIT].scans.judged.sum() >= max(site.min_class_count, 2))
+
+
+def _score(found: _Comparison, classifier: m.Classifier, trusted: bool) -> float:
+    """The site's share of the score by which the best start is chosen.
+
+    The log-likelihood alone is too kind to a start that blurs two classes which most sites mix up, and so blames
+    nobody. What the scans' looks say of their classes, as mutual information, tells against such a start.
+    """
+    information = found.labels.weights @ rel_entr(found.noisy.prior, classifier.shares()).sum(axis=1)
+    with_matrix = 0 if trusted else max(found.gain - _PRICE_OF_BLAME, 0)
+    return found.clean.log_likelihood + with_matrix + _INFORMATION_WEIGHT * information
+
+
+def _fit(site: Site[CheckSettings], classifier: m.Classifier) -> m.Fit:
+    fit: LocalFit = site.scratch[FIT]
+    targets = fit.scans.one_hot.copy()
+    if not _can_judge(site):
+        return m.Fit(sums=fit.retarget(fit.starts[classifier.start], targets))
+    found = _Comparison(site, classifier)
+    believed = {"anchors": found.start.anchor, "trusted": False, "unflagged": not found.flagged}
+    if not (site.trusted or believed[classifier.believe]):
+        targets[fit.scans.judged] = found.noisy.posterior
+    counts, count = found.noisy.counts, fit.scans.judged.sum()
+    return m.Fit(
+        sums=fit.retarget(found.start, targets),
+        score=_score(found, classifier, site.trusted),
+        blamed=Aggregate(count=count, values=found.blamed.astype(float)),
+        contradicted=Aggregate(count=count, values=found.blamed * float(site.trusted)),
+        wrong=Aggregate(count=count, values=found.wrong),
+        votes=CountTable(rows=counts * ~blamed(counts, best_renaming(counts)[None])),
+    )
+
+
+@Step
+def fit_noise_models(site: Site[CheckSettings], request: m.Classifiers) -> m.Fits:
+    """Fit both models of the labels for each start, and report the sums under the new targets."""
+    return m.Fits(starts=[_fit(site, classifier) for classifier in request.starts])
+
+
+@Step
+def weigh_evidence(site: Site[CheckSettings], request: m.Conclusion) -> m.Findings:
+    """Fit both models once more for the chosen start, and report what the verdict rests on."""
+    fit: LocalFit = site.scratch[FIT]
+    scans = fit.scans
+    fit.starts = {request.classifier.start: fit.starts[request.classifier.start]}
+    if not _can_judge(site):
+        return m.Findings(evidence=m.Evidence(judged=scans.judged.sum()))
+    found = _Comparison(site, request.classifier)
+    recorded, posterior = scans.one_hot[scans.judged], found.noisy.posterior
+    enough = recorded.sum(axis=0)[:, None] >= site.min_class_count
+    targets = scans.one_hot.copy()
+    if found.flagged and not site.trusted:
+        targets[scans.judged] = posterior
+    transfer = compare_with_others(fit, request.classifier.sums - found.start.sent, targets, site.rng("sample"))
+    evidence = m.Evidence(
+        judged=scans.judged.sum(),
+        patients=found.labels.patients,
+        gain=found.gain,
+        noise_rate=found.rate,
+        flagged=found.flagged,
+        contested=(found.blamed[request.rivals] != found.blamed[0]).any(),
+        agreement=np.average(found.noisy.prior.argmax(axis=1) == found.labels.labels, weights=found.labels.weights),
+        sharpness=np.average(found.noisy.prior.max(axis=1), weights=found.labels.weights),
+        separation_z=fit.separation_z,
+        transfer=transfer,
+        table=CountTable(rows=recorded.T @ posterior * enough * (1 + 1e-9)),  # rounding must not withhold a row
+    )
+    reportable = scans.reportable(targets)
+    moments = class_moments(found.logits, reportable * scans.weights[:, None])
+    return m.Findings(
+        evidence=evidence, patients=scans.patients(reportable), logits=scans.by_class(moments, reportable)
+    )

@@ -1,137 +1,199 @@
-"""The coordinator's half of the label check: class means and one confusion table per site, from several starts."""
+"""The coordinator's side of the label check: it adds up the sites' replies, and follows several starts at once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from octfl.errors import InputError, RunError
+from octfl.errors import InputError
+from octfl.federation.client.gate import Aggregate
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement
 from octfl.federation.server.exchange import Federation
-from octfl.federation.step import Step
-from octfl.methods.label_check.accounts import scaled
-from octfl.methods.label_check.client import (
-    Account,
-    Accounts,
-    Opening,
-    Pool,
-    Pools,
-    Sums,
-    Whitening,
-    embed_scans,
-    explain_labels,
-    reweigh_scans,
-    whiten_scans,
-)
-from octfl.methods.label_check.naming import renamings
+from octfl.federation.step import ReplyT, RequestT, Step
+from octfl.methods.label_check import client
+from octfl.methods.label_check import messages as m
+from octfl.methods.label_check.calibration import first_matrix, newton_step
+from octfl.methods.label_check.classes import ClassFindings, enough_patients
+from octfl.methods.label_check.renaming import best_renaming, renamings
+from octfl.methods.label_check.ridge import mean_and_scale
 from octfl.methods.label_check.settings import CheckSettings
-from octfl.methods.label_check.verdicts import Explanation, judge
-from octfl.methods.label_check.whitening import whitening
+from octfl.methods.label_check.verdicts import judge, site_notes
 from octfl.models.saved import model_hash
+from octfl.models.trunks import trunk_weights
 from octfl.progress import log
-from octfl.training.embedding import EMBEDDER, WIDTH
 
-STEPS = (embed_scans, whiten_scans, explain_labels, reweigh_scans)
-_ITERATIONS = 8
-_ANCHORED_UNTIL = 3
+STEPS = (
+    client.embed_scans,
+    client.sum_products,
+    client.leave_patients_out,
+    client.begin_starts,
+    client.calibrate_scores,
+    client.fit_noise_models,
+    client.weigh_evidence,
+)
+FEATURE = "ridge-label-check"
+_PASSES: tuple[m.Believe, ...] = ("anchors",) * 3 + ("trusted",) * 9 + ("unflagged",) * 2
+"""Whose labels each pass takes as right."""
 _RENAME_AFTER = (3, 5)
-_FULL_WEIGHT_UP_TO = 400
-_DOUBTED = 0.05
+_FIRST_NEWTON_STEPS = 4
+_CHOOSE_AFTER = 6
+_ALL = (-1, m.BINS)
+_TRUSTED_ALONE = (m.BINS, m.BINS)
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """A verdict on every site, the start that gave it, and the hash of the embedder."""
+    """A verdict on every site, the changes of class that it may make, notes for the report, and the trunk's hash."""
 
     judgements: dict[str, Judgement]
-    start: int
-    embedder: str
+    allowed: dict[str, np.ndarray]
+    notes: list[str]
+    trunk: str
 
 
-@dataclass
-class _Start:
-    """One line of the search: each site's latest sums and weight, and the renaming to apply to them.
-
-    `believed` says whose labels are for now held to be right, or held to be wrong, whatever the evidence.
-    """
-
-    sums: dict[str, Sums]
-    weights: dict[str, float]
-    renaming: np.ndarray
-    believed: dict[str, bool]
-
-    def pools(self) -> dict[str, Pool]:
-        total = np.zeros((len(self.renaming), WIDTH + 3))
-        for site, sums in self.sums.items():
-            for c, aggregate in sums.by_class.items():
-                total[c] += scaled(aggregate.values, self.weights[site])
-        total, renaming = total[self.renaming], self.renaming.tolist()
-        return {
-            site: Pool(sums=total, weight=self.weights[site], renaming=renaming, believed=self.believed.get(site))
-            for site in self.sums
-        }
+class _SiteLost(Exception):
+    """A site whose scans are in the sums so far did not answer."""
 
 
 def require_two_sites(sites: list[str]) -> None:
-    """The check compares sites with each other."""
+    """Refuse a run with one site, since the check compares sites with each other."""
     if len(sites) < 2:
         raise InputError("The label check compares sites, and the run has only one. Add a site, or use fedavg.")
 
 
-def _first_starts(
-    openings: Mapping[str, Opening], caps: Mapping[str, float], trusted: list[str], classes: int
-) -> list[_Start]:
-    """Start from all sites alike, and from anchors: the sites whose classes lie furthest apart, or trusted ones."""
-    ranked = sorted(openings, key=lambda site: -openings[site].separation)
-    choices = (ranked[:1], ranked[1:2], ranked[2:3], ranked[:2], ranked[:3], trusted)
-    anchors = dict.fromkeys(frozenset([*sites, *trusted]) for sites in choices if sites)
-    sums = {site: opening.sums for site, opening in openings.items()}
-    starts = [_Start(sums, dict(caps), np.arange(classes), dict.fromkeys(trusted, True))]
-    for sites in anchors:
-        weights = {site: caps[site] * (1 if site in sites else _DOUBTED) for site in sums}
-        starts.append(_Start(sums, weights, np.arange(classes), {site: site in sites for site in sums}))
-    return starts
+def _total(parts: Iterable[Aggregate | None], shape: tuple[int, ...]) -> np.ndarray:
+    return sum((part.values for part in parts if part), np.zeros(shape))
 
 
-def _ask(federation: Federation, step: Step[Pools, Accounts], starts: list[_Start]) -> list[dict[str, Account]]:
-    """Each start's accounts, by site."""
-    pools = [start.pools() for start in starts]
-    replies = federation.ask(step, {site: Pools(pools=[by_site[site] for by_site in pools]) for site in pools[0]})
-    for site in [site for site, reply in replies.items() if len(reply.accounts) != len(starts)]:
-        federation.reject(site)
-        del replies[site]
-    return [{site: reply.accounts[k] for site, reply in replies.items()} for k in range(len(starts))]
+def _anchor_ranges(separations: np.ndarray, trusted: bool) -> list[tuple[int, int]]:
+    """The anchors of each start but the first: the sites whose classes lie furthest apart, or the trusted ones."""
+    best = np.repeat(np.arange(m.BINS), separations.round().astype(int))[::-1][:3].tolist()
+    ranges = [(rank, rank) for rank in best] + [(rank, m.BINS) for rank in best[-1:]] + [_TRUSTED_ALONE] * trusted
+    return list(dict.fromkeys(ranges))
+
+
+class _Check:
+    """One attempt at the check, with the sites that answer its first step."""
+
+    def __init__(self, federation: Federation, settings: CheckSettings, trunk: Model) -> None:
+        self._federation, self._settings, self._classes = federation, settings, len(federation.classes)
+        self._inputs = settings.dimensions()["check_inputs"]
+        self._moments = federation.ask_all(client.embed_scans, trunk)
+
+    def _ask(self, step: Step[RequestT, ReplyT], request: RequestT, starts: int | None = None) -> list[ReplyT]:
+        replies = self._federation.ask_all(step, request)
+        for site, reply in replies.items():
+            if starts is not None and len(getattr(reply, "starts", ())) != starts:
+                self._federation.reject(site)
+        if self._federation.missing.keys() & self._moments.keys():
+            raise _SiteLost
+        return list(replies.values())
+
+    def _by_class(self, parts: Iterable[m.ByClass], *shape: int) -> np.ndarray:
+        sites = list(parts)
+        return np.stack([_total((site.get(c) for site in sites), shape) for c in range(self._classes)])
+
+    def _classifier(self, start: int, fits: list[m.Fit], matrix: np.ndarray) -> m.Classifier:
+        sums = self._by_class((fit.sums for fit in fits), self._inputs).T
+        votes = sum((fit.votes.rows for fit in fits if fit.votes), np.zeros_like(matrix))
+        return m.Classifier(
+            start=start,
+            sums=sums,
+            scale=np.ones(self._classes),
+            renaming=list(range(self._classes)),
+            candidate=best_renaming(votes).tolist(),
+            matrix=matrix,
+            believe="trusted",
+        )
+
+    def _begin(self, common: np.ndarray) -> list[m.Classifier]:
+        """Pool the features' moments, and return the first classifier of each start."""
+        mean, scale = mean_and_scale(_total((reply.sums for reply in self._moments.values()), (2, self._inputs)))
+        products = self._ask(client.sum_products, m.Standardisation(mean=mean, scale=scale, common=common))
+        moments = sum((p.scatter.matrix() for p in products if p.scatter), np.zeros((self._inputs,) * 2))
+        histograms = self._ask(client.leave_patients_out, m.Pooled(moments=moments))
+        separations = _total((h.separation for h in histograms), (m.BINS,))
+        anchors = [_ALL, *_anchor_ranges(separations, bool(self._settings.trusted_sites))]
+        starts = m.Starts(leverage=_total((h.leverage for h in histograms), (m.BINS,)), anchors=anchors)
+        replies = self._ask(client.begin_starts, starts, len(anchors))
+        found = [
+            self._classifier(k, [reply.starts[k] for reply in replies], first_matrix(self._classes))
+            for k in range(len(anchors))
+        ]
+        for classifier in found:  # a class that the anchors hardly hold keeps its weight
+            classifier.scale = (found[0].sums[-1] + 1e-9) / (classifier.sums[-1] + 1e-9)
+        return found
+
+    def _calibrate(self, starts: list[m.Classifier], steps: int) -> None:
+        for _ in range(steps):
+            replies = self._ask(client.calibrate_scores, m.Classifiers(starts=starts), len(starts))
+            for k, start in enumerate(starts):
+                parts = [
+                    (d.gradient.values, d.hessian.values) for r in replies if (d := r.starts[k]).gradient and d.hessian
+                ]
+                if parts:
+                    gradient, hessian = (np.sum(terms, axis=0) for terms in zip(*parts, strict=True))
+                    start.matrix = newton_step(start.matrix, gradient, hessian)
+
+    def _blame(self, start: m.Classifier, fits: list[m.Fit]) -> tuple[np.ndarray, np.ndarray]:
+        """For each renaming, the sites that it blames, of which a trusted one outweighs all others, and the labels."""
+        shape = (len(renamings(start.candidate)),)
+        blamed, contradicted = _total((f.blamed for f in fits), shape), _total((f.contradicted for f in fits), shape)
+        return blamed + len(self._moments) * contradicted, _total((fit.wrong for fit in fits), shape)
+
+    def _following(self, start: m.Classifier, fits: list[m.Fit], rename: bool) -> m.Classifier:
+        """A start's next classifier. Renaming blames the fewest sites, and then the fewest labels."""
+        following = self._classifier(start.start, fits, start.matrix)
+        if rename:
+            blame, wrong = self._blame(start, fits)
+            names = renamings(start.candidate)[np.lexsort((wrong, blame))[0]]
+            following.renaming, following.matrix = names.tolist(), start.matrix[np.ix_(names, names)]
+            following.candidate = list(range(self._classes))
+        return following
+
+    def _search(self, starts: list[m.Classifier]) -> m.Conclusion:
+        """Alternate the classifier and the noise models, and return the start that explains all labels best."""
+        for number, believe in enumerate(_PASSES):
+            for start in starts:  # every site is an anchor of start 0, which believes only the trusted ones
+                start.believe = "trusted" if (start.start, believe) == (0, "anchors") else believe
+            self._calibrate(starts, 1 if number else _FIRST_NEWTON_STEPS)
+            replies = self._ask(client.fit_noise_models, m.Classifiers(starts=starts), len(starts))
+            found = [(start, [reply.starts[k] for reply in replies]) for k, start in enumerate(starts)]
+            if number == _CHOOSE_AFTER:
+                found = [max(found, key=lambda pair: sum(fit.score for fit in pair[1]))]
+            starts = [self._following(start, fits, number in _RENAME_AFTER) for start, fits in found]
+        self._calibrate(starts, 1)
+        blame, _ = self._blame(*found[0])
+        starts[0].candidate = found[0][0].candidate
+        return m.Conclusion(classifier=starts[0], rivals=np.flatnonzero(blame <= blame[0]).tolist())
+
+    def run(self) -> tuple[dict[str, m.Evidence], ClassFindings]:
+        """Each site's evidence, and what the sums say of the classes."""
+        recorded = self._by_class((reply.patients for reply in self._moments.values()), 1)[:, 0]
+        findings = self._ask(client.weigh_evidence, self._search(self._begin(enough_patients(recorded))))
+        patients = self._by_class((found.patients for found in findings), 1)[:, 0]
+        logits = self._by_class((found.logits for found in findings), self._classes + 1, self._classes + 1)
+        evidence = {site: found.evidence for site, found in zip(self._moments, findings, strict=True)}
+        return evidence, ClassFindings.of(recorded, patients, logits)
 
 
 def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
     """Judge every site's labels. The sites keep their posteriors in `scratch` for the rest of the round."""
-    if settings.check_weights == "none":
-        raise InputError("The label check needs pretrained features. Set 'check_weights' to imagenet or a file.")
-    remedy = "Set 'check_weights' to a local file of ResNet-18 weights; oct-fedsir can also use 'identify: spectral'."
-    embedder = federation.load_weights(EMBEDDER, settings.check_weights, remedy)
-    classes = len(federation.classes)
-    log.info("Label check: embedding the scans")
-    replies = federation.ask_all(embed_scans, Model(weights=embedder))
-    spreads = [reply.spread for reply in replies.values() if reply.spread]
-    if not spreads:
-        raise RunError("No site has enough scans of any class for the label check. Add scans, or use fedavg.")
-    log.info("Label check: weighing each site's labels against the others' scans")
-    centre, matrix = whitening(spreads, classes)
-    openings = federation.ask_all(whiten_scans, Whitening(centre=centre, matrix=matrix))
-    largest = max(_FULL_WEIGHT_UP_TO, float(np.median(list(federation.samples.values()))))
-    caps = {site: min(1.0, largest / count) for site, count in federation.samples.items()}
-
-    starts = _first_starts(openings, caps, settings.trusted_sites, classes)
-    for iteration in range(_ITERATIONS):
-        found = _ask(federation, reweigh_scans, starts)
-        for start, accounts in zip(starts, found, strict=True):
-            start.sums = {site: account.sums or Sums(by_class={}) for site, account in accounts.items()}
-            start.weights, start.renaming = caps, np.arange(classes)
-            if iteration == _ANCHORED_UNTIL:
-                start.believed = dict.fromkeys(settings.trusted_sites, True)
-            if iteration in _RENAME_AFTER:
-                start.renaming = renamings(classes)[Explanation(accounts, settings).best_renaming()]
-    explanations = [Explanation(accounts, settings) for accounts in _ask(federation, explain_labels, starts)]
-    best = int(np.argmax([explanation.fit()[0] for explanation in explanations]))
-    return CheckResult(judge(explanations[best], federation.sites, federation.classes), best, model_hash(embedder))
+    trunk = Model(weights=trunk_weights(settings.check_backbone, federation.weights_source(settings.check_weights)))
+    while True:  # every sum must cover the same sites, so the check begins again when one drops out
+        log.info("Label check: passing the scans through %s", settings.check_backbone)
+        with suppress(_SiteLost):
+            evidence, classes = _Check(federation, settings, trunk).run()
+            break
+    judgements = judge(federation.sites, evidence, settings.trusted_sites, classes, federation.classes)
+    # Where a judgement leaves its evidence out as misleading, the posteriors would mislead too.
+    sound = {site: bool(judgements[site].evidence) for site in evidence}
+    class_notes = classes.notes(federation.classes) if any(sound.values()) else []
+    return CheckResult(
+        judgements=judgements,
+        allowed={site: classes.allowed() & sound[site] for site in evidence},
+        notes=[*site_notes(evidence, settings.trusted_sites), *class_notes],
+        trunk=model_hash(trunk.weights),
+    )

@@ -1,26 +1,50 @@
 """The settings of the label check, shared by every method that runs it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 
-from octfl.data.records import Preparation
+from octfl.data.records import BAND, Preparation
 from octfl.federation.settings import Settings
 
 
 class CheckSettings(Settings):
-    """Settings of the label check."""
+    """The settings of the label check."""
 
+    check_backbone: str = Field(
+        "resnet18-lite",
+        pattern=r"^(dinov2-small|resnet18-lite|timm:[a-z0-9_.]+)$",
+        description="The check's frozen trunk: `dinov2-small`, `resnet18-lite`, or `timm:NAME` with a file of weights. "
+        "Where only `check_weights` is given, it is `resnet18-lite`.",
+    )
     check_weights: str = Field(
-        "imagenet", description="The frozen ResNet-18 of the check: `imagenet` or a file, given as for `weights`."
+        "imagenet", description="That trunk's weights: `imagenet` for the published ones, or a file, as for `weights`."
     )
     min_evidence: float = Field(
-        10, gt=0, description="A site is flagged only if a confusion table raises the log-likelihood by this much."
+        10, gt=0, description="The gain in log-likelihood that a noise matrix needs to flag a site. Below 5 it is 5."
     )
-    min_noise_rate: float = Field(0.08, ge=0, lt=1, description="It also needs an estimated noise rate above this,")
-    min_evidence_per_scan: float = Field(0.05, ge=0, description="or else this much evidence for each of its scans.")
+    min_noise_rate: float = Field(0.08, ge=0, lt=1, description="The estimated noise rate that a flag also needs.")
+    min_evidence_per_scan: float = Field(0.05, ge=0, description="Accepted with a notice, and has no effect.")
+
+    @classmethod
+    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that name weights and no trunk date from when ResNet-18 was the only one."""
+        trunk = {} if "check_weights" in given else {"check_backbone": "dinov2-small"}
+        return trunk | {"min_evidence": 5, "min_noise_rate": 0.04}
+
+    @classmethod
+    def _without_effect(cls) -> set[str]:
+        return {"min_evidence_per_scan"}
+
+    def dimensions(self) -> dict[str, int]:
+        from octfl.models.trunks import feature_count  # checking settings must not load PyTorch
+
+        return super().dimensions() | {"check_inputs": feature_count(self.check_backbone) + 1}
 
 
 class ConcordSettings(CheckSettings):
-    """Settings of the methods that edit labels from the check."""
+    """The settings of the methods that edit labels from the check."""
 
     min_confidence: float = Field(
         0.7, ge=0.5, le=1, description="The probability that another class needs before a label changes to it."
@@ -28,10 +52,8 @@ class ConcordSettings(CheckSettings):
 
 
 class LabelCheckSettings(ConcordSettings):
-    """The check alone, which needs no scan prepared for training."""
+    """The settings of the check alone, which needs no scan prepared for training."""
 
     @property
     def preparation(self) -> Preparation:
-        from octfl.training.embedding import PREPARATION  # checking settings must not load PyTorch
-
-        return PREPARATION
+        return BAND

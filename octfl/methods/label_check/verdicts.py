@@ -1,101 +1,122 @@
-"""From the sites' accounts to a verdict on each, or to the reason why there can be none."""
+"""From a site's evidence to a verdict, or to the reason why there can be none."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
+from math import isclose
 from typing import Any
 
-import numpy as np
-
 from octfl.federation.method import Judgement, Verdict
-from octfl.methods.label_check.client import Account
-from octfl.methods.label_check.settings import CheckSettings
+from octfl.methods.common.trust import override_trusted
+from octfl.methods.label_check.classes import ClassFindings
+from octfl.methods.label_check.messages import Evidence
 
-_FEWEST_SCANS = 15
-_LEAST_AGREEMENT_BEYOND_CHANCE = 0.5
+_FEWEST_SCANS, _FEWEST_PATIENTS_TO_ACCUSE = 15, 10
+_LEAST_BEYOND_CHANCE = 0.5
+_UNLIKE_FROM = 0.1
+_LEAST_LABEL_AUC, _LEAST_CLASS_AUC, _LEAST_AGREEMENT = 0.56, 0.8, 0.5
+_ONE_SITE_Z, _ALL_SITES_Z = 4, 3
 _ASK = "Name a site whose labels are known to be right in 'trusted_sites'."
 
 
-class Explanation:
-    """One start's accounts of all the sites that could be judged. Arrays are (sites, renamings)."""
-
-    def __init__(self, accounts: Mapping[str, Account], settings: CheckSettings) -> None:
-        self.settings, self.answered = settings, list(accounts)
-        self.accounts = {site: account for site, account in accounts.items() if account.judged}
-        self.trusted = np.array([site in settings.trusted_sites for site in self.accounts], dtype=bool)
-        fitted = [(a, a.clean.values, a.table.rows) for a in self.accounts.values() if a.clean and a.table]
-        shape = (len(fitted), -1 if fitted else 1)
-        self.tables = [rows for _, _, rows in fitted]
-        self.flagged = np.array([a.flagged(settings) for a, _, _ in fitted], dtype=bool).reshape(shape)
-        self.clean = np.array([clean for _, clean, _ in fitted]).reshape(shape)
-        self.noisy = np.array([a.noisy for a, _, _ in fitted])
-        self.rates = np.array([a.rates() for a, _, _ in fitted]).reshape(shape)
-
-    def fit(self) -> np.ndarray:
-        """Shape (R,). The log-likelihood of all labels, at a price for each confusion table that it takes."""
-        with_table = np.where(self.trusted, -np.inf, self.noisy - self.settings.min_evidence)
-        return np.maximum(self.clean, with_table[:, None]).sum(axis=0)
-
-    def best_renaming(self) -> int:
-        """The one that contradicts the fewest trusted sites, then flags the fewest sites, then the fewest labels."""
-        wrong = np.array([rows.sum() for rows in self.tables]) @ self.rates
-        return int(np.lexsort((wrong, self.flagged.sum(axis=0), self.flagged[self.trusted].sum(axis=0)))[0])
-
-    def contested(self) -> np.ndarray:
-        """Shape (sites,). Whose flag would change under another renaming that flags no more sites."""
-        blame = self.flagged.sum(axis=0) + len(self.flagged) * self.flagged[self.trusted].sum(axis=0)
-        return (self.flagged[:, blame <= blame[0]] != self.flagged[:, :1]).any(axis=1)
+def _is_unlike(evidence: Evidence) -> bool:
+    """Whether the site's scans differ from the others' as a whole, as another scanner's do."""
+    return evidence.transfer is not None and evidence.transfer.offset > _UNLIKE_FROM
 
 
-def _evidence(explanation: Explanation, k: int, classes: Sequence[str]) -> dict[str, Any]:
-    rows = explanation.tables[k]
+def _is_unreadable(evidence: Evidence) -> bool:
+    """Whether the site's scans are unlike the others', and what the others know does not predict their labels."""
+    if not (transfer := evidence.transfer) or not _is_unlike(evidence):
+        return False
+    if transfer.label_auc is None:
+        return evidence.flagged or transfer.agreement < _LEAST_AGREEMENT
+    return transfer.label_auc < _LEAST_LABEL_AUC or (transfer.class_auc or 0) < _LEAST_CLASS_AUC
+
+
+def _verdict(evidence: Evidence, classes: ClassFindings, informative: bool) -> tuple[Verdict, str]:
+    halfway = _LEAST_BEYOND_CHANCE + (1 - _LEAST_BEYOND_CHANCE) / len(classes.held)
+    if evidence.judged < _FEWEST_SCANS:
+        return "undetermined", f"Only {evidence.judged} of its scans could be judged, which is too few."
+    if not informative:
+        return "undetermined", "At no site do scans with the same label look alike, so nothing says what a class is."
+    if _is_unreadable(evidence):
+        return "undetermined", (
+            "Its scans are unlike the other sites', which do not predict its labels. Check that they are upright "
+            "macular B-scans."
+        )
+    if not classes.any_told_apart() or (evidence.sharpness if evidence.flagged else evidence.agreement) < halfway:
+        return "undetermined", "The features predict its labels too poorly to tell right ones from wrong ones."
+    if evidence.contested:
+        return "undetermined", f"The sites disagree on which class is which, and none can be shown right. {_ASK}"
+    if not evidence.flagged:
+        return "clean", "What the other scans look like explains its labels."
+    if evidence.patients < _FEWEST_PATIENTS_TO_ACCUSE:
+        return "undetermined", f"Its labels look noisy, but its {evidence.patients} patients are too few to be sure."
+    return "noisy", "A noise matrix explains its labels far better than their being right does."
+
+
+def _reported(evidence: Evidence, names: Sequence[str]) -> dict[str, Any]:
+    """The evidence as `summary.json` spells it. An unreadable site's noise matrix would only mislead."""
+    if not evidence.table or _is_unreadable(evidence):
+        return {}
     return {
-        "log_likelihood_gain": round(float(explanation.noisy[k] - explanation.clean[k, 0]), 2),
-        "noise_rate": round(float(explanation.rates[k, 0]), 4),
-        "agreement": round(list(explanation.accounts.values())[k].agreement, 4),
+        "table_needed": evidence.flagged,
+        "log_likelihood_gain": round(evidence.gain, 2),
+        "noise_rate": round(evidence.noise_rate, 4),
+        "agreement": round(evidence.agreement, 4),
         "recorded_as": {
-            name: dict(zip(classes, row.round(1).tolist(), strict=True))
-            for name, row in zip(classes, rows, strict=True)
+            name: dict(zip(names, row.round(1).tolist(), strict=True))
+            for name, row in zip(names, evidence.table.rows, strict=True)
             if row.any()
         },
     }
 
 
-def _own_verdict(explanation: Explanation, k: int, account: Account, classes: int) -> tuple[Verdict, str]:
-    """What the site's own evidence says."""
-    if account.judged < _FEWEST_SCANS:
-        return "undetermined", f"Only {account.judged} of its scans could be judged, which is too few."
-    if explanation.contested()[k]:
-        return "undetermined", f"The sites disagree on which class is which, and none can be shown right. {_ASK}"
-    if explanation.flagged[k, 0]:
-        return "noisy", "A confusion table explains its labels far better than their being right does."
-    if account.agreement < 1 / classes + _LEAST_AGREEMENT_BEYOND_CHANCE * (1 - 1 / classes):
-        return "undetermined", "The features predict its labels too poorly to tell right ones from wrong ones."
-    return "clean", "What the other scans look like explains its labels."
+def _labels_follow_scans(evidence: Mapping[str, Evidence]) -> bool:
+    """Whether scans with the same label look alike beyond chance, at one site or, by Stouffer's method, at all.
+
+    If not, the passes of the check would in the end bear out their own guesses.
+    """
+    scores = [found.separation_z for found in evidence.values() if found.separation_z is not None]
+    return bool(scores) and (max(scores) > _ONE_SITE_Z or sum(scores) / len(scores) ** 0.5 > _ALL_SITES_Z)
 
 
-def _require_anchors(judgements: Mapping[str, Judgement]) -> None:
-    """A site is called noisy only if every class has a clean site to say what it looks like."""
-    held = [(j.verdict, name) for j in judgements.values() for name in j.evidence.get("recorded_as", {})]
-    orphans = sorted({name for _, name in held} - {name for verdict, name in held if verdict == "clean"})
-    for judgement in judgements.values():
-        if orphans and judgement.verdict == "noisy":
-            judgement.verdict = "undetermined"
-            judgement.reason = f"Its labels look noisy, but no clean site holds {', '.join(orphans)}. {_ASK}"
+def judge(
+    sites: Sequence[str],
+    evidence: Mapping[str, Evidence],
+    trusted: Sequence[str],
+    classes: ClassFindings,
+    names: Sequence[str],
+) -> dict[str, Judgement]:
+    """The judgement on each site. Its evidence says whether the test flagged the site, whatever the verdict."""
+    judgements = {site: Judgement(verdict="undetermined", reason="It missed the check.") for site in sites}
+    informative = _labels_follow_scans(evidence)
+    for site, found in evidence.items():
+        verdict, reason = _verdict(found, classes, informative)
+        reported = _reported(found, names) if informative else {}
+        judgements[site] = Judgement(verdict=verdict, reason=reason, evidence=reported)
+    return override_trusted(judgements, trusted)
 
 
-def judge(explanation: Explanation, sites: Sequence[str], classes: Sequence[str]) -> dict[str, Judgement]:
-    """A judgement on each of `sites`. Its evidence says whether the test flagged the site, whatever the verdict."""
-    judgements = {}
-    for site in sites:
-        reason = "No other patients stand for its classes." if site in explanation.answered else "It missed the check."
-        judgement = Judgement(verdict="undetermined", reason=reason)
-        if site in explanation.accounts:
-            k = list(explanation.accounts).index(site)
-            verdict, reason = _own_verdict(explanation, k, explanation.accounts[site], len(classes))
-            evidence = {"table_needed": bool(explanation.flagged[k, 0]), **_evidence(explanation, k, classes)}
-            judgement = Judgement(verdict=verdict, reason=reason, evidence=evidence)
-        if site in explanation.settings.trusted_sites:
-            doubt = ", though the evidence is against it" if judgement.evidence.get("table_needed") else ""
-            judgement.verdict, judgement.reason = "clean", f"It is named in 'trusted_sites'{doubt}."
-        judgements[site] = judgement
-    _require_anchors(judgements)
-    return judgements
+def _look_the_same(a: Evidence, b: Evidence) -> bool:
+    """Whether two sites' scans are so familiar to the others, and so equally so, that each must hold the other's."""
+    if not (a.transfer and b.transfer) or (a.judged, a.patients) != (b.judged, b.patients):
+        return False
+    return a.transfer.leverage < 1 and isclose(a.transfer.leverage, b.transfer.leverage, rel_tol=1e-3)
+
+
+def site_notes(evidence: Mapping[str, Evidence], trusted: Sequence[str]) -> list[str]:
+    """Sentences for the report on sites that deserve a look, whatever their verdicts."""
+    notes = []
+    if unlike := [site for site, found in evidence.items() if _is_unlike(found)]:
+        notes.append(
+            f"The scans of {', '.join(unlike)} are unlike the other sites', as another scanner or export would make "
+            "them. The check is less sure there."
+        )
+    notes += [
+        f"{a} and {b} seem to hold the same scans. Each then vouches for the other's labels, so keep only one."
+        for a, b in combinations(evidence, 2)
+        if _look_the_same(evidence[a], evidence[b])
+    ]
+    if doubted := [site for site in trusted if site in evidence and evidence[site].flagged]:
+        notes.append(f"'trusted_sites' names {', '.join(doubted)}, but the evidence is against those labels.")
+    return notes

@@ -89,6 +89,23 @@ def test_noise_that_follows_the_image_is_offered(noise, phantoms, tmp_path):
     assert wanted - short <= report["site-1"].wrong <= wanted
 
 
+def test_look_alike_noise_swaps_the_given_pairs_or_those_that_the_features_confuse(phantoms, tmp_path):
+    data = shutil.copytree(phantoms, tmp_path / "data")
+    (data / "TWIN").mkdir()
+    for path in sorted((data / "DME").iterdir())[:24]:
+        path.rename(data / "TWIN" / path.name)
+
+    def mistakes(out, **pairs):
+        octfl.split_data(data, out=out, sites=2, alpha=100, noisy_share=1, noise="look-alike", test_share=0, **pairs)
+        return {
+            (true, file.split("/")[0]) for (_, file, _), true in read_truth(out).items() if not file.startswith(true)
+        }
+
+    assert mistakes(tmp_path / "given", transitions={"CNV": "DME"}) == {("CNV", "DME"), ("DME", "CNV")}
+    found = mistakes(tmp_path / "found")
+    assert (len(found), found > {("DME", "TWIN"), ("TWIN", "DME")}) == (4, True)
+
+
 def test_edits_are_scored_by_the_papers_definitions():
     noisy = [("A", "B", "B"), ("A", "A", "B"), ("A", "C", "B"), ("A", "B", "A"), ("A", "A", "A")]
     scores = score_labels({"noisy": noisy, "clean": [("A", "A", "A")] * 5})

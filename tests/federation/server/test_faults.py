@@ -121,7 +121,7 @@ def test_classes_that_a_site_lacks_are_normal_and_two_spellings_stop_the_run(fed
 
 def test_a_noisy_site_that_misses_its_corrections_is_not_reported_as_dealt_with(unbroken, federation, tmp_path):
     def lose(site, message, deliver):
-        return None if (site, at(message)[1]) == (unbroken[1], "apply_ruling") else deliver(message)
+        return None if (site, at(message)[1]) == (unbroken[1], "correct_labels") else deliver(message)
 
     site = run_over_network(federation, tmp_path / "run", "label-check", fault=lose)["sites"][unbroken[1]]
     assert (site["verdict"], site["edits"], "missed the step" in site["reason"]) == ("undetermined", 0, True)
@@ -148,12 +148,12 @@ def test_nothing_about_a_scan_of_a_class_too_small_to_report_is_in_the_checks_su
 
     run_over_network(fed, tmp_path / "run", "label-check", fault=listen)
 
-    mean, (whitening, opening) = heard[1][1]["spread"]["mean"], heard[2]
-    total = mean["count"] * (mean["values"] - whitening["centre"]) @ whitening["matrix"]
-    later = [account["sums"] for _, reply in heard[3:] for account in reply.get("accounts", []) if account["sums"]]
-    assert (mean["count"], len(later) > 8) == (len(rest), True)
-    for sums in (opening["sums"], *later):  # so no subtraction leaves a remainder
-        np.testing.assert_allclose(sum(c["values"][:-3] for c in sums["by_class"].values()), total, atol=1e-2)
+    sums, standard = heard[1][1]["sums"], heard[2][0]
+    total = (sums["values"][0, :-1] - sums["values"][0, -1] * standard["mean"]) / standard["scale"]
+    by_class = [fit["sums"] for _, reply in heard[5:] for fit in reply.get("starts", []) if fit.get("sums")]
+    assert (sums["count"], len(by_class) > 8) == (len(rest), True)
+    for found in by_class:  # so no subtraction leaves a remainder
+        np.testing.assert_allclose(sum(c["values"][:-1] for c in found.values()), total, atol=1e-2)
 
 
 def test_scans_and_source_labels_are_only_read(federation, tmp_path):

@@ -9,7 +9,12 @@ from PIL import Image
 
 import octfl
 from octfl.data.phantoms import CLASSES
+from octfl.federation.protocol.messages import Request
+from octfl.federation.protocol.records import decode
 from octfl.files import save_csv
+from tests.support import lines, run_over_network
+
+pytestmark = pytest.mark.usefixtures("unsynced")
 
 
 def check(federation, out, **settings):
@@ -75,7 +80,7 @@ def test_right_labels_draw_no_flag_and_a_lone_slip_is_listed_but_not_changed(pha
     assert sum(site["edits"] for site in summary["sites"].values()) == 0
 
 
-def test_the_table_says_which_class_is_taken_for_which(phantoms, tmp_path):
+def test_the_noise_matrix_says_which_class_is_taken_for_which(phantoms, tmp_path):
     def half(name, i):
         return "NORMAL" if name == "DME" and i % 2 else name
 
@@ -97,14 +102,89 @@ def test_two_sites_that_contradict_each_other_are_undetermined_until_one_is_trus
     assert (verdicts(sure), sure["sites"]["site-2"]["edits"]) == (["clean", "noisy"], 40)
 
 
-def test_a_class_that_only_a_noisy_site_holds_leaves_it_undetermined(phantoms, tmp_path):
+def test_a_class_that_only_a_noisy_site_holds_does_not_keep_it_from_being_judged(phantoms, tmp_path):
     def mixed(name, i):
         return swapped(name, i) if i % 2 else name
 
     fed = build(phantoms, tmp_path / "fed", (CLASSES[:3], 16, right), (CLASSES[:3], 16, right), (CLASSES, 16, mixed))
     site = check(fed, tmp_path / "run")["sites"]["site-3"]
-    assert (site["verdict"], site["edits"], site["proposals"]) == ("undetermined", 0, 16)
-    assert "NORMAL" in site["reason"]
+    assert (site["verdict"], site["edits"]) == ("noisy", 16)
+
+
+def changes(state):
+    return Counter((row.original_label, row.label) for row in octfl.export_labels(state) if row.source == "method")
+
+
+def test_two_classes_that_look_the_same_and_a_class_of_few_patients_are_left_alone_and_named(phantoms, tmp_path):
+    def twins(name, i):
+        return "TWIN" if name == "NORMAL" and i // 2 % 2 else name
+
+    def noisy(name, i):
+        return "RARE" if name == "DRUSEN" and i < 6 else twins(swapped(name, i) if i % 2 else name, i)
+
+    fed = build(phantoms, tmp_path / "fed", (CLASSES, 16, twins), (CLASSES, 16, twins), (CLASSES, 16, noisy))
+    summary = check(fed, tmp_path / "run")
+
+    assert verdicts(summary) == ["clean", "clean", "noisy"]
+    assert changes(tmp_path / "run/sites/site-3") == {("CNV", "DME"): 8, ("DME", "CNV"): 8}
+    page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert "changed no label between them: NORMAL and TWIN." in page
+    assert "Too few patients stand for RARE" in page
+
+
+def test_a_site_that_holds_anothers_scans_is_named_from_sums_alone_and_by_the_simulation(federation, tmp_path):
+    fed = shutil.copytree(federation, tmp_path / "fed")
+    shutil.copytree(fed / "site-1", fed / "site-4")
+    from_sums, from_pixels = (note for note in check(fed, tmp_path / "run")["notes"] if "site-4" in note)
+    assert from_sums.startswith("site-1 and site-4 seem to hold the same scans")
+    assert "scans of site-1 are also at site-4" in from_pixels
+
+
+def test_scans_that_a_person_excluded_take_no_part(federation, tmp_path):
+    first = run_over_network(federation, tmp_path / "first", "label-check", states=tmp_path / "states")
+    fed = shutil.copytree(federation, tmp_path / "fed")
+    header, *rows = (fed / "site-1/labels.csv").read_text().splitlines(keepends=True)
+    (fed / "site-1/labels.csv").write_text("".join([header, *rows[7:]]))
+    for file in (row.split(",")[0] for row in rows[:7]):
+        octfl.decide(tmp_path / "states/site-1", file, "exclude", by="A. Tester", reason="a test")
+        (fed / "site-1" / file).unlink()
+
+    excluded = run_over_network(federation, tmp_path / "excluded", "label-check", states=tmp_path / "states")
+    removed = run_over_network(fed, tmp_path / "removed", "label-check")
+
+    before, without, never = (
+        [site["evidence"] for site in run["sites"].values()] for run in (first, excluded, removed)
+    )
+    assert before != without == never
+
+
+def test_the_check_begins_again_without_a_site_that_drops_out(federation, tmp_path):
+    noisy = [name for name, site in check(federation, tmp_path / "whole")["sites"].items() if site["flagged"]]
+    lost = min({"site-1", "site-2"} - set(noisy))
+    fed = shutil.copytree(federation, tmp_path / "fed", ignore=shutil.ignore_patterns(lost))
+
+    def drop(site, message, deliver):
+        return None if (site, decode(message, Request).step) == (lost, "fit_noise_models") else deliver(message)
+
+    sites = run_over_network(federation, tmp_path / "run", "label-check", fault=drop)["sites"]
+
+    assert sites.pop(lost)["reason"] == "It missed the check."
+    assert sites == run_over_network(fed, tmp_path / "without", "label-check")["sites"]
+
+
+def test_settings_of_the_release_keep_its_trunk_and_are_obeyed(federation, tmp_path, caplog):
+    config = tmp_path / "config.yaml"
+    config.write_text("format: 1\ncheck_weights: imagenet\nmin_evidence_per_scan: 0.05\nmin_confidence: 1\n")
+
+    summary = check(federation, tmp_path / "run", config=config)
+
+    sent = next(line for line in lines(tmp_path / "run/sites/site-1/messages.jsonl") if line["step"] == "embed_scans")
+    assert "check_backbone: resnet18-lite" in (tmp_path / "run/config.yaml").read_text()
+    assert sent["fields"]["body.sums.values"] == [2, 1537]
+    assert "'min_evidence_per_scan' has no effect" in caplog.text
+    (noisy,) = (site for site in summary["sites"].values() if site["flagged"])
+    assert (noisy["edits"], noisy["suspects"] > 10) == (0, True)
+    assert verdicts(check(federation, tmp_path / "lenient", config=config, min_noise_rate=0.7)).count("noisy") == 0
 
 
 def test_labels_unrelated_to_the_scans_are_never_called_clean(phantoms, tmp_path):
@@ -128,20 +208,3 @@ def test_ten_classes_over_thirty_small_sites(tmp_path):
     assert [name for name, site in summary["sites"].items() if site["flagged"]] == summary["truth"]["noisy_sites"]
     assert Counter(verdicts(summary))["clean"] >= 18
     assert summary["truth"]["precision"] > 0.95
-
-
-def test_on_real_scans_it_corrects_the_noisy_site_and_leaves_right_labels_alone(kermany, tmp_path):
-    for folder in kermany.iterdir():
-        (tmp_path / "data" / folder.name).mkdir(parents=True)
-        for path in sorted(folder.iterdir())[:110]:
-            (tmp_path / "data" / folder.name / path.name).symlink_to(path)
-    results = {}
-    for rate in (0, 0.6):
-        octfl.split_data(
-            tmp_path / "data", out=tmp_path / f"fed{rate}", sites=3, alpha=2, noisy_share=1 / 3, rate=rate, test_share=0
-        )
-        results[rate] = check(tmp_path / f"fed{rate}", tmp_path / f"run{rate}")
-
-    assert verdicts(results[0]) == ["clean"] * 3
-    assert sorted(verdicts(results[0.6])) == ["clean", "clean", "noisy"]
-    assert min(results[0.6]["truth"]["recovery"], results[0.6]["truth"]["precision"]) > 0.8

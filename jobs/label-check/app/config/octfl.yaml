@@ -1,2 +1,5 @@
 format: 1
 method: label-check
+check_backbone: dinov2-small
+min_evidence: 5.0
+min_noise_rate: 0.04

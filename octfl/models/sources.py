@@ -1,0 +1,60 @@
+"""Pretrained weights: from the Hugging Face Hub at a pinned revision, or from a file."""
+
+import hashlib
+import pickle
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from octfl.errors import InputError
+
+Tensors = dict[str, torch.Tensor]
+
+
+class HubFile(NamedTuple):
+    """The `model.safetensors` of one revision of a repository, and its SHA-256."""
+
+    repository: str
+    revision: str
+    sha256: str
+
+
+RESNET18 = HubFile(
+    "timm/resnet18.a1_in1k",
+    "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+)
+DINOV2_SMALL = HubFile(
+    "facebook/dinov2-small",
+    "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+)
+
+
+def download(file: HubFile, remedy: str) -> Tensors:
+    """Read the file from the Hub's cache, which needs the network only the first time."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = Path(hf_hub_download(file.repository, "model.safetensors", revision=file.revision))
+    except Exception as error:  # each HTTP client has errors of its own
+        raise InputError(
+            f"The weights of {file.repository} could not be downloaded ({type(error).__name__}). {remedy}"
+        ) from error
+    with path.open("rb") as content:
+        if hashlib.file_digest(content, "sha256").hexdigest() != file.sha256:
+            raise InputError(f"{path.resolve()} does not have the hash of {file.repository}. Delete it, and try again.")
+    return load_file(path)
+
+
+def read_tensors(path: Path) -> Tensors:
+    """Read a `.safetensors` file, or a PyTorch file that holds only tensors."""
+    try:
+        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise InputError(
+            f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file of tensors."
+        ) from error

@@ -1,0 +1,77 @@
+"""The whole check on OCTDL, the hardest of the data sets."""
+
+import shutil
+
+import pytest
+from PIL import Image
+
+import octfl
+from octfl.files import save_csv
+
+pytestmark = [pytest.mark.usefixtures("unsynced"), pytest.mark.real_scans]
+MOST = {"AMD": 170, "NO": 130}
+
+
+@pytest.fixture(scope="module")
+def scans(octdl, tmp_path_factory):
+    """All of the rarer classes, and the first patients of the two common ones."""
+    data = tmp_path_factory.mktemp("octdl")
+    for folder in (folder for folder in octdl.iterdir() if folder.is_dir()):
+        (data / folder.name).mkdir()
+        for path in sorted(folder.iterdir())[: MOST.get(folder.name)]:
+            (data / folder.name / path.name).symlink_to(path)
+    return data
+
+
+def split(scans, out, rate):
+    octfl.split_data(scans, out=out, sites=4, alpha=5, noisy_share=0.5, rate=rate, test_share=0)
+    return out
+
+
+def check(federation):
+    return octfl.simulate(federation, out=federation.with_name("run"), method="label-check", engine="local")
+
+
+def outcomes(summary):
+    return [(site["verdict"], site["edits"]) for site in summary["sites"].values()]
+
+
+def test_published_labels_are_left_alone_and_the_confused_classes_are_named(scans, tmp_path):
+    summary = check(split(scans, tmp_path / "fed", 0))
+    assert outcomes(summary) == [("clean", 0)] * 4
+    assert any("DME and RVO" in note for note in summary["notes"])
+
+
+def test_two_noisy_sites_are_found_and_corrected(scans, tmp_path):
+    summary = check(split(scans, tmp_path / "fed", 0.4))
+    assert [name for name, site in summary["sites"].items() if site["flagged"]] == summary["truth"]["noisy_sites"]
+    assert (summary["truth"]["recovery"] > 0.6, summary["truth"]["precision"] > 0.85) == (True, True)
+
+
+def test_a_site_of_sideways_scans_is_undetermined_and_told_why(scans, tmp_path):
+    fed = split(scans, tmp_path / "fed", 0)
+    for path in fed.glob("site-4/*/*.jpeg"):
+        Image.open(path).transpose(Image.Transpose.ROTATE_90).save(path)
+
+    summary = check(fed)
+
+    assert outcomes(summary) == [("clean", 0)] * 3 + [("undetermined", 0)]
+    assert "upright" in summary["sites"]["site-4"]["reason"]
+    assert summary["sites"]["site-4"]["proposals"] == 0
+
+
+def test_volumes_whose_slices_all_carry_their_eyes_diagnosis_are_unchanged(scans, octdl, tmp_path):
+    """Half of each diseased eye's slices are healthy ones."""
+    fed, rows = split(scans, tmp_path / "fed", 0), []
+    healthy, diseased = (iter(sorted((octdl / name).iterdir())[MOST[name] :]) for name in ("NO", "AMD"))
+    (fed / "volumes").mkdir()
+    for eye, label in enumerate(["NO"] * 3 + ["AMD"] * 3):
+        for number in range(20):
+            path = next(diseased if label == "AMD" and number % 2 else healthy)
+            rows.append((path.name, label, f"eye-{eye}"))
+            shutil.copy(path, fed / "volumes")
+    save_csv(fed / "volumes/labels.csv", [("file", "label", "patient"), *rows])
+
+    summary = check(fed)
+
+    assert [(site["flagged"], site["edits"]) for site in summary["sites"].values()] == [(False, 0)] * 5
