@@ -59,7 +59,7 @@ class StageTwoRequest(Training):
 
 
 class SettledScans(Record):
-    """A mask, (N,), of the scans whose label the latest refresh settled."""
+    """A mask, (N,), of the scans whose label in force the latest refresh bore out. A mere proposal settles nothing."""
 
     scans: np.ndarray
 
@@ -118,7 +118,7 @@ def relabel_scans(site: Site[FedSirSettings], request: SubspaceRequest) -> Empty
     labels, settled, scores = spectral.relabel(z, site.labels.given, request.subspaces)
     reason = "Compared with the clean sites' classes by main direction and by residual."
     site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
-    site.remember("settled", SettledScans(scans=settled))
+    site.remember("settled", SettledScans(scans=settled & (site.labels.current == labels)))
     return Empty()
 
 

@@ -2,6 +2,7 @@ import pytest
 
 import octfl
 from octfl.experiments.split.truth import score_run
+from octfl.federation.client.site import Site
 from tests.support import lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -60,3 +61,18 @@ def test_two_sites_need_a_trusted_one_for_the_spectral_split(phantoms, tmp_path)
         run_over_network(tmp_path / "fed", tmp_path / "a", "fedsir", **QUICK)
     sites = run_over_network(tmp_path / "fed", tmp_path / "b", "fedsir", trusted_sites=["site-2"], **QUICK)["sites"]
     assert [site["verdict"] for site in sites.values()] == ["noisy", "clean"]
+
+
+def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path, monkeypatch):
+    settled, remember = [], Site.remember
+
+    def watch(site, key, record):
+        settled.append(record.scans.sum())
+        remember(site, key, record)
+
+    monkeypatch.setattr(Site, "remember", watch)
+    for policy in ("apply", "review"):
+        site = {"all": {"label_edits": policy}}
+        sites = run_over_network(federation, tmp_path / policy, "oct-fedsir", site=site, **QUICK)["sites"]
+
+    assert settled[0] - settled[1] == sum(site["proposals"] for site in sites.values()) > 0
