@@ -100,6 +100,6 @@ def three_sources(data: Path, scratch: Path, noisy: str | None, rate: float, see
             _link(scan, data / name, federation / name)
         rows = [(scan.file, classes[label], scan.patient) for scan, label in zip(scans, given, strict=True)]
         save_csv(federation / name / "labels.csv", [("file", "label", "patient"), *rows])
-        truth += [(name, scan.file, 0, classes[label]) for scan, label in zip(scans, true, strict=True)]
+        truth += [(name, scan.file, scan.frame, classes[label]) for scan, label in zip(scans, true, strict=True)]
     write_truth(federation, truth)
     return federation
