@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from octfl.cli import data, deploy, models, records, results, review, runs
+from octfl.cli import data, deploy, evaluation, models, records, results, review, runs
 from octfl.cli.common import group
 from octfl.errors import InputError, OctflError
 from octfl.progress import log
@@ -26,6 +26,7 @@ for command in (
     results.report,
     results.bench,
     models.predict,
+    evaluation.evaluate,
     review.review,
     deploy.provision,
 ):

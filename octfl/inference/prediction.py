@@ -12,11 +12,35 @@ from octfl.federation.settings import DEVICE
 from octfl.inference.card import UNCALIBRATED
 from octfl.inference.results import Predictions, by_scan, by_volume
 from octfl.inference.scans import PreparedScans
-from octfl.models.saved import load_model
+from octfl.models.saved import SavedModel, load_model
 from octfl.progress import in_batches, log
 from octfl.text import suggest
-from octfl.training.device import choose_compute
+from octfl.training.device import Compute, choose_compute
 from octfl.training.loop import probabilities
+
+
+def open_model(
+    model: str | PathLike[str], device: str, *, per_volume: bool, healthy: str | None
+) -> tuple[SavedModel, Compute]:
+    """Load the model, and check the options that `predict` and `evaluate` share."""
+    if not re.fullmatch(DEVICE, device):
+        raise InputError(f"There is no device '{device}'. Use auto, cpu or cuda:N.")
+    if healthy is not None and not per_volume:
+        raise InputError("--healthy says how to combine a volume's scans. Pass --per-volume too, or leave it out.")
+    saved, compute = load_model(Path(model)), choose_compute(device)
+    if healthy is not None and healthy not in saved.classes:
+        raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
+    return saved, compute
+
+
+def classify(saved: SavedModel, scans: PreparedScans, compute: Compute) -> np.ndarray:
+    """Each scan's probabilities, (N, C)."""
+    network, parts = compute.place(saved.network), in_batches(range(len(scans)), 256, "Classifying scans")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
+        found = np.concatenate([probabilities(network, scans.images.select(np.array(p)), compute) for p in parts])
+    if saved.record["head"] == "mahalanobis":
+        log.warning(UNCALIBRATED)
+    return found
 
 
 def predict(
@@ -46,19 +70,9 @@ def predict(
     Raises:
         InputError: There is no usable model, or no readable scan.
     """
-    if not re.fullmatch(DEVICE, device):
-        raise InputError(f"There is no device '{device}'. Use auto, cpu or cuda:N.")
-    if healthy is not None and not per_volume:
-        raise InputError("--healthy says how to combine a volume's scans. Pass --per-volume too, or leave it out.")
-    saved, compute = load_model(Path(model)), choose_compute(device)
-    if healthy is not None and healthy not in saved.classes:
-        raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
-    scans, network = PreparedScans(Path(data), saved.preparation, reading), compute.place(saved.network)
-    parts = in_batches(range(len(scans)), 256, "Classifying scans")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
-        found = np.concatenate([probabilities(network, scans.images.select(np.array(p)), compute) for p in parts])
-    if saved.record["head"] == "mahalanobis":
-        log.warning(UNCALIBRATED)
+    saved, compute = open_model(model, device, per_volume=per_volume, healthy=healthy)
+    scans = PreparedScans(Path(data), saved.preparation, reading)
+    found = classify(saved, scans, compute)
     if not per_volume:
         return by_scan(scans.inventory, saved.classes, found)
     if not any(scan.volume for scan in scans.inventory.scans):

@@ -24,9 +24,20 @@ class PreparedScans:
         images: The same scans as (S, S) uint8.
     """
 
-    def __init__(self, data: Path, preparation: Preparation, reading: str | PathLike[str] | None = None) -> None:
-        """Read and prepare the scans. `reading` is a YAML file of reading options, or a `site.yaml`."""
-        options = given_reading(reading)
+    def __init__(
+        self,
+        data: Path,
+        preparation: Preparation,
+        reading: str | PathLike[str] | None = None,
+        *,
+        labelled: bool = False,
+        labels: str | PathLike[str] | None = None,
+    ) -> None:
+        """Read and prepare the scans. `reading` is a YAML file of reading options, or a `site.yaml`.
+
+        With `labelled` they get their labels and patients too, from the table `labels` if that is given.
+        """
+        options = given_reading(reading, labels)
         if not data.exists():
             raise InputError(f"{data} does not exist. Give a scan, or a folder of scans.")
         if Path(tempfile.gettempdir()).resolve().is_relative_to(data.resolve()):
@@ -34,7 +45,7 @@ class PreparedScans:
         # The mapped images outlive their folder, so no copy of a patient's scan stays on the disk.
         with tempfile.TemporaryDirectory(prefix="octfl-") as scratch:
             cache = Cache(Path(scratch))
-            self.inventory = take_inventory(data, cache, preparation=preparation, reading=options, labelled=False)
+            self.inventory = take_inventory(data, cache, preparation=preparation, reading=options, labelled=labelled)
             self.images = prepared_images(cache, preparation, self.inventory.scans)
         warn_of_problems(self.inventory)
         if skipped := [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]:

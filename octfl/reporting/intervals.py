@@ -1,4 +1,4 @@
-"""The test set's measures, with 95% intervals that allow for one patient's scans being alike.
+"""A model's measures, with 95% intervals that allow for one patient's scans being alike.
 
 A measure's variance is estimated from sums over patients: for a share as by Rao and Scott (1992), and for AUROC as by
 Obuchowski (1997). It gives the number of independent scans that would be as informative, and so a Wilson interval.
@@ -28,7 +28,7 @@ def _estimate(value: float, influence: np.ndarray, patients: np.ndarray, fewest:
 
 
 def proportion(hits: np.ndarray, patients: np.ndarray) -> Estimate | None:
-    """Estimate the share of scans that are hits. Both arrays have shape (N,). None without scans."""
+    """Estimate the share of scans that are hits, or any mean of values from 0 to 1. Arrays are (N,). None if empty."""
     if not len(hits):
         return None
     share = float(hits.mean())
@@ -52,10 +52,27 @@ def auroc(scores: np.ndarray, positive: np.ndarray, patients: np.ndarray) -> Est
     return _estimate(area, influence, patients, min(len(np.unique(patients[side])) for side in (positive, ~positive)))
 
 
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Average independent shares, combining their intervals by variance recovery (MOVER).
+
+    A share without an interval may lie anywhere from 0 to 1.
+    """
+    values = np.array([estimate.value for estimate in estimates])
+    mean = float(values.mean())
+    if all(estimate.low is None for estimate in estimates):
+        return Estimate(value=mean, low=None, high=None)
+    ends = np.array([(0, 1) if e.low is None else (e.low, e.high) for e in estimates])
+    below, above = np.linalg.norm(ends - values[:, None], axis=0) / len(values)
+    return Estimate(value=mean, low=max(mean - below, 0), high=min(mean + above, 1))
+
+
 def by_class(
     probabilities: np.ndarray, labels: np.ndarray, patients: np.ndarray, classes: Sequence[str]
 ) -> DetailedScores:
-    """Estimate the accuracy, and score each class against the rest. `probabilities` has shape (N, C)."""
+    """Estimate the accuracy, and score each class against the rest.
+
+    `probabilities` has shape (N, C). A label of C or more is a class that the model lacks, and so always gets wrong.
+    """
     predicted, found = probabilities.argmax(axis=1), {}
     for c, name in enumerate(classes):
         has = labels == c

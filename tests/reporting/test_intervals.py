@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from octfl.reporting.intervals import auroc, by_class, proportion
+from octfl.reporting.intervals import auroc, by_class, mean_of, proportion
+from octfl.reporting.summary import Estimate
 from octfl.reporting.wilson import wilson
 
 
@@ -56,3 +57,17 @@ def test_each_class_is_scored_against_the_rest():
     }
     assert values == {"a": [0.5, 1, pytest.approx(5 / 6)], "b": [1, 0.5, pytest.approx(5 / 6)], "c": [None, 1, None]}
     assert (found["patients"], found["classes"]["b"]["patients"], found["accuracy"]["value"]) == (3, 2, 0.8)
+
+
+def test_an_interval_is_what_resampling_the_patients_gives():
+    rng, patients = np.random.default_rng(0), np.arange(300).repeat(4)
+    hits = rng.random(1200) < rng.beta(2, 0.6, 300)[patients]
+    resampled = hits.reshape(300, 4).mean(axis=1)[rng.integers(300, size=(4000, 300))].mean(axis=1)
+    assert ends(proportion(hits, patients)) == pytest.approx(np.quantile(resampled, [0.025, 0.975]), abs=0.004)
+
+
+def test_a_mean_of_shares_adds_their_margins_in_quadrature():
+    wide, lone = Estimate(value=0.8, low=0.5, high=0.9), Estimate(value=1, low=None, high=None)
+    assert ends(mean_of([wide, Estimate(value=1, low=0.6, high=1)])) == pytest.approx((0.9 - 0.25, 0.9 + 0.05))
+    assert ends(mean_of([wide, lone])) == pytest.approx((0.9 - 1.09**0.5 / 2, 0.95))
+    assert ends(mean_of([lone, lone])) == (None, None)

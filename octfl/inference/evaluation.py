@@ -1,0 +1,162 @@
+"""`octfl evaluate`: a trained model's scores on labelled scans."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from octfl.data.records import Scan, patient_groups, patient_numbers
+from octfl.errors import InputError
+from octfl.inference.measures import measure
+from octfl.inference.prediction import classify, open_model
+from octfl.inference.results import by_volume
+from octfl.inference.scans import PreparedScans
+from octfl.reporting.wording import listed
+from octfl.text import counted, fold, some
+
+_MAP_IT = "map it under 'spellings' in the file given to --reading"
+
+
+@dataclass
+class _Sample:
+    """A scan or volume: the number of its first scan, and the classes that its scans are labelled with."""
+
+    name: str
+    first: int
+    labels: set[str] = field(default_factory=set)
+
+
+def _samples(scans: list[Scan], spelling: Mapping[str, str], *, per_volume: bool, healthy: str | None) -> list[_Sample]:
+    """Gather the scans into samples, in the order of `predict`'s rows. A finding outranks `healthy`."""
+    samples: dict[object, _Sample] = {}
+    for number, scan in enumerate(scans):
+        volume = scan.volume if per_volume else None
+        sample = samples.setdefault(volume or number, _Sample(volume or scan.file, number))
+        if scan.label is not None:
+            sample.labels.add(spelling[scan.label])
+    for sample in samples.values():
+        sample.labels = sample.labels - {healthy} or sample.labels
+    return list(samples.values())
+
+
+def _mixed(volumes: list[str], healthy: str | None) -> str:
+    remedy = "Give each volume one label" + ("." if healthy else ", or pass --healthy so that a finding outranks it.")
+    return (
+        f"Not scored, since their scans' labels disagree: {counted(len(volumes), 'volume')} ({some(volumes)}). {remedy}"
+    )
+
+
+def _require_something(data: Path, samples: list[_Sample], known: Sequence[str], healthy: str | None) -> None:
+    held = sorted({label for sample in samples for label in sample.labels})
+    if not held:
+        raise InputError(
+            f"{data} has no labelled scan. Put its scans in class folders, add labels.csv, or name a table with "
+            "--labels. 'octfl predict' needs no labels."
+        )
+    if not set(held) & set(known):
+        raise InputError(
+            f"The model knows none of the labels in {data} ({some(held)}). Its classes are {', '.join(known)}. If the "
+            f"folders are not classes, add labels.csv. If a class has another name, {_MAP_IT}."
+        )
+    if all(len(sample.labels) != 1 for sample in samples):
+        mixed = [sample.name for sample in samples if sample.labels]
+        raise InputError(f"{data} has no volume with one label. {_mixed(mixed, healthy)}")
+
+
+def _notes_on_classes(found: Mapping[str, Any], spelling: Mapping[str, str]) -> Iterator[str]:
+    unit, sizes = found["unit"], {name: scores["samples"] for name, scores in found["classes"].items()}
+    if unknown := found["unknown_classes"]:
+        yield (
+            f"The model does not know {listed(unknown)}, so {counted(sum(sizes[name] for name in unknown), unit)} can "
+            f"only count as wrong. If one is a class of the model's under another name, {_MAP_IT}."
+        )
+    if respelled := [f"'{label}' as {name}" for label, name in spelling.items() if label != name]:
+        yield f"Labels were read in the model's spelling: {listed(respelled)}."
+    if absent := [name for name, size in sizes.items() if not size]:
+        yield f"There is no {unit} of {listed(absent)}. Balanced accuracy covers only the classes that occur."
+    if len(present := [name for name, size in sizes.items() if size]) == 1:
+        yield f"Every {unit} is {present[0]}, so a model that always said so would score 100%. AUC needs two classes."
+
+
+def _notes_on_scans(found: Mapping[str, Any], scans: list[Scan], healthy: str | None) -> Iterator[str]:
+    if found["unlabelled"]:
+        yield f"Not scored, for want of a label: {counted(found['unlabelled'], found['unit'])}."
+    if found["mixed_volumes"]:
+        yield _mixed(found["mixed_volumes"], healthy)
+    labelled = [scan for scan in scans if scan.label is not None]
+    if found["unit"] == "volume":
+        if alone := sum(not scan.volume for scan in labelled):
+            yield f"In no volume, and so scored alone: {counted(alone, 'scan')}."
+    elif inherited := sum(bool(scan.volume and scan.inherited) for scan in labelled):
+        yield (
+            f"{counted(inherited, 'scan')} took the label of a whole volume, though many scans of a diseased eye look "
+            "healthy. --per-volume scores each volume once."
+        )
+    if nameless := sum(scan.patient is None for scan in labelled):
+        yield (
+            f"{counted(nameless, 'scan')} had no patient id, so each volume or picture counts as a patient. If some "
+            "share a patient, the intervals are too narrow."
+        )
+
+
+def evaluate(
+    model: str | PathLike[str],
+    data: str | PathLike[str],
+    *,
+    labels: str | PathLike[str] | None = None,
+    per_volume: bool = False,
+    healthy: str | None = None,
+    device: str = "auto",
+    reading: str | PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Score a model against the labels of some scans, with 95% intervals by patient.
+
+    Args:
+        model: A run's folder, or a model folder.
+        data: Class folders, or any tree with a label table. It is only read.
+        labels: The label table, if it is not `labels.csv` in `data`.
+        per_volume: Score one answer for each volume, as `predict` gives it, instead of one for each scan.
+        healthy: With `per_volume`, the class that means no disease. A volume is then judged by its three least healthy
+            scans, and one whose scans are labelled with this class and one other has the other as its label.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        reading: A YAML file of reading options, such as spellings or a crop, or a hospital's `site.yaml`.
+
+    Returns:
+        What `octfl evaluate --json` prints: `samples`, `patients`, `accuracy`, `balanced_accuracy`, `classes` with each
+        one's `sensitivity`, `specificity` and `auc`, `confusion`, `calibration` and `notes`. A measure is a number, or
+        None where it is undefined; its interval is under `intervals` beside it.
+
+    Raises:
+        InputError: There is no usable model, or no readable scan has a label that the model knows.
+    """
+    saved, compute = open_model(model, device, per_volume=per_volume, healthy=healthy)
+    prepared = PreparedScans(Path(data), saved.preparation, reading, labelled=True, labels=labels)
+    inventory, scans = prepared.inventory, prepared.inventory.scans
+    folded = {fold(name): name for name in saved.classes}
+    spelling = {label: folded.get(fold(label), label) for label in inventory.class_counts()}
+    samples = _samples(scans, spelling, per_volume=per_volume, healthy=healthy)
+    _require_something(Path(data), samples, saved.classes, healthy)
+
+    probabilities = classify(saved, prepared, compute)
+    if not np.isfinite(probabilities).all():
+        raise InputError(f"{saved.folder} gives probabilities that are not finite. Train the model again.")
+    if per_volume:
+        rows = by_volume(inventory, saved.classes, probabilities, healthy).rows
+        probabilities = np.array([list(row.probabilities.values()) for row in rows])
+    scored = [number for number, sample in enumerate(samples) if len(sample.labels) == 1]
+    names, firsts = [min(samples[i].labels) for i in scored], [samples[i].first for i in scored]
+    patients, groups = patient_numbers(scans)[firsts], patient_groups(scans)[firsts]
+    found = {
+        "unit": "volume" if per_volume else "scan",
+        **measure(probabilities[scored].astype(np.float64), names, saved.classes, patients, groups),
+        "unlabelled": sum(not sample.labels for sample in samples),
+        "mixed_volumes": [sample.name for sample in samples if len(sample.labels) > 1],
+        "left_out": {item.file: item.reason for item in inventory.left_out},
+    }
+    notes = [*_notes_on_classes(found, spelling), *_notes_on_scans(found, scans, healthy)]
+    if refused := [item.file for item in inventory.left_out if item.refused]:
+        notes.append(f"Not scored, since they cannot be read: {counted(len(refused), 'file')} ({some(refused)}).")
+    return found | {"notes": notes}
