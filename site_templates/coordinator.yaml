@@ -10,8 +10,9 @@ test: null
 # Where the test set is scored: auto, cpu or cuda:N.
 device: auto
 
-# Weight files, by the name that a job gives as "weights" or "check_weights".
-# For example: {resnet18-copy: /srv/octfl/resnet18.safetensors}
+# Weight files, by the name that a job gives as "weights" or "check_weights". For "weights", an earlier run's folder
+# or its model/ folder will do too.
+# For example: {resnet18-copy: /srv/octfl/resnet18.safetensors, last-year: /srv/octfl/first/model}
 weights: {}
 
 # Folders of scans that belong to no site and no test set, by the name that a fedned job gives as "public_data".

@@ -35,7 +35,9 @@ class Settings(Strict):
         description="`resnet18-lite`, `resnet18`, `squeezenet1_1`, `shufflenet_v2_x1_0` or `regnet_y_400mf`.",
     )
     weights: str = Field(
-        "imagenet", description="`imagenet`, `none`, or a file: its path, or in a job its name in `coordinator.yaml`."
+        "imagenet",
+        description="`imagenet`, `none`, a file, or an earlier run's model: its path, or in a job its name in "
+        "`coordinator.yaml`.",
     )
     prepare: Literal["retina", "paper"] = Field(
         "retina", description="`retina` blanks white wedges, flattens and crops. `paper` only resizes."
@@ -53,7 +55,9 @@ class Settings(Strict):
     learning_rate: float = Field(1e-3, gt=0, description="Of the optimiser.")
     weight_decay: float = Field(5e-4, ge=0, description="Of the optimiser.")
     clip_norm: float | None = Field(None, gt=0, description="The longest gradient. Unset: no limit.")
-    frozen_stages: int = Field(0, ge=0, le=2, description="How many of the backbone's first stages are not trained.")
+    frozen_stages: int = Field(
+        0, ge=0, le=2, description="How many of the backbone's first stages keep their weights and batch statistics."
+    )
     mahalanobis_head: bool = Field(
         False, description="Close by replacing the head with FedGRC's, and leave a personal one at each site."
     )

@@ -65,13 +65,19 @@ class SavedModel:
     folder: Path
 
 
-def load_model(source: Path) -> SavedModel:
-    """Read a model folder, or the one inside a run's folder."""
+def model_folder(source: Path) -> Path:
+    """`source` if it is a model folder, or else the one inside that run's folder."""
     folder = source if (source / "model.json").exists() else source / "model"
     if not (folder / "model.json").exists() or not (folder / "model.safetensors").exists():
         raise InputError(
             f"{source} holds no model. Give the folder of a finished run that trains one, or its model/ folder."
         )
+    return folder
+
+
+def load_model(source: Path) -> SavedModel:
+    """Read a model folder, or the one inside a run's folder."""
+    folder = model_folder(source)
     record, content = read_mapping(folder / "model.json", Version.MODEL), (folder / "model.safetensors").read_bytes()
     if hashlib.sha256(content).hexdigest() != record.get("sha256"):
         raise InputError(f"{folder / 'model.safetensors'} does not match the hash in model.json. Copy both again.")

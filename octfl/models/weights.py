@@ -76,7 +76,7 @@ def initial_weights(
     """The weights that a run starts from. The head is always new.
 
     Args:
-        source: `imagenet`, `none`, or a file in torchvision's layout or saved by an earlier run.
+        source: `imagenet`, `none`, or a file in torchvision's layout or in octfl's own.
         remedy: What to tell the user if the download fails.
         setting: The one that names the backbone.
     """

@@ -61,7 +61,7 @@ class Recipe:
 
     Attributes:
         clip_norm: The longest gradient.
-        frozen_stages: How many of the backbone's first stages keep their weights.
+        frozen_stages: How many of the backbone's first stages keep their weights and batch norm's statistics.
         keep_statistics: Batch norm uses its stored statistics, and leaves them as they are.
         private: More tensors to train, by SGD at `private_rate` and without weight decay.
         after_step: Called after each step of the optimiser.
@@ -98,7 +98,8 @@ def _prepare_model(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = min(max(2 / max(steps, 1), 0.1), 0.5)
     for number, stage in enumerate(model.stages if isinstance(model, Classifier) else ()):
-        stage.requires_grad_(number >= recipe.frozen_stages)
+        frozen = number < recipe.frozen_stages
+        stage.requires_grad_(not frozen).train(model.training and not frozen)
 
 
 def _optimisers(model: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:

@@ -4,7 +4,7 @@ import torch
 
 from octfl.data.cache.store import Rows
 from octfl.data.preprocess.augment import AUGMENTATIONS
-from octfl.models.weights import build
+from octfl.models.weights import build, weights_of
 from octfl.training.device import Compute, choose_compute, has_native_bf16
 from octfl.training.loop import Diverged, Recipe, batches, confusion, features, fit
 from octfl.training.losses import cross_entropy, distillation, log_prior
@@ -60,6 +60,22 @@ def test_a_gpu_is_waited_for_once_in_an_epoch_and_not_in_each_step():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 1
+
+
+def test_a_frozen_stage_keeps_its_weights_and_its_batch_statistics():
+    compute = Compute(torch.device("cpu"), None)
+    before = weights_of(model := compute.place(build("resnet18-lite", 2)))
+    fit(
+        model,
+        IMAGES,
+        np.arange(8),
+        loss,
+        Recipe(1, 8, 1e-3, 1e-2, (), frozen_stages=2),
+        compute,
+        np.random.default_rng(0),
+    )
+    changed = {name for name, array in weights_of(model).items() if not np.array_equal(array, before[name])}
+    assert changed == {name for name in before if name.startswith(("stages.2.", "head."))}
 
 
 def test_a_loss_that_stops_being_a_number_is_reported():

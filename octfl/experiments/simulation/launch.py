@@ -35,12 +35,12 @@ from octfl.training.device import choose_compute
 from octfl.versions import Version
 
 
-def _local_paths(settings: Settings, section: str, kind: Literal["file", "folder"]) -> dict[str, Path]:
+def _local_paths(settings: Settings, section: str, kind: Literal["file or folder", "folder"]) -> dict[str, Path]:
     """Resolve the settings that are paths in a simulation, where a job would give a name in `coordinator.yaml`."""
     paths = {}
     for key, name in settings.local_names(section).items():
         paths[name] = Path(name).expanduser().absolute()
-        if not (paths[name].is_file() if kind == "file" else paths[name].is_dir()):
+        if not (paths[name].is_dir() if kind == "folder" else paths[name].exists()):
             choices = ", ".join(BUILT_IN[section])
             raise InputError(f"'{key}' is '{name}', which is no {kind}. Give {choices} or the path of a {kind}.")
     return paths
@@ -110,7 +110,7 @@ def launch(source: Path, run: Path, name: str, chosen: Settings, engine: str, *,
     coordinator = CoordinatorConfig(
         runs=run.parent,
         test=test_folder(source) if find_method(name).trains else None,
-        weights=_local_paths(chosen, "weights", "file"),
+        weights=_local_paths(chosen, "weights", "file or folder"),
         public_data=_local_paths(chosen, "public_data", "folder"),
         device=chosen.device,
         cache=user_cache(),

@@ -18,6 +18,7 @@ from octfl.federation.protocol.records import Empty, Record, decode, encode
 from octfl.federation.server.public_images import public_images
 from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step
+from octfl.models.continuing import Start, continued, earlier_model
 from octfl.models.weights import Weights, initial_weights
 from octfl.progress import log
 from octfl.seeds import draw_seed, stream
@@ -100,6 +101,7 @@ class Federation:
         samples: Each site's number of scans.
         audit: Each site's latest audit status.
         measures: The method's own metrics for this round.
+        start_notes: What the report says of the model that training went on from.
     """
 
     def __init__(self, link: Link, config: CoordinatorConfig, run: str, method: str, settings: Settings) -> None:
@@ -109,6 +111,7 @@ class Federation:
         self.sites = sorted(link.sites())
         self.audit: dict[str, AuditStatus] = {}
         self.samples: dict[str, int] = {}
+        self.start_notes: list[str] = []
         self._too_old: dict[str, str] = {}
         self.begin_round(0, [])
 
@@ -141,11 +144,20 @@ class Federation:
         """The file that a job's name for some weights stands for, or the name itself if it is built in."""
         return self._config.source("weights", name)
 
-    def initial_weights(self) -> Weights:
-        """The weights that training starts from. They are the same for every method."""
+    def starting_model(self, *, keep_head: bool = True) -> Start:
+        """What the setting `weights` stands for. A method that brings its own head turns `keep_head` off."""
         settings, remedy = self.settings, "Set 'weights' to a local file, or to 'none' to start from random weights."
         source, seed = self.weights_source(settings.weights), draw_seed(stream(settings.seed, "weights"))
-        return initial_weights(settings.backbone, len(self.classes), source, seed, remedy=remedy)
+        if folder := earlier_model(source):
+            start = continued(folder, settings.backbone, self.classes, settings.preparation, seed, keep_head=keep_head)
+        else:
+            start = Start(initial_weights(settings.backbone, len(self.classes), source, seed, remedy=remedy))
+        self.start_notes = list(start.notes)
+        return start
+
+    def initial_weights(self) -> Weights:
+        """The weights that training starts from. They are the same for every method."""
+        return self.starting_model().weights
 
     def public_images(self, name: str, most: int) -> np.ndarray:
         """Prepared scans that belong to no site, (N, H, W) in uint8, by the name that a job uses for them."""

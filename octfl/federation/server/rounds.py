@@ -100,7 +100,7 @@ class Run:
             state = self._kind.state_type.model_validate(checkpoint.state)
         else:
             state = method.start()
-            state.planned = rounds
+            state.planned, state.notes = rounds, federation.start_notes + state.notes
             self._save(self._record(state, scored=False), state, observe)
         for number in range(len(checkpoint.history), rounds + 1):
             federation.begin_round(number, checkpoint.history[-1].missing)

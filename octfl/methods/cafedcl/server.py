@@ -89,7 +89,7 @@ class Cafedcl(Method[CafedclSettings, CafedclState]):
         with seeded(draw_seed(self.federation.rng("projection"))):
             head = PrototypeHead(sizes["features"], sizes["classes"], sizes["embedding"])
         head.prototypes.copy_(torch.from_numpy(simplex(sizes["classes"], sizes["embedding"]) / TEMPERATURE))
-        weights = with_head(self.federation.initial_weights(), weights_of(head))
+        weights = with_head(self.federation.starting_model(keep_head=False).weights, weights_of(head))
         return CafedclState(weights=weights, trust=np.zeros(sizes["classes"]))
 
     def _accepted(self, replies: Mapping[str, Prototypes]) -> dict[str, dict[int, Prototype]]:
