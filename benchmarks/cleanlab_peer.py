@@ -14,7 +14,8 @@ from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import patient_groups
 from octfl.experiments.split.truth import read_truth, score_labels
 from octfl.federation.layout import site_folders
-from octfl.models.trunks import DINOV2, trunk_weights
+from octfl.models.trunk_weights import trunk_weights
+from octfl.models.trunks import DINOV2
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
 

@@ -74,6 +74,14 @@ def federation(phantoms, shared_folder):
     return write_once(shared_folder / "fédération à trois", lambda out: octfl.split_data(phantoms, out=out, **options))
 
 
+@pytest.fixture(scope="session")
+def fast_run(federation, shared_folder):
+    """The folder of a run of `concord-fast` on that federation."""
+    return write_once(
+        shared_folder / "fast-run", lambda out: octfl.simulate(federation, out=out, method="concord-fast", engine="local")
+    )
+
+
 def real_scans(name):
     folder = Path(os.environ.get("OCTFL_SCANS", Path(__file__).parents[2] / "shared/data"), name)
     if not folder.is_dir():

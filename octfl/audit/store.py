@@ -116,6 +116,11 @@ class LabelStore:
         """Whether the site's policy puts a method's proposals in force at once."""
         return self._policy == "apply"
 
+    @property
+    def awaits_review(self) -> bool:
+        """Whether the site's policy has a person look at a method's proposals."""
+        return self._policy == "review"
+
     def _draft(self, action: str, **fields: Any) -> Draft:
         return Draft(action, self._method, "method", self._run, self._round, **fields)
 

@@ -23,11 +23,24 @@ def predict(
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
     reading: ReadingFile = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add the patient, the eye, and whether a scan is unsure or unfamiliar.")
+    ] = False,
+    heatmaps: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for pictures of where the evidence lies.")
+    ] = None,
 ) -> None:
     """Print each scan's predicted class and probabilities as CSV."""
-    octfl.predict(source, data, per_volume=per_volume, healthy=healthy, device=device, reading=reading).write_csv(
-        sys.stdout
-    )
+    octfl.predict(
+        source,
+        data,
+        per_volume=per_volume,
+        healthy=healthy,
+        device=device,
+        reading=reading,
+        details=details,
+        heatmaps=heatmaps,
+    ).write_csv(sys.stdout)
 
 
 @model.command()

@@ -19,9 +19,11 @@ from octfl.federation.protocol.records import Record
 from octfl.federation.server.checkpoint import TestScores
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step
+from octfl.models.heads import head_name
 from octfl.models.weights import Weights
 from octfl.seeds import stream
 from octfl.training.device import choose_compute
+from octfl.training.embedding import Embedder
 from octfl.training.loop import confusion, count_table, outputs, probabilities
 from octfl.training.networks import Networks
 
@@ -70,15 +72,22 @@ class CentralTest:
         self._patients = patient_groups(scans)
         self._compute = choose_compute(config.device)
         self._images = self._compute.hold(prepared_images(cache, settings.preparation, scans))
-        self._model = Networks(settings.backbone, len(classes), self._compute)
+        self._model, self._network = Networks(settings._network, len(classes), self._compute), settings._network
+        self._embed = Embedder(folder, scans, cache, self._compute)
 
     def score(self, weights: Weights) -> np.ndarray:
         """The confusion matrix, (C, C), by label (rows) and prediction (columns)."""
+        if head_name(weights) == "ridge":  # its features are cached, so that both scores take one pass
+            found = self.in_detail(weights).probabilities
+            return count_table(self._labels, found.argmax(axis=1), found.shape[1])
         return confusion(self._model(weights), self._images, self._labels, self._compute)
 
     def in_detail(self, weights: Weights) -> TestScores:
         """Each scan's probabilities, as prediction gives them."""
-        found = probabilities(self._model(weights), self._images, self._compute)
+        if head_name(weights) == "ridge":
+            found = self._embed.classify(self._network, weights)
+        else:
+            found = probabilities(self._model(weights), self._images, self._compute)
         return TestScores(probabilities=found, labels=self._labels, patients=self._patients)
 
     def under_heads(self, weights: Weights) -> Callable[[Weights], np.ndarray]:

@@ -93,9 +93,14 @@ class Settings(Strict):
         return {}
 
     @classmethod
-    def _without_effect(cls) -> set[str]:
-        """The settings that are only accepted so that stored files still load."""
+    def _without_effect(cls, given: Mapping[str, Any]) -> set[str]:
+        """Those of the `given` settings that are accepted, and do nothing."""
         return set()
+
+    @property
+    def _network(self) -> str:
+        """The name of the network that the run's model is made of."""
+        return self.backbone
 
     def local_names(self, section: str) -> dict[str, str]:
         """The settings that name something which only the coordinator can find, under `section` of its own file."""

@@ -17,9 +17,11 @@ _HEADS = {
     "linear": "A linear layer on the pooled features.",
     "mahalanobis": f"The nearest class mean, over the last three stages' pooled features. **{UNCALIBRATED}**",
     "prototypes": "The likeness of the pooled features to each class's prototype.",
+    "ridge": "A linear layer on a frozen network's features, fitted in closed form.",
 }
 _PREPARATIONS = {
     "retina": "White wedges are blanked, the retina is flattened and cropped, and the scan is scaled to a square.",
+    "band": "White wedges are blanked, and the retina is flattened, cropped and scaled.",
     "paper": "The scan is scaled to a square.",
 }
 _PERSONAL = """\
@@ -40,7 +42,7 @@ clinically validated, and must not guide a patient's care.**
 | Classes, in the order of the outputs | {classes} |
 | Network | {backbone}, {parameters:,} parameters |
 | Head | {head} |
-| Input | Float32 of shape (batch, 1, {size}, {size}), from 0 to 1. Depth runs down the rows; tissue is bright. |
+| Input | Float32 of shape (batch, 1, {shape}), from 0 to 1. Depth runs down the rows; tissue is bright. |
 | Preparation | `{prepare}`. {preparation} |
 | Method | {method} |
 | Run | {run} |
@@ -63,7 +65,7 @@ B-scan, give `--reading FILE`, with a line such as `crop: {{left: 496, bottom: 1
 
 - It gives every picture one of its classes, even a disease that it never saw, a poor scan or no scan at all.
 - Accuracy can fall on another scanner, protocol or population. Test it on your own scans first.
-- Its probabilities were not calibrated, and its training labels may have held mistakes.
+- Its probabilities {calibration}, and its training labels may have held mistakes.
 - Weights can reveal something of the scans that they were trained on. No formal privacy guarantee applies.
 """
 
@@ -113,7 +115,10 @@ def model_card(saved: SavedModel, usage: str) -> str:
         classes=", ".join(map(_plain, saved.classes)),
         parameters=sum(parameter.numel() for parameter in saved.network.parameters()),
         head=f"`{record['head']}`. {_HEADS[record['head']]}",
-        size=saved.preparation.size,
+        shape=", ".join(map(str, saved.preparation.shape)),
+        calibration="were calibrated on the training sites' patients only"
+        if record["head"] == "ridge"
+        else "were not calibrated",
         prepare=saved.preparation.mode,
         preparation=_PREPARATIONS[saved.preparation.mode],
         octfl=version("octfl"),

@@ -9,14 +9,19 @@ import torch
 
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
+from octfl.files import require_new, require_outside
 from octfl.inference.card import UNCALIBRATED
-from octfl.inference.results import Predictions, by_scan, by_volume
+from octfl.inference.heatmaps import write_heatmaps
+from octfl.inference.results import Doubts, Predictions, by_scan, by_volume
 from octfl.inference.scans import PreparedScans
+from octfl.models.frozen import RidgeHead
 from octfl.models.saved import SavedModel, load_model
 from octfl.progress import in_batches, log
 from octfl.text import suggest
 from octfl.training.device import Compute, choose_compute
-from octfl.training.loop import probabilities
+from octfl.training.loop import apply
+
+_USUALLY_UNSURE_BELOW = 0.9
 
 
 def open_model(
@@ -33,14 +38,21 @@ def open_model(
     return saved, compute
 
 
-def classify(saved: SavedModel, scans: PreparedScans, compute: Compute) -> np.ndarray:
-    """Each scan's probabilities, (N, C)."""
+def classify(saved: SavedModel, scans: PreparedScans, compute: Compute) -> tuple[np.ndarray, Doubts]:
+    """Each scan's probabilities, (N, C), in float32 throughout, and the reasons to doubt them."""
     network, parts = compute.place(saved.network), in_batches(range(len(scans)), 256, "Classifying scans")
+    head = network.head if isinstance(network.head, RidgeHead) else None
+
+    def answers(images: torch.Tensor) -> torch.Tensor:
+        features, logits = network.outputs(images)
+        unfamiliar = head.unfamiliar(features) if head else logits.new_zeros(len(images))
+        return torch.column_stack([logits.softmax(dim=1), unfamiliar])
+
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
-        found = np.concatenate([probabilities(network, scans.images.select(np.array(p)), compute) for p in parts])
+        found = np.concatenate([apply(answers, scans.images.select(np.array(part)), compute) for part in parts])
     if saved.record["head"] == "mahalanobis":
         log.warning(UNCALIBRATED)
-    return found
+    return found[:, :-1], Doubts(head.unsure_below.item() if head else _USUALLY_UNSURE_BELOW, found[:, -1] > 0)
 
 
 def predict(
@@ -51,6 +63,8 @@ def predict(
     healthy: str | None = None,
     device: str = "auto",
     reading: str | PathLike[str] | None = None,
+    details: bool = False,
+    heatmaps: str | PathLike[str] | None = None,
 ) -> Predictions:
     """Classify scans, prepared exactly as they were for training. Unreadable files are named, and the rest go on.
 
@@ -62,6 +76,8 @@ def predict(
             least healthy scans, so that a small lesion is not outvoted.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         reading: A YAML file of reading options, such as a crop, or a hospital's `site.yaml`.
+        details: Give each row `details`: `patient`, `eye`, `unsure`, `unfamiliar`, and for a volume `slice`.
+        heatmaps: A new folder, which gets each scan as a PNG, tinted where the model finds its evidence.
 
     Returns:
         `classes`; `rows`, each with `file`, `frame`, `label` and `probabilities`; `left_out`, the reason for each
@@ -70,11 +86,22 @@ def predict(
     Raises:
         InputError: There is no usable model, or no readable scan.
     """
+    if heatmaps is not None:
+        require_new(Path(heatmaps), "Choose another folder for --heatmaps")
+        require_outside(Path(heatmaps), Path(data))
     saved, compute = open_model(model, device, per_volume=per_volume, healthy=healthy)
+    if details and saved.record["head"] != "ridge":
+        log.warning(
+            "Only a model of concord-fast knows its own doubts. With this one, 'unsure' marks a top probability "
+            "under %s, and 'unfamiliar' is always 0.",
+            _USUALLY_UNSURE_BELOW,
+        )
     scans = PreparedScans(Path(data), saved.preparation, reading)
-    found = classify(saved, scans, compute)
+    found, doubts = classify(saved, scans, compute)
+    if heatmaps is not None:
+        write_heatmaps(saved, scans, compute, Path(heatmaps))
     if not per_volume:
-        return by_scan(scans.inventory, saved.classes, found)
+        return by_scan(scans.inventory, saved.classes, found, doubts if details else None)
     if not any(scan.volume for scan in scans.inventory.scans):
         log.warning("%s holds no volume, so each scan has a row of its own.", data)
-    return by_volume(scans.inventory, saved.classes, found, healthy)
+    return by_volume(scans.inventory, saved.classes, found, healthy, doubts if details else None)

@@ -1,9 +1,9 @@
 """A model's predictions for scans and volumes. Exported models carry this module, so it must not need PyTorch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
@@ -11,6 +11,30 @@ from octfl.data.records import Inventory
 from octfl.files import write_csv
 
 _TELLING_SCANS = 3
+
+
+@dataclass(frozen=True)
+class Details:
+    """Whose scan or volume a prediction is for, and the reasons to doubt it.
+
+    Attributes:
+        unsure: The likeliest class is not likely enough.
+        unfamiliar: The scan, or most of the volume, is unlike the training scans.
+        slice: For a volume, the place from 1 of the scan that speaks most for its label.
+    """
+
+    patient: str | None
+    eye: str | None
+    unsure: bool
+    unfamiliar: bool
+    slice: int | None
+
+
+class Doubts(NamedTuple):
+    """The top probability below which an answer is unsure, and a mask, (N,), of the unfamiliar scans."""
+
+    unsure_below: float
+    unfamiliar: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -22,12 +46,14 @@ class Prediction:
         frame: From 1. None for a volume.
         label: The likeliest class.
         probabilities: By class, in the model's order.
+        details: Only if they were asked for.
     """
 
     file: str
     frame: int | None
     label: str
     probabilities: dict[str, float]
+    details: Details | None = None
 
 
 @dataclass(frozen=True)
@@ -39,29 +65,57 @@ class Predictions:
     left_out: dict[str, str]
 
     def write_csv(self, out: TextIO) -> None:
-        """Write `file,frame,label`, and then one probability for each class."""
-        rows = ((r.file, r.frame, r.label, *(f"{p:.6f}" for p in r.probabilities.values())) for r in self.rows)
-        write_csv(out, [("file", "frame", "label", *self.classes), *rows])
+        """Write `file,frame,label`, then one probability for each class, then any details."""
+        added = ["patient", "eye", "unsure", "unfamiliar"] * any(row.details for row in self.rows)
+        added += ["slice"] * any(row.details.slice for row in self.rows if row.details)
+        rows = (
+            (
+                *(row.file, row.frame, row.label),
+                *(f"{p:.6f}" for p in row.probabilities.values()),
+                *(int(value) if isinstance(value := getattr(row.details, key), bool) else value for key in added),
+            )
+            for row in self.rows
+        )
+        write_csv(out, [("file", "frame", "label", *self.classes, *added), *rows])
 
 
 def _predictions(
-    inventory: Inventory, classes: Sequence[str], found: Sequence[tuple[str, int | None, np.ndarray]]
+    inventory: Inventory,
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    groups: Iterable[tuple[str, int | None, list[int], np.ndarray]],
+    doubts: Doubts | None,
 ) -> Predictions:
-    rows = [
-        Prediction(file, frame, classes[int(values.argmax())], dict(zip(classes, values.tolist(), strict=True)))
-        for file, frame, values in found
-    ]
+    """`groups` has each row's file, frame, scan numbers and probabilities."""
+    rows = []
+    for file, frame, numbers, values in groups:
+        top, scan, details = int(values.argmax()), inventory.scans[numbers[0]], None
+        if doubts:
+            details = Details(
+                patient=scan.patient,
+                eye=scan.eye,
+                unsure=bool(values[top] < doubts.unsure_below),
+                unfamiliar=bool(doubts.unfamiliar[numbers].mean() > 0.5),
+                slice=int(probabilities[numbers, top].argmax()) + 1 if frame is None else None,
+            )
+        rows.append(Prediction(file, frame, classes[top], dict(zip(classes, values.tolist(), strict=True)), details))
     return Predictions(list(classes), rows, {item.file: item.reason for item in inventory.left_out})
 
 
-def by_scan(inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray) -> Predictions:
+def by_scan(
+    inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray, doubts: Doubts | None = None
+) -> Predictions:
     """Give each scan a row, from its row of `probabilities`, (N, C)."""
-    found = [(scan.file, scan.frame, values) for scan, values in zip(inventory.scans, probabilities, strict=True)]
-    return _predictions(inventory, classes, found)
+    found = [(scan.file, scan.frame, [i], probabilities[i]) for i, scan in enumerate(inventory.scans)]
+    return _predictions(inventory, classes, probabilities, found, doubts)
 
 
 def by_volume(
-    inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray, healthy: str | None
+    inventory: Inventory,
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    healthy: str | None,
+    doubts: Doubts | None = None,
 ) -> Predictions:
     """Give each volume a row: the mean of its scans, or of the few least likely to be `healthy` if that is named.
 
@@ -75,5 +129,5 @@ def by_volume(
         values = probabilities[numbers]
         if healthy is not None:
             values = values[np.argsort(values[:, classes.index(healthy)], kind="stable")[:_TELLING_SCANS]]
-        found.append((file, frame, values.mean(axis=0)))
-    return _predictions(inventory, classes, found)
+        found.append((file, frame, numbers, values.mean(axis=0)))
+    return _predictions(inventory, classes, probabilities, found, doubts)

@@ -12,6 +12,7 @@ import torch
 from octfl.files import new_folder, write_atomic, write_json
 from octfl.inference.card import description, model_card
 from octfl.inference.vendoring import write_scripts
+from octfl.models.frozen import FrozenClassifier
 from octfl.models.heads import head_of
 from octfl.models.saved import SavedModel
 from octfl.models.weights import weights_of
@@ -70,7 +71,7 @@ def _versions(packages: list[str]) -> dict[str, str]:
 
 
 def _metadata(saved: SavedModel, requirements: list[str]) -> dict[str, Any]:
-    size, versions = saved.preparation.size, _versions(requirements)
+    shape, versions = list(saved.preparation.shape), _versions(requirements)
     common = {"dtype": "float32", "is_patch_data": False}
     image = {"type": "image", "format": "magnitude", "modality": "OCT", "num_channels": 1, "value_range": [0, 1]}
     pred = {"type": "logits", "format": "classes", "num_channels": len(saved.classes), "value_range": []}
@@ -91,15 +92,21 @@ def _metadata(saved: SavedModel, requirements: list[str]) -> dict[str, Any]:
         "data_type": "Image files or DICOM",
         "intended_use": "Research only. Not a medical device.",
         "network_data_format": {
-            "inputs": {"image": image | common | {"spatial_shape": [size, size], "channel_def": {"0": "B-scan"}}},
+            "inputs": {"image": image | common | {"spatial_shape": shape, "channel_def": {"0": "B-scan"}}},
             "outputs": {"pred": pred | common | {"spatial_shape": [], "channel_def": names}},
         },
     }
 
 
+def _network(saved: SavedModel) -> dict[str, Any]:
+    name, classes = saved.record["backbone"], len(saved.classes)
+    if isinstance(saved.network, FrozenClassifier):
+        return {"_target_": "scripts.FrozenClassifier", "trunk": name, "classes": classes}
+    head = {key: list(array.shape) for key, array in head_of(weights_of(saved.network)).items()}
+    return {"_target_": "scripts.classifier", "backbone": name, "classes": classes, "head": head}
+
+
 def _inference(saved: SavedModel) -> dict[str, Any]:
-    head = {name: list(array.shape) for name, array in head_of(weights_of(saved.network)).items()}
-    network = {"backbone": saved.record["backbone"], "classes": len(saved.classes), "head": head}
     parts = ("dataset", "dataloader", "network", "weights", "device", "inferer", "postprocessing", "output_dir")
     return {
         "imports": ["$import pathlib"],
@@ -108,7 +115,7 @@ def _inference(saved: SavedModel) -> dict[str, Any]:
         "reading": None,
         "output_dir": "$@bundle_root + '/results'",
         "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
-        "network_def": {"_target_": "scripts.classifier", **network},
+        "network_def": _network(saved),
         "network": "$@network_def.to(@device)",
         "weights": "$torch.load(@bundle_root + '/models/model.pt', map_location=@device, weights_only=True)",
         "preparation": {"_target_": "scripts.Preparation", **vars(saved.preparation)},
@@ -134,9 +141,10 @@ def _inference(saved: SavedModel) -> dict[str, Any]:
 def write_bundle(saved: SavedModel, out: Path) -> Path:
     """Write the bundle's folder. Returns the card's path."""
     with new_folder(out) as folder:
-        write_json(folder / "models/model.json", description(saved), Version.MODEL)
+        write_json(folder / "models/model.json", description(saved), saved.record["format"])
         torch.save(saved.network.state_dict(), folder / "models/model.pt")
-        requirements = write_scripts(folder, "octfl.inference.runners.with_monai", needs=["fire"])
+        runner = "with_monai_frozen" if isinstance(saved.network, FrozenClassifier) else "with_monai"
+        requirements = write_scripts(folder, f"octfl.inference.runners.{runner}", needs=["fire"])
         write_json(folder / "configs/metadata.json", _metadata(saved, requirements), Version.BUNDLE_METADATA)
         write_atomic(folder / "configs/inference.json", json.dumps(_inference(saved), indent=2) + "\n")
         write_atomic(folder / "configs/logging.conf", _LOGGING)

@@ -16,7 +16,6 @@ from octfl.inference.card import description, model_card
 from octfl.inference.vendoring import write_scripts
 from octfl.models.saved import SavedModel
 from octfl.seeds import stream
-from octfl.versions import Version
 
 _OPSET = 18
 _TOLERANCE = 1e-4
@@ -61,14 +60,14 @@ class _WithSoftmax(torch.nn.Module):
 
 
 def _graph(saved: SavedModel) -> bytes:
-    size, chatter = saved.preparation.size, logging.getLogger("torch.onnx")
+    shape, chatter = saved.preparation.shape, logging.getLogger("torch.onnx")
     level = chatter.level
     chatter.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # about PyTorch's own internals
             program = torch.onnx.export(
                 _WithSoftmax(saved.network).eval(),
-                (torch.zeros(2, 1, size, size),),
+                (torch.zeros(2, 1, *shape),),
                 input_names=["images"],
                 output_names=["probabilities", "logits"],
                 dynamic_shapes=({0: "batch"},),
@@ -82,7 +81,7 @@ def _graph(saved: SavedModel) -> bytes:
     proto = program.model_proto
     for part in (proto.graph, *proto.graph.node):
         del part.metadata_props[:]  # stack traces, with the paths of the exporter's computer
-    proto.metadata_props.add(key="octfl", value=json.dumps({"format": Version.MODEL, **description(saved)}))
+    proto.metadata_props.add(key="octfl", value=json.dumps({"format": saved.record["format"], **description(saved)}))
     return proto.SerializeToString()
 
 

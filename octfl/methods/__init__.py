@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from octfl.errors import InputError
 from octfl.federation.settings import Settings
 from octfl.methods import settings
+from octfl.methods.concord_fast.settings import FastSettings
 from octfl.methods.fedsir.settings import FedSirSettings, OctFedSirSettings, StageOneSettings
 from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
 from octfl.text import suggest
@@ -31,6 +32,11 @@ _BUILT_IN = {
         "fedsir.server:OctFedSir",
         OctFedSirSettings,
         "Finds the noisy sites, and relabels their scans against the clean sites' classes as training goes on.",
+    ),
+    "concord-fast": _BuiltIn(
+        "concord_fast.server:ConcordFast",
+        FastSettings,
+        "The label check, and its classifier as the model. One pass over the scans, and no training. Start here.",
     ),
     "concord": _BuiltIn(
         "concord:Concord", ConcordSettings, "The label check, then federated training on the corrected labels."

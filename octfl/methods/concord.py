@@ -6,8 +6,10 @@ from octfl.federation.method import Method, State
 from octfl.federation.step import Step
 from octfl.methods.fedavg import LOGIT_ADJUSTMENT, averaging_round, train
 from octfl.methods.label_check.edits import Correction, correct_labels
+from octfl.methods.label_check.pooling import Pool
 from octfl.methods.label_check.server import FEATURE, STEPS, require_two_sites, run_check
 from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
+from octfl.models.saved import model_hash
 
 
 class LabelCheck(Method[ConcordSettings, State]):
@@ -26,12 +28,13 @@ class LabelCheck(Method[ConcordSettings, State]):
     def _required_features(cls, settings: ConcordSettings) -> set[str]:
         return {FEATURE}
 
-    def start(self) -> State:
-        weights = self.federation.initial_weights() if self.trains else {}
+    def _check_and_correct(self) -> tuple[State, Pool]:
+        """Judge the sites, and have them correct their labels. Returns a state without weights, and the pool."""
         result = run_check(self.federation, self.settings)
+        trunk = model_hash(result.pool.trunk.weights)
         corrections = {
             site: Correction(
-                trunk=result.trunk,
+                trunk=trunk,
                 allowed=result.allowed[site],
                 noisy=judgement.verdict == "noisy",
                 doubted=judgement.verdict == "undetermined" and judgement.evidence.get("table_needed", False),
@@ -45,7 +48,11 @@ class LabelCheck(Method[ConcordSettings, State]):
             if judgement.verdict == "noisy" and site not in applied:
                 judgement.verdict = "undetermined"
                 judgement.reason = "Its labels look noisy, but it missed the step that corrects them. Start a new run."
-        return State(weights=weights, judgements=result.judgements, notes=result.notes)
+        return State(judgements=result.judgements, notes=result.notes), result.pool
+
+    def start(self) -> State:
+        weights = self.federation.initial_weights() if self.trains else {}
+        return self._check_and_correct()[0].model_copy(update={"weights": weights})
 
 
 class Concord(LabelCheck):

@@ -87,10 +87,14 @@ class Classifier(nn.Module):
         """The last three stages, each pooled in float32."""
         return [maps.mean(dim=(2, 3), dtype=torch.float32) for maps in self.maps(images)[-POOLED_STAGES:]]
 
+    def read(self, maps: list[torch.Tensor]) -> torch.Tensor:
+        """The features that the head reads from the stages' `maps`."""
+        stages = POOLED_STAGES if isinstance(self.head, MahalanobisHead) else 1
+        return torch.cat([part.mean(dim=(2, 3), dtype=torch.float32) for part in maps[-stages:]], dim=1)
+
     def outputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The features that the head reads, and its logits."""
-        wide = isinstance(self.head, MahalanobisHead)
-        features = torch.cat(self.pooled(images), dim=1) if wide else self.features(images)
+        features = self.read(self.maps(images))
         return features, self.head(features).float()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -52,8 +52,8 @@ class Projector(nn.Sequential):
 
 
 def head_name(weights: Mapping[str, np.ndarray]) -> str:
-    """The kind of head that `weights` have: `linear`, `mahalanobis`, `prototypes` or `projector`."""
-    marks = {"discriminants": "mahalanobis", "prototypes": "prototypes", "0.weight": "projector"}
+    """The kind of head that `weights` have: `linear`, `mahalanobis`, `prototypes`, `projector` or `ridge`."""
+    marks = {"discriminants": "mahalanobis", "prototypes": "prototypes", "0.weight": "projector", "inverse": "ridge"}
     return next((name for mark, name in marks.items() if HEAD + mark in weights), "linear")
 
 

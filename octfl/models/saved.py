@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
-from octfl.data.records import Preparation
+from octfl.data.records import BAND, Preparation
 from octfl.errors import InputError
 from octfl.files import read_mapping, write_atomic, write_json
 from octfl.models.backbones import Classifier
+from octfl.models.frozen import FrozenClassifier
 from octfl.models.heads import head_name
 from octfl.models.weights import Weights, network_of
 from octfl.versions import Version
@@ -38,7 +39,7 @@ def save_model(
     origin: Mapping[str, Any],
 ) -> None:
     """Write `model.safetensors` and `model.json`. `origin` says which run and labels gave the model."""
-    write_atomic(folder / "model.safetensors", _stored(weights))
+    write_atomic(folder / "model.safetensors", content := _stored(weights))
     write_json(
         folder / "model.json",
         {
@@ -47,10 +48,10 @@ def save_model(
             "head": head_name(weights),
             "prepare": preparation.mode,
             "image_size": preparation.size,
-            "sha256": model_hash(weights),
+            "sha256": hashlib.sha256(content).hexdigest(),
             **origin,
         },
-        Version.MODEL,
+        Version.MODEL if head_name(weights) == "ridge" else 1,
     )
 
 
@@ -84,7 +85,8 @@ def load_model(source: Path) -> SavedModel:
     try:
         network = network_of(record["backbone"], len(record["classes"]), load(content))
         preparation = Preparation(record["prepare"], record["image_size"])
-        if preparation.mode not in ("retina", "paper") or preparation.size not in range(32, 1025):
+        usual = preparation.mode in ("retina", "paper") and preparation.size in range(32, 1025)
+        if not (preparation == BAND if isinstance(network, FrozenClassifier) else usual):
             raise ValueError(preparation)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{folder / 'model.json'} does not describe the weights beside it. Restore it.") from error

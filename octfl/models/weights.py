@@ -14,7 +14,8 @@ import torchvision
 from octfl.errors import InputError
 from octfl.models import sources
 from octfl.models.backbones import BACKBONES, Classifier
-from octfl.models.heads import HEAD, head_for
+from octfl.models.frozen import FrozenClassifier
+from octfl.models.heads import HEAD, head_for, head_name
 
 Weights = dict[str, np.ndarray]
 _SEEDING = threading.Lock()  # torch initialises layers from one global generator
@@ -52,9 +53,14 @@ def _template(backbone: str, classes: int) -> Classifier:
 
 def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
     """A network that holds `weights`, with whichever head they have."""
-    model, spec = deepcopy(_template(backbone, classes)), BACKBONES[backbone]
-    with seeded(0):
-        model.head = head_for(weights, spec.features, sum(spec.widths), classes)
+    model: Classifier
+    if head_name(weights) == "ridge":
+        with seeded(0):
+            model = FrozenClassifier(backbone, classes)
+    else:
+        model, spec = deepcopy(_template(backbone, classes)), BACKBONES[backbone]
+        with seeded(0):
+            model.head = head_for(weights, spec.features, sum(spec.widths), classes)
     load_weights(model, weights)
     return model
 

@@ -124,7 +124,7 @@ def write_results(
         save_model(
             folder / "model",
             state.weights,
-            backbone=settings.backbone,
+            backbone=settings._network,
             classes=settings.classes or [],
             preparation=settings.preparation,
             origin={"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(checkpoint.history[-1:]))},

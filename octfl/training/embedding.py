@@ -1,6 +1,7 @@
 """Frozen features for the label check, computed once for each scan and cached."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +12,15 @@ from octfl.data.cache.decoding import prepare_scans, prepared_images
 from octfl.data.cache.store import ArrayStore, Cache
 from octfl.data.records import BAND, Scan
 from octfl.errors import InputError
+from octfl.models.frozen import TRUNK, RidgeHead
+from octfl.models.heads import head_of
 from octfl.models.saved import model_hash
-from octfl.models.trunks import feature_count, pool, trunk_of
-from octfl.models.weights import Weights
+from octfl.models.trunks import feature_count, new_trunk, pool_all
+from octfl.models.weights import Weights, load_weights, seeded
 from octfl.progress import in_batches
 from octfl.training.device import Compute
 
-_BATCH = {"cpu": 8, "cuda": 64}
+_BATCH = {"cpu": 16, "cuda": 128}
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,33 @@ class Embedder:
     cache: Cache
     compute: Compute
 
-    def __call__(self, trunk: str, weights: Weights, numbers: np.ndarray) -> np.ndarray:
-        """Shape (N, D), float16, for the scans of those `numbers`."""
+    def __call__(self, trunk: str, weights: Weights, numbers: np.ndarray, *, exact: bool = False) -> np.ndarray:
+        """Shape (N, D), for the scans of those `numbers`: float16, or if `exact` in float32 throughout."""
         scans, compute = [self.scans[i] for i in numbers], self.compute
-        name = f"features-{trunk.removeprefix('timm:')}-{model_hash(weights)[:16]}"
-        store = ArrayStore(self.cache, name, (feature_count(trunk),), np.float16)
+        name = f"features-{trunk.removeprefix('timm:')}-{model_hash(weights)[:16]}{'-exact' * exact}"
+        store = ArrayStore(self.cache, name, (feature_count(trunk),), kind := np.float32 if exact else np.float16)
         missing = store.missing(scan.pixel_hash for scan in scans)
         if new := list({scan.pixel_hash: scan for scan in scans if scan.pixel_hash in missing}.values()):
             prepare_scans(self.folder, new, self.cache, BAND)
-            network, size = trunk_of(trunk, weights, compute.place), _BATCH[compute.device.type]
-            for chunk in in_batches(new, 32 * size, f"Embedding {self.folder.name}"):
+            with seeded(0):
+                network = new_trunk(trunk)
+            load_weights(network, weights)
+            network, size = compute.place(network), _BATCH[compute.device.type]
+            for chunk in in_batches(new, 16 * size, f"Embedding {self.folder.name}"):
                 found = []
                 for images in compute.images(prepared_images(self.cache, BAND, chunk)[:]).split(size):
                     with torch.inference_mode():
-                        with compute.autocast():
+                        with nullcontext() if exact else compute.autocast():
                             maps = network(images)
-                        found.append(torch.cat([pool(part) for part in maps], dim=1).half())
-                if not (features := torch.cat(found)).isfinite().all():
+                        found.append(pool_all(maps))
+                if not np.isfinite(features := torch.cat(found).cpu().numpy().astype(kind)).all():
                     raise InputError(f"{trunk} gives features that are not finite. Check 'check_weights'.")
-                store.add(dict(zip((scan.pixel_hash for scan in chunk), features.cpu().numpy(), strict=True)))
+                store.add(dict(zip((scan.pixel_hash for scan in chunk), features, strict=True)))
         return store.rows([scan.pixel_hash for scan in scans])[:]
+
+    def classify(self, trunk: str, weights: Weights) -> np.ndarray:
+        """Shape (N, C). All scans' probabilities under a `FrozenClassifier`'s weights, as prediction gives them."""
+        own = {name.removeprefix(TRUNK): array for name, array in weights.items() if name.startswith(TRUNK)}
+        features, tensors = self(trunk, own, np.arange(len(self.scans)), exact=True), head_of(weights)
+        load_weights(head := RidgeHead(features.shape[1], len(tensors["coefficients"])), tensors)
+        return head(torch.from_numpy(features)).softmax(dim=1).numpy()

@@ -55,9 +55,9 @@ def _nearest_of(features):
 
 
 @pytest.fixture(scope="session")
-def models(scans, tmp_path_factory):
+def models(scans, fast_run, tmp_path_factory):
     """A model folder for each head. Each gives the four pictures of `scans` the four classes, in order."""
-    folder, compute, found = tmp_path_factory.mktemp("models"), choose_compute("cpu"), {}
+    folder, compute, found = tmp_path_factory.mktemp("models"), choose_compute("cpu"), {"ridge": fast_run / "model"}
     network = build("resnet18-lite", 4).eval()
     for head, mode, size in (("linear", "retina", 48), ("mahalanobis", "paper", 32), ("prototypes", "retina", 32)):
         preparation = Preparation(mode, size)

@@ -14,7 +14,7 @@ import pytest
 import octfl
 from tests.support import fingerprint
 
-HEADS = ["linear", "mahalanobis", "prototypes"]
+HEADS = ["linear", "mahalanobis", "prototypes", "ridge"]
 _AS_A_COMMAND = """
 import runpy, sys
 sys.modules.update(dict.fromkeys({absent!r}))

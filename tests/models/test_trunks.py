@@ -6,6 +6,8 @@ from safetensors.torch import save_file
 
 import octfl
 from octfl.models import sources, trunks
+from octfl.models.trunk_weights import trunk_weights
+from octfl.models.weights import load_weights
 
 
 def test_pooling_gives_the_mean_and_deviation_of_the_inner_and_the_outer_rows():
@@ -21,9 +23,7 @@ def test_a_download_with_another_hash_is_refused():
 def test_dinov2s_file_gives_the_same_trunk_as_the_hub_and_keeps_six_blocks(tmp_path):
     save_file(sources.download(sources.DINOV2_SMALL, ""), tmp_path / "dinov2.safetensors")
 
-    published, from_file = (
-        trunks.trunk_weights(trunks.DINOV2, s) for s in ("imagenet", tmp_path / "dinov2.safetensors")
-    )
+    published, from_file = (trunk_weights(trunks.DINOV2, s) for s in ("imagenet", tmp_path / "dinov2.safetensors"))
 
     np.testing.assert_equal(published, from_file)
     assert {key.split(".")[2] for key in published if ".blocks." in key} == set("012345")
@@ -33,9 +33,9 @@ def test_dinov2s_file_gives_the_same_trunk_as_the_hub_and_keeps_six_blocks(tmp_p
 def test_any_timm_network_is_a_trunk_and_weights_of_another_are_refused(name, tmp_path):
     torch.save(timm.create_model(name).state_dict(), file := tmp_path / "weights.pth")
 
-    network = trunks.trunk_of(f"timm:{name}", trunks.trunk_weights(f"timm:{name}", file), lambda module: module)
+    load_weights(network := trunks.new_trunk(f"timm:{name}"), trunk_weights(f"timm:{name}", file))
 
     (maps,) = network(torch.rand(2, 1, 112, 224))
     assert (maps.shape[2:], trunks.pool(maps).shape) == ((7, 14), (2, trunks.feature_count(f"timm:{name}")))
     with pytest.raises(octfl.InputError, match=r"weights.pth do not fit timm:test_efficientnet"):
-        trunks.trunk_weights("timm:test_efficientnet", file)
+        trunk_weights("timm:test_efficientnet", file)

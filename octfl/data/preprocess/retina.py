@@ -71,9 +71,13 @@ def outer_retina(image: np.ndarray) -> np.ndarray:
     return curve
 
 
+def _square(image: np.ndarray) -> np.ndarray:
+    return blank_slabs(resize(blank_wedges(image), (_SIDE, _SIDE)))
+
+
 def flatten(image: np.ndarray) -> np.ndarray:
     """Straighten the retina and keep the half of the height around it."""
-    square = blank_slabs(resize(blank_wedges(image), (_SIDE, _SIDE)))
+    square = _square(image)
     curve = outer_retina(square)
     whole = np.floor(curve)
     rows = np.clip(whole.astype(int) + np.arange(-_ABOVE, _BELOW + 1)[:, None], -1, _SIDE) + 1
@@ -86,3 +90,12 @@ def prepare(image: np.ndarray, preparation: Preparation) -> np.ndarray:
     """Turn a B-scan into the network's input, in uint8."""
     image = image if preparation.mode == "paper" else flatten(image)
     return np.rint(resize(image, preparation.shape) * 255).clip(0, 255).astype(np.uint8)
+
+
+def unprepare(values: np.ndarray, image: np.ndarray, preparation: Preparation) -> np.ndarray:
+    """Put `values`, one for each pixel of the prepared `image`, back on its own pixels, with 0 outside the crop."""
+    if preparation.mode != "paper":
+        rows, columns = np.mgrid[:_SIDE, :_SIDE]
+        places = [rows - outer_retina(_square(image)) + _ABOVE, columns]
+        values = ndimage.map_coordinates(resize(values, (_ABOVE + _BELOW, _SIDE)), places, order=1)
+    return resize(values, image.shape)

@@ -10,7 +10,8 @@ from octfl.data.records import Scan
 from octfl.methods.common.vectors import one_hot
 from octfl.methods.label_check import ridge
 from octfl.methods.label_check.classes import class_moments, enough_patients, pairwise_auc
-from octfl.models.trunks import DINOV2, trunk_weights
+from octfl.models.trunk_weights import trunk_weights
+from octfl.models.trunks import DINOV2
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
 

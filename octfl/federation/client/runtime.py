@@ -240,7 +240,7 @@ class SiteRuntime:
             groups=patient_groups(scans)[used],
             labels=labels,
             compute=compute,
-            model=Networks(settings.backbone, len(classes), compute),
+            model=Networks(settings._network, len(classes), compute),
             keep_model=keep_model,
             embed=Embedder(inventory.folder, [scans[i] for i in used], cache, compute),
         )

@@ -11,6 +11,9 @@ from octfl.methods.label_check.client import FIT
 from octfl.methods.label_check.local_fit import LocalFit
 from octfl.methods.label_check.settings import ConcordSettings
 
+BELIEF = "belief in labels"
+"""The key in `site.scratch`, at a noisy site, of each scan's probability that its label is right."""
+
 
 class Correction(Record):
     """What a site is to do with its posteriors.
@@ -47,7 +50,7 @@ def soft_targets(posterior: np.ndarray, labels: np.ndarray) -> np.ndarray:
 @Step
 def correct_labels(site: Site[ConcordSettings], request: Correction) -> Empty:
     """Propose the likeliest class where it is likely enough, and mark the other doubtful labels as suspects."""
-    fit: LocalFit = site.scratch.pop(FIT)
+    fit: LocalFit = site.scratch[FIT]
     (start,), given = fit.starts.values(), site.labels.given
     posterior, scans = one_hot(given, site.classes), fit.scans.numbers[fit.scans.judged]
     if start.fit:
@@ -57,6 +60,7 @@ def correct_labels(site: Site[ConcordSettings], request: Correction) -> Empty:
     changes = differs & (confidence >= site.settings.min_confidence) & (request.noisy or request.doubted)
     labels, targets = np.where(changes, likeliest, given), None
     if request.soft and request.noisy:
+        site.scratch[BELIEF] = posterior[np.arange(len(given)), given]
         targets = posterior.copy()
         targets[scans] = soft_targets(posterior[scans], labels[scans])
     site.labels.propose(

@@ -7,7 +7,7 @@ import numpy as np
 
 from octfl.federation.client.gate import Aggregate
 from octfl.methods.common.vectors import one_hot
-from octfl.methods.label_check.messages import BINS, ByClass, Classifier, bin_of, median_of
+from octfl.methods.label_check.messages import BINS, ByClass, Classifier, bin_of, quantile_of
 from octfl.methods.label_check.noise_model import Labels, NoiseFit
 from octfl.methods.label_check.ridge import LeavePatientOut, patient_weights
 
@@ -112,8 +112,8 @@ class LocalFit:
 
     def begin(self, leverage: np.ndarray, anchors: list[bool], doubted: float) -> list[ByClass]:
         """Begin each start from the recorded labels, and return the site's shares of B."""
-        self.usual_leverage = median_of(leverage - self.leverage_histogram())
-        self.tempering = np.minimum(1, _FAMILIAR_UP_TO * median_of(leverage) / self.ridge.leverage)[:, None]
+        self.usual_leverage = quantile_of(leverage - self.leverage_histogram(), 0.5)
+        self.tempering = np.minimum(1, _FAMILIAR_UP_TO * quantile_of(leverage, 0.5) / self.ridge.leverage)[:, None]
         labels, sums = self.scans.one_hot, []
         for k, anchor in enumerate(anchors):
             self.starts[k] = Start(anchor, 1, labels, np.empty(0))

@@ -24,9 +24,9 @@ def bin_of(values: np.ndarray | float) -> np.ndarray:
     return np.searchsorted(_EDGES, values)
 
 
-def median_of(histogram: np.ndarray) -> float:
-    """The upper edge of the bin that holds the median."""
-    return float(_EDGES[min(np.searchsorted(np.cumsum(histogram), histogram.sum() / 2), BINS - 2)])
+def quantile_of(histogram: np.ndarray, share: float) -> float:
+    """The upper edge of the bin that holds that quantile."""
+    return float(_EDGES[min(np.searchsorted(np.cumsum(histogram), histogram.sum() * share), BINS - 2)])
 
 
 class Moments(Record):

@@ -1,27 +1,22 @@
 """The coordinator's side of the label check: it adds up the sites' replies, and follows several starts at once."""
 
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from octfl.errors import InputError
-from octfl.federation.client.gate import Aggregate
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement
 from octfl.federation.server.exchange import Federation
-from octfl.federation.step import ReplyT, RequestT, Step
 from octfl.methods.label_check import client
 from octfl.methods.label_check import messages as m
-from octfl.methods.label_check.calibration import first_matrix, newton_step
-from octfl.methods.label_check.classes import ClassFindings, enough_patients
+from octfl.methods.label_check.calibration import first_matrix
+from octfl.methods.label_check.classes import ClassFindings
+from octfl.methods.label_check.pooling import Pool, calibrated, over_pool, total
 from octfl.methods.label_check.renaming import best_renaming, renamings
-from octfl.methods.label_check.ridge import mean_and_scale
 from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.label_check.verdicts import judge, site_notes
-from octfl.models.saved import model_hash
-from octfl.models.trunks import trunk_weights
+from octfl.models.trunk_weights import trunk_weights
 from octfl.progress import log
 
 STEPS = (
@@ -45,26 +40,18 @@ _TRUSTED_ALONE = (m.BINS, m.BINS)
 
 @dataclass(frozen=True)
 class CheckResult:
-    """A verdict on every site, the changes of class that it may make, notes for the report, and the trunk's hash."""
+    """A verdict on every site, the changes of class that it may make, notes for the report, and the sites' sums."""
 
     judgements: dict[str, Judgement]
     allowed: dict[str, np.ndarray]
     notes: list[str]
-    trunk: str
-
-
-class _SiteLost(Exception):
-    """A site whose scans are in the sums so far did not answer."""
+    pool: Pool
 
 
 def require_two_sites(sites: list[str]) -> None:
     """Refuse a run with one site, since the check compares sites with each other."""
     if len(sites) < 2:
         raise InputError("The label check compares sites, and the run has only one. Add a site, or use fedavg.")
-
-
-def _total(parts: Iterable[Aggregate | None], shape: tuple[int, ...]) -> np.ndarray:
-    return sum((part.values for part in parts if part), np.zeros(shape))
 
 
 def _anchor_ranges(separations: np.ndarray, trusted: bool) -> list[tuple[int, int]]:
@@ -75,28 +62,13 @@ def _anchor_ranges(separations: np.ndarray, trusted: bool) -> list[tuple[int, in
 
 
 class _Check:
-    """One attempt at the check, with the sites that answer its first step."""
+    """One attempt at the check, with the sites of one pool."""
 
-    def __init__(self, federation: Federation, settings: CheckSettings, trunk: Model) -> None:
-        self._federation, self._settings, self._classes = federation, settings, len(federation.classes)
-        self._inputs = settings.dimensions()["check_inputs"]
-        self._moments = federation.ask_all(client.embed_scans, trunk)
-
-    def _ask(self, step: Step[RequestT, ReplyT], request: RequestT, starts: int | None = None) -> list[ReplyT]:
-        replies = self._federation.ask_all(step, request)
-        for site, reply in replies.items():
-            if starts is not None and len(getattr(reply, "starts", ())) != starts:
-                self._federation.reject(site)
-        if self._federation.missing.keys() & self._moments.keys():
-            raise _SiteLost
-        return list(replies.values())
-
-    def _by_class(self, parts: Iterable[m.ByClass], *shape: int) -> np.ndarray:
-        sites = list(parts)
-        return np.stack([_total((site.get(c) for site in sites), shape) for c in range(self._classes)])
+    def __init__(self, pool: Pool, settings: CheckSettings) -> None:
+        self._pool, self._settings, self._classes = pool, settings, pool.classes
 
     def _classifier(self, start: int, fits: list[m.Fit], matrix: np.ndarray) -> m.Classifier:
-        sums = self._by_class((fit.sums for fit in fits), self._inputs).T
+        sums = self._pool.by_class((fit.sums for fit in fits), self._pool.inputs).T
         votes = sum((fit.votes.rows for fit in fits if fit.votes), np.zeros_like(matrix))
         return m.Classifier(
             start=start,
@@ -108,16 +80,12 @@ class _Check:
             believe="trusted",
         )
 
-    def _begin(self, common: np.ndarray) -> list[m.Classifier]:
-        """Pool the features' moments, and return the first classifier of each start."""
-        mean, scale = mean_and_scale(_total((reply.sums for reply in self._moments.values()), (2, self._inputs)))
-        products = self._ask(client.sum_products, m.Standardisation(mean=mean, scale=scale, common=common))
-        moments = sum((p.scatter.matrix() for p in products if p.scatter), np.zeros((self._inputs,) * 2))
-        histograms = self._ask(client.leave_patients_out, m.Pooled(moments=moments))
-        separations = _total((h.separation for h in histograms), (m.BINS,))
-        anchors = [_ALL, *_anchor_ranges(separations, bool(self._settings.trusted_sites))]
-        starts = m.Starts(leverage=_total((h.leverage for h in histograms), (m.BINS,)), anchors=anchors)
-        replies = self._ask(client.begin_starts, starts, len(anchors))
+    def _begin(self) -> list[m.Classifier]:
+        """The first classifier of each start."""
+        anchors = [_ALL, *_anchor_ranges(self._pool.separations, bool(self._settings.trusted_sites))]
+        replies = self._pool.ask(
+            client.begin_starts, m.Starts(leverage=self._pool.leverage, anchors=anchors), len(anchors)
+        )
         found = [
             self._classifier(k, [reply.starts[k] for reply in replies], first_matrix(self._classes))
             for k in range(len(anchors))
@@ -128,20 +96,15 @@ class _Check:
 
     def _calibrate(self, starts: list[m.Classifier], steps: int) -> None:
         for _ in range(steps):
-            replies = self._ask(client.calibrate_scores, m.Classifiers(starts=starts), len(starts))
+            replies = self._pool.ask(client.calibrate_scores, m.Classifiers(starts=starts), len(starts))
             for k, start in enumerate(starts):
-                parts = [
-                    (d.gradient.values, d.hessian.values) for r in replies if (d := r.starts[k]).gradient and d.hessian
-                ]
-                if parts:
-                    gradient, hessian = (np.sum(terms, axis=0) for terms in zip(*parts, strict=True))
-                    start.matrix = newton_step(start.matrix, gradient, hessian)
+                start.matrix = calibrated(start.matrix, (reply.starts[k] for reply in replies))
 
     def _blame(self, start: m.Classifier, fits: list[m.Fit]) -> tuple[np.ndarray, np.ndarray]:
         """For each renaming, the sites that it blames, of which a trusted one outweighs all others, and the labels."""
         shape = (len(renamings(start.candidate)),)
-        blamed, contradicted = _total((f.blamed for f in fits), shape), _total((f.contradicted for f in fits), shape)
-        return blamed + len(self._moments) * contradicted, _total((fit.wrong for fit in fits), shape)
+        blamed, contradicted = total((f.blamed for f in fits), shape), total((f.contradicted for f in fits), shape)
+        return blamed + len(self._pool.sites) * contradicted, total((fit.wrong for fit in fits), shape)
 
     def _following(self, start: m.Classifier, fits: list[m.Fit], rename: bool) -> m.Classifier:
         """A start's next classifier. Renaming blames the fewest sites, and then the fewest labels."""
@@ -159,7 +122,7 @@ class _Check:
             for start in starts:  # every site is an anchor of start 0, which believes only the trusted ones
                 start.believe = "trusted" if (start.start, believe) == (0, "anchors") else believe
             self._calibrate(starts, 1 if number else _FIRST_NEWTON_STEPS)
-            replies = self._ask(client.fit_noise_models, m.Classifiers(starts=starts), len(starts))
+            replies = self._pool.ask(client.fit_noise_models, m.Classifiers(starts=starts), len(starts))
             found = [(start, [reply.starts[k] for reply in replies]) for k, start in enumerate(starts)]
             if number == _CHOOSE_AFTER:
                 found = [max(found, key=lambda pair: sum(fit.score for fit in pair[1]))]
@@ -169,24 +132,20 @@ class _Check:
         starts[0].candidate = found[0][0].candidate
         return m.Conclusion(classifier=starts[0], rivals=np.flatnonzero(blame <= blame[0]).tolist())
 
-    def run(self) -> tuple[dict[str, m.Evidence], ClassFindings]:
-        """Each site's evidence, and what the sums say of the classes."""
-        recorded = self._by_class((reply.patients for reply in self._moments.values()), 1)[:, 0]
-        findings = self._ask(client.weigh_evidence, self._search(self._begin(enough_patients(recorded))))
-        patients = self._by_class((found.patients for found in findings), 1)[:, 0]
-        logits = self._by_class((found.logits for found in findings), self._classes + 1, self._classes + 1)
-        evidence = {site: found.evidence for site, found in zip(self._moments, findings, strict=True)}
-        return evidence, ClassFindings.of(recorded, patients, logits)
+    def run(self) -> tuple[Pool, dict[str, m.Evidence], ClassFindings]:
+        """The pool, each site's evidence, and what the sums say of the classes."""
+        findings = self._pool.ask(client.weigh_evidence, self._search(self._begin()))
+        patients = self._pool.by_class((found.patients for found in findings), 1)[:, 0]
+        logits = self._pool.by_class((found.logits for found in findings), self._classes + 1, self._classes + 1)
+        evidence = {site: found.evidence for site, found in zip(self._pool.sites, findings, strict=True)}
+        return self._pool, evidence, ClassFindings.of(self._pool.recorded, patients, logits)
 
 
 def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
     """Judge every site's labels. The sites keep their posteriors in `scratch` for the rest of the round."""
     trunk = Model(weights=trunk_weights(settings.check_backbone, federation.weights_source(settings.check_weights)))
-    while True:  # every sum must cover the same sites, so the check begins again when one drops out
-        log.info("Label check: passing the scans through %s", settings.check_backbone)
-        with suppress(_SiteLost):
-            evidence, classes = _Check(federation, settings, trunk).run()
-            break
+    log.info("Label check: passing the scans through %s", settings.check_backbone)
+    pool, evidence, classes = over_pool(federation, trunk, lambda pool: _Check(pool, settings).run())
     judgements = judge(federation.sites, evidence, settings.trusted_sites, classes, federation.classes)
     # Where a judgement leaves its evidence out as misleading, the posteriors would mislead too.
     sound = {site: bool(judgements[site].evidence) for site in evidence}
@@ -195,5 +154,5 @@ def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
         judgements=judgements,
         allowed={site: classes.allowed() & sound[site] for site in evidence},
         notes=[*site_notes(evidence, settings.trusted_sites), *class_notes],
-        trunk=model_hash(trunk.weights),
+        pool=pool,
     )

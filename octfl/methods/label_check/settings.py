@@ -34,8 +34,8 @@ class CheckSettings(Settings):
         return trunk | {"min_evidence": 5, "min_noise_rate": 0.04}
 
     @classmethod
-    def _without_effect(cls) -> set[str]:
-        return {"min_evidence_per_scan"}
+    def _without_effect(cls, given: Mapping[str, Any]) -> set[str]:
+        return given.keys() & {"min_evidence_per_scan"}
 
     def dimensions(self) -> dict[str, int]:
         from octfl.models.trunks import feature_count  # checking settings must not load PyTorch

@@ -1,0 +1,1 @@
+"""`concord-fast`: the label check, and its own classifier as the model."""

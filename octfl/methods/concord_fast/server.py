@@ -1,0 +1,68 @@
+"""`concord-fast` at the coordinator. The closed-form fit is that of Fed3R (arXiv 2406.01116)."""
+
+from functools import partial
+
+import numpy as np
+
+from octfl.errors import RunError
+from octfl.federation.method import State
+from octfl.federation.protocol.records import Empty
+from octfl.methods.concord import LabelCheck
+from octfl.methods.concord_fast.client import Head, calibrate_model, score_left_out, sum_targets
+from octfl.methods.concord_fast.settings import FastSettings
+from octfl.methods.label_check.calibration import first_matrix
+from octfl.methods.label_check.messages import BINS, quantile_of
+from octfl.methods.label_check.pooling import Pool, calibrated, over_pool, total
+from octfl.methods.label_check.ridge import CONSTANT, ridge_inverse
+from octfl.methods.label_check.settings import ConcordSettings
+from octfl.models.frozen import TRUNK
+from octfl.models.heads import with_head
+
+_NEWTON_STEPS = 6
+_UNSURE_SHARE, _NEVER_UNSURE_FROM = 0.14, 0.99
+_UNFAMILIAR_SHARE = 0.025
+
+
+class ConcordFast(LabelCheck):
+    """The label check, then its classifier refitted on the corrected labels. No network is trained."""
+
+    settings_type = FastSettings
+    steps = (*LabelCheck.steps, sum_targets, calibrate_model, score_left_out)
+    trains = True
+
+    @classmethod
+    def loss_terms(cls, settings: ConcordSettings) -> list[str]:
+        return ["less weight for scans with a doubtful label, under the policy review"]
+
+    def _fit(self, state: State, pool: Pool) -> None:
+        sums = pool.by_class((reply.sums for reply in pool.ask(sum_targets, Empty())), pool.inputs).T
+        if np.count_nonzero(learnt := sums[-1] > 0) < 2:
+            raise RunError("Fewer than two classes have 'min_class_count' scans at any one site. Add scans.")
+        head = Head(sums=sums, matrix=first_matrix(pool.classes))
+        for _ in range(_NEWTON_STEPS):
+            head.matrix = calibrated(head.matrix, pool.ask(calibrate_model, head))
+        left_out = pool.ask(score_left_out, head)
+        odds = quantile_of(total((reply.doubt for reply in left_out), (BINS,)), 1 - _UNSURE_SHARE)
+        inverse, standard = ridge_inverse(pool.moments, np.dtype(np.float64)), pool.standardisation
+        tensors = {
+            "scale": np.append(1 / standard.scale, CONSTANT),
+            "shift": np.append(-standard.mean / standard.scale, 0),
+            "coefficients": (inverse @ sums @ head.matrix).T,
+            "inverse": inverse,
+            "unfamiliar_above": [quantile_of(pool.leverage, 1 - _UNFAMILIAR_SHARE)],
+            "unsure_below": [min(1 / (1 + odds), _NEVER_UNSURE_FROM)],
+        }
+        state.weights = with_head(
+            {TRUNK + name: array for name, array in pool.trunk.weights.items()},
+            {name: np.ascontiguousarray(values, dtype=np.float32) for name, values in tensors.items()},
+        )
+        if unlearnt := [name for name, known in zip(self.federation.classes, learnt, strict=True) if not known]:
+            state.note(f"No site has 'min_class_count' scans of {', '.join(unlearnt)}, so the model has not learnt it.")
+
+    def start(self) -> State:
+        state, pool = self._check_and_correct()
+        over_pool(self.federation, pool.trunk, partial(self._fit, state), pool)
+        return state
+
+    def round(self, state: State, t: int) -> None:
+        """The model is whole by now, and its one round only has it scored."""
