@@ -23,7 +23,7 @@ _TWO_KINDS = [("symmetric", 0.6), ("ring", 0.6)]
 _HARD_CASES: dict[str, tuple[Noise, dict[str, Any]]] = {
     "450 scans, 1 of 3 sites noisy": (_TWO_KINDS, {"sites": 3, "noisy": 1, "scans": 450}),
     "450 scans, 2 of 3 sites noisy": (_TWO_KINDS, {"sites": 3, "noisy": 2, "scans": 450}),
-    "9 of 10 sites noisy": (_TWO_KINDS, {"sites": 10, "noisy": 9}),
+    "9 of 10 sites noisy": (_TWO_KINDS, {"sites": 10, "noisy": 9, "alpha": 2}),
     "90% noise": ([("symmetric", 0.9), ("ring", 0.9)], {}),
     "a patient's scans share a mistake": ([("patient", 0.3), ("patient", 0.6)], {}),
     "the hardest scans are wrong": ([("hardest", 0.3)], {}),
@@ -91,7 +91,10 @@ def main() -> None:
             return measure(given.data, Path(scratch), **case)
 
     for case in (case for seed in given.seeds for case in cases(seed) if given.only in case["scenario"]):
-        measure_once(given.results, case, in_scratch)
+        try:
+            measure_once(given.results, case, in_scratch)
+        except octfl.InputError as error:  # a rare class can make a split impossible
+            print(f"Not run: {case}. {error}")
     print_tables(recorded(given.results))
 
 

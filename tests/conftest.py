@@ -78,7 +78,8 @@ def federation(phantoms, shared_folder):
 def fast_run(federation, shared_folder):
     """The folder of a run of `concord-fast` on that federation."""
     return write_once(
-        shared_folder / "fast-run", lambda out: octfl.simulate(federation, out=out, method="concord-fast", engine="local")
+        shared_folder / "fast-run",
+        lambda out: octfl.simulate(federation, out=out, method="concord-fast", engine="local"),
     )
 
 

@@ -140,7 +140,7 @@ def evaluate(
     samples = _samples(scans, spelling, per_volume=per_volume, healthy=healthy)
     _require_something(Path(data), samples, saved.classes, healthy)
 
-    probabilities = classify(saved, prepared, compute)
+    probabilities = classify(saved, prepared, compute)[0]
     if not np.isfinite(probabilities).all():
         raise InputError(f"{saved.folder} gives probabilities that are not finite. Train the model again.")
     if per_volume:

@@ -56,6 +56,11 @@ class Embedder:
                 store.add(dict(zip((scan.pixel_hash for scan in chunk), features, strict=True)))
         return store.rows([scan.pixel_hash for scan in scans])[:]
 
+    def bands(self, numbers: np.ndarray) -> np.ndarray:
+        """The scans of those `numbers`, as the trunk is given them: (N, H, W) in uint8."""
+        prepare_scans(self.folder, scans := [self.scans[i] for i in numbers], self.cache, BAND)
+        return prepared_images(self.cache, BAND, scans)[:]
+
     def classify(self, trunk: str, weights: Weights) -> np.ndarray:
         """Shape (N, C). All scans' probabilities under a `FrozenClassifier`'s weights, as prediction gives them."""
         own = {name.removeprefix(TRUNK): array for name, array in weights.items() if name.startswith(TRUNK)}

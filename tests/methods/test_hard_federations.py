@@ -39,7 +39,7 @@ def assert_sound(out, summary, method, rounds):
     assert not summary["sites"]["a"]["flagged"]
     assert summary["sites"]["a"]["edits"] == 0
     if find_method(method).trains:
-        assert summary["rounds_completed"] == rounds
+        assert summary["rounds_completed"] == (1 if method == "concord-fast" else rounds)
         assert not [line["missing"] for line in lines(out / "metrics.jsonl") if line["missing"]]
         assert all(np.isfinite(array).all() for array in load_file(out / "model/model.safetensors").values())
 

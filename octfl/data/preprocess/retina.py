@@ -11,6 +11,7 @@ _ABOVE, _BELOW = 96, 32  # rows kept on either side of the fitted curve, out of 
 _NEAR_WHITE = 249.5 / 255
 _SLAB, _SLAB_THICKNESS = 150, 6  # the least area and thickness, in pixels of a _SIDE square
 _RIM = 3  # compression and interpolation leave a bright rim this wide along a wedge
+_LAYERED, _CHOROID = 0.15, 0.08  # the least share of the variance between rows, and of the outer retina's brightness
 
 
 def resize(image: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
@@ -99,3 +100,15 @@ def unprepare(values: np.ndarray, image: np.ndarray, preparation: Preparation) -
         places = [rows - outer_retina(_square(image)) + _ABOVE, columns]
         values = ndimage.map_coordinates(resize(values, (_ABOVE + _BELOW, _SIDE)), places, order=1)
     return resize(values, image.shape)
+
+
+def is_upright(bands: np.ndarray) -> np.ndarray:
+    """Shape (N,). Whether each scan that `BAND` prepared has level layers, with the choroid's glow below them.
+
+    A few real scans in a hundred fail, so this tells only of many scans together.
+    """
+    blocks = bands.reshape(len(bands), 28, 4, 28, 8).mean(axis=(2, 4), dtype=np.float32)
+    rows = np.median(blocks, axis=2)
+    rows -= rows.min(axis=1, keepdims=True)
+    layered = blocks.mean(axis=2).var(axis=1) > _LAYERED * blocks.var(axis=(1, 2))
+    return layered & (rows[:, 23:26].mean(axis=1) > _CHOROID * rows[:, 16:22].max(axis=1))

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import rel_entr
 
 from octfl.audit.store import NO_LABEL
+from octfl.data.preprocess.retina import is_upright
 from octfl.federation.client.gate import Aggregate, CountTable
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
@@ -11,7 +12,7 @@ from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.step import Step
 from octfl.methods.label_check import messages as m
 from octfl.methods.label_check.calibration import derivatives, label_shift
-from octfl.methods.label_check.classes import class_moments
+from octfl.methods.label_check.classes import class_moments, healthy_class
 from octfl.methods.label_check.familiarity import compare_with_others, separation
 from octfl.methods.label_check.local_fit import LocalFit, Scans
 from octfl.methods.label_check.renaming import best_renaming, blamed, renamings, wrong_labels
@@ -22,6 +23,7 @@ FIT = "label check"
 """The key of the `LocalFit` in `site.scratch`."""
 _DOUBTED = 0.05
 _LEAST_GAIN = 5
+_MOST_LOOKED_AT = 1000
 _PRICE_OF_BLAME, _INFORMATION_WEIGHT = 20, 0.25
 
 
@@ -99,13 +101,17 @@ class _Comparison:
         self.start, scores = fit.starts[classifier.start], fit.score(classifier)
         scans, self.labels = fit.scans, fit.scans.judged_labels
         self.logits = scores @ classifier.matrix
-        looks = self.labels.by_volume(self.logits[scans.judged]) - np.log(classifier.shares())
+        looks = self.labels.by_volume(self.logits[scans.judged], healthy_class(site.settings.classes or [])) - np.log(
+            classifier.shares()
+        )
         self.clean, self.noisy = (self.labels.fit(looks, noisy=noisy) for noisy in (False, True))
         self.start.fit = self.noisy
         self.gain = self.noisy.log_likelihood - self.clean.log_likelihood
-        counts, names = self.noisy.counts, renamings(classifier.candidate)
-        self.wrong, self.blamed = wrong_labels(counts, names), blamed(counts, names)
-        self.rate = self.wrong[0] / counts.sum()
+        self.rate = 1 - np.trace(self.noisy.counts) / self.noisy.counts.sum()
+        # The renamings' totals would give away the row of a label that too few scans have.
+        self.counts = self.noisy.counts * scans.one_hot[scans.shared].any(axis=0)[:, None]
+        names = renamings(classifier.candidate)
+        self.wrong, self.blamed = wrong_labels(self.counts, names), blamed(self.counts, names)
         # At a large site even labels that are better than the clean model expects add up to a gain.
         self.flagged = (
             self.gain > max(_LEAST_GAIN, site.settings.min_evidence) and self.rate > site.settings.min_noise_rate
@@ -136,7 +142,7 @@ def _fit(site: Site[CheckSettings], classifier: m.Classifier) -> m.Fit:
     believed = {"anchors": found.start.anchor, "trusted": False, "unflagged": not found.flagged}
     if not (site.trusted or believed[classifier.believe]):
         targets[fit.scans.judged] = found.noisy.posterior
-    counts, count = found.noisy.counts, fit.scans.judged.sum()
+    counts, count = found.counts, fit.scans.judged.sum()
     return m.Fit(
         sums=fit.retarget(found.start, targets),
         score=_score(found, classifier, site.trusted),
@@ -168,6 +174,7 @@ def weigh_evidence(site: Site[CheckSettings], request: m.Conclusion) -> m.Findin
     if found.flagged and not site.trusted:
         targets[scans.judged] = posterior
     transfer = compare_with_others(fit, request.classifier.sums - found.start.sent, targets, site.rng("sample"))
+    sample = np.sort(site.rng("upright").permutation(len(scans.numbers))[:_MOST_LOOKED_AT])
     evidence = m.Evidence(
         judged=scans.judged.sum(),
         patients=found.labels.patients,
@@ -177,6 +184,7 @@ def weigh_evidence(site: Site[CheckSettings], request: m.Conclusion) -> m.Findin
         contested=(found.blamed[request.rivals] != found.blamed[0]).any(),
         agreement=np.average(found.noisy.prior.argmax(axis=1) == found.labels.labels, weights=found.labels.weights),
         sharpness=np.average(found.noisy.prior.max(axis=1), weights=found.labels.weights),
+        upright=np.average(is_upright(site.embed.bands(scans.numbers[sample])), weights=scans.weights[sample] ** 2),
         separation_z=fit.separation_z,
         transfer=transfer,
         table=CountTable(rows=recorded.T @ posterior * enough * (1 + 1e-9)),  # rounding must not withhold a row

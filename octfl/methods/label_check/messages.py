@@ -183,6 +183,7 @@ class Evidence(Record):
         contested: Whether a rival renaming would change who is blamed here.
         agreement: The share of its scans that look most like their own label.
         sharpness: The mean probability of a scan's likeliest class, from its looks alone.
+        upright: The share of its scans that have the layers of an upright B-scan.
         separation_z: How far beyond chance its scans with the same label look alike. None if it has one label.
         table: The expected number of scans by recorded label (rows) and true class (columns).
     """
@@ -195,6 +196,7 @@ class Evidence(Record):
     contested: bool = False
     agreement: float = 0
     sharpness: float = 0
+    upright: float = 1
     separation_z: float | None = None
     transfer: Transfer | None = None
     table: Annotated[CountTable | None, Shape("classes", "classes")] = None

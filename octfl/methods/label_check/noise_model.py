@@ -92,19 +92,21 @@ class Labels:
         self._sharpening = np.minimum(sizes, _MOST_SCANS_PER_PATIENT)[:, None] ** _INDEPENDENCE
         order = np.argsort(keys := self._groups * classes + labels, kind="stable")
         alike = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-        self._volumes = [rows for rows in alike if len(rows) >= _VOLUME_FROM]
+        one_for_each_eye = np.count_nonzero(shares, axis=1)[self._groups] <= min(2, classes - 1)
+        self._volumes = [rows for rows in alike if len(rows) >= _VOLUME_FROM and one_for_each_eye[rows[0]]]
         self._commonest, self._unanimous = shares.argmax(axis=1), np.count_nonzero(shares, axis=1) == 1
 
-    def by_volume(self, logits: np.ndarray) -> np.ndarray:
+    def by_volume(self, logits: np.ndarray, healthy: int | None) -> np.ndarray:
         """The scans' logits, with those of a volume that bears out its label replaced by its most telling slices'.
 
         Many scans of one patient with one label are taken for a volume. Most slices of a diseased eye can look healthy,
-        and its diagnosis is still right.
+        and its diagnosis is still right. A `healthy` eye needs half of its slices to look so.
         """
         logits = logits.copy()
         for rows in self._volumes:
-            own, needed = logits[rows], round(_TELLING_SHARE * len(rows))
-            margins = own[:, self.labels[rows[0]]] - np.delete(own, self.labels[rows[0]], axis=1).max(axis=1)
+            own, label = logits[rows], self.labels[rows[0]]
+            needed = round((0.5 if label == healthy else _TELLING_SHARE) * len(rows))
+            margins = own[:, label] - np.delete(own, label, axis=1).max(axis=1)
             if margins[telling := np.argsort(margins)[-needed:]].min() > 0:
                 logits[rows] = own[telling].mean(axis=0)
         return logits

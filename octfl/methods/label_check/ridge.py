@@ -31,7 +31,9 @@ def power_sums(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def mean_and_scale(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Those of each feature, from all sites' `power_sums`. A feature that hardly varies is not blown up."""
-    mean, square = sums[:, :-1] / max(sums[0, -1], 1e-12)
+    if not sums[0, -1]:  # every site withheld its sums
+        return np.zeros(sums.shape[1] - 1), np.ones(sums.shape[1] - 1)
+    mean, square = sums[:, :-1] / sums[0, -1]
     variance = np.maximum(square - mean**2, 0)
     return mean, np.sqrt(variance + 1e-3 * np.median(variance) + 1e-12)
 

@@ -66,6 +66,7 @@ class _Check:
 
     def __init__(self, pool: Pool, settings: CheckSettings) -> None:
         self._pool, self._settings, self._classes = pool, settings, pool.classes
+        self._outvoted = False
 
     def _classifier(self, start: int, fits: list[m.Fit], matrix: np.ndarray) -> m.Classifier:
         sums = self._pool.by_class((fit.sums for fit in fits), self._pool.inputs).T
@@ -129,30 +130,32 @@ class _Check:
             starts = [self._following(start, fits, number in _RENAME_AFTER) for start, fits in found]
         self._calibrate(starts, 1)
         blame, _ = self._blame(*found[0])
+        unweighted = total((fit.blamed for fit in found[0][1]), blame.shape)
+        self._outvoted = unweighted.min() < unweighted[0]
         starts[0].candidate = found[0][0].candidate
         return m.Conclusion(classifier=starts[0], rivals=np.flatnonzero(blame <= blame[0]).tolist())
 
-    def run(self) -> tuple[Pool, dict[str, m.Evidence], ClassFindings]:
-        """The pool, each site's evidence, and what the sums say of the classes."""
+    def run(self, federation: Federation) -> CheckResult:
+        """Judge every site of the federation."""
         findings = self._pool.ask(client.weigh_evidence, self._search(self._begin()))
         patients = self._pool.by_class((found.patients for found in findings), 1)[:, 0]
         logits = self._pool.by_class((found.logits for found in findings), self._classes + 1, self._classes + 1)
         evidence = {site: found.evidence for site, found in zip(self._pool.sites, findings, strict=True)}
-        return self._pool, evidence, ClassFindings.of(self._pool.recorded, patients, logits)
+        classes, trusted = ClassFindings.of(self._pool.recorded, patients, logits), self._settings.trusted_sites
+        judgements = judge(federation.sites, evidence, trusted, classes, federation.classes)
+        # Where a judgement leaves its evidence out as misleading, the posteriors would mislead too.
+        sound = {site: bool(judgements[site].evidence) for site in evidence}
+        class_notes = classes.notes(federation.classes) if any(sound.values()) else []
+        return CheckResult(
+            judgements=judgements,
+            allowed={site: classes.allowed() & sound[site] for site in evidence},
+            notes=[*site_notes(evidence, trusted, self._outvoted), *class_notes],
+            pool=self._pool,
+        )
 
 
 def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
     """Judge every site's labels. The sites keep their posteriors in `scratch` for the rest of the round."""
     trunk = Model(weights=trunk_weights(settings.check_backbone, federation.weights_source(settings.check_weights)))
     log.info("Label check: passing the scans through %s", settings.check_backbone)
-    pool, evidence, classes = over_pool(federation, trunk, lambda pool: _Check(pool, settings).run())
-    judgements = judge(federation.sites, evidence, settings.trusted_sites, classes, federation.classes)
-    # Where a judgement leaves its evidence out as misleading, the posteriors would mislead too.
-    sound = {site: bool(judgements[site].evidence) for site in evidence}
-    class_notes = classes.notes(federation.classes) if any(sound.values()) else []
-    return CheckResult(
-        judgements=judgements,
-        allowed={site: classes.allowed() & sound[site] for site in evidence},
-        notes=[*site_notes(evidence, settings.trusted_sites), *class_notes],
-        pool=pool,
-    )
+    return over_pool(federation, trunk, lambda pool: _Check(pool, settings).run(federation))

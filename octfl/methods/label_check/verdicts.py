@@ -1,6 +1,6 @@
 """From a site's evidence to a verdict, or to the reason why there can be none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from math import isclose
 from typing import Any
@@ -12,7 +12,7 @@ from octfl.methods.label_check.messages import Evidence
 
 _FEWEST_SCANS, _FEWEST_PATIENTS_TO_ACCUSE = 15, 10
 _LEAST_BEYOND_CHANCE = 0.5
-_UNLIKE_FROM = 0.1
+_UNLIKE_FROM, _LEAST_UPRIGHT = 0.1, 0.75
 _LEAST_LABEL_AUC, _LEAST_CLASS_AUC, _LEAST_AGREEMENT = 0.56, 0.8, 0.5
 _ONE_SITE_Z, _ALL_SITES_Z = 4, 3
 _ASK = "Name a site whose labels are known to be right in 'trusted_sites'."
@@ -23,8 +23,14 @@ def _is_unlike(evidence: Evidence) -> bool:
     return evidence.transfer is not None and evidence.transfer.offset > _UNLIKE_FROM
 
 
-def _is_unreadable(evidence: Evidence) -> bool:
-    """Whether the site's scans are unlike the others', and what the others know does not predict their labels."""
+def _is_unreadable(evidence: Evidence, others: Iterable[Evidence]) -> bool:
+    """Whether the site's scans are unlike the others', and what the others know does not predict their labels.
+
+    Two sites of sideways scans are like each other, so the scans' layers are asked too.
+    """
+    odd = evidence.upright < _LEAST_UPRIGHT <= max((other.upright for other in others if other.table), default=0)
+    if odd and (evidence.flagged or evidence.agreement < _LEAST_AGREEMENT):
+        return True
     if not (transfer := evidence.transfer) or not _is_unlike(evidence):
         return False
     if transfer.label_auc is None:
@@ -32,13 +38,16 @@ def _is_unreadable(evidence: Evidence) -> bool:
     return transfer.label_auc < _LEAST_LABEL_AUC or (transfer.class_auc or 0) < _LEAST_CLASS_AUC
 
 
-def _verdict(evidence: Evidence, classes: ClassFindings, informative: bool) -> tuple[Verdict, str]:
+def _verdict(evidence: Evidence, classes: ClassFindings, informative: bool, unreadable: bool) -> tuple[Verdict, str]:
     halfway = _LEAST_BEYOND_CHANCE + (1 - _LEAST_BEYOND_CHANCE) / len(classes.held)
     if evidence.judged < _FEWEST_SCANS:
-        return "undetermined", f"Only {evidence.judged} of its scans could be judged, which is too few."
+        return "undetermined", (
+            f"Only {evidence.judged} of its scans could be judged, which is too few. A scan counts if enough patients "
+            "have its label, at sites that hold 'min_class_count' scans of it."
+        )
     if not informative:
-        return "undetermined", "At no site do scans with the same label look alike, so nothing says what a class is."
-    if _is_unreadable(evidence):
+        return "undetermined", "No site has two classes whose scans look different, so nothing says what a class is."
+    if unreadable:
         return "undetermined", (
             "Its scans are unlike the other sites', which do not predict its labels. Check that they are upright "
             "macular B-scans."
@@ -55,8 +64,8 @@ def _verdict(evidence: Evidence, classes: ClassFindings, informative: bool) -> t
 
 
 def _reported(evidence: Evidence, names: Sequence[str]) -> dict[str, Any]:
-    """The evidence as `summary.json` spells it. An unreadable site's noise matrix would only mislead."""
-    if not evidence.table or _is_unreadable(evidence):
+    """The evidence as `summary.json` spells it."""
+    if not evidence.table:
         return {}
     return {
         "table_needed": evidence.flagged,
@@ -91,8 +100,9 @@ def judge(
     judgements = {site: Judgement(verdict="undetermined", reason="It missed the check.") for site in sites}
     informative = _labels_follow_scans(evidence)
     for site, found in evidence.items():
-        verdict, reason = _verdict(found, classes, informative)
-        reported = _reported(found, names) if informative else {}
+        unreadable = _is_unreadable(found, evidence.values())
+        verdict, reason = _verdict(found, classes, informative, unreadable)
+        reported = _reported(found, names) if informative and not unreadable else {}  # it would only mislead
         judgements[site] = Judgement(verdict=verdict, reason=reason, evidence=reported)
     return override_trusted(judgements, trusted)
 
@@ -104,8 +114,12 @@ def _look_the_same(a: Evidence, b: Evidence) -> bool:
     return a.transfer.leverage < 1 and isclose(a.transfer.leverage, b.transfer.leverage, rel_tol=1e-3)
 
 
-def site_notes(evidence: Mapping[str, Evidence], trusted: Sequence[str]) -> list[str]:
-    """Sentences for the report on sites that deserve a look, whatever their verdicts."""
+def site_notes(evidence: Mapping[str, Evidence], trusted: Sequence[str], outvoted: bool) -> list[str]:
+    """Sentences for the report on sites that deserve a look, whatever their verdicts.
+
+    Args:
+        outvoted: Other names for the classes would blame fewer sites, but a trusted one among them.
+    """
     notes = []
     if unlike := [site for site, found in evidence.items() if _is_unlike(found)]:
         notes.append(
@@ -119,4 +133,9 @@ def site_notes(evidence: Mapping[str, Evidence], trusted: Sequence[str]) -> list
     ]
     if doubted := [site for site in trusted if site in evidence and evidence[site].flagged]:
         notes.append(f"'trusted_sites' names {', '.join(doubted)}, but the evidence is against those labels.")
+    elif trusted and outvoted:
+        notes.append(
+            f"Most sites agree with each other against {', '.join(trusted)} on which class is which, and were "
+            "overruled only because of 'trusted_sites'. Make sure of those labels."
+        )
     return notes

@@ -102,6 +102,20 @@ def test_two_sites_that_contradict_each_other_are_undetermined_until_one_is_trus
     assert (verdicts(sure), sure["sites"]["site-2"]["edits"]) == (["clean", "noisy"], 40)
 
 
+def test_a_trusted_site_that_all_others_contradict_is_obeyed_with_a_warning(phantoms, tmp_path):
+    fed = build(phantoms, tmp_path / "fed", (CLASSES[:2], 16, swapped), *[(CLASSES[:2], 16, right)] * 2)
+    summary = check(fed, tmp_path / "run", trusted_sites=["site-1"])
+    assert verdicts(summary) == ["clean", "noisy", "noisy"]
+    assert any("agree with each other against site-1" in note for note in summary["notes"])
+
+
+def test_sites_whose_classes_are_all_too_small_to_report_are_told_so(phantoms, tmp_path):
+    summary = check(build(phantoms, tmp_path / "fed", *[(CLASSES, 4, right)] * 2), tmp_path / "run")
+    assert [("min_class_count" in site["reason"], site["verdict"]) for site in summary["sites"].values()] == [
+        (True, "undetermined")
+    ] * 2
+
+
 def test_a_class_that_only_a_noisy_site_holds_does_not_keep_it_from_being_judged(phantoms, tmp_path):
     def mixed(name, i):
         return swapped(name, i) if i % 2 else name

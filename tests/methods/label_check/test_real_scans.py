@@ -48,14 +48,15 @@ def test_two_noisy_sites_are_found_and_corrected(scans, tmp_path):
     assert (summary["truth"]["recovery"] > 0.6, summary["truth"]["precision"] > 0.85) == (True, True)
 
 
-def test_a_site_of_sideways_scans_is_undetermined_and_told_why(scans, tmp_path):
+@pytest.mark.parametrize("turned", [1, 2])
+def test_sites_of_sideways_scans_are_undetermined_and_told_why(turned, scans, tmp_path):
     fed = split(scans, tmp_path / "fed", 0)
-    for path in fed.glob("site-4/*/*.jpeg"):
+    for path in fed.glob(f"site-[{5 - turned}-4]/*/*.jpeg"):
         Image.open(path).transpose(Image.Transpose.ROTATE_90).save(path)
 
     summary = check(fed)
 
-    assert outcomes(summary) == [("clean", 0)] * 3 + [("undetermined", 0)]
+    assert outcomes(summary) == [("clean", 0)] * (4 - turned) + [("undetermined", 0)] * turned
     assert "upright" in summary["sites"]["site-4"]["reason"]
     assert summary["sites"]["site-4"]["proposals"] == 0
 
