@@ -33,7 +33,7 @@ def test_it_corrects_the_noisy_site_and_its_model_predicts_what_the_summary_says
     scored = octfl.evaluate(fast_run, federation / "test")
 
     assert min(summary["truth"]["recovery"], summary["truth"]["precision"], summary["test"]["accuracy"]) > 0.9
-    assert scored.accuracy == pytest.approx(summary["test"]["accuracy"])
+    assert scored["accuracy"] == pytest.approx(summary["test"]["accuracy"])
     assert json.loads((fast_run / "model/model.json").read_text())["format"] == 2
 
 
