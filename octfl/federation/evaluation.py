@@ -1,4 +1,4 @@
-"""Scoring the model on the coordinator's test set and on the patients that each site holds back."""
+"""Scoring the model on the coordinator's test set and at each site."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +18,7 @@ from octfl.federation.config import CoordinatorConfig
 from octfl.federation.protocol.records import Record
 from octfl.federation.server.checkpoint import TestScores
 from octfl.federation.settings import Settings
+from octfl.federation.site_counts import SiteCounts, count_answers, has_held_back
 from octfl.federation.step import Step
 from octfl.models.heads import head_name
 from octfl.models.weights import Weights
@@ -58,6 +59,15 @@ def held_back_table(site: Site[Any], weights: Weights) -> Evaluation:
 def evaluate(site: Site[Any], request: Model) -> Evaluation:
     """Score the global model on the held-back scans."""
     return held_back_table(site, request.weights)
+
+
+@Step
+def score_site(site: Site[Any], request: Model) -> SiteCounts:
+    """Score the final model on the held-back scans or, without enough, on the training scans and labels in force."""
+    held_back = has_held_back(site)
+    images, labels = (site.held_back, site.labels.held_back) if held_back else (site.images, site.labels.current)
+    predictions = outputs(site.model(request.weights), images, site.compute)[1].argmax(axis=1)
+    return count_answers(site, labels, predictions, held_back=held_back)
 
 
 class CentralTest:

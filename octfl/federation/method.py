@@ -7,6 +7,7 @@ import numpy as np
 from octfl.federation.protocol.records import Record
 from octfl.federation.server.exchange import Federation
 from octfl.federation.settings import Settings
+from octfl.federation.site_counts import SiteCounts
 from octfl.federation.step import Step
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -86,3 +87,11 @@ class Method(Generic[SettingsT, StateT]):
 
     def close(self, state: StateT) -> None:
         """Do what comes after the last round."""
+
+    def _site_counts(self, state: StateT) -> dict[str, SiteCounts] | None:
+        """Supply each site's own score, so that the run makes no pass over the scans for it. It is read after `close`.
+
+        A step of the method's makes them with `count_answers`. Unless its scans were held back, each must have been
+        predicted with its patient left out of the fit, which is what the report will say.
+        """
+        return None

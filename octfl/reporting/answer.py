@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from octfl.reporting.evidence import largest_confusions
+from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.stored import StoredRun
 from octfl.reporting.summary import Summary
 from octfl.reporting.wording import listed, percent
@@ -120,15 +121,30 @@ def _on_held_back(run: StoredRun) -> tuple[str, list[str]] | None:
     return f"It agrees with {percent(scores.accuracy)} of the held-back labels.", details
 
 
+def _at_sites(summary: Summary) -> tuple[str, list[str]] | None:
+    if not (scores := site_scores(summary)):
+        return None
+    worst = lowest(scores)
+    headline = f"Its lowest score at a site is {percent(scores[worst].accuracy)}, at {worst}."
+    if len(summary.sites) == len(scores) and len({score.accuracy for score in scores.values()}) == 1:
+        headline = f"It scores {percent(scores[worst].accuracy)} at every site."
+    return headline, qualifications(summary)
+
+
 def _model(run: StoredRun) -> Answer:
     question = "How good is the model?"
-    if found := _on_test_set(run) or _on_held_back(run):
+    remedy = "Give the coordinator a test set, or set holdback so that each site keeps some patients for scoring."
+    overall, at_sites = _on_test_set(run) or _on_held_back(run), _at_sites(run.summary)
+    if overall and at_sites:
+        return Answer(question, f"{overall[0]} {at_sites[0]}", overall[1] + at_sites[1])
+    if at_sites and all(score.basis == "training" for score in site_scores(run.summary).values()):
+        return Answer(question, f"Its accuracy on new patients was not measured. {at_sites[0]}", [*at_sites[1], remedy])
+    if found := overall or at_sites:
         return Answer(question, *found)
     if run.summary.rounds_planned == 0:
         return Answer(question, "No model was trained.", [f"{run.summary.method} only examines the labels."])
     if not run.finished:
         return Answer(question, "It has not been scored.", ["The run has not ended."])
-    remedy = "Give the coordinator a test set, or set holdback so that each site keeps some patients for scoring."
     return Answer(question, "Its accuracy was not measured.", [remedy])
 
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from octfl.files import write_atomic
 from octfl.progress import log
-from octfl.reporting import evidence, wording
+from octfl.reporting import evidence, site_scores, wording
 from octfl.reporting.answer import answers, caveats
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.stored import REPORT, StoredRun, read_run
@@ -32,6 +32,7 @@ def _template() -> Template:
     for helper in (counted, wording.duration, wording.listed, wording.percent, wording.plain, wording.spans):
         environment.filters[helper.__name__] = helper
     environment.globals |= {"lay_out": evidence.lay_out, "confusion_matrix": evidence.confusion_matrix}
+    environment.globals |= {"bases": site_scores.BASES, "bounds": site_scores.bounds}
     return environment.get_template("report.html")
 
 
@@ -63,6 +64,7 @@ def write_report(run: str | PathLike[str]) -> Path:
         summary=stored.summary,
         answers=answers(stored),
         caveats=caveats(stored),
+        scores=site_scores.site_scores(stored.summary),
         figures=Figures(stored),
         relabelling=relabelling_rounds(stored),
         weights=_mean_weights(stored),

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
+Basis = Literal["held_back", "training", "left_out"]
+
 
 class Scores(BaseModel):
     """A model's scores. Those of held-back scans come with their counts."""
@@ -42,8 +44,30 @@ class DetailedScores(BaseModel):
     classes: dict[str, ClassScores]
 
 
+class SiteScore(BaseModel):
+    """The final model's accuracy at one site, against that site's labels.
+
+    It is over `samples` scans, and leaves out `withheld` more, or an unknown number if that is None. Classes that are
+    too small to report have zeros in `confusion`, even where they count in `accuracy`.
+    """
+
+    basis: Basis
+    accuracy: float
+    samples: int
+    withheld: int | None
+    confusion: list[list[int]]
+
+
+class WorstSite(BaseModel):
+    """The site whose own score is the lowest."""
+
+    site: str
+    accuracy: float
+    basis: Basis
+
+
 class SiteSummary(BaseModel):
-    """One site's verdict, counts of labels and held-back scores."""
+    """One site's verdict, counts of labels and scores."""
 
     samples: int
     verdict: Literal["clean", "noisy", "undetermined"] | None
@@ -54,6 +78,7 @@ class SiteSummary(BaseModel):
     reason: str | None = None
     evidence: dict[str, Any] | None = None
     held_back: Scores | None = None
+    score: SiteScore | None = None
 
 
 class Absence(BaseModel):
@@ -97,6 +122,7 @@ class Summary(BaseModel):
     test_confusion: list[list[int]] | None = None
     test_detail: DetailedScores | None = None
     held_back: dict[str, Scores | None] | None = None
+    worst_site: WorstSite | None = None
     opening: Stage = Stage()
     closing: Stage = Stage()
     missing: list[Absence] = []
@@ -105,8 +131,8 @@ class Summary(BaseModel):
 
     @model_validator(mode="after")
     def _matrices_fit(self) -> "Summary":
-        held_back = [site.held_back.confusion for site in self.sites.values() if site.held_back]
-        for table in filter(None, [self.test_confusion, *held_back]):
+        at_sites = [found.confusion for site in self.sites.values() for found in (site.held_back, site.score) if found]
+        for table in filter(None, [self.test_confusion, *at_sites]):
             if {len(table), *map(len, table)} != {len(self.classes)}:
                 raise ValueError("a table does not fit the classes")
         return self

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from octfl.reporting.evidence import largest_confusions
+from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.summary import Scores, SiteSummary, Summary
 from octfl.reporting.wording import percent
 from octfl.text import printable, some, table
@@ -14,12 +15,14 @@ def _model_line(name: str, found: Scores) -> str:
     return f"{name}: accuracy {percent(found.accuracy)}, macro-F1 {percent(found.macro_f1)}"
 
 
-def _site_table(sites: Mapping[str, SiteSummary]) -> str:
+def _site_table(summary: Summary) -> str:
+    sites, scores = summary.sites, site_scores(summary)
     columns: dict[str, list[Any]] = {
         "scans": [site.samples for site in sites.values()],
         "verdict": [site.verdict or "–" for site in sites.values()],
         "estimated noise": [percent((site.evidence or {}).get("noise_rate")) for site in sites.values()],
         **{name: [getattr(site, name) for site in sites.values()] for name in ("edits", "proposals", "suspects")},
+        "score": [percent(scores[name].accuracy if name in scores else None) for name in sites],
     }
     shown = {
         name: cells
@@ -46,6 +49,10 @@ def describe(content: Mapping[str, Any]) -> str:
         if found:
             doubt = " (whose labels are suspect)" if pool == "flagged" else ""
             lines.append(_model_line(f"Held-back patients at {pool} sites{doubt}", found))
+    if scores := site_scores(summary):
+        worst = lowest(scores)
+        lines.append(f"Lowest score at a site: {percent(scores[worst].accuracy)}, at {worst}")
+        lines += [f"  {line}" for line in qualifications(summary)]
     if truth := summary.truth:
         lines.append(
             f"Against truth.csv: {truth.corrected} of {truth.wrong} wrong labels corrected; recovery "
@@ -56,4 +63,4 @@ def describe(content: Mapping[str, Any]) -> str:
     for item in summary.missing:
         missed[item.site, item.reason].append(item.round)
     lines += [f"{site} missed round {some(rounds, 8)}: {reason}." for (site, reason), rounds in missed.items()]
-    return "\n".join([_site_table(sites), "", *map(printable, lines + summary.notes)]).rstrip()
+    return "\n".join([_site_table(summary), "", *map(printable, lines + summary.notes)]).rstrip()

@@ -15,8 +15,9 @@ from octfl.models.saved import save_model
 from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import scores
+from octfl.reporting.site_scores import lowest, site_scores
 from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY, Round
-from octfl.reporting.summary import Absence, Scores, SiteSummary, Stage, Summary
+from octfl.reporting.summary import Absence, Scores, SiteScore, SiteSummary, Stage, Summary, WorstSite
 from octfl.versions import Version
 
 
@@ -59,11 +60,33 @@ def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) ->
         samples=samples,
         verdict=judgement.verdict if judgement else None,
         flagged=site in state.sites("noisy"),
-        **{count: getattr(status, count, 0) for count in ("edits", "proposals", "suspects")},
+        edits=status.edits if status else 0,
+        proposals=status.proposals if status else 0,
+        suspects=status.suspects if status else 0,
         reason=judgement.reason if judgement else None,
         evidence=judgement.evidence if judgement else None,
         held_back=scores(latest.held_back.get(site), with_counts=True),
     )
+
+
+def _site_score(site: str, closing: RoundRecord) -> SiteScore | None:
+    counts = closing.site_counts.get(site)
+    if not counts or not counts.counted:
+        return None
+    return SiteScore(
+        basis="held_back" if counts.held_back else "left_out" if closing.left_out else "training",
+        accuracy=counts.right / counts.counted,
+        samples=counts.counted,
+        withheld=counts.scans - counts.counted,
+        confusion=counts.table.rows.tolist(),
+    )
+
+
+def _worst_site(summary: Summary) -> WorstSite | None:
+    if not (found := site_scores(summary)):
+        return None
+    site = lowest(found)
+    return WorstSite(site=site, accuracy=found[site].accuracy, basis=found[site].basis)
 
 
 def _stage(record: RoundRecord) -> Stage:
@@ -96,7 +119,9 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         notes=state.notes,
     )
     if closing:
-        summary.closing = _stage(closing)
+        for name, site in summary.sites.items():
+            site.score = _site_score(name, closing)
+        summary.closing, summary.worst_site = _stage(closing), _worst_site(summary)
     return summary.as_json()
 
 

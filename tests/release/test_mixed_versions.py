@@ -90,6 +90,8 @@ def test_a_released_site_trains_under_a_coordinator_with_a_setting_that_it_lacks
     assert summary["missing"] == []
     assert (run / "model/model.safetensors").read_bytes() == model
     assert octfl.verify_audit(state, heads=run / "audit-heads.jsonl", labels=True).heads > 1
+    assert [bool(site["score"]) for site in summary["sites"].values()] == [True, False, True]
+    assert "score_site" not in (state / "messages.jsonl").read_text()
 
 
 def test_new_sites_train_under_a_released_coordinator(released_code, model, fixtures, tmp_path):

@@ -67,6 +67,7 @@ def test_a_run_opens_with_its_answers_and_goes_on_to_the_evidence(finished):
         f"{summary['sites'][noisy]['edits']} of {scans} labels were changed.",
         f"{summary['truth']['corrected']} of {summary['truth']['wrong']} wrong labels put right",
         f"right on {summary['test']['accuracy']:.1%} of the test scans",
+        f"at a site is {summary['worst_site']['accuracy']:.1%}, at {summary['worst_site']['site']}.",
         f"from {detail['accuracy']['low']:.1%} to {detail['accuracy']['high']:.1%}",
     ):
         assert answer in page.sections["answers"]
@@ -75,7 +76,7 @@ def test_a_run_opens_with_its_answers_and_goes_on_to_the_evidence(finished):
     assert "Labels were changed before training began" in page.sections["training"]
     assert "Aggregation weights" in page.sections["training"]
     assert f"{detail['classes']['DME']['auroc']['low']:.3f} to" in page.sections["test"]
-    assert f"{summary['held_back']['flagged']['accuracy']:.1%}" in page.sections["held-back"]
+    assert f"{summary['sites'][noisy]['score']['accuracy']:.1%}" in page.sections["site-scores"]
     assert f"{summary['closing']['measures']['personal_heads']['floor_at_25']:.1%}" in page.sections["closing"]
     assert lines(run / "audit-heads.jsonl")[-1]["hash"] in page.sections["audit"]
     assert "holdback 0.4" in page.sections["settings"]
@@ -147,6 +148,32 @@ HELD_BACK = {"accuracy": 0.75, "macro_f1": 0.7, "samples": 40}
 )
 def test_the_answers_claim_only_what_the_run_knows(tmp_path, fields, answer):
     assert answer in stored(tmp_path, **fields).sections["answers"]
+
+
+def scored(accuracy, basis="training", verdict=None, withheld=0):
+    return site(
+        verdict, score={"basis": basis, "accuracy": accuracy, "samples": 16, "withheld": withheld, "confusion": []}
+    )
+
+
+@pytest.mark.parametrize(
+    ("sites", "answer"),
+    [
+        ({"a": scored(0.9), "b": scored(0.206)}, "was not measured. Its lowest score at a site is 20.6%, at b."),
+        ({"a": scored(1), "b": scored(1)}, "100.0% at every site. The score at a is against its own labels, on 16"),
+        ({"a": scored(1)}, "that the model was trained on, which flatters it."),
+        ({"a": scored(1), "old": site()}, "There is no score from old, where it may be lower."),
+        ({"a": scored(0.5, "left_out")}, "16 scans, with each patient left out of the fit."),
+        ({"a": scored(0.5, "held_back", withheld=4)}, "the 4 scans that a withheld, it is 40.0% to 60.0%."),
+        ({"a": scored(0.5, "held_back"), "b": scored(1)}, "At b the score is on training scans"),
+        ({"a": scored(0.5, verdict="noisy"), "b": scored(0.6)}, "The lowest of the unflagged sites is b, with 60.0%."),
+        ({"a": scored(1), "old": site(held_back=HELD_BACK)}, "at old leaves out any class with too few scans"),
+    ],
+)
+def test_the_lowest_site_is_named_with_what_its_score_rests_on(tmp_path, sites, answer):
+    page = stored(tmp_path, sites=sites)
+    assert answer in page.sections["answers"]
+    assert ("flatters:" in page.sections["site-scores"]) == any("training" in str(found) for found in sites.values())
 
 
 def test_relabelling_absences_and_a_methods_own_measures_are_shown(tmp_path):

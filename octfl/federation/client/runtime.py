@@ -26,10 +26,10 @@ from octfl.federation.client.saved_rounds import SiteRounds
 from octfl.federation.client.site import Site
 from octfl.federation.client.turns import turn
 from octfl.federation.config import SiteConfig
-from octfl.federation.evaluation import evaluate, hold_back
+from octfl.federation.evaluation import evaluate, hold_back, score_site
 from octfl.federation.method import Method
 from octfl.federation.personalization import heads
-from octfl.federation.protocol.features import Features, feature_names, lacking
+from octfl.federation.protocol.features import Features, feature_names, lacking, optional_steps
 from octfl.federation.protocol.messages import HELLO, MAX_CLASSES, AuditStatus, Failure, Greeting, Request, Response
 from octfl.federation.protocol.records import decode, encode
 from octfl.federation.server.exchange import close
@@ -88,7 +88,7 @@ def site_inventory(config: SiteConfig, preparation: Preparation | None) -> Inven
 
 
 def _find_step(method: type[Method[Any, Any]], request: Request) -> Step[Any, Any]:
-    steps = {step.name: step for step in (*method.steps, *heads.STEPS, evaluate, close)}
+    steps = {step.name: step for step in (*method.steps, *heads.STEPS, evaluate, score_site, close)}
     if request.step not in steps:
         raise InputError(
             f"The job asks for the step '{request.step}' of {request.method}, which this site's octfl does not have. "
@@ -169,7 +169,8 @@ class SiteRuntime:
         if needed is None:
             return {}
         supported = self._supported(request)
-        body = Features(features=[feature for feature in needed if feature in supported]).model_dump()
+        shared = [feature for feature in needed if feature in supported]
+        body = Features(features=shared, optional_steps=optional_steps(request.body)).model_dump()
         if absent := lacking(needed, supported):
             raise _Failed("version", body) from InputError(
                 f"The job needs {absent}, which this site's octfl lacks. Install the coordinator's version."

@@ -4,7 +4,8 @@ A feature is a method, a setting that differs from its default, or something tha
 coordinator lists the run's features in its hello, and a site answers with those of them that it has.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from octfl.federation.protocol.records import Record
 
@@ -28,10 +29,21 @@ _FIRST_SETTINGS = """
 """
 
 
+OPTIONAL_STEPS = ["score_site"]
+"""The steps that a run does without at a site that lacks them."""
+
+
 class Features(Record):
     """The body of a hello, and of its answer. Release 0.1.0 leaves both empty, and ignores both."""
 
     features: list[str] | None = None
+    optional_steps: list[str] = []
+
+
+def optional_steps(body: Mapping[str, Any]) -> list[str]:
+    """The optional steps that both this octfl and the other end's hello or answer name."""
+    named = body.get("optional_steps")
+    return [step for step in OPTIONAL_STEPS if isinstance(named, list) and step in named]
 
 
 def feature_names(method: str, settings: Iterable[str], declared: Iterable[str] = ()) -> list[str]:

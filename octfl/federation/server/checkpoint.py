@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from octfl.errors import InputError
 from octfl.federation.protocol.messages import AuditStatus
 from octfl.federation.protocol.records import Record, decode, encode
 from octfl.federation.settings import OPERATIONAL, Settings
+from octfl.federation.site_counts import SiteCounts
 from octfl.files import write_atomic
 from octfl.versions import Version
 
@@ -35,6 +37,10 @@ class RoundRecord(Record):
     held_back: dict[str, np.ndarray] = {}
     test_scores: TestScores | None = None
     """The final model's scores, in the closing record alone."""
+    site_counts: dict[str, SiteCounts] = Field(default={}, exclude=True)
+    """The counts behind each site's own score, in the closing record alone, which no checkpoint stores."""
+    left_out: bool = Field(default=False, exclude=True)
+    """Whether the method supplied those, with each patient left out of the fit."""
 
 
 class Checkpoint(Record):

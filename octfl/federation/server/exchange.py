@@ -12,7 +12,7 @@ from octfl.errors import InputError, RunError
 from octfl.federation.client.gate import Gate, is_finite
 from octfl.federation.client.site import Site
 from octfl.federation.config import CoordinatorConfig
-from octfl.federation.protocol.features import FIRST_RELEASE, Features, lacking
+from octfl.federation.protocol.features import FIRST_RELEASE, OPTIONAL_STEPS, Features, lacking, optional_steps
 from octfl.federation.protocol.messages import FAILURES, HELLO, AuditStatus, Greeting, Request, Response, Sha256
 from octfl.federation.protocol.records import Empty, Record, decode, encode
 from octfl.federation.server.public_images import public_images
@@ -113,6 +113,7 @@ class Federation:
         self.samples: dict[str, int] = {}
         self.start_notes: list[str] = []
         self._too_old: dict[str, str] = {}
+        self._optional_steps: dict[str, list[str]] = {}
         self.begin_round(0, [])
 
     @property
@@ -166,8 +167,10 @@ class Federation:
     def greet(self, needed: list[str]) -> dict[str, Greeting]:
         """Have every site read its data, and say which classes it holds and which of the `needed` features it has."""
         deadline = max(self.settings.deadline, _LEAST_SECONDS_TO_GREET)
-        responses = self._exchange(HELLO, dict.fromkeys(self.sites, Features(features=needed)), deadline)
+        hello = Features(features=needed, optional_steps=OPTIONAL_STEPS)
+        responses = self._exchange(HELLO, dict.fromkeys(self.sites, hello), deadline)
         for site, response in responses.items():
+            self._optional_steps[site] = optional_steps(response.body)
             if absent := lacking(needed, _supported(response, needed)):
                 self._too_old[site] = f"its octfl lacks {absent} (install the coordinator's version there)"
                 log.warning("%s cannot take part: %s.", site, self._too_old[site])
@@ -190,6 +193,20 @@ class Federation:
         Raises:
             RunError: Fewer than `min_sites` are left.
         """
+        replies = self._replies(step, requests)
+        self._require_quorum()
+        return replies
+
+    def _ask_those_able(self, step: Step[RequestT, ReplyT], request: RequestT) -> dict[str, ReplyT]:
+        """Ask the sites that have an optional step. One that fails at it is only warned of, and is not missing."""
+        able = [site for site, steps in self._optional_steps.items() if step.name in steps and site in self.sites]
+        missing = dict(self.missing)
+        replies = self._replies(step, dict.fromkeys(able, request))
+        for site in sorted(self.missing.keys() - missing.keys()):
+            log.warning("The run does without the step %s at %s: %s.", step.name, site, self.missing.pop(site))
+        return replies
+
+    def _replies(self, step: Step[RequestT, ReplyT], requests: Mapping[str, RequestT]) -> dict[str, ReplyT]:
         replies = {}
         for site, response in self._exchange(step.name, requests, self.settings.deadline).items():
             if response.failure:
@@ -204,7 +221,6 @@ class Federation:
                 replies[site] = reply
             else:
                 self.missing[site] = "its reply holds numbers that are not finite (lower 'learning_rate')"
-        self._require_quorum()
         return replies
 
     def reject(self, site: str) -> None:

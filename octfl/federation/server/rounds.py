@@ -7,7 +7,7 @@ from typing import Any
 
 from octfl.errors import RunError
 from octfl.federation.config import CoordinatorConfig
-from octfl.federation.evaluation import CentralTest, Model, evaluate
+from octfl.federation.evaluation import CentralTest, Model, evaluate, score_site
 from octfl.federation.method import Method, State
 from octfl.federation.personalization.heads import fit_heads, install_heads
 from octfl.federation.personalization.scores import compare_heads
@@ -87,6 +87,13 @@ class Run:
             local = install_heads(federation, state, heads)
             federation.measures |= compare_heads(heads, local, self._test, state.weights, settings.personal_scans)
 
+    def _score_sites(self, method: Method[Any, Any], state: State, closing: RoundRecord) -> None:
+        """Add each site's own score. It comes last, so that a site which fails at it has still closed its log."""
+        if (supplied := method._site_counts(state)) is not None:
+            closing.site_counts, closing.left_out = supplied, True
+        elif method.trains and state.weights and head_name(state.weights) != "projector":
+            closing.site_counts = self._federation._ask_those_able(score_site, Model(weights=state.weights))
+
     def finish(self, observe: Observer) -> tuple[State, RoundRecord]:
         """Do what is left, calling `observe` after each saved round. Returns the final state and closing record."""
         federation, checkpoint, config = self._federation, self._checkpoint, self._config
@@ -118,4 +125,5 @@ class Run:
             closing.test, closing.held_back = checkpoint.history[-1].test, checkpoint.history[-1].held_back
         if self._test:
             closing.test_scores = self._test.in_detail(state.weights)
+        self._score_sites(method, state, closing)
         return state, closing

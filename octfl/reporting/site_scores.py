@@ -1,0 +1,60 @@
+"""Each site's own score, the lowest of them, and what a reader must know to trust them."""
+
+from octfl.reporting.summary import Basis, SiteScore, Summary
+from octfl.reporting.wording import listed, percent
+from octfl.text import counted
+
+BASES: dict[Basis, str] = {
+    "held_back": "held-back patients",
+    "training": "its own training scans",
+    "left_out": "each patient left out of the fit",
+}
+
+
+def site_scores(summary: Summary) -> dict[str, SiteScore]:
+    """The sites that have a score. An unfinished run, an older run or an older site may have held-back counts alone."""
+    found = {}
+    for name, site in summary.sites.items():
+        if site.score:
+            found[name] = site.score
+        elif site.held_back:
+            found[name] = SiteScore(basis="held_back", withheld=None, **site.held_back.model_dump(exclude={"macro_f1"}))
+    return found
+
+
+def lowest(scores: dict[str, SiteScore]) -> str:
+    """The site with the lowest accuracy."""
+    return min(scores, key=lambda name: scores[name].accuracy)
+
+
+def bounds(score: SiteScore) -> str:
+    """The accuracies that the withheld scans allow, from all of them being wrong to all being right."""
+    right, withheld = score.accuracy * score.samples, score.withheld or 0
+    return " to ".join(percent((right + extra) / (score.samples + withheld)) for extra in (0, withheld))
+
+
+def qualifications(summary: Summary) -> list[str]:
+    """Say what the lowest score rests on, and how it may mislead. Some site must have a score."""
+    scores = site_scores(summary)
+    score = scores[worst := lowest(scores)]
+    scans = counted(score.samples, "scan")
+    on = {
+        "held_back": f"{scans} of held-back patients.",
+        "training": f"{scans} that the model was trained on, which flatters it.",
+        "left_out": f"{scans}, with each patient left out of the fit.",
+    }[score.basis]
+    lines = [f"The score at {worst} is against its own labels, on {on}"]
+    if summary.sites[worst].verdict == "noisy":
+        lines[0] += " Those labels are in doubt."
+        if others := {name: found for name, found in scores.items() if summary.sites[name].verdict != "noisy"}:
+            name = lowest(others)
+            lines.append(f"The lowest of the unflagged sites is {name}, with {percent(others[name].accuracy)}.")
+    if score.basis != "training" and (flattered := [name for name in scores if scores[name].basis == "training"]):
+        lines.append(f"At {listed(flattered)} the score is on training scans, which flatters it.")
+    if score.withheld:
+        lines.append(f"Counting the {counted(score.withheld, 'scan')} that {worst} withheld, it is {bounds(score)}.")
+    elif score.withheld is None:
+        lines.append(f"The score at {worst} leaves out any class with too few scans to report.")
+    if unscored := [name for name in summary.sites if name not in scores]:
+        lines.append(f"There is no score from {listed(unscored)}, where it may be lower.")
+    return lines
