@@ -19,8 +19,8 @@ from octfl.models.frozen import TRUNK
 from octfl.models.heads import with_head
 
 _NEWTON_STEPS = 6
-_UNSURE_SHARE, _NEVER_UNSURE_FROM = 0.14, 0.99
-_UNFAMILIAR_SHARE = 0.025
+_UNSURE_SHARE, _NEVER_UNSURE_FROM = 0.15, 0.99
+_UNFAMILIAR_SHARE = 0.05
 
 
 class ConcordFast(LabelCheck):
