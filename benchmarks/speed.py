@@ -6,17 +6,13 @@ A case that fails is reported and passed over. Rows from any number of machines 
 
 import argparse
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from collections import defaultdict
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import mean
@@ -28,10 +24,10 @@ import octfl
 from benchmarks import usual_script
 from benchmarks.common import RESULTS, measure_once, parser, print_table, recorded
 from benchmarks.speed_weights import SEED, distil, write_usual_start
+from benchmarks.timing import run_timed
 from octfl.cli.common import pairs
 from octfl.experiments.grid.hardware import machine
 from octfl.files import usable_cores
-from octfl.flare.processes import marked_environment, stop_marked
 from octfl.models.trunks import RESNET
 from octfl.training.device import choose_compute
 
@@ -45,7 +41,6 @@ PROGRAMS = {
 }
 BACKBONES = ["squeezenet1_1", "resnet18-lite"]
 _ROUNDS_WITH_TIMED_PASSES = 4
-_THREAD_CAPS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def _arguments() -> argparse.Namespace:
@@ -160,29 +155,6 @@ class Race:
             return ["octfl", *self._octfl(backbone, "oct-fedsir", "local", 0.6, check_weights=self._weights(RESNET))]
         return ["octfl", *self._octfl(backbone, "fedavg", program.removeprefix("octfl-"))]
 
-    def _run(self, command: list[str], scratch: Path) -> tuple[float, str]:
-        """The seconds that the command took, and all that it printed."""
-        paths = [str(Path(__file__).parents[1]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-        environment = marked_environment(scratch.name, Path(sys.executable)) | {
-            "OCTFL_CACHE": str(scratch / "cache"),
-            "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in paths),
-            **({"CUDA_VISIBLE_DEVICES": ""} if self._arguments.device == "cpu" else {}),
-        }
-        for cap in _THREAD_CAPS:  # they would bind the usual script alone, since octfl sets its own threads
-            environment.pop(cap, None)
-        output, began = scratch / "output.log", time.monotonic()
-        try:
-            with output.open("wb") as file:  # not a pipe, which a worker that lingers would hold open
-                run = partial(subprocess.run, stdin=subprocess.DEVNULL, stdout=file, stderr=file, check=True)
-                run([sys.executable, "-m", *command], cwd=scratch, env=environment, timeout=self._arguments.timeout)
-            return time.monotonic() - began, output.read_text(errors="replace")
-        except subprocess.SubprocessError:
-            for log in (*scratch.glob("run/nvflare.log"), output):
-                print(log.read_text(errors="replace")[-2000:], file=sys.stderr)
-            raise
-        finally:
-            stop_marked(scratch.name, grace=0)
-
     def measure(self, program: str, backbone: str, native_bf16: bool, **_: object) -> dict[str, Any]:
         """Run one case. Round times leave out the first round, which warms up, unless it is the only one."""
         if backbone not in self._started:
@@ -190,7 +162,9 @@ class Race:
             write_usual_start(start, backbone, self._weights(backbone), federation, self._compute)
             self._started.add(backbone)
         with tempfile.TemporaryDirectory(prefix="case-", dir=self._work, ignore_cleanup_errors=True) as scratch:
-            seconds, output = self._run(self._command(program, backbone), Path(scratch))
+            seconds, output = run_timed(
+                self._command(program, backbone), Path(scratch), self._arguments.device, self._arguments.timeout
+            )
             usual = program.startswith("usual")
             row: dict[str, Any] = {"seconds": round(seconds, 1), "bf16": native_bf16 and not usual}
             if usual:

@@ -6,6 +6,7 @@ It gets what such a script would: every core for PyTorch, and loader workers tha
 
 import argparse
 import copy
+import time
 from pathlib import Path
 
 import torch
@@ -17,11 +18,13 @@ IMAGE_SIZE, BATCH_SIZE, LEARNING_RATE, WEIGHT_DECAY = 128, 32, 3e-4, 5e-4
 
 
 class Network(nn.Sequential):
-    """SqueezeNet 1.1, or the first three stages of ResNet-18, pooled, with a linear head."""
+    """SqueezeNet 1.1, ResNet-18 or its first three stages, pooled, with a linear head."""
 
     def __init__(self, backbone: str, classes: int) -> None:
         if backbone == "squeezenet1_1":
             layers, width = list(models.squeezenet1_1().features), 512
+        elif backbone == "resnet18":
+            layers, width = list(models.resnet18().children())[:8], 512
         else:
             layers, width = list(models.resnet18().children())[:7], 256
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
@@ -105,6 +108,7 @@ def main() -> None:
             {k: sum(s[k] * n for s, n in zip(states, sizes, strict=True)) / sum(sizes) for k in states[0]}
         )
         print("test accuracy", accuracy(shared, test, arguments.device), flush=True)
+        print("clock", time.time(), flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,12 @@ from octfl.training.device import Compute
 _BATCH = {"cpu": 16, "cuda": 128}
 
 
+def feature_store(cache: Cache, trunk: str, weights: Weights, *, exact: bool = False) -> ArrayStore:
+    """Open the store of a trunk's features, by pixel hash."""
+    name = f"features-{trunk.removeprefix('timm:')}-{model_hash(weights)[:16]}{'-exact' * exact}"
+    return ArrayStore(cache, name, (feature_count(trunk),), np.float32 if exact else np.float16)
+
+
 @dataclass(frozen=True)
 class Embedder:
     """Gives the features of some of a data folder's `scans`. All runs that share the cache share them."""
@@ -35,8 +41,7 @@ class Embedder:
     def __call__(self, trunk: str, weights: Weights, numbers: np.ndarray, *, exact: bool = False) -> np.ndarray:
         """Shape (N, D), for the scans of those `numbers`: float16, or if `exact` in float32 throughout."""
         scans, compute = [self.scans[i] for i in numbers], self.compute
-        name = f"features-{trunk.removeprefix('timm:')}-{model_hash(weights)[:16]}{'-exact' * exact}"
-        store = ArrayStore(self.cache, name, (feature_count(trunk),), kind := np.float32 if exact else np.float16)
+        store = feature_store(self.cache, trunk, weights, exact=exact)
         missing = store.missing(scan.pixel_hash for scan in scans)
         if new := list({scan.pixel_hash: scan for scan in scans if scan.pixel_hash in missing}.values()):
             prepare_scans(self.folder, new, self.cache, BAND)
@@ -50,8 +55,8 @@ class Embedder:
                     with torch.inference_mode():
                         with nullcontext() if exact else compute.autocast():
                             maps = network(images)
-                        found.append(pool_all(maps))
-                if not np.isfinite(features := torch.cat(found).cpu().numpy().astype(kind)).all():
+                        found.append(pool_all(maps) if exact else pool_all(maps).half())
+                if not np.isfinite(features := torch.cat(found).cpu().numpy()).all():
                     raise InputError(f"{trunk} gives features that are not finite. Check 'check_weights'.")
                 store.add(dict(zip((scan.pixel_hash for scan in chunk), features, strict=True)))
         return store.rows([scan.pixel_hash for scan in scans])[:]

@@ -1,6 +1,7 @@
 """The site's end of the exchange: bytes in, bytes out, under either engine."""
 
 import json
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +20,7 @@ from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache, CacheError
 from octfl.data.inventory.folder import take_inventory
-from octfl.data.records import Inventory, Preparation, patient_groups
+from octfl.data.records import BAND, Inventory, Preparation, patient_groups
 from octfl.errors import InputError, OctflError
 from octfl.federation.client.gate import Gate, leaves
 from octfl.federation.client.saved_rounds import SiteRounds
@@ -47,6 +48,7 @@ from octfl.validation import validated
 from octfl.versions import Version
 
 FindMethod = Callable[[str], type[Method[Any, Any]]]
+_IMPORTING = threading.Lock()  # sites can be threads, and MONAI's modules import each other
 _FAILURE_OF: dict[type[Exception], Failure] = {
     DataChanged: "changed",
     Diverged: "diverged",
@@ -112,8 +114,6 @@ class SiteRuntime:
         self._name, self._config, self._find_method = name, config, find_method
         self._inventory: Inventory | None = None
         self._session: _Session | None = None
-        with importing():  # MONAI loads now, so that no round's deadline pays for it
-            import_module("octfl.data.preprocess.augment")
 
     def handle(self, message: bytes) -> bytes:
         """Do the step that `message` asks for, and return what may leave the site."""
@@ -194,6 +194,9 @@ class SiteRuntime:
                     self._inventory = site_inventory(config, settings.preparation)
                 record_source(config.state, self._inventory)
             if step is None:
+                if settings.preparation != BAND:
+                    with _IMPORTING, importing():  # MONAI loads now, so that no round's deadline pays for it
+                        import_module("octfl.data.preprocess.augment")
                 counts = self._inventory.class_counts()
                 greeting = Greeting(classes=list(counts), samples=len(self._inventory.scans))
                 return Response(greeting=greeting, body=features)

@@ -5,9 +5,10 @@ from typing import Annotated
 import numpy as np
 from scipy.special import softmax
 
-from octfl.federation.client.gate import Aggregate, CountTable, Shape
+from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
+from octfl.federation.site_counts import SiteCounts, count_answers
 from octfl.federation.step import Step
 from octfl.methods.concord_fast.settings import FastSettings
 from octfl.methods.label_check import messages as m
@@ -15,7 +16,6 @@ from octfl.methods.label_check.calibration import derivatives
 from octfl.methods.label_check.client import FIT
 from octfl.methods.label_check.edits import BELIEF
 from octfl.methods.label_check.local_fit import LocalFit
-from octfl.training.loop import count_table
 
 _LEAST_WEIGHT = 0.05
 
@@ -32,11 +32,11 @@ class LeftOut(Record):
 
     Attributes:
         doubt: The histogram of the odds against the likeliest class.
-        table: The counts by label in force (rows) and answer (columns).
+        counts: The answers against the labels in force.
     """
 
     doubt: Annotated[Aggregate | None, Shape(m.BINS)] = None
-    table: Annotated[CountTable, Shape("classes", "classes")]
+    counts: SiteCounts
 
 
 @Step
@@ -80,5 +80,5 @@ def score_left_out(site: Site[FastSettings], request: Head) -> LeftOut:
     odds = 1 / p[scans.shared].max(axis=1) - 1
     return LeftOut(
         doubt=Aggregate(count=len(odds), values=np.bincount(m.bin_of(odds), minlength=m.BINS)),
-        table=CountTable(rows=count_table(site.labels.current[scans.numbers], p.argmax(axis=1), site.classes)),
+        counts=count_answers(site, site.labels.current[scans.numbers], p.argmax(axis=1), held_back=False),
     )

@@ -7,6 +7,7 @@ import numpy as np
 from octfl.errors import RunError
 from octfl.federation.method import State
 from octfl.federation.protocol.records import Empty
+from octfl.federation.site_counts import SiteCounts
 from octfl.methods.concord import LabelCheck
 from octfl.methods.concord_fast.client import Head, calibrate_model, score_left_out, sum_targets
 from octfl.methods.concord_fast.settings import FastSettings
@@ -23,10 +24,17 @@ _UNSURE_SHARE, _NEVER_UNSURE_FROM = 0.15, 0.99
 _UNFAMILIAR_SHARE = 0.05
 
 
+class FastState(State):
+    """The model, and how it does at each site on patients left out of the fit."""
+
+    left_out: dict[str, SiteCounts] = {}
+
+
 class ConcordFast(LabelCheck):
     """The label check, then its classifier refitted on the corrected labels. No network is trained."""
 
     settings_type = FastSettings
+    state_type = FastState
     steps = (*LabelCheck.steps, sum_targets, calibrate_model, score_left_out)
     trains = True
 
@@ -34,7 +42,7 @@ class ConcordFast(LabelCheck):
     def loss_terms(cls, settings: ConcordSettings) -> list[str]:
         return ["less weight for scans with a doubtful label, under the policy review"]
 
-    def _fit(self, state: State, pool: Pool) -> None:
+    def _fit(self, state: FastState, pool: Pool) -> None:
         sums = pool.by_class((reply.sums for reply in pool.ask(sum_targets, Empty())), pool.inputs).T
         if np.count_nonzero(learnt := sums[-1] > 0) < 2:
             raise RunError("Fewer than two classes have 'min_class_count' scans at any one site. Add scans.")
@@ -42,6 +50,7 @@ class ConcordFast(LabelCheck):
         for _ in range(_NEWTON_STEPS):
             head.matrix = calibrated(head.matrix, pool.ask(calibrate_model, head))
         left_out = pool.ask(score_left_out, head)
+        state.left_out = {site: reply.counts for site, reply in zip(pool.sites, left_out, strict=True)}
         odds = quantile_of(total((reply.doubt for reply in left_out), (BINS,)), 1 - _UNSURE_SHARE)
         inverse, standard = ridge_inverse(pool.moments, np.dtype(np.float64)), pool.standardisation
         tensors = {
@@ -60,9 +69,13 @@ class ConcordFast(LabelCheck):
             state.note(f"No site has 'min_class_count' scans of {', '.join(unlearnt)}, so the model has not learnt it.")
 
     def start(self) -> State:
-        state, pool = self._check_and_correct()
+        checked, pool = self._check_and_correct()
+        state = FastState(judgements=checked.judgements, notes=checked.notes)
         over_pool(self.federation, pool.trunk, partial(self._fit, state), pool)
         return state
 
     def round(self, state: State, t: int) -> None:
         """The model is whole by now, and its one round only has it scored."""
+
+    def _site_counts(self, state: State) -> dict[str, SiteCounts] | None:
+        return state.left_out if isinstance(state, FastState) and not self.settings.holdback else None
