@@ -11,9 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/octfl demo
 
-# Every check that needs no NVFlare process, no browser and no data set.
+# Every check but those that start other processes, need a data set or take long.
 quick: lint
-	$(PYTEST) --numprocesses 2 -m 'not nvflare and not browser and not real_scans'
+	$(PYTEST) --numprocesses 2 -m 'not nvflare and not browser and not real_scans and not slow'
 
 # Three workers fill two cores, as the NVFlare tests spend time waiting.
 test:

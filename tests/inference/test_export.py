@@ -14,6 +14,7 @@ import pytest
 import octfl
 from tests.support import fingerprint
 
+pytestmark = pytest.mark.slow
 HEADS = ["linear", "mahalanobis", "prototypes", "ridge"]
 _AS_A_COMMAND = """
 import runpy, sys

@@ -1,4 +1,4 @@
-"""`octfl demo`: OCT-FedSIR on NVFlare's simulator, over phantoms."""
+"""`octfl demo`: `concord-fast` on NVFlare's simulator, over phantoms."""
 
 import shutil
 import tempfile
@@ -30,7 +30,7 @@ class Demo:
 
 
 def demo(*, out: str | PathLike[str] | None = None) -> Demo:
-    """Make three sites of synthetic scans, spoil half of one site's labels, and have OCT-FedSIR correct them.
+    """Make three sites of synthetic scans, spoil half of one site's labels, and have `concord-fast` correct them.
 
     Args:
         out: The run's folder, which also gets the scans, in `federation/`. By default the first free name of
@@ -44,7 +44,7 @@ def demo(*, out: str | PathLike[str] | None = None) -> Demo:
         phantoms, federation = Path(scratch, "phantoms"), Path(scratch, "federation")
         write_phantoms(phantoms, per_class=130, seed=0)
         split_data(phantoms, out=federation, sites=3, alpha=20, noisy_share=1 / 3, rate=0.5)
-        summary = simulate(federation, out=run, method="oct-fedsir", rounds=8, image_size=64)
+        summary = simulate(federation, out=run, method="concord-fast")
         shutil.move(federation, run)
     for site in summary["sites"]:  # so that the review page finds the scans where they now are
         write_json(

@@ -207,6 +207,7 @@ def test_labels_unrelated_to_the_scans_are_never_called_clean(phantoms, tmp_path
     assert verdicts(check(fed, tmp_path / "run")) == ["undetermined"] * 3
 
 
+@pytest.mark.slow
 def test_ten_classes_over_thirty_small_sites(tmp_path):
     rng, (y, x) = np.random.default_rng(0), np.mgrid[:64, :64]
     for c in range(10):  # gratings: five periods, upright or slanted
