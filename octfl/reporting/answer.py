@@ -115,6 +115,7 @@ def _on_held_back(run: StoredRun) -> tuple[str, list[str]] | None:
     where = "the sites" if not doubted else "unflagged sites" if sound else "flagged sites"
     scans = counted(scores.samples, "scan")
     details = [f"That is {scans} kept out of training at {where}. Their recorded labels may be wrong too."]
+    details[0] += " It leaves out each site's small classes, which can flatter it."
     if sound and doubted:
         details.append(f"At flagged sites, whose labels are in doubt, it agrees on {percent(doubted.accuracy)}.")
     details.append("There was no central test set.")

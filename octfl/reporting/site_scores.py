@@ -27,10 +27,14 @@ def lowest(scores: dict[str, SiteScore]) -> str:
     return min(scores, key=lambda name: scores[name].accuracy)
 
 
+def _accuracy_with(score: SiteScore, right: int) -> float:
+    """The accuracy over all of a site's scans, if the model got `right` of the withheld ones right."""
+    return (score.accuracy * score.samples + right) / (score.samples + (score.withheld or 0))
+
+
 def bounds(score: SiteScore) -> str:
     """The accuracies that the withheld scans allow, from all of them being wrong to all being right."""
-    right, withheld = score.accuracy * score.samples, score.withheld or 0
-    return " to ".join(percent((right + extra) / (score.samples + withheld)) for extra in (0, withheld))
+    return f"{percent(_accuracy_with(score, 0))} to {percent(_accuracy_with(score, score.withheld or 0))}"
 
 
 def qualifications(summary: Summary) -> list[str]:
@@ -51,10 +55,12 @@ def qualifications(summary: Summary) -> list[str]:
             lines.append(f"The lowest of the unflagged sites is {name}, with {percent(others[name].accuracy)}.")
     if score.basis != "training" and (flattered := [name for name in scores if scores[name].basis == "training"]):
         lines.append(f"At {listed(flattered)} the score is on training scans, which flatters it.")
-    if score.withheld:
-        lines.append(f"Counting the {counted(score.withheld, 'scan')} that {worst} withheld, it is {bounds(score)}.")
-    elif score.withheld is None:
-        lines.append(f"The score at {worst} leaves out any class with too few scans to report.")
+    for name, found in scores.items():
+        if found.withheld and _accuracy_with(found, 0) <= score.accuracy:
+            withheld = counted(found.withheld, "scan")
+            lines.append(f"Counting the {withheld} that {name} withheld, its score is {bounds(found)}.")
+    if partial := [name for name, found in scores.items() if found.withheld is None]:
+        lines.append(f"The score at {listed(partial)} leaves out any class with too few scans to report.")
     if unscored := [name for name in summary.sites if name not in scores]:
         lines.append(f"There is no score from {listed(unscored)}, where it may be lower.")
     return lines

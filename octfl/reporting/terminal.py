@@ -48,7 +48,7 @@ def describe(content: Mapping[str, Any]) -> str:
     for pool, found in (summary.held_back or {}).items():
         if found:
             doubt = " (whose labels are suspect)" if pool == "flagged" else ""
-            lines.append(_model_line(f"Held-back patients at {pool} sites{doubt}", found))
+            lines.append(_model_line(f"Held-back patients at {pool} sites{doubt}, without small classes", found))
     if scores := site_scores(summary):
         worst = lowest(scores)
         lines.append(f"Lowest score at a site: {percent(scores[worst].accuracy)}, at {worst}")
