@@ -103,19 +103,18 @@ def train_alone(site: Site[StageOneSettings], request: StageOneRequest) -> Stage
 
 @Step
 def describe_classes(site: Site[FedSirSettings], request: Model) -> Spectra:
-    """Report a clean site's main and residual directions of each class, under the reference model."""
+    """Report a clean site's directions of each class, under the reference model."""
     z, labels = features(site.model(request.weights), site.images, site.compute), site.labels.current
-    rank = site.settings.principal_rank
-    return Spectra(
-        by_class={c: spectral.class_spectrum(z[labels == c], rank) for c in range(site.classes) if c in labels}
-    )
+    rank, principal = site.settings.principal_rank, site.settings.full_residual
+    held = [c for c in range(site.classes) if c in labels]
+    return Spectra(by_class={c: spectral.class_spectrum(z[labels == c], rank, principal=principal) for c in held})
 
 
 @Step
 def relabel_scans(site: Site[FedSirSettings], request: SubspaceRequest) -> Empty:
     """Relabel a noisy site's scans, afresh from the given labels, where alignment and residual agree."""
     z = features(site.model(request.weights), site.images, site.compute)
-    labels, settled, scores = spectral.relabel(z, site.labels.given, request.subspaces)
+    labels, settled, scores = spectral.relabel(z, site.labels.given, request.subspaces, site.settings.relabel_margin)
     reason = "Compared with the clean sites' classes by main direction and by residual."
     site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
     site.remember("settled", SettledScans(scans=settled & (site.labels.current == labels)))

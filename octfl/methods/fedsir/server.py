@@ -168,9 +168,9 @@ class OctFedSir(_StageOne[FedSirSettings]):
     def _refresh_labels(self, state: SirState, sites: list[str]) -> None:
         federation = self.federation
         spectra = federation.ask(describe_classes, dict.fromkeys(state.sites("clean"), Model(weights=state.reference)))
-        subspaces = {}
+        merge, subspaces = spectral.pooled_subspace if self.settings.full_residual else spectral.consensus, {}
         for c, name in enumerate(federation.classes):
-            if subspace := spectral.consensus([s.by_class[c] for s in spectra.values() if c in s.by_class]):
+            if subspace := merge([s.by_class[c] for s in spectra.values() if c in s.by_class]):
                 subspaces[c] = subspace
             elif len(spectra) < len(state.sites("clean")):
                 return  # the missing site may hold the class, so the refresh stays owed

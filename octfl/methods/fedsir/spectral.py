@@ -14,7 +14,7 @@ _LEAST_EIGENGAP = 0.03
 
 
 class ClassSpectrum(Record):
-    """One site's spectrum of one class: its first direction, then its residual ones, and how far the first leads."""
+    """One site's spectrum of one class: its first direction, then some later ones, and how far the first leads."""
 
     count: int
     directions: Annotated[Directions | None, Shape("features")]
@@ -57,15 +57,17 @@ def noisy_posteriors(by_site: np.ndarray, seed: int) -> np.ndarray:
     return mixture.predict_proba(scaled)[:, mixture.means_[:, 0].argmax()]
 
 
-def class_spectrum(features: np.ndarray, rank: int | None = None) -> ClassSpectrum:
+def class_spectrum(features: np.ndarray, rank: int | None = None, *, principal: bool = False) -> ClassSpectrum:
     """Decompose a class's features.
 
     The residual directions follow the first `rank`; unset, the fewest that hold 10/11 of the singular values.
+    With `principal`, those first directions are returned in place of the residual ones.
     """
     values, vectors = _svd(features)
     total = max(values.sum(), 1e-300)
     rank = rank or int(np.argmax(11 * np.cumsum(values) >= 10 * total * (1 - 1e-9))) + 1
-    chosen = [0, *range(rank, min(rank + RESIDUAL_RANK, len(values)))]
+    later = range(1, rank) if principal else range(rank, len(values))
+    chosen = [0, *(i for i in later[:RESIDUAL_RANK] if i < len(values))]
     return ClassSpectrum(
         count=len(features),
         directions=Directions(count=len(features), vectors=vectors[chosen], weights=values[chosen] / total),
@@ -98,21 +100,34 @@ def consensus(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
     return Subspace(direction=vectors[0], residual=vectors[1:])
 
 
+def pooled_subspace(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
+    """Pool every clean site's principal directions of a class. The residual basis is their orthogonal complement."""
+    views = [s.directions for s in spectra if s.directions and s.directions.weights.any()]
+    if not views:
+        return None
+    # Singular values arrive as shares. The first grows as the root of the count, which restores their scale.
+    scaled = [np.sqrt(view.count) * (view.weights / view.weights[0])[:, None] * view.vectors for view in views]
+    vectors = np.linalg.svd(np.concatenate(scaled))[2]
+    return Subspace(direction=vectors[0], residual=vectors[max(map(len, scaled)) :])
+
+
 def relabel(
-    features: np.ndarray, observed: np.ndarray, subspaces: Mapping[int, Subspace]
+    features: np.ndarray, observed: np.ndarray, subspaces: Mapping[int, Subspace], margin: float = 0
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """Give a scan the class that it both aligns with best and leaves the least residual in.
 
     Returns:
         The labels, whether each is settled, and the scores behind them, all of shape (N,). A scan keeps its
-        label, unsettled, where the two tests disagree or its observed class has no subspace.
+        label, unsettled, where the two tests disagree, where its least residual is not below the next by the
+        share `margin`, or where its observed class has no subspace.
     """
     z, classes = features.astype(np.float64), np.array(sorted(subspaces))
     lengths = np.maximum(np.linalg.norm(z, axis=1), 1e-300)
     alignment = np.column_stack([np.abs(z @ subspaces[c].direction) / lengths for c in classes])
     residual = np.column_stack([np.sqrt(((z @ subspaces[c].residual.T) ** 2).mean(axis=1)) for c in classes])
     best = alignment.argmax(axis=1)
-    settled = (best == residual.argmin(axis=1)) & np.isin(observed, classes)
+    least, second = np.sort(residual, axis=1).T[:2]
+    settled = (best == residual.argmin(axis=1)) & (least <= (1 - margin) * second) & np.isin(observed, classes)
     rows, own = np.arange(len(z)), np.searchsorted(classes, observed).clip(max=len(classes) - 1)
     scores = {
         "alignment": alignment[rows, best],

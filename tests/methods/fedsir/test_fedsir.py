@@ -3,6 +3,7 @@ import pytest
 import octfl
 from octfl.experiments.split.truth import score_run
 from octfl.federation.client.site import Site
+from octfl.methods.configuration import configure
 from tests.support import lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -76,3 +77,24 @@ def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path
         sites = run_over_network(federation, tmp_path / policy, "oct-fedsir", site=site, **QUICK)["sites"]
 
     assert settled[0] - settled[1] == sum(site["proposals"] for site in sites.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "config", "given", "expected"),
+    [
+        ("oct-fedsir", None, {}, (5e-4, True, 0.2)),
+        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, False, 0)),
+        ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0)),
+        ("fedsir", None, {}, (5e-2, False, 0)),
+        *((None, f"paper-{name}", {}, (5e-2, False, 0)) for name in ("kermany", "uic", "wake-forest")),
+    ],
+)
+def test_only_the_confirmed_variant_departs_from_the_published_decay_and_relabelling(method, config, given, expected):
+    _, settings = configure(method, config, given)
+    assert (settings.stage1_weight_decay, settings.full_residual, settings.relabel_margin) == expected
+
+
+def test_a_wider_margin_makes_fewer_edits(full, federation, tmp_path):
+    wide = run_over_network(federation, tmp_path / "run", "oct-fedsir", relabel_margin=0.6, **QUICK)
+    edits = [sum(site["edits"] for site in summary["sites"].values()) for summary in (wide, full[1])]
+    assert edits[0] < edits[1]

@@ -70,3 +70,41 @@ def test_small_holders_do_not_blur_the_largest_ones_view():
     rng = np.random.default_rng(0)
     large, small = (spectral.class_spectrum(classes_in_subspaces(rng, np.full(n, c))) for n, c in ((60, 0), (30, 1)))
     np.testing.assert_array_equal(spectral.consensus([small, large]).direction, large.directions.vectors[0])
+
+
+@pytest.mark.parametrize(("rank", "axes"), [(1, [0]), (3, [0, 1, 2]), (9, [0, 1, 2, 3]), (None, [0, 1])])
+def test_the_principal_directions_are_the_first_ones(rank, axes):
+    spectrum = spectral.class_spectrum(np.diag([8, 2, 0.6, 0.4]), rank, principal=True)
+    np.testing.assert_allclose(np.abs(spectrum.directions.vectors), np.eye(4)[axes], atol=1e-12)
+
+
+def test_no_rank_sends_more_than_13_directions():
+    assert len(spectral.class_spectrum(np.diag(np.arange(1.0, 41)), 30, principal=True).directions.vectors) == 13
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_pooling_counts_every_site_by_its_scans_and_leaves_the_complement_as_residual(sign):
+    # Three scans along (1, 0, 0) and one along (0.6, 0.8, 0) scatter as [[3.36, 0.48], [0.48, 0.64]].
+    sites = [np.array([[1.0, 0, 0]] * 3), sign * np.array([[0.6, 0.8, 0]])]
+    subspace = spectral.pooled_subspace([spectral.class_spectrum(z, 1, principal=True) for z in sites])
+
+    direction = np.array([0.985644, 0.168837, 0])
+    assert np.abs(subspace.direction) == pytest.approx(direction, abs=1e-5)
+    assert subspace.residual.T @ subspace.residual == pytest.approx(
+        np.eye(3) - np.outer(direction, direction), abs=1e-5
+    )
+
+
+def test_a_class_with_no_features_has_no_pooled_subspace():
+    assert spectral.pooled_subspace([]) is None
+    assert spectral.pooled_subspace([spectral.class_spectrum(np.zeros((6, 4)), 3, principal=True)]) is None
+
+
+@pytest.mark.parametrize(("margin", "expected"), [(0, [0, 0]), (0.2, [0, 1]), (0.3, [1, 1])])
+def test_a_label_changes_only_if_its_residual_leads_by_the_margin(margin, expected):
+    axes = np.eye(2)
+    known = {c: spectral.Subspace(direction=axes[c], residual=axes[[1 - c]]) for c in range(2)}
+    # The residuals in class 0 are 0.75 and 0.9 of those in class 1.
+    labels, settled, _ = spectral.relabel(np.array([[4.0, 3], [10, 9]]), np.array([1, 1]), known, margin)
+    assert labels.tolist() == expected
+    assert (settled == (labels == 0)).all()
