@@ -1,13 +1,13 @@
-# The label check, then training on the corrected labels.
+# The label check, then fine-tuning on the corrected labels from a head fitted in closed form.
 # Every setting is described in docs/reference.md. After an edit, run "make generated".
 format: 1
 method: concord
 
-rounds: 20
+rounds: 12
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
-image_size: 80
+image_size: 112
 batch_size: 16
 augment: [flip]
 seed: 0

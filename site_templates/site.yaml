@@ -21,8 +21,9 @@ label_edits: review
 # No statistic over fewer scans than this leaves the site.
 min_class_count: 5
 
-# Whether the site sends its classes' mean features and their scatter when a run ends with a Mahalanobis head.
-# With false it still gets a personal head, from the other sites' statistics and its own.
+# Whether the site sends its classes' mean features and their scatter: for the head that concord starts from,
+# and when a run ends with a Mahalanobis head.
+# With false it still trains and gets a personal head, from the other sites' statistics and its own.
 head_statistics: true
 
 # The methods that jobs may run here, such as [label-check, concord]. null allows every installed one.

@@ -24,7 +24,7 @@ def write_jobs(out: Path) -> None:
 
 def _settings() -> Iterator[str]:
     fields = {method: find_settings(method).model_fields for method in method_names()}
-    recommended = {key: value for m in method_names() for key, value in find_settings(m)._recommended({}).items()}
+    recommended = {method: find_settings(method)._recommended({}) for method in fields}
     by_users: dict[tuple[str, ...], list[str]] = {}
     for name in dict.fromkeys(name for own in fields.values() for name in own):
         by_users.setdefault(tuple(m for m in fields if name in fields[m]), []).append(name)
@@ -35,8 +35,13 @@ def _settings() -> Iterator[str]:
             field, usual = fields[users[-1]][name], fields[users[-1]][name].default
             unusual = [f"; `{fields[m][name].default}` for {m}" for m in users if fields[m][name].default != usual]
             default = "unset" if usual is None else f"`{json.dumps(usual).replace(chr(34), '')}`"
-            if name in recommended:
-                default = f"`{recommended[name]}`; in a job that leaves it out, {default}"
+            advised = {
+                m: f"`{json.dumps(recommended[m][name]).strip(chr(34))}`" for m in users if name in recommended[m]
+            }
+            if len(advised) == len(users):
+                default = f"{advised[users[-1]]}; in a job that leaves it out, {default}"
+            else:
+                unusual += [f"; {value} for a new run of {m}" for m, value in advised.items()]
             yield f"| `{name}` | {default}{''.join(unusual)} | {field.description} |"
 
 

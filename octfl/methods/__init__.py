@@ -12,7 +12,7 @@ from octfl.federation.settings import Settings
 from octfl.methods import settings
 from octfl.methods.concord_fast.settings import FastSettings
 from octfl.methods.fedsir.settings import FedSirSettings, OctFedSirSettings, StageOneSettings
-from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
+from octfl.methods.label_check.settings import FineTuningSettings, LabelCheckSettings
 from octfl.text import suggest
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _BUILT_IN = {
         "The label check, and its classifier as the model. One pass over the scans, and no training. Start here.",
     ),
     "concord": _BuiltIn(
-        "concord:Concord", ConcordSettings, "The label check, then federated training on the corrected labels."
+        "concord:Concord", FineTuningSettings, "The label check, then federated training on the corrected labels."
     ),
     "label-check": _BuiltIn(
         "concord:LabelCheck",

@@ -1,15 +1,28 @@
 """The label check as a job of its own, and Concord, which then trains on the check's soft targets."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+import numpy as np
+
+from octfl.federation.client.gate import Aggregate, Shape
+from octfl.federation.client.site import Site
 from octfl.federation.method import Method, State
+from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
-from octfl.methods.fedavg import LOGIT_ADJUSTMENT, averaging_round, train
+from octfl.methods import closed_form_head
+from octfl.methods.common.averaging import Update
+from octfl.methods.fedavg import LOGIT_ADJUSTMENT, Training, adopt, label_loss, trained
 from octfl.methods.label_check.edits import Correction, correct_labels
 from octfl.methods.label_check.pooling import Pool
 from octfl.methods.label_check.server import FEATURE, STEPS, require_two_sites, run_check
-from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
+from octfl.methods.label_check.settings import ConcordSettings, FineTuningSettings, LabelCheckSettings
+from octfl.models.heads import HEAD, with_head
 from octfl.models.saved import model_hash
+from octfl.progress import log
+from octfl.training.losses import log_prior
+
+_LEAST_DECAY = 0.1
+_UNREPORTED = 5  # scans, for a class too small for any site to report
 
 
 class LabelCheck(Method[ConcordSettings, State]):
@@ -51,20 +64,82 @@ class LabelCheck(Method[ConcordSettings, State]):
         return State(judgements=result.judgements, notes=result.notes), result.pool
 
     def start(self) -> State:
-        weights = self.federation.initial_weights() if self.trains else {}
-        return self._check_and_correct()[0].model_copy(update={"weights": weights})
+        return self._check_and_correct()[0]
+
+
+class ClassCounts(Record):
+    """The number of labels in force in each class."""
+
+    counts: Annotated[dict[int, Aggregate], Shape(1)]
+
+
+@Step
+def count_labels(site: Site[FineTuningSettings], request: Empty) -> ClassCounts:
+    """Count the labels in force. The gate withholds the small classes."""
+    counts = enumerate(site.class_counts().tolist())
+    return ClassCounts(counts={c: Aggregate(count=n, values=np.array([float(n)])) for c, n in counts if n})
+
+
+@Step
+def train(site: Site[FineTuningSettings], request: Training) -> Update:
+    """Train on the labels in force, at this round's learning rate."""
+    rate = site.settings.learning_rate * max(site.settings.rate_decay ** (site.round - 1), _LEAST_DECAY)
+    return trained(site, site.model(request.weights), label_loss(site, request.logit_adjust), learning_rate=rate)
+
+
+class ConcordState(State):
+    """Concord's state. The model's biases include `prior`, (C,), which is left out while the sites train."""
+
+    prior: np.ndarray | None = None
+
+    def add_prior(self, sign: int) -> None:
+        """Add the prior to the head's biases, or with a `sign` of -1 take it off."""
+        if self.prior is not None:
+            self.weights = self.weights | {HEAD + "bias": self.weights[HEAD + "bias"] + sign * self.prior}
 
 
 class Concord(LabelCheck):
-    """Concord: the label check, then FedAvg with logit adjustment on its soft targets."""
+    """Concord: the label check, a head in closed form, then FedAvg with logit adjustment on the soft targets."""
 
-    settings_type = ConcordSettings
-    steps = (*LabelCheck.steps, train)
+    settings: FineTuningSettings
+    settings_type = FineTuningSettings
+    state_type = ConcordState
+    steps = (*LabelCheck.steps, *closed_form_head.STEPS, count_labels, train)
     trains = True
 
     @classmethod
     def loss_terms(cls, settings: ConcordSettings) -> list[str]:
         return [LOGIT_ADJUSTMENT]
 
-    def round(self, state: State, t: int) -> None:
-        averaging_round(self.federation, state, self.federation.sites, logit_adjust=True)
+    def _prior(self) -> np.ndarray:
+        """`prior_weight` times the log of the classes' shares at all sites."""
+        counts = np.zeros(len(self.federation.classes))
+        for reply in self.federation.ask_all(count_labels, Empty()).values():
+            for c, count in reply.counts.items():
+                counts[c] += count.values[0]
+        return (self.settings.prior_weight * log_prior(np.maximum(counts, _UNREPORTED))).astype(np.float32)
+
+    def start(self) -> ConcordState:
+        model = self.federation.starting_model()
+        checked = super().start()
+        prior = self._prior() if self.settings.prior_weight else None
+        state = ConcordState(weights=model.weights, judgements=checked.judgements, notes=checked.notes, prior=prior)
+        if model.kept_head:
+            return state
+        if self.settings.closed_form_head:
+            log.info("Fitting the head to the features of %s", self.settings.backbone)
+            if head := closed_form_head.fit_head(self.federation, state.weights):
+                state.weights = with_head(state.weights, head)
+            else:
+                state.note(
+                    "Training began with a random head, since the sites reported fewer than two classes to fit one "
+                    "to. A class needs 'min_class_count' scans at a site that sends 'head_statistics'."
+                )
+        state.add_prior(1)
+        return state
+
+    def round(self, state: ConcordState, t: int) -> None:  # type: ignore[override]
+        state.add_prior(-1)
+        request = Training(weights=state.weights, logit_adjust=True)
+        adopt(self.federation, state, self.federation.ask_all(train, request))
+        state.add_prior(1)

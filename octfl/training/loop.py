@@ -165,6 +165,17 @@ def features(model: Classifier, images: Images, compute: Compute) -> np.ndarray:
     return apply(model.eval().features, images, compute)
 
 
+def training_features(
+    model: Classifier, images: Images, scans: np.ndarray, recipe: Recipe, compute: Compute, rng: np.random.Generator
+) -> np.ndarray:
+    """The pooled features of at least two `scans` as `fit` would meet them, with batch norm on shuffled batches."""
+    parts = batches(np.arange(len(scans)), recipe.batch_size, rng)
+    _prepare_model(model, recipe, len(parts))
+    with torch.no_grad(), compute.autocast():
+        found = torch.cat([model.features(compute.images(images[scans[part]])) for part in parts])
+    return found.cpu().numpy()[np.argsort(np.concatenate(parts))]
+
+
 def outputs(model: Classifier, images: Images, compute: Compute) -> tuple[np.ndarray, np.ndarray]:
     """Features, (N, D), and logits, (N, C), in evaluation mode, at the precision of training."""
     model.eval()

@@ -27,7 +27,7 @@ class Site(Generic[SettingsT]):
 
     Attributes:
         classes: The number of classes in the run.
-        head_statistics: Whether the site sends what the Mahalanobis head is fitted to.
+        head_statistics: Whether the site sends what the Mahalanobis and the closed-form head are fitted to.
         images: The prepared scans.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
         model: Gives the network with some weights loaded. There is one for each role.
@@ -75,15 +75,18 @@ class Site(Generic[SettingsT]):
         """Every scan's features, (N, D), and logits, (N, C), in evaluation mode and without augmentation."""
         return outputs(model, self.images, self.compute)
 
+    def recipe(self, **changes: Any) -> Recipe:
+        """The run's recipe for training, with `changes` to its fields."""
+        shared = self.settings.model_dump(include=set(Recipe.__dataclass_fields__))
+        return replace(Recipe(epochs=self.settings.local_epochs, **shared), **changes)
+
     def fit(self, model: Classifier, loss: Loss, scans: np.ndarray | None = None, **changes: Any) -> float:
         """Train on `scans`, by default those with a label in force, and return the mean loss.
 
         `changes` replace fields of the `Recipe`.
         """
-        shared = self.settings.model_dump(include=set(Recipe.__dataclass_fields__))
-        recipe = replace(Recipe(epochs=self.settings.local_epochs, **shared), **changes)
         scans = self.labelled() if scans is None else scans
-        return fit(model, self.images, scans, loss, recipe, self.compute, self.rng("fit"))
+        return fit(model, self.images, scans, loss, self.recipe(**changes), self.compute, self.rng("fit"))
 
     def remember(self, key: str, record: Record) -> None:
         """Keep a record for later rounds, across restarts."""

@@ -51,6 +51,30 @@ class ConcordSettings(CheckSettings):
     )
 
 
+class FineTuningSettings(ConcordSettings):
+    """The settings of `concord`: those of the check, and of the fine-tuning that follows it."""
+
+    closed_form_head: bool = Field(
+        False, description="Start from a head fitted to the backbone's features, unless `weights` brings one."
+    )
+    rate_decay: float = Field(
+        1, gt=0, le=1, description="Each round multiplies the learning rate by this, down to a tenth of the first."
+    )
+    prior_weight: float = Field(
+        0, ge=0, le=1, description="How far the model favours common classes: 0 not at all, 1 by their full shares."
+    )
+
+    @classmethod
+    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A backbone with random weights has no features worth keeping."""
+        tuning = {"closed_form_head": True, "frozen_stages": 1, "rate_decay": 0.85}
+        return super()._recommended(given) | {"prior_weight": 0.5} | ({} if given.get("weights") == "none" else tuning)
+
+    def dimensions(self) -> dict[str, int]:
+        sizes = super().dimensions()
+        return sizes | {"head_inputs": sizes["features"] + 1}
+
+
 class LabelCheckSettings(ConcordSettings):
     """The settings of the check alone, which needs no scan prepared for training."""
 

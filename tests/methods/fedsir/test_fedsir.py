@@ -45,9 +45,10 @@ def test_the_spectral_split_finds_the_noisy_site_and_pruning_drops_it(method, de
 
 def test_a_trusted_site_is_clean_and_with_nobody_flagged_the_run_is_plain_training(full, federation, tmp_path):
     trusted = [name for name, site in full[1]["sites"].items() if site["flagged"]]
-    for method in ("oct-fedsir", "concord"):
+    plain = {"closed_form_head": False, "frozen_stages": 0, "rate_decay": 1, "prior_weight": 0}
+    for method, settings in (("oct-fedsir", {}), ("concord", plain)):
         sites = run_over_network(
-            federation, tmp_path / method, method, rounds=2, min_evidence=1e9, trusted_sites=trusted
+            federation, tmp_path / method, method, rounds=2, min_evidence=1e9, trusted_sites=trusted, **settings
         )["sites"]
         assert (sites[trusted[0]]["verdict"], sum(site["edits"] for site in sites.values())) == ("clean", 0)
     losses = [

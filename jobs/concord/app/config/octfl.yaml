@@ -1,5 +1,11 @@
 format: 1
 method: concord
+image_size: 112
+rounds: 12
+frozen_stages: 2
 check_backbone: dinov2-small
 min_evidence: 5.0
 min_noise_rate: 0.04
+closed_form_head: true
+rate_decay: 0.85
+prior_weight: 0.5
