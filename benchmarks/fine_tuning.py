@@ -9,7 +9,7 @@ from benchmarks.common import measure_once, parser, print_table, recorded
 SPLIT: dict[str, Any] = {"sites": 4, "alpha": 5, "noisy_share": 0.5, "rate": 0.4, "test_share": 0.2}
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    "random head": {"closed_form_head": False},
+    "random head": {"closed_form_head": False, "rounds": 6},
     "fedavg's recipe": {
         "closed_form_head": False,
         "frozen_stages": 0,

@@ -17,6 +17,7 @@ BUILT_IN = {"weights": ("imagenet", "none"), "public_data": ("synthetic",)}
 """The sections of `coordinator.yaml` that give names to paths, and the names that need no entry there."""
 
 
+TimmName = Annotated[str, Field(pattern=r"^timm:[a-z0-9_.]+$")]
 Augmentation = Literal["flip", "shift", "rotate", "zoom", "gain", "gamma", "speckle", "blur"]
 Augmentations = Annotated[list[Augmentation], BeforeValidator(listed)]
 
@@ -30,9 +31,12 @@ class Settings(Strict):
     model_config = ConfigDict(validate_default=True)  # an absent setting has the type of a given one
 
     classes: Names | None = Field(None, description="The classes, in order. Unset: all that the sites hold, sorted.")
-    backbone: Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] = Field(
+    backbone: (
+        Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] | TimmName
+    ) = Field(
         "resnet18-lite",
-        description="`resnet18-lite`, `resnet18`, `squeezenet1_1`, `shufflenet_v2_x1_0` or `regnet_y_400mf`.",
+        description="`resnet18-lite`, `resnet18`, `squeezenet1_1`, `shufflenet_v2_x1_0`, `regnet_y_400mf`, or "
+        "`timm:NAME` with a file of weights.",
     )
     weights: str = Field(
         "imagenet",
@@ -108,9 +112,10 @@ class Settings(Strict):
 
     def dimensions(self) -> dict[str, int]:
         """The sizes that replies may declare their shapes in."""
-        from octfl.models.backbones import BACKBONES, POOLED_STAGES  # checking settings must not load PyTorch
+        from octfl.models.backbones import POOLED_STAGES  # checking settings must not load PyTorch
+        from octfl.models.weights import stage_widths
 
-        widths = BACKBONES[self.backbone].widths
+        widths = stage_widths(self.backbone, self.image_size)
         return {
             "classes": len(self.classes or []),
             "features": widths[-1],

@@ -15,10 +15,12 @@ from octfl.inference.vendoring import write_scripts
 from octfl.models.frozen import FrozenClassifier
 from octfl.models.heads import head_of
 from octfl.models.saved import SavedModel
+from octfl.models.timm_networks import TimmClassifier
 from octfl.models.weights import weights_of
 from octfl.versions import Version
 
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
+_RUNNERS: dict[type, str] = {FrozenClassifier: "with_monai_frozen", TimmClassifier: "with_monai_timm"}
 _USAGE = """\
 In the bundle's folder:
 
@@ -103,7 +105,8 @@ def _network(saved: SavedModel) -> dict[str, Any]:
     if isinstance(saved.network, FrozenClassifier):
         return {"_target_": "scripts.FrozenClassifier", "trunk": name, "classes": classes}
     head = {key: list(array.shape) for key, array in head_of(weights_of(saved.network)).items()}
-    return {"_target_": "scripts.classifier", "backbone": name, "classes": classes, "head": head}
+    sized = {"size": saved.preparation.size} if isinstance(saved.network, TimmClassifier) else {}
+    return {"_target_": "scripts.classifier", "backbone": name, "classes": classes, "head": head, **sized}
 
 
 def _inference(saved: SavedModel) -> dict[str, Any]:
@@ -143,7 +146,7 @@ def write_bundle(saved: SavedModel, out: Path) -> Path:
     with new_folder(out) as folder:
         write_json(folder / "models/model.json", description(saved), saved.record["format"])
         torch.save(saved.network.state_dict(), folder / "models/model.pt")
-        runner = "with_monai_frozen" if isinstance(saved.network, FrozenClassifier) else "with_monai"
+        runner = _RUNNERS.get(type(saved.network), "with_monai")
         requirements = write_scripts(folder, f"octfl.inference.runners.{runner}", needs=["fire"])
         write_json(folder / "configs/metadata.json", _metadata(saved, requirements), Version.BUNDLE_METADATA)
         write_atomic(folder / "configs/inference.json", json.dumps(_inference(saved), indent=2) + "\n")

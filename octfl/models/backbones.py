@@ -50,24 +50,36 @@ BACKBONES = {
 }
 
 
+def torchvision_tensors(backbone: str) -> dict[str, torch.Tensor]:
+    """Untrained tensors of the layers that a backbone uses, under torchvision's names."""
+    spec = BACKBONES[backbone]
+    used = tuple(f"{layer}." for stage in spec.stages for layer in stage.split())
+    tensors = torchvision.models.get_model(spec.network).state_dict()
+    return {key: tensor for key, tensor in tensors.items() if key.startswith(used) and "num_batches" not in key}
+
+
 class Classifier(nn.Module):
     """A backbone and a head, which map images, (B, 1, H, W) from 0 to 1, to logits."""
 
     def __init__(self, backbone: str, classes: int, pretrained: Mapping[str, torch.Tensor] | None = None) -> None:
-        """Build the network. `pretrained` is in torchvision's layout; summing its RGB filters is exact for grey."""
+        """Build the network. `pretrained` is as `torchvision_tensors`; summing its RGB filters is exact for grey."""
         super().__init__()
         spec = BACKBONES[backbone]
         network = torchvision.models.get_model(spec.network)
         if pretrained is not None:
-            used = tuple(f"{layer}." for stage in spec.stages for layer in stage.split())
-            own = network.state_dict()
-            wanted = [k for k in own if k.startswith(used) and not k.endswith("num_batches_tracked")]
-            network.load_state_dict({key: pretrained[key] for key in wanted}, strict=False)
+            network.load_state_dict(pretrained, strict=False)
         stem = network.get_submodule(spec.stem)
         stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True)), 1
         self.stages = nn.ModuleList(nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages)
         self.head: nn.Module = nn.Linear(spec.features, classes)
         self.classes = classes
+        self.widths: tuple[int, ...] = spec.widths
+
+    def freeze(self, stages: int) -> None:
+        """Have just that many first stages keep their weights and their batch statistics. Call it after `train`."""
+        self.requires_grad_(True)
+        for stage in self.stages[:stages]:
+            stage.requires_grad_(False).eval()
 
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
         """The output of every stage, each (B, D, H, W)."""

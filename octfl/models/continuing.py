@@ -11,7 +11,7 @@ from octfl.errors import InputError
 from octfl.files import read_mapping
 from octfl.models.heads import head_name, head_of, with_head
 from octfl.models.saved import load_model, model_folder
-from octfl.models.weights import Weights, build, weights_of
+from octfl.models.weights import Weights, build, load_body, refuse_ridge, weights_of
 from octfl.text import fold, printable, some
 from octfl.versions import Version
 
@@ -54,11 +54,7 @@ def matched_head(old: Weights, names: Sequence[str], new: Weights, classes: Sequ
 
 def _check_trainable(folder: Path, backbone: str) -> None:
     record = read_mapping(folder / "model.json", Version.MODEL)
-    if record.get("head") == "ridge":
-        raise InputError(
-            f"{folder} holds a frozen trunk with a ridge head, which is no start for fine-tuning. "
-            "Set 'weights' to imagenet, or to the model of a run that trains a backbone."
-        )
+    refuse_ridge(record.get("head"), folder)
     if (theirs := record.get("backbone", backbone)) != backbone:
         theirs = printable(str(theirs))
         raise InputError(
@@ -72,7 +68,9 @@ def continued(
     """Start from the model in `folder`. A linear head is kept for the classes of the same name, if `keep_head`."""
     _check_trainable(folder, backbone)
     saved = load_model(folder)
-    old, head = weights_of(saved.network), head_of(weights_of(build(backbone, len(classes), seed)))
+    old, model = weights_of(saved.network), build(backbone, len(classes), seed, size=preparation.size)
+    load_body(model, saved.network.state_dict(), folder, backbone, "backbone")  # it may be for another image size
+    head = head_of(new := weights_of(model))
     known, wanted = {fold(name) for name in saved.classes}, {fold(name) for name in classes}
     kept = False
     if not keep_head:
@@ -94,4 +92,4 @@ def continued(
             f"That model was trained with prepare={then.mode} and image_size={then.size}, and this run has "
             f"prepare={preparation.mode} and image_size={preparation.size}, so it may score less at first."
         )
-    return Start(with_head(old, head), kept, notes)
+    return Start(with_head(new, head), kept, notes)

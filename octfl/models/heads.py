@@ -51,7 +51,7 @@ class Projector(nn.Sequential):
         super().__init__(nn.Linear(features, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 128))
 
 
-def head_name(weights: Mapping[str, np.ndarray]) -> str:
+def head_name(weights: Mapping[str, object]) -> str:
     """The kind of head that `weights` have: `linear`, `mahalanobis`, `prototypes`, `projector` or `ridge`."""
     marks = {"discriminants": "mahalanobis", "prototypes": "prototypes", "0.weight": "projector", "inverse": "ridge"}
     return next((name for mark, name in marks.items() if HEAD + mark in weights), "linear")

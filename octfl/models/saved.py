@@ -15,6 +15,7 @@ from octfl.files import read_mapping, write_atomic, write_json
 from octfl.models.backbones import Classifier
 from octfl.models.frozen import FrozenClassifier
 from octfl.models.heads import head_name
+from octfl.models.timm_networks import TIMM
 from octfl.models.weights import Weights, network_of
 from octfl.versions import Version
 
@@ -51,7 +52,7 @@ def save_model(
             "sha256": hashlib.sha256(content).hexdigest(),
             **origin,
         },
-        Version.MODEL if head_name(weights) == "ridge" else 1,
+        Version.MODEL if head_name(weights) == "ridge" or backbone.startswith(TIMM) else 1,
     )
 
 

@@ -1,7 +1,9 @@
 """Pretrained weights: from the Hugging Face Hub at a pinned revision, or from a file."""
 
+import argparse
 import hashlib
 import pickle
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,10 +52,21 @@ def download(file: HubFile, remedy: str) -> Tensors:
     return load_file(path)
 
 
+def _flattened(content: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(content, torch.Tensor):
+        yield name, content
+    elif isinstance(content, Mapping):
+        for key, item in content.items():
+            yield from _flattened(item, f"{name}.{key}" if name else str(key))
+
+
 def read_tensors(path: Path) -> Tensors:
-    """Read a `.safetensors` file, or a PyTorch file that holds only tensors."""
+    """Read a `.safetensors` file, or a PyTorch file without code. Nested keys are joined by dots."""
     try:
-        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # MAE's training script saves its arguments
+            return dict(_flattened(torch.load(path, "cpu", weights_only=True)))
     except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
         raise InputError(
             f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file of tensors."

@@ -13,12 +13,15 @@ import torchvision
 
 from octfl.errors import InputError
 from octfl.models import sources
-from octfl.models.backbones import BACKBONES, Classifier
+from octfl.models.backbones import BACKBONES, Classifier, torchvision_tensors
+from octfl.models.checkpoints import fitted
 from octfl.models.frozen import FrozenClassifier
-from octfl.models.heads import HEAD, head_for, head_name
+from octfl.models.heads import head_for, head_name
+from octfl.models.timm_networks import IMAGE_SIZE, TIMM, TimmClassifier
 
 Weights = dict[str, np.ndarray]
-_SEEDING = threading.Lock()  # torch initialises layers from one global generator
+_SEEDING = threading.RLock()  # torch initialises layers from one global generator
+_ANY_SIZE = 224
 
 
 def weights_of(model: torch.nn.Module) -> Weights:
@@ -39,16 +42,30 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def build(backbone: str, classes: int, seed: int = 0, source: dict[str, torch.Tensor] | None = None) -> Classifier:
-    """A network whose random layers depend on `seed` alone."""
+def build(
+    backbone: str, classes: int, seed: int = 0, source: sources.Tensors | None = None, size: int = _ANY_SIZE
+) -> Classifier:
+    """A network whose random layers depend on `seed` alone. Only timm's depend on the images' `size`."""
     with seeded(seed):
+        if backbone.startswith(TIMM):
+            return TimmClassifier(backbone, classes, size)
         return Classifier(backbone, classes, source)
 
 
 @cache
-def _template(backbone: str, classes: int) -> Classifier:
+def _timm_widths(backbone: str, size: int) -> tuple[int, ...]:
+    return build(backbone, 2, size=size).widths
+
+
+def stage_widths(backbone: str, size: int) -> tuple[int, ...]:
+    """The widths of a backbone's last three stages."""
+    return _timm_widths(backbone, size) if backbone.startswith(TIMM) else BACKBONES[backbone].widths
+
+
+@cache
+def _template(backbone: str, classes: int, size: int) -> Classifier:
     """A network to copy, which is far quicker than initialising one."""
-    return build(backbone, classes)
+    return build(backbone, classes, size=size)
 
 
 def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
@@ -58,9 +75,9 @@ def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
         with seeded(0):
             model = FrozenClassifier(backbone, classes)
     else:
-        model, spec = deepcopy(_template(backbone, classes)), BACKBONES[backbone]
+        model = deepcopy(_template(backbone, classes, int(weights.get(IMAGE_SIZE, _ANY_SIZE))))
         with seeded(0):
-            model.head = head_for(weights, spec.features, sum(spec.widths), classes)
+            model.head = head_for(weights, model.widths[-1], sum(model.widths), classes)
     load_weights(model, weights)
     return model
 
@@ -76,29 +93,57 @@ def _download(network: str, remedy: str) -> sources.Tensors:
         ) from error
 
 
+def refuse_ridge(head: object, source: str | Path) -> None:
+    """Refuse the model of `concord-fast` as a source of weights."""
+    if head == "ridge":
+        raise InputError(
+            f"{source} holds a frozen trunk with a ridge head, as concord-fast makes, which is no start for "
+            "fine-tuning. Set 'weights' to imagenet, or to the model of a run that trains a backbone."
+        )
+
+
+def load_body(model: Classifier, tensors: sources.Tensors, source: str | Path, backbone: str, setting: str) -> None:
+    """Load all but the head from a checkpoint: for timm's networks in any layout, and for the rest in octfl's own."""
+    if isinstance(model, TimmClassifier):
+        model.network.load_state_dict(
+            fitted(tensors, model.network.state_dict(), source, backbone, setting, whole=True)
+        )
+    else:
+        wanted = model.stages.state_dict(prefix="stages.")
+        model.load_state_dict(fitted(tensors, wanted, source, backbone, setting), strict=False)
+
+
 def initial_weights(
-    backbone: str, classes: int, source: str | Path, seed: int, *, remedy: str, setting: str = "backbone"
+    backbone: str,
+    classes: int,
+    source: str | Path,
+    seed: int,
+    *,
+    remedy: str,
+    setting: str = "backbone",
+    size: int = _ANY_SIZE,
 ) -> Weights:
     """The weights that a run starts from. The head is always new.
 
     Args:
-        source: `imagenet`, `none`, or a file in torchvision's layout or in octfl's own.
+        source: `imagenet`, `none`, or a checkpoint file, which may be in octfl's own layout.
         remedy: What to tell the user if the download fails.
         setting: The one that names the backbone.
+        size: The side of the images.
     """
-    pretrained = None
-    if isinstance(source, Path):
-        pretrained = sources.read_tensors(source)
-    elif source == "imagenet":
-        pretrained = _download(BACKBONES[backbone].network, remedy)
-    try:
-        if pretrained is None or not any(name.startswith(HEAD) for name in pretrained):
-            return weights_of(build(backbone, classes, seed, pretrained))
-        model = build(backbone, classes, seed)
-        body = {name: tensor for name, tensor in pretrained.items() if not name.startswith(HEAD)}
-        model.load_state_dict(body | model.head.state_dict(prefix=HEAD))
+    from_timm = backbone.startswith(TIMM)
+    if source == "imagenet" and from_timm:
+        raise InputError(f"octfl downloads no weights for {backbone}. {remedy}")
+    if source == "none":
+        return weights_of(build(backbone, classes, seed, size=size))
+    tensors = (
+        sources.read_tensors(source) if isinstance(source, Path) else _download(BACKBONES[backbone].network, remedy)
+    )
+    if setting == "backbone":
+        refuse_ridge(head_name(tensors), source)
+    if from_timm or any(name.startswith("stages.") for name in tensors):
+        load_body(model := build(backbone, classes, seed, size=size), tensors, source, backbone, setting)
         return weights_of(model)
-    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-        raise InputError(
-            f"The weights in {source} do not fit {backbone}. Set '{setting}' to the network that they are for."
-        ) from error
+    with seeded(0):
+        wanted = torchvision_tensors(backbone)
+    return weights_of(build(backbone, classes, seed, fitted(tensors, wanted, source, backbone, setting)))

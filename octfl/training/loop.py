@@ -97,9 +97,8 @@ def _prepare_model(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = min(max(2 / max(steps, 1), 0.1), 0.5)
-    for number, stage in enumerate(model.stages if isinstance(model, Classifier) else ()):
-        frozen = number < recipe.frozen_stages
-        stage.requires_grad_(not frozen).train(model.training and not frozen)
+    if isinstance(model, Classifier):
+        model.freeze(recipe.frozen_stages)
 
 
 def _optimisers(model: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:

@@ -56,7 +56,10 @@ def _nearest_of(features):
 
 @pytest.fixture(scope="session")
 def models(scans, fast_run, tmp_path_factory):
-    """A model folder for each head. Each gives the four pictures of `scans` the four classes, in order."""
+    """A model folder for each head. Each gives the four pictures of `scans` the four classes, in order.
+
+    `timm` is an untrained ViT.
+    """
     folder, compute, found = tmp_path_factory.mktemp("models"), choose_compute("cpu"), {"ridge": fast_run / "model"}
     network = build("resnet18-lite", 4).eval()
     for head, mode, size in (("linear", "retina", 48), ("mahalanobis", "paper", 32), ("prototypes", "retina", 32)):
@@ -83,4 +86,7 @@ def models(scans, fast_run, tmp_path_factory):
             preparation=preparation,
             origin={"run": "run-1", "method": "test", **({"personal": True, "site": "st-odilia"} if personal else {})},
         )
+    found["timm"], vit = folder / "timm", weights_of(build("timm:test_vit", 4, size=32))
+    described = {"classes": CLASSES, "preparation": Preparation("retina", 32), "origin": {}}
+    save_model(found["timm"], vit, backbone="timm:test_vit", **described)
     return found

@@ -15,7 +15,7 @@ import octfl
 from tests.support import fingerprint
 
 pytestmark = pytest.mark.slow
-HEADS = ["linear", "mahalanobis", "prototypes", "ridge"]
+HEADS = ["linear", "mahalanobis", "prototypes", "ridge", "timm"]
 _AS_A_COMMAND = """
 import runpy, sys
 sys.modules.update(dict.fromkeys({absent!r}))

@@ -28,7 +28,7 @@ _SCORING_COST = 1 / 3  # of a training step, which adds a backward pass of about
 def _seconds_per_scan(backbone: str, size: int, batch: int, device: str) -> float:
     """Time real training steps on random pixels, after one that warms up."""
     compute, rng, scans = choose_compute(device), np.random.default_rng(0), np.arange(batch)
-    model, labels = compute.place(build(backbone, 2)), compute.tensor(scans % 2)
+    model, labels = compute.place(build(backbone, 2, size=size)), compute.tensor(scans % 2)
     images, recipe = Rows(rng.integers(0, 256, (batch, size, size), np.uint8), scans), Recipe(2, batch, 1e-5, 0, [])
     times: list[float] = []
     while len(times) < 2 or sum(times[1:]) < _SECONDS_OF_TIMING:

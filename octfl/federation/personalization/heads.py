@@ -15,8 +15,8 @@ from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.server.exchange import Federation
 from octfl.federation.step import Step
 from octfl.models import mahalanobis
-from octfl.models.backbones import BACKBONES
 from octfl.models.heads import with_head
+from octfl.models.weights import stage_widths
 from octfl.training.loop import apply
 
 
@@ -101,7 +101,8 @@ def fit_heads(federation: Federation, state: State) -> Heads | None:
         state.note(f"No site could report {federation.classes[c]}, so the Mahalanobis head never predicts it.")
     if np.trace(covariance) < 1e-12:
         state.note("The backbone gives every scan of a class the same features, so its head cannot be trusted.")
-    scales = mahalanobis.stage_scales(counts, means, covariance, BACKBONES[federation.settings.backbone].widths)
+    widths = stage_widths(federation.settings.backbone, federation.settings.image_size)
+    scales = mahalanobis.stage_scales(counts, means, covariance, widths)
     return Heads(mahalanobis.class_gaussians(counts, means, covariance, scales, federation.settings.head_ridge), sites)
 
 

@@ -152,7 +152,11 @@ class Federation:
         if folder := earlier_model(source):
             start = continued(folder, settings.backbone, self.classes, settings.preparation, seed, keep_head=keep_head)
         else:
-            start = Start(initial_weights(settings.backbone, len(self.classes), source, seed, remedy=remedy))
+            start = Start(
+                initial_weights(
+                    settings.backbone, len(self.classes), source, seed, remedy=remedy, size=settings.image_size
+                )
+            )
         self.start_notes = list(start.notes)
         return start
 

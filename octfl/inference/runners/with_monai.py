@@ -13,19 +13,23 @@ from octfl.data.records import Preparation
 from octfl.files import read_mapping, require_new
 from octfl.inference.results import by_scan
 from octfl.inference.scans import PreparedScans
-from octfl.models.backbones import BACKBONES, Classifier
+from octfl.models.backbones import Classifier
 from octfl.models.heads import head_for, with_head
 from octfl.versions import Version
 
 __all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "classifier"]
 
 
+def with_shaped_head(network: Classifier, head: Mapping[str, Sequence[int]]) -> Classifier:
+    """Give the network an untrained head with tensors of these names and shapes."""
+    shaped = with_head({}, {name: np.empty(shape) for name, shape in head.items()})
+    network.head = head_for(shaped, network.widths[-1], sum(network.widths), network.classes)
+    return network
+
+
 def classifier(backbone: str, classes: int, head: Mapping[str, Sequence[int]]) -> Classifier:
     """Build an untrained network, whose head has tensors of these names and shapes."""
-    network, spec = Classifier(backbone, classes), BACKBONES[backbone]
-    shaped = with_head({}, {name: np.empty(shape) for name, shape in head.items()})
-    network.head = head_for(shaped, spec.features, sum(spec.widths), classes)
-    return network
+    return with_shaped_head(Classifier(backbone, classes), head)
 
 
 @dataclass

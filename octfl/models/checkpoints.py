@@ -1,0 +1,131 @@
+"""Fitting a checkpoint that was saved elsewhere to the names and shapes of one of our networks."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from octfl.errors import InputError
+from octfl.models.sources import Tensors
+from octfl.progress import log
+from octfl.text import printable, some
+
+_USUAL_PREFIXES = ("model", "state_dict", "teacher")
+_POSITIONS = "pos_embed"
+_TRANSFORMERS = (
+    ("embeddings.patch_embeddings.projection", "patch_embed.proj"),
+    ("embeddings.position_embeddings", _POSITIONS),
+    ("embeddings.", ""),
+    ("encoder.layer", "blocks"),
+    ("attention.attention.query", "attn.qkv"),
+    ("attention.output.dense", "attn.proj"),
+    ("intermediate.dense", "mlp.fc1"),
+    ("output.dense", "mlp.fc2"),
+    ("layernorm_before", "norm1"),
+    ("layernorm_after", "norm2"),
+    ("layernorm", "norm"),
+    ("layer_scale", "ls"),
+    ("lambda1", "gamma"),
+)
+
+
+def _from_transformers(tensors: Tensors) -> Tensors:
+    """Rename a ViT's or DINOv2's tensors from transformers' layout to timm's, and join query, key and value."""
+    renamed = {}
+    for key, tensor in tensors.items():
+        if ".query." in key:
+            names = [key.replace(".query.", part) for part in (".query.", ".key.", ".value.")]
+            tensor = torch.cat([tensors[name] for name in names if name in tensors])
+        for old, new in _TRANSFORMERS:
+            key = key.replace(old, new)
+        renamed[key] = tensor
+    return renamed
+
+
+def _without_prefix(tensors: Tensors, wanted: Mapping[str, torch.Tensor], source: object) -> Tensors:
+    """The tensors under the prefix, perhaps empty, that leaves the most wanted names."""
+    found: Counter[str] = Counter()
+    for key in tensors:
+        starts = [0, *(i + 1 for i, sign in enumerate(key) if sign == ".")]
+        found.update(key[:start] for start in starts if key[start:] in wanted)
+    most = max(found.values(), default=0)
+    if 2 * most < len(wanted):  # a few names match by chance
+        return tensors
+    best = [prefix for prefix, count in found.items() if count == most]
+    best = [prefix for prefix in best if not prefix or prefix.partition(".")[0] in _USUAL_PREFIXES] or best
+    if len(best) > 1:
+        raise InputError(
+            f"{source} holds several networks, under {printable(some(best))} Save the one that you want on its own."
+        )
+    return {key.removeprefix(best[0]): tensor for key, tensor in tensors.items() if key.startswith(best[0])}
+
+
+def _resampled(positions: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Position embeddings, (1, N, D), for another square grid of patches. Those of the class tokens stay."""
+    from timm.layers import resample_abs_pos_embed  # slow to import
+
+    if positions.ndim != 3 or len(shape) != 3:
+        return positions
+    for tokens in range(min(positions.shape[1], shape[1], 9)):
+        old, new = (math.isqrt(count - tokens) for count in (positions.shape[1], shape[1]))
+        if (old**2 + tokens, new**2 + tokens) == (positions.shape[1], shape[1]):
+            return resample_abs_pos_embed(positions.float(), [new, new], [old, old], num_prefix_tokens=tokens)
+    return positions
+
+
+def _warn_of_unused(found: Tensors, used: set[str], source: str | Path, name: str) -> None:
+    parts = {key.partition(".")[0] for key in used}
+    if unused := [key for key in found if key not in used and key.partition(".")[0] in parts]:
+        log.warning(
+            "%s has no place for some tensors of %s: %s. Is it the right network?",
+            name,
+            source,
+            printable(some(unused, 3)),
+        )
+
+
+def fitted(
+    tensors: Tensors,
+    wanted: Mapping[str, torch.Tensor],
+    source: str | Path,
+    name: str,
+    setting: str,
+    *,
+    whole: bool = False,
+) -> Tensors:
+    """The tensors of `wanted`, taken from a checkpoint that may hold more, and under other names.
+
+    Args:
+        source: Where the checkpoint is from.
+        name: The network's name, which `setting` gives.
+        whole: The network is uncut, so more tensors among its layers are a sign of another network's checkpoint.
+
+    Raises:
+        InputError: Some are missing, or have another shape. It names them.
+    """
+    if any(key.endswith("embeddings.cls_token") for key in tensors):
+        tensors = _from_transformers(tensors)
+    counters = {key: tensor for key, tensor in wanted.items() if key.endswith("num_batches_tracked")}
+    wanted = {key: tensor for key, tensor in wanted.items() if key not in counters}
+    found = _without_prefix(tensors, wanted, source)
+    # A ViT that was fine-tuned with average pooling has its last norm under another name.
+    found = {key.removeprefix("fc_"): tensor for key, tensor in found.items() if key.startswith("fc_norm.")} | found
+    if _POSITIONS in wanted.keys() & found.keys() and found[_POSITIONS].shape != wanted[_POSITIONS].shape:
+        found[_POSITIONS] = _resampled(found[_POSITIONS], wanted[_POSITIONS].shape)
+    if missing := [key for key in wanted if key not in found]:
+        others = printable(some([key for key in found if key not in wanted], 3)) or "nothing else"
+        cause = f"{len(missing)} of its {len(wanted)} keys are missing: {some(missing)}. The file has {others}"
+    elif odd := [key for key in wanted if found[key].shape != wanted[key].shape]:
+        cause = some([f"{key} is {list(found[key].shape)} and not {list(wanted[key].shape)}" for key in odd], 3)
+    elif odd := [key for key in wanted if not found[key].isfinite().all()]:
+        raise InputError(f"{source} holds numbers that are not finite, in {some(odd, 3)}. Use another checkpoint.")
+    else:
+        if whole:
+            _warn_of_unused(found, wanted.keys() | counters.keys(), source, name)
+        return {key: found[key] for key in wanted} | {key: found.get(key, count) for key, count in counters.items()}
+    raise InputError(
+        f"The weights in {source} do not fit {name}: {cause}. Set '{setting}' to the network that they are for, or "
+        "rename the keys."
+    )

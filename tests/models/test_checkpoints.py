@@ -1,0 +1,66 @@
+import argparse
+
+import pytest
+import timm
+import torch
+
+import octfl
+from octfl.models.checkpoints import fitted
+from octfl.models.sources import read_tensors
+
+
+@pytest.fixture(scope="module")
+def vit():
+    return timm.create_model("test_vit", num_classes=0, img_size=32).state_dict()
+
+
+def fit(tensors, wanted, **options):
+    return fitted(tensors, wanted, "file.pth", "timm:test_vit", "backbone", **options)
+
+
+def under(prefix, tensors):
+    return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def test_a_training_scripts_checkpoint_gives_up_its_nested_and_prefixed_model(vit, tmp_path):
+    stale = {key: tensor + 1 for key, tensor in vit.items()}
+    model = under("module.", vit) | {"module.decoder_embed.weight": torch.ones(3)}
+    torch.save({"model_ema": stale, "model": model, "epoch": 9, "args": argparse.Namespace(lr=1)}, tmp_path / "a.pth")
+    torch.testing.assert_close(fit(read_tensors(tmp_path / "a.pth"), vit), dict(vit))
+
+
+def test_two_networks_in_one_file_are_not_chosen_between(vit):
+    with pytest.raises(octfl.InputError, match=r"several networks, under encoder_q\., encoder_k\."):
+        fit(under("encoder_q.", vit) | under("encoder_k.", vit), vit)
+
+
+def test_position_embeddings_are_resampled_and_the_class_token_stays():
+    positions = torch.tensor([7.0] + [-1] * 8 + [1] * 8).view(1, 17, 1)
+    found = fit({"pos_embed": positions}, {"pos_embed": torch.zeros(1, 5, 1)})["pos_embed"].flatten()
+    assert found[0] == 7
+    value = (2 * 0.8672 - 0.2266 + 0.0703) / (2 * 0.8672 + 0.2266 - 0.0703)  # the cubic kernel at ¼, ¼, ¾ and 1¼
+    assert found[1:].tolist() == pytest.approx([-value, -value, value, value], abs=1e-3)
+
+
+def test_a_vit_in_transformers_layout_is_renamed_and_joined():
+    layer, number = "vit.encoder.layer.0.", lambda value: torch.tensor([float(value)])
+    names = ["attention.attention.value", "attention.attention.key", "attention.attention.query"]
+    names += ["attention.output.dense", "intermediate.dense", "output.dense", "layernorm_before", "layernorm_after"]
+    tensors = {f"{layer}{name}.bias": number(i) for i, name in enumerate(names)}
+    tensors |= {"vit.embeddings.cls_token": number(8), "vit.layernorm.bias": number(9), "classifier.bias": number(10)}
+    parts = {"attn.qkv": [2, 1, 0], "attn.proj": [3], "mlp.fc1": [4], "mlp.fc2": [5], "norm1": [6], "norm2": [7]}
+    expected = {f"blocks.0.{part}.bias": v for part, v in parts.items()} | {"cls_token": [8], "norm.bias": [9]}
+
+    found = fit(tensors, {key: torch.zeros(len(values)) for key, values in expected.items()})
+
+    assert {key: tensor.tolist() for key, tensor in found.items()} == expected
+
+
+def test_a_mismatch_names_the_keys(vit, caplog):
+    renamed = {key.replace("blocks.1.norm2", "blocks.1.ln2"): tensor for key, tensor in vit.items()}
+    with pytest.raises(octfl.InputError, match=r"2 of .* missing: blocks.1.norm2.weight, blocks.1.norm2.bias.*1.ln2"):
+        fit(renamed, vit)
+    with pytest.raises(octfl.InputError, match=r"norm.bias is \[3\] and not \[64\]"):
+        fit(vit | {"norm.bias": torch.zeros(3)}, vit)
+    fit(vit | {"blocks.6.norm1.bias": torch.zeros(64), "head.bias": torch.zeros(2)}, vit, whole=True)
+    assert "no place for some tensors of file.pth: blocks.6.norm1.bias. Is it" in caplog.text
