@@ -20,7 +20,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "prior_weight": 0,
     },
 }
-SHOWN_ROUNDS = (1, 2, 4, 6)
+SHOWN_ROUNDS = (1, 2, 3, 4, 6)
 
 
 def main() -> None:
@@ -45,10 +45,18 @@ def main() -> None:
             for recipe in given.recipes:
                 measure_once("fine-tuning", {"data": data, "seed": seed, "recipe": recipe}, measure)
     rows = [
-        [*row["case"].values(), *(row["by_round"][r - 1] for r in SHOWN_ROUNDS), row["accuracy"], row["macro_f1"]]
+        [
+            *row["case"].values(),
+            *(row["by_round"][r - 1] for r in SHOWN_ROUNDS),
+            len(row["by_round"]),
+            row["accuracy"],
+            row["macro_f1"],
+        ]
         for row in sorted(recorded("fine-tuning"), key=lambda row: tuple(row["case"].values()))
     ]
-    print_table(["data", "seed", "recipe", *(f"round {r}" for r in SHOWN_ROUNDS), "last round", "macro-F1"], rows)
+    print_table(
+        ["data", "seed", "recipe", *(f"round {r}" for r in SHOWN_ROUNDS), "rounds", "accuracy", "macro-F1"], rows
+    )
 
 
 if __name__ == "__main__":

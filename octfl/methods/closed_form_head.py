@@ -125,6 +125,18 @@ def linear_head(coefficients: np.ndarray, mean: np.ndarray, scale: np.ndarray) -
     return {"weight": np.ascontiguousarray(weight, np.float32), "bias": bias.astype(np.float32)}
 
 
+def with_random_columns(coefficients: np.ndarray, unreported: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Give the classes that no site could report random coefficients, about the others' mean and of their size.
+
+    The regression leaves theirs near zero, so no gradient would reach the backbone, and they would never be learnt.
+    """
+    fitted, result = coefficients[:, ~unreported], coefficients.copy()
+    centre = fitted.mean(axis=1, keepdims=True)
+    result[:, unreported] = centre
+    result[:-1, unreported] += rng.normal(0, (fitted - centre)[:-1].std(), result[:-1, unreported].shape)
+    return result
+
+
 def _calibration(federation: Federation, sites: list[str]) -> np.ndarray:
     matrix = calibration.first_matrix(len(federation.classes))
     for _ in range(_NEWTON_STEPS):
@@ -151,6 +163,5 @@ def fit_head(federation: Federation, weights: Weights) -> Weights | None:
     if np.count_nonzero(sums[-1]) < 2:
         return None
     federation.ask(score_head, dict.fromkeys(sites, Totals(moments=moments, sums=sums)))
-    return linear_head(
-        ridge.ridge_inverse(moments, moments.dtype) @ sums @ _calibration(federation, sites), mean, scale
-    )
+    coefficients = ridge.ridge_inverse(moments, moments.dtype) @ sums @ _calibration(federation, sites)
+    return linear_head(with_random_columns(coefficients, sums[-1] == 0, federation.rng(_KEY)), mean, scale)

@@ -9,7 +9,7 @@ import octfl
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.methods.closed_form_head import linear_head
+from octfl.methods.closed_form_head import linear_head, with_random_columns
 from octfl.methods.configuration import configure
 from tests.support import TINY, lines, run_over_network
 
@@ -38,6 +38,13 @@ def untrained(tiny_network, federation, tmp_path_factory):
 def test_the_standardisation_is_folded_into_the_head():
     head = linear_head(np.array([[2.0], [6], [0.5]]), mean=np.array([1.0, 2]), scale=np.array([2.0, 3]))
     assert (head["weight"].tolist(), head["bias"].tolist()) == ([[1, 2]], [0])  # 10 × 0.5 − 1 − 4
+
+
+def test_a_class_that_no_site_reports_gets_coefficients_as_large_as_the_others():
+    coefficients = np.array([[1.0, 5, 0]] * 2000 + [[4, 8, -9]])
+    found = with_random_columns(coefficients, np.array([False, False, True]), np.random.default_rng(0))
+    np.testing.assert_array_equal(found[:, :2], coefficients[:, :2])
+    assert [found[:-1, 2].mean(), found[:-1, 2].std(), found[-1, 2]] == pytest.approx([3, 2, 6], abs=0.1)
 
 
 def test_the_closed_form_head_classifies_before_any_training(untrained, federation):

@@ -2,7 +2,7 @@ format: 1
 method: concord
 image_size: 112
 rounds: 12
-frozen_stages: 2
+frozen_stages: 1
 check_backbone: dinov2-small
 min_evidence: 5.0
 min_noise_rate: 0.04
