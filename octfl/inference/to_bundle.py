@@ -144,7 +144,7 @@ def _inference(saved: SavedModel) -> dict[str, Any]:
 def write_bundle(saved: SavedModel, out: Path) -> Path:
     """Write the bundle's folder. Returns the card's path."""
     with new_folder(out) as folder:
-        write_json(folder / "models/model.json", description(saved), saved.record["format"])
+        write_json(folder / "models/model.json", description(saved), saved.format)
         torch.save(saved.network.state_dict(), folder / "models/model.pt")
         runner = _RUNNERS.get(type(saved.network), "with_monai")
         requirements = write_scripts(folder, f"octfl.inference.runners.{runner}", needs=["fire"])

@@ -81,7 +81,7 @@ def _graph(saved: SavedModel) -> bytes:
     proto = program.model_proto
     for part in (proto.graph, *proto.graph.node):
         del part.metadata_props[:]  # stack traces, with the paths of the exporter's computer
-    proto.metadata_props.add(key="octfl", value=json.dumps({"format": saved.record["format"], **description(saved)}))
+    proto.metadata_props.add(key="octfl", value=json.dumps({"format": saved.format, **description(saved)}))
     return proto.SerializeToString()
 
 

@@ -30,6 +30,11 @@ def model_hash(weights: Weights) -> str:
     return hashlib.sha256(_stored(weights)).hexdigest()
 
 
+def _format(backbone: str, head: object) -> int:
+    """The oldest format whose readers can build the model."""
+    return 2 if head == "ridge" or backbone.startswith(TIMM) else 1
+
+
 def save_model(
     folder: Path,
     weights: Weights,
@@ -52,7 +57,7 @@ def save_model(
             "sha256": hashlib.sha256(content).hexdigest(),
             **origin,
         },
-        Version.MODEL if head_name(weights) == "ridge" or backbone.startswith(TIMM) else 1,
+        _format(backbone, head_name(weights)),
     )
 
 
@@ -65,6 +70,11 @@ class SavedModel:
     preparation: Preparation
     record: dict[str, Any]
     folder: Path
+
+    @property
+    def format(self) -> int:
+        """The model's format version, which its exports carry too."""
+        return _format(self.record["backbone"], self.record.get("head"))
 
 
 def model_folder(source: Path) -> Path:
