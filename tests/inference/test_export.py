@@ -29,8 +29,13 @@ sys.modules["octfl"] = None
 import monai.bundle, numpy, torch
 from PIL import Image
 scans, archive, options, *bundles = sys.argv[1:]
+path = list(sys.path)
 for bundle in bundles:
     os.chdir(bundle)
+    sys.path[:] = path  # each bundle has a package `scripts` of its own
+    sys.path_importer_cache.clear()
+    for module in [module for module in sys.modules if module.partition(".")[0] == "scripts"]:
+        del sys.modules[module]
     sys.argv = ["", "run", "--config_file", "configs/inference.json", "--dataset_dir", scans, "--output_dir", "results"]
     runpy.run_module("monai.bundle", run_name="__main__")
 
@@ -41,7 +46,10 @@ for bundle in bundles:
     scan = numpy.asarray(Image.open(scans + "/b2.png"), "float32") / 255
     image = torch.from_numpy(workflow.preprocessing(scan))[None, None] / 255
     json.dump(network(image).softmax(dim=1)[0].tolist(), open("results/loaded.json", "w"))
-monai.bundle.run(config_file="configs/inference.json", dataset_dir=archive, reading=options, output_dir="archive")
+    if name == "prototypes":
+        monai.bundle.run(
+            config_file="configs/inference.json", dataset_dir=archive, reading=options, output_dir="archive"
+        )
 """
 
 
