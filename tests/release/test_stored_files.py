@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -211,3 +212,11 @@ def test_a_hospitals_kit_passes_its_check_and_the_servers_finds_its_runs(copy_of
     assert (site.data, site.label_edits) == (fixtures / "fed" / answers["noisy"], "review")
     assert failed == {"certificates"}  # the fixtures hold no certificate or key
     assert CoordinatorConfig.read(kit / "localhost/local/coordinator.yaml").runs.resolve() == kit / "localhost/runs"
+
+
+def test_a_grids_results_are_tabulated_with_the_settings_that_they_had(tmp_path):
+    out = shutil.copytree(ROOT / "benchmarks/results/kermany", tmp_path / "results")
+
+    rows = octfl.bench("kermany", out=out, dry_run=True).rows
+
+    assert Counter(row["status"] for row in rows) == {"done": len(lines(out / "results.jsonl"))}

@@ -85,7 +85,8 @@ def bench(
     Raises:
         InputError: The grid, the data or `out` cannot be used.
     """
-    plan, folder = read_grid(grid, settings), GridFolder(Path(out))
+    folder = GridFolder(Path(out))
+    plan = read_grid(grid, settings, folder.begun())
     mine, source = _shard_of(plan.cells, shard), Path(data) if data is not None else plan.data
     outcomes, scans = folder.outcomes_of(plan.cells), None
     if source and (data is not None or _left(mine, outcomes, retry_failed)):

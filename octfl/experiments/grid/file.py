@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 
 from octfl.errors import InputError
 from octfl.experiments.split.noise import Noise
-from octfl.federation.settings import Settings
+from octfl.federation.settings import OPERATIONAL, Settings
 from octfl.files import read_mapping, shipped
 from octfl.methods import find_settings, method_names
 from octfl.methods.configuration import configure
@@ -155,11 +155,15 @@ def _noises(entries: list[Any], where: str) -> list[NoiseModel]:
     return [noise if noise.rate else NO_NOISE for noise in found]
 
 
+Begun = Mapping[str, Mapping[str, Any]]
+"""The settings that each method or variant has been run with."""
+
+
 class _Variants:
     """Each name's method and settings. A shared setting goes to the methods that have it."""
 
-    def __init__(self, path: Path, file: _File, overrides: Mapping[str, Any]) -> None:
-        self._path, self._file, self._overrides = path, file, overrides
+    def __init__(self, path: Path, file: _File, overrides: Mapping[str, Any], begun: Begun) -> None:
+        self._path, self._file, self._overrides, self._begun = path, file, overrides, begun
         self._known: set[str] = set()
         self._found: dict[str, tuple[str, Settings]] = {}
         for given in (file.settings, overrides, *file.variants.values()):
@@ -188,7 +192,10 @@ class _Variants:
         self._known |= fields
         shared, overrides = ({k: v for k, v in s.items() if k in fields} for s in (file.settings, self._overrides))
         beside = self._path.parent / (file.config or "")
-        return configure(method, beside if beside.is_file() else file.config, shared | own | overrides)
+        stored = self._begun.get(name)
+        older = stored is not None and fields - OPERATIONAL - stored.keys()  # its version may have had other defaults
+        config = beside if beside.is_file() else file.config
+        return configure(method, config, shared | own | overrides, stored if older else None)
 
     def refuse_unused(self) -> None:
         for key in {*self._file.settings, *self._overrides} - self._known:
@@ -214,11 +221,17 @@ def _find(grid: str | PathLike[str]) -> Path:
     return presets[str(grid)]
 
 
-def read_grid(grid: str | PathLike[str], overrides: Mapping[str, Any]) -> Grid:
-    """Read a file or a shipped grid, and check every setting of every cell. `overrides` outrank the file."""
+def read_grid(grid: str | PathLike[str], overrides: Mapping[str, Any], begun: Begun | None = None) -> Grid:
+    """Read a file or a shipped grid, and check every setting of every cell. `overrides` outrank the file.
+
+    Where an older version has `begun` a method's cells, a setting that the grid does not give stays as it was.
+    """
     path = _find(grid)
     file = validated(_File, read_mapping(path, Version.GRID), path)
-    variants, defaults = _Variants(path, file, overrides), file.model_dump(include=set(_Block.model_fields))
+    variants, defaults = (
+        _Variants(path, file, overrides, begun or {}),
+        file.model_dump(include=set(_Block.model_fields)),
+    )
     cells: dict[str, Cell] = {}
     for number, entry in enumerate(file.blocks, 1):
         where = f"{path}, block {number}" if "blocks" in file.model_fields_set else str(path)

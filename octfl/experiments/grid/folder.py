@@ -75,6 +75,11 @@ class GridFolder:
                 found[key] = outcome
         return found
 
+    def begun(self) -> dict[str, dict[str, Any]]:
+        """Return the settings that each method or variant has been run with."""
+        kept = {key: outcome for key, outcome in self.outcomes().items() if outcome.status in ("done", "running")}
+        return {key.rpartition("/")[2]: outcome.settings for key, outcome in kept.items()}
+
     def record(self, cell: Cell, outcome: Outcome) -> None:
         """Store a cell's record."""
         with FileLock(self.work / "results.lock"):

@@ -137,7 +137,7 @@ class Runner:
         if not resume:
             shutil.rmtree(run, ignore_errors=True)
         earlier = sum(record.seconds for record in Checkpoint.load(run).history) if resume else 0
-        began, settings = time.monotonic(), cell.settings.model_dump()
+        began, settings = time.monotonic(), cell.settings.model_dump(exclude=cell.settings._unused())
         summary = simulate(federation, out=run, method=cell.method, engine="local", resume=resume, **settings)
         outcome.seconds, outcome.scores = round(earlier + time.monotonic() - began, 2), _scores(summary)
         scored = [line for line in read_lines(run / METRICS, Version.METRICS) if line["test"]]
