@@ -15,6 +15,7 @@ from octfl.errors import InputError
 from octfl.federation.client.gate import CountTable, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.config import CoordinatorConfig
+from octfl.federation.protocol.features import OPTIONAL_STEPS
 from octfl.federation.protocol.records import Record
 from octfl.federation.server.checkpoint import TestScores
 from octfl.federation.settings import Settings
@@ -68,6 +69,9 @@ def score_site(site: Site[Any], request: Model) -> SiteCounts:
     images, labels = (site.held_back, site.labels.held_back) if held_back else (site.images, site.labels.current)
     predictions = outputs(site.model(request.weights), images, site.compute)[1].argmax(axis=1)
     return count_answers(site, labels, predictions, held_back=held_back)
+
+
+score_site.name = OPTIONAL_STEPS[0]  # no function of another package can have this name
 
 
 class CentralTest:

@@ -97,9 +97,14 @@ class Settings(Strict):
         return {}
 
     @classmethod
-    def _without_effect(cls, given: Mapping[str, Any]) -> set[str]:
-        """Those of the `given` settings that are accepted, and do nothing."""
+    def _unused(cls) -> set[str]:
+        """The settings that are accepted, and do nothing."""
         return set()
+
+    @classmethod
+    def _given_in_vain(cls, given: Mapping[str, Any]) -> set[str]:
+        """Those of the `given` settings that deserve a notice for doing nothing."""
+        return {key for key in cls._unused() & given.keys() if given[key] != cls.model_fields[key].default}
 
     @property
     def _network(self) -> str:

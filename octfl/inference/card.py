@@ -97,7 +97,10 @@ def _training(saved: SavedModel) -> str:
         else "- The method judged no site's labels.",
         f"- Labels changed: {sum(site.edits for site in sites):,}.",
     ]
-    scored = {"the central test set": test, "held-back patients": (summary.held_back or {}).get("unflagged")}
+    scored = {
+        "the central test set": test,
+        "held-back patients, without classes too small to report": (summary.held_back or {}).get("unflagged"),
+    }
     scores = [
         f"- On {name}: accuracy {found.accuracy:.1%}, macro F1 {found.macro_f1:.1%}."
         for name, found in scored.items()

@@ -33,6 +33,7 @@ def evidence(network: Classifier, image: torch.Tensor) -> np.ndarray:
     shares = torch.zeros_like(image)
     for part, gradient in zip(maps, gradients, strict=True):
         if gradient is not None:
+            gradient = gradient.nan_to_num(0, 0, 0)  # the deviation of a channel that never varies has none
             own = (gradient * (part - part.mean(dim=(2, 3), keepdim=True))).sum(dim=1, keepdim=True).detach()
             shares += functional.interpolate(own * own.numel(), image.shape[1:], mode="bilinear")[0]
     return shares[0].cpu().numpy()

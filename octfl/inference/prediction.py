@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from octfl.data.inventory.folder import has_table
 from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
 from octfl.files import require_new, require_outside
@@ -96,7 +97,7 @@ def predict(
             "under %s, and 'unfamiliar' is always 0.",
             _USUALLY_UNSURE_BELOW,
         )
-    scans = PreparedScans(Path(data), saved.preparation, reading)
+    scans = PreparedScans(Path(data), saved.preparation, reading, labelled=details and has_table(Path(data)))
     found, doubts = classify(saved, scans, compute)
     if heatmaps is not None:
         write_heatmaps(saved, scans, compute, Path(heatmaps))

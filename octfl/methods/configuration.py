@@ -53,7 +53,7 @@ def configure(
     values.pop("method", None)
     validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config)
     given = from_file | dict(overrides)
-    for key in sorted(kind._without_effect(given)):
+    for key in sorted(kind._given_in_vain(given)):
         log.warning("The setting '%s' has no effect on %s. It can be left out.", key, name)
     recommended = kind._recommended(values | given) if new else {}
     return str(name), validated(kind, recommended | values | given, f"The settings of {name}")

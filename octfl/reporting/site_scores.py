@@ -50,6 +50,8 @@ def qualifications(summary: Summary) -> list[str]:
     lines = [f"The score at {worst} is against its own labels, on {on}"]
     if summary.sites[worst].verdict == "noisy":
         lines[0] += " Those labels are in doubt."
+        if edits := summary.sites[worst].edits * (score.basis != "held_back"):
+            lines[0] += f" The run changed {edits:,} of them, which flatters the score."
         if others := {name: found for name, found in scores.items() if summary.sites[name].verdict != "noisy"}:
             name = lowest(others)
             lines.append(f"The lowest of the unflagged sites is {name}, with {percent(others[name].accuracy)}.")

@@ -127,6 +127,7 @@ class Summary(BaseModel):
     closing: Stage = Stage()
     missing: list[Absence] = []
     notes: list[str] = []
+    unused_settings: list[str] = []
     truth: Truth | None = None
 
     @model_validator(mode="after")

@@ -117,6 +117,7 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         opening=_stage(records[0]),
         missing=[Absence(round=r.round, site=site, reason=why) for r in records for site, why in r.missing.items()],
         notes=state.notes,
+        unused_settings=sorted(kind.settings_type._unused()),
     )
     if closing:
         for name, site in summary.sites.items():

@@ -79,14 +79,14 @@ def test_held_back_patients_are_used_where_enough_of_their_scans_may_be_counted(
 def test_a_site_that_fails_at_its_score_has_none_and_fails_no_run(fed, tmp_path, spoilt):
     def spoil(site, message, deliver):
         response = decode(deliver(message), Response)
-        if (site, decode(message, Request).step) != ("b", "score_site"):
+        if (site, decode(message, Request).step) != ("b", "octfl.score_site"):
             return encode(response)
         return spoilt and encode(response.model_copy(update={"body": response.body | spoilt}))
 
     summary = run_over_network(fed, tmp_path / "run", "fedavg", fault=spoil, rounds=1, min_sites=2)
 
     assert (summary["missing"], summary["sites"]["b"]["score"], summary["worst_site"]["site"]) == ([], None, "a")
-    assert "without the step score_site at b" in (tmp_path / "run/run.log").read_text()
+    assert "without the step octfl.score_site at b" in (tmp_path / "run/run.log").read_text()
 
 
 @Step
@@ -101,4 +101,4 @@ def test_a_method_that_supplies_the_counts_is_spared_the_pass(fed, tmp_path, mon
     summary = run_over_network(fed, tmp_path / "run", "fedavg", rounds=1)
 
     assert summary["worst_site"] == {"site": "a", "accuracy": 0.5, "basis": "left_out"}
-    assert "score_site" not in steps(tmp_path / "run", "a")
+    assert "octfl.score_site" not in steps(tmp_path / "run", "a")

@@ -3,14 +3,17 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import octfl
 from octfl.data.phantoms import phantom
 from octfl.data.preprocess.retina import prepare, unprepare
 from octfl.data.records import BAND, Preparation
+from octfl.inference.heatmaps import evidence
+from octfl.models.frozen import FrozenClassifier
 from octfl.seeds import stream
-from tests.support import dicom, picture
+from tests.support import dicom, picture, save_pictures
 
 
 def test_details_follow_the_usual_columns_and_mark_a_picture_that_is_no_scan(fast_run, scans, tmp_path, cli):
@@ -27,6 +30,23 @@ def test_details_follow_the_usual_columns_and_mark_a_picture_that_is_no_scan(fas
     assert [row["unfamiliar"] for row in detailed] == ["1", "0", "0", "0"]
     assert [detailed[1][key] for key in ("patient", "eye", "unsure")] == ["'=p1", "L", "0"]
     assert (volumes[0]["slice"], volumes[1]["slice"] in "13", volumes[1]["unsure"]) == ("", True, "1")
+
+
+def test_details_take_the_patient_from_a_label_table(models, tmp_path):
+    save_pictures(tmp_path, "a.png", "b.png")
+    (tmp_path / "labels.csv").write_text("file,label,patient\na.png,CNV,P0\n")
+    assert [row.details.patient for row in octfl.predict(models["linear"], tmp_path, details=True).rows] == ["P0", None]
+
+
+def test_a_channel_that_never_varies_does_not_spoil_the_evidence():
+    network = FrozenClassifier("resnet18-lite", 2).eval()
+    network.head.scale += 1
+    network.head.coefficients[0] += 1
+    network.trunk.stages[2][0][1].bn2.bias.data[0] = -1e3
+
+    found = evidence(network, torch.rand(1, *BAND.shape))
+
+    assert 0 < found.max() < np.inf
 
 
 def test_another_model_says_that_it_cannot_tell_an_unfamiliar_scan(models, scans, caplog):

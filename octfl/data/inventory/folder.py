@@ -43,6 +43,11 @@ def _list_files(data: Path) -> tuple[Inventory, list[str]]:
     return Inventory(folder, left_out=left_out), files
 
 
+def has_table(data: Path) -> bool:
+    """Tell whether `data` is a folder with a label table of the usual name."""
+    return data.is_dir() and any(path.name.lower() in _TABLE_NAMES for path in data.iterdir())
+
+
 def _find_table(folder: Path, files: list[str], reading: Reading) -> Path | None:
     if reading.labels:
         return reading.labels

@@ -29,7 +29,7 @@ _FIRST_SETTINGS = """
 """
 
 
-OPTIONAL_STEPS = ["score_site"]
+OPTIONAL_STEPS = ["octfl.score_site"]
 """The steps that a run does without at a site that lacks them."""
 
 

@@ -8,6 +8,12 @@ from pydantic import Field
 from octfl.data.records import BAND, Preparation
 from octfl.federation.settings import Settings
 
+_RETIRED = "min_evidence_per_scan"
+_OF_TRAINING = (
+    "rounds backbone weights prepare image_size augment local_epochs batch_size optimiser learning_rate weight_decay "
+    "clip_norm frozen_stages mahalanobis_head head_ridge personal_scans evaluate_every"
+)
+
 
 class CheckSettings(Settings):
     """The settings of the label check."""
@@ -34,8 +40,13 @@ class CheckSettings(Settings):
         return trunk | {"min_evidence": 5, "min_noise_rate": 0.04}
 
     @classmethod
-    def _without_effect(cls, given: Mapping[str, Any]) -> set[str]:
-        return given.keys() & {"min_evidence_per_scan"}
+    def _unused(cls) -> set[str]:
+        return {_RETIRED}
+
+    @classmethod
+    def _given_in_vain(cls, given: Mapping[str, Any]) -> set[str]:
+        """Even at its default, the retired setting once had an effect."""
+        return super()._given_in_vain(given) | (given.keys() & {_RETIRED})
 
     def dimensions(self) -> dict[str, int]:
         from octfl.models.trunks import feature_count  # checking settings must not load PyTorch
@@ -77,6 +88,10 @@ class FineTuningSettings(ConcordSettings):
 
 class LabelCheckSettings(ConcordSettings):
     """The settings of the check alone, which needs no scan prepared for training."""
+
+    @classmethod
+    def _unused(cls) -> set[str]:
+        return super()._unused() | set(_OF_TRAINING.split())
 
     @property
     def preparation(self) -> Preparation:

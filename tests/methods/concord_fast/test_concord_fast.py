@@ -35,7 +35,8 @@ def test_it_corrects_the_noisy_site_and_its_model_predicts_what_the_summary_says
     assert min(summary["truth"]["recovery"], summary["truth"]["precision"], summary["test"]["accuracy"]) > 0.9
     assert scored["accuracy"] == pytest.approx(summary["test"]["accuracy"])
     assert json.loads((fast_run / "model/model.json").read_text())["format"] == 2
-    assert "left out of the fit" in (fast_run / "report.html").read_text(encoding="utf-8")
+    page = (fast_run / "report.html").read_text(encoding="utf-8")
+    assert [text in page for text in ("left out of the fit", "<h2>Training", "learning_rate")] == [True, False, False]
 
 
 def inputs(found, folder):
