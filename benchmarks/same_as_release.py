@@ -1,5 +1,6 @@
-"""Whether every method gives the release's weights and labels, for one seed on a small federation of phantoms.
+"""Whether the methods give the release's weights and labels, for one seed on a small federation of phantoms.
 
+Those that rest on the label check are left out, since it has changed.
 Each side runs in one process. The release's results stay in the scratch folder, so it runs each method only once.
 The exit status is 1 if anything differs.
 """
@@ -18,11 +19,9 @@ import octfl
 TINY: dict[str, Any] = {"image_size": 32, "batch_size": 8, "device": "cpu", "threads": 1, "evaluate_every": 99}
 STAGE_ONE = {"rounds": 3, "stage1_epochs": 2}
 CASES: dict[str, dict[str, Any]] = {  # the fewest rounds that reach each stage of a method
-    "oct-fedsir": STAGE_ONE,
+    "oct-fedsir": STAGE_ONE | {"identify": "spectral"},
     "fedsir": STAGE_ONE,
     "spectral-pruning": STAGE_ONE | {"rounds": 1},
-    "concord": {"rounds": 1},
-    "label-check": {},
     "fedrg": {"rounds": 3},
     "tabasco": {"rounds": 3},
     "fedgrc": {"rounds": 2},
@@ -37,7 +36,7 @@ CASES: dict[str, dict[str, Any]] = {  # the fewest rounds that reach each stage 
     "fedlsr": {"rounds": 2},
     "fedned": {"rounds": 3, "negative_steps": 2},
 }
-MUST_EDIT = {"oct-fedsir", "fedsir", "concord", "label-check", "fedcorr", "fedelc", "fedned", "rofl", "tabasco"}
+MUST_EDIT = {"oct-fedsir", "fedsir", "fedcorr", "fedelc", "fedned", "rofl", "tabasco"}
 """The methods that change or withhold labels. A comparison in which they did not would show little."""
 
 

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import torch
+
+from octfl.data.records import BAND
 from octfl.errors import InputError
 from octfl.models import sources
 from octfl.models.checkpoints import fitted
@@ -24,4 +27,11 @@ def trunk_weights(name: str, source: str | Path) -> Weights:
     with seeded(0):
         trunk = TimmTrunk(name)
     trunk.network.load_state_dict(fitted(tensors, trunk.network.state_dict(), source, name, "check_backbone"))
-    return weights_of(trunk.fit_input())
+    try:
+        trunk.fit_input().eval()
+        if name != DINOV2:
+            trunk(torch.zeros(1, 1, *BAND.shape))
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        size = " × ".join(map(str, BAND.shape))
+        raise InputError(f"{name} cannot take a scan of {size} pixels. Choose another 'check_backbone'.") from error
+    return weights_of(trunk)

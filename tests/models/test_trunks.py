@@ -39,3 +39,9 @@ def test_any_timm_network_is_a_trunk_and_weights_of_another_are_refused(name, tm
     assert (maps.shape[2:], trunks.pool(maps).shape) == ((7, 14), (2, trunks.feature_count(f"timm:{name}")))
     with pytest.raises(octfl.InputError, match=r"weights.pth do not fit timm:test_efficientnet"):
         trunk_weights("timm:test_efficientnet", file)
+
+
+def test_a_network_that_needs_a_square_is_refused_before_any_site_tries_it(tmp_path):
+    torch.save(timm.create_model("levit_128s").state_dict(), tmp_path / "weights.pth")
+    with pytest.raises(octfl.InputError, match="cannot take a scan of 112 × 224"):
+        trunk_weights("timm:levit_128s", tmp_path / "weights.pth")
