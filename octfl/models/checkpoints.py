@@ -35,6 +35,8 @@ def _from_transformers(tensors: Tensors) -> Tensors:
     """Rename a ViT's or DINOv2's tensors from transformers' layout to timm's, and join query, key and value."""
     renamed = {}
     for key, tensor in tensors.items():
+        if ".key." in key or ".value." in key:
+            continue
         if ".query." in key:
             names = [key.replace(".query.", part) for part in (".query.", ".key.", ".value.")]
             tensor = torch.cat([tensors[name] for name in names if name in tensors])

@@ -42,7 +42,7 @@ def test_position_embeddings_are_resampled_and_the_class_token_stays():
     assert found[1:].tolist() == pytest.approx([-value, -value, value, value], abs=1e-3)
 
 
-def test_a_vit_in_transformers_layout_is_renamed_and_joined():
+def test_a_vit_in_transformers_layout_is_renamed_and_joined(caplog):
     layer, number = "vit.encoder.layer.0.", lambda value: torch.tensor([float(value)])
     names = ["attention.attention.value", "attention.attention.key", "attention.attention.query"]
     names += ["attention.output.dense", "intermediate.dense", "output.dense", "layernorm_before", "layernorm_after"]
@@ -51,8 +51,9 @@ def test_a_vit_in_transformers_layout_is_renamed_and_joined():
     parts = {"attn.qkv": [2, 1, 0], "attn.proj": [3], "mlp.fc1": [4], "mlp.fc2": [5], "norm1": [6], "norm2": [7]}
     expected = {f"blocks.0.{part}.bias": v for part, v in parts.items()} | {"cls_token": [8], "norm.bias": [9]}
 
-    found = fit(tensors, {key: torch.zeros(len(values)) for key, values in expected.items()})
+    found = fit(tensors, {key: torch.zeros(len(values)) for key, values in expected.items()}, whole=True)
 
+    assert not caplog.text
     assert {key: tensor.tolist() for key, tensor in found.items()} == expected
 
 
