@@ -40,13 +40,13 @@ def main() -> None:
     rows = [
         [
             row["case"]["network"],
-            "yes" if row["flagged"] == row["noisy_sites"] else "no",
-            row["recovery"],
-            row["accuracy"],
+            "yes" if set(row["noisy_sites"]) <= set(row["flagged"]) else "no",
+            len(set(row["flagged"]) - set(row["noisy_sites"])),
+            *(row[key] for key in ("recovery", "precision", "accuracy")),
         ]
         for row in recorded("backbones")
     ]
-    print_table(["network", "just the noisy site flagged", "recovery", "accuracy"], rows)
+    print_table(["network", "noisy site found", "clean sites flagged", "recovery", "precision", "accuracy"], rows)
 
 
 if __name__ == "__main__":

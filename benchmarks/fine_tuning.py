@@ -20,7 +20,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "prior_weight": 0,
     },
 }
-SHOWN_ROUNDS = (1, 2, 3, 4, 6)
+SHOWN_ROUNDS = (1, 2, 4, 6)
 
 
 def main() -> None:
