@@ -12,14 +12,15 @@ from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Scan, patient_groups
 from octfl.errors import InputError
+from octfl.federation.client.counting import count_answers, has_held_back
 from octfl.federation.client.gate import CountTable, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.protocol.features import OPTIONAL_STEPS
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.server.checkpoint import TestScores
 from octfl.federation.settings import Settings
-from octfl.federation.site_counts import SiteCounts, count_answers, has_held_back
 from octfl.federation.step import Step
 from octfl.models.heads import head_name
 from octfl.models.weights import Weights

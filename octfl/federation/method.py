@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import numpy as np
 
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.server.exchange import Federation
 from octfl.federation.settings import Settings
-from octfl.federation.site_counts import SiteCounts
 from octfl.federation.step import Step
 
 SettingsT = TypeVar("SettingsT", bound=Settings)

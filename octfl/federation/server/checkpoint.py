@@ -9,8 +9,8 @@ from pydantic import Field
 from octfl.errors import InputError
 from octfl.federation.protocol.messages import AuditStatus
 from octfl.federation.protocol.records import Record, decode, encode
+from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.settings import OPERATIONAL, Settings
-from octfl.federation.site_counts import SiteCounts
 from octfl.files import write_atomic
 from octfl.versions import Version
 

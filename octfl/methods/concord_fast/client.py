@@ -5,10 +5,11 @@ from typing import Annotated
 import numpy as np
 from scipy.special import softmax
 
+from octfl.federation.client.counting import count_answers
 from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.site_counts import SiteCounts, count_answers
+from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.step import Step
 from octfl.methods.concord_fast.settings import FastSettings
 from octfl.methods.label_check import messages as m

@@ -7,7 +7,7 @@ import numpy as np
 from octfl.errors import RunError
 from octfl.federation.method import State
 from octfl.federation.protocol.records import Empty
-from octfl.federation.site_counts import SiteCounts
+from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.methods.concord import LabelCheck
 from octfl.methods.concord_fast.client import Head, calibrate_model, score_left_out, sum_targets
 from octfl.methods.concord_fast.settings import FastSettings

@@ -1,15 +1,11 @@
 """The counts behind each site's own score. The gate withholds small classes, so these also say what it left out."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-import numpy as np
 from pydantic import model_validator
 
-from octfl.audit.store import NO_LABEL
 from octfl.federation.client.gate import Aggregate, CountTable, Shape
-from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Record
-from octfl.training.loop import count_table
 
 
 class SiteCounts(Record):
@@ -44,29 +40,3 @@ class SiteCounts(Record):
         if not sound or (rest and not 0 <= rest.values.sum() <= rest.count <= self.scans) or self.counted > self.scans:
             raise ValueError("the counts do not add up")
         return self
-
-
-def has_held_back(site: Site[Any]) -> bool:
-    """Whether the site holds back enough labelled scans for a score to leave."""
-    return bool((site.labels.held_back != NO_LABEL).sum() >= site.min_class_count)
-
-
-def count_answers(site: Site[Any], labels: np.ndarray, predictions: np.ndarray, *, held_back: bool) -> SiteCounts:
-    """Count the predictions against the labels, both (N,), for the scans that have a label.
-
-    Classes that are too small to report are pooled. If the pool is too small as well, the next smallest class joins
-    it (complementary suppression), so that the score covers every scan and no subtraction gives a small class's. That
-    cannot be done for held-back scans, whose rows each evaluation has already sent.
-    """
-    labelled = labels != NO_LABEL
-    rows = count_table(labels[labelled], predictions[labelled], site.classes)
-    sizes = rows.sum(axis=1)
-    pooled = sizes < site.min_class_count
-    if not held_back and 0 < sizes[pooled].sum() < site.min_class_count:
-        pooled[np.where(pooled, np.inf, sizes).argmin()] = True
-    return SiteCounts(
-        held_back=held_back,
-        scans=sizes.sum(),
-        table=CountTable(rows=np.where(pooled[:, None], 0, rows)),
-        rest=Aggregate(count=sizes[pooled].sum(), values=rows.diagonal()[pooled].sum(keepdims=True)),
-    )
