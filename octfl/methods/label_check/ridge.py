@@ -12,6 +12,8 @@ CONSTANT = 10.0
 """The last feature of every scan. It is large so that the ridge hardly shrinks the intercept."""
 RIDGE = 1.0
 """λ for each unit of weight, with the other features standardised."""
+_RIDGE_FEATURES = 1536
+"""Beyond this many features λ grows with their number, as the trace of the second moments does."""
 CHUNK = 4096
 
 
@@ -67,8 +69,8 @@ def eigenpairs(x: np.ndarray, weights: np.ndarray, moments: np.ndarray) -> tuple
 
 def ridge_inverse(moments: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A⁻¹, from the `second_moments` of standardised features. The ridge conditions A well enough for float32."""
-    matrix = moments.astype(dtype)
-    matrix[np.diag_indices_from(matrix)] += RIDGE * max(moments[-1, -1] / CONSTANT**2, 1)
+    matrix, ridge = moments.astype(dtype), RIDGE * max((len(moments) - 1) / _RIDGE_FEATURES, 1)
+    matrix[np.diag_indices_from(matrix)] += ridge * max(moments[-1, -1] / CONSTANT**2, 1)
     return inv(matrix, overwrite_a=True, check_finite=False, assume_a="pos")
 
 
