@@ -23,7 +23,8 @@ blocks:
       - none
     seeds: [0, 1]
   - methods: [
-      label-check, fedsir, spectral-pruning, fedrg, tabasco, fedgrc, cafedcl, fedprox, sce, fedelc, fedlsr, fedned,
+      label-check, concord-fast,
+      fedsir, spectral-pruning, fedrg, tabasco, fedgrc, cafedcl, fedprox, sce, fedelc, fedlsr, fedned,
       no-relabel, no-distill, no-logit-adjust, no-distance-aware,
     ]
     noise: {kind: asymmetric, rate: 0.6}

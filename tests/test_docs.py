@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-SMALL = "--engine local --rounds 1 --set image_size=32 --set stage1_epochs=1 --set threads=1 --set device=cpu"
+SMALL = "--engine local --set threads=1 --set device=cpu"
 
 
 def words(line):
@@ -84,7 +84,7 @@ def test_a_wrong_command_line_is_noticed(text):
 def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch, cli, capsys):
     text = (ROOT / "docs/getting-started.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    write_phantoms(Path("scans"), per_class=12, seed=0)
+    write_phantoms(Path("scans"), per_class=32, seed=0)
     printed = ""
     for language, block in FENCED.findall(text):
         if language == "python":
@@ -98,7 +98,7 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch, cli, cap
             assert result.status == 0, f"{line}\n{result.err}"
             printed += result.out
 
-    for expected in ("48 scans", "macro-F1", "file,frame,original_label,label,source", "is intact"):
+    for expected in ("128 scans", "macro-F1", "file,frame,original_label,label,source", "is intact"):
         assert expected in printed
     assert re.search(r"^site-5 (clean|noisy|undetermined) \d+$", printed, re.MULTILINE)
     listed = re.findall(

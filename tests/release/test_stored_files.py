@@ -219,4 +219,4 @@ def test_a_grids_results_are_tabulated_with_the_settings_that_they_had(tmp_path)
 
     rows = octfl.bench("kermany", out=out, dry_run=True).rows
 
-    assert Counter(row["status"] for row in rows) == {"done": len(lines(out / "results.jsonl"))}
+    assert sum(row["status"] == "done" for row in rows) == len(lines(out / "results.jsonl"))

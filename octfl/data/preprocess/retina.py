@@ -102,8 +102,8 @@ def unprepare(values: np.ndarray, image: np.ndarray, preparation: Preparation) -
     return resize(values, image.shape)
 
 
-def is_upright(bands: np.ndarray) -> np.ndarray:
-    """Shape (N,). Whether each scan that `BAND` prepared has level layers, with the choroid's glow below them.
+def layered_and_upright(bands: np.ndarray) -> np.ndarray:
+    """Shape (2, N). Whether each scan that `BAND` prepared has level layers, and also the choroid's glow below them.
 
     A few real scans in a hundred fail, so this tells only of many scans together.
     """
@@ -111,4 +111,4 @@ def is_upright(bands: np.ndarray) -> np.ndarray:
     rows = np.median(blocks, axis=2)
     rows -= rows.min(axis=1, keepdims=True)
     layered = blocks.mean(axis=2).var(axis=1) > _LAYERED * blocks.var(axis=(1, 2))
-    return layered & (rows[:, 23:26].mean(axis=1) > _CHOROID * rows[:, 16:22].max(axis=1))
+    return np.stack([layered, layered & (rows[:, 23:26].mean(axis=1) > _CHOROID * rows[:, 16:22].max(axis=1))])

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 _FEWEST_PATIENTS = 8
+_LEAST_NAMED = 0.03
 _HEALTHY = ("normal", "healthy", "control", "no")
 _INSEPARABLE, _CONFUSED = 0.75, 0.95
 
@@ -57,10 +58,14 @@ class ClassFindings:
     auc: np.ndarray
 
     @staticmethod
-    def of(recorded: np.ndarray, patients: np.ndarray, moments: np.ndarray) -> "ClassFindings":
-        """From the numbers of patients by recorded label and by likely class, and the moments of the logits."""
-        common = enough_patients(recorded)
-        return ClassFindings(common, common & enough_patients(patients), pairwise_auc(moments))
+    def of(recorded: np.ndarray, patients: np.ndarray, moments: np.ndarray, table: np.ndarray) -> "ClassFindings":
+        """From the numbers of patients by recorded label and by likely class, and the moments of the logits.
+
+        `table` counts the scans by label (rows) and class (columns). A class whose scans hardly ever have its label
+        is not that class: a rare one can come to stand for the look of one site's scanner.
+        """
+        common, named = enough_patients(recorded), np.diag(table) >= _LEAST_NAMED * table.sum(axis=0)
+        return ClassFindings(common, common & enough_patients(patients) & named, pairwise_auc(moments))
 
     def allowed(self) -> np.ndarray:
         """Shape (C, C). Whether a label may change from the row's class to the column's."""

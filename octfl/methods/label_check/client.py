@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import rel_entr
 
 from octfl.audit.store import NO_LABEL
-from octfl.data.preprocess.retina import is_upright
+from octfl.data.preprocess.retina import layered_and_upright
 from octfl.federation.client.gate import Aggregate, CountTable
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
@@ -175,6 +175,8 @@ def weigh_evidence(site: Site[CheckSettings], request: m.Conclusion) -> m.Findin
         targets[scans.judged] = posterior
     transfer = compare_with_others(fit, request.classifier.sums - found.start.sent, targets, site.rng("sample"))
     sample = np.sort(site.rng("upright").permutation(len(scans.numbers))[:_MOST_LOOKED_AT])
+    shapes = layered_and_upright(site.embed.bands(scans.numbers[sample]))
+    layered, upright = np.average(shapes, axis=1, weights=scans.weights[sample] ** 2)
     evidence = m.Evidence(
         judged=scans.judged.sum(),
         patients=found.labels.patients,
@@ -184,7 +186,8 @@ def weigh_evidence(site: Site[CheckSettings], request: m.Conclusion) -> m.Findin
         contested=(found.blamed[request.rivals] != found.blamed[0]).any(),
         agreement=np.average(found.noisy.prior.argmax(axis=1) == found.labels.labels, weights=found.labels.weights),
         sharpness=np.average(found.noisy.prior.max(axis=1), weights=found.labels.weights),
-        upright=np.average(is_upright(site.embed.bands(scans.numbers[sample])), weights=scans.weights[sample] ** 2),
+        layered=layered,
+        upright=upright,
         separation_z=fit.separation_z,
         transfer=transfer,
         table=CountTable(rows=recorded.T @ posterior * enough * (1 + 1e-9)),  # rounding must not withhold a row

@@ -183,7 +183,8 @@ class Evidence(Record):
         contested: Whether a rival renaming would change who is blamed here.
         agreement: The share of its scans that look most like their own label.
         sharpness: The mean probability of a scan's likeliest class, from its looks alone.
-        upright: The share of its scans that have the layers of an upright B-scan.
+        layered: The share of its scans that have the level layers of a B-scan.
+        upright: The share that also have the choroid below them.
         separation_z: How far beyond chance its scans with the same label look alike. None if it has one label.
         table: The expected number of scans by recorded label (rows) and true class (columns).
     """
@@ -196,6 +197,7 @@ class Evidence(Record):
     contested: bool = False
     agreement: float = 0
     sharpness: float = 0
+    layered: float = 1
     upright: float = 1
     separation_z: float | None = None
     transfer: Transfer | None = None

@@ -141,7 +141,8 @@ class _Check:
         patients = self._pool.by_class((found.patients for found in findings), 1)[:, 0]
         logits = self._pool.by_class((found.logits for found in findings), self._classes + 1, self._classes + 1)
         evidence = {site: found.evidence for site, found in zip(self._pool.sites, findings, strict=True)}
-        classes, trusted = ClassFindings.of(self._pool.recorded, patients, logits), self._settings.trusted_sites
+        table = sum((found.table.rows for found in evidence.values() if found.table), np.zeros((self._classes,) * 2))
+        classes, trusted = ClassFindings.of(self._pool.recorded, patients, logits, table), self._settings.trusted_sites
         judgements = judge(federation.sites, evidence, trusted, classes, federation.classes)
         # Where a judgement leaves its evidence out as misleading, the posteriors would mislead too.
         sound = {site: bool(judgements[site].evidence) for site in evidence}

@@ -1,9 +1,11 @@
 """From a site's evidence to a verdict, or to the reason why there can be none."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from math import isclose
 from typing import Any
+
+import numpy as np
 
 from octfl.federation.method import Judgement, Verdict
 from octfl.methods.common.trust import override_trusted
@@ -12,7 +14,9 @@ from octfl.methods.label_check.messages import Evidence
 
 _FEWEST_SCANS, _FEWEST_PATIENTS_TO_ACCUSE = 15, 10
 _LEAST_BEYOND_CHANCE = 0.5
-_UNLIKE_FROM, _LEAST_UPRIGHT = 0.1, 0.75
+_UNLIKE_FROM = 0.1
+_LEAST_LAYERED, _LEAST_UPRIGHT, _USUAL_SITES = 0.5, 0.75, 3
+_LEAST_CORRECTABLE = 0.25
 _LEAST_LABEL_AUC, _LEAST_CLASS_AUC, _LEAST_AGREEMENT = 0.56, 0.8, 0.5
 _ONE_SITE_Z, _ALL_SITES_Z = 4, 3
 _ASK = "Name a site whose labels are known to be right in 'trusted_sites'."
@@ -23,19 +27,26 @@ def _is_unlike(evidence: Evidence) -> bool:
     return evidence.transfer is not None and evidence.transfer.offset > _UNLIKE_FROM
 
 
-def _is_unreadable(evidence: Evidence, others: Iterable[Evidence]) -> bool:
+def _is_unreadable(evidence: Evidence, judged: Sequence[Evidence]) -> bool:
     """Whether the site's scans are unlike the others', and what the others know does not predict their labels.
 
-    Two sites of sideways scans are like each other, so the scans' layers are asked too.
+    Two sites of sideways scans are like each other, so the scans' layers are asked too, if enough sites have them.
     """
-    odd = evidence.upright < _LEAST_UPRIGHT <= max((other.upright for other in others if other.table), default=0)
-    if odd and (evidence.flagged or evidence.agreement < _LEAST_AGREEMENT):
-        return True
+    if _USUAL_SITES * sum(other.upright >= _LEAST_UPRIGHT for other in judged) >= len(judged):
+        doubtful = evidence.flagged or evidence.agreement < _LEAST_AGREEMENT
+        if evidence.layered < _LEAST_LAYERED or (evidence.upright < _LEAST_UPRIGHT and doubtful):
+            return True
     if not (transfer := evidence.transfer) or not _is_unlike(evidence):
         return False
     if transfer.label_auc is None:
         return evidence.flagged or transfer.agreement < _LEAST_AGREEMENT
     return transfer.label_auc < _LEAST_LABEL_AUC or (transfer.class_auc or 0) < _LEAST_CLASS_AUC
+
+
+def _correctable(table: np.ndarray, classes: ClassFindings) -> float:
+    """The share of a site's wrong labels that the check may change."""
+    wrong = table.sum() - np.trace(table)
+    return float(table[classes.allowed()].sum() / wrong) if wrong > 0 else 1.0
 
 
 def _verdict(evidence: Evidence, classes: ClassFindings, informative: bool, unreadable: bool) -> tuple[Verdict, str]:
@@ -58,6 +69,8 @@ def _verdict(evidence: Evidence, classes: ClassFindings, informative: bool, unre
         return "undetermined", f"The sites disagree on which class is which, and none can be shown right. {_ASK}"
     if not evidence.flagged:
         return "clean", "What the other scans look like explains its labels."
+    if evidence.table and _correctable(evidence.table.rows, classes) < _LEAST_CORRECTABLE:
+        return "undetermined", "Its labels differ from its scans mainly in classes that the check abstains on."
     if evidence.patients < _FEWEST_PATIENTS_TO_ACCUSE:
         return "undetermined", f"Its labels look noisy, but its {evidence.patients} patients are too few to be sure."
     return "noisy", "A noise matrix explains its labels far better than their being right does."
@@ -100,7 +113,7 @@ def judge(
     judgements = {site: Judgement(verdict="undetermined", reason="It missed the check.") for site in sites}
     informative = _labels_follow_scans(evidence)
     for site, found in evidence.items():
-        unreadable = _is_unreadable(found, evidence.values())
+        unreadable = _is_unreadable(found, [other for other in evidence.values() if other.table])
         verdict, reason = _verdict(found, classes, informative, unreadable)
         reported = _reported(found, names) if informative and not unreadable else {}  # it would only mislead
         judgements[site] = Judgement(verdict=verdict, reason=reason, evidence=reported)

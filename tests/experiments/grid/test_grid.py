@@ -229,4 +229,5 @@ def test_shipped_grids_are_valid(name):
         assert {(cell.settings.rounds, cell.settings.image_size) for cell in cells} == {(100, 128)}
     else:
         left_out = {"concord", "label-check", "oct-fedsir", "fedsir", "spectral-pruning"} if "mild" in name else set()
+        left_out |= {"concord-fast"} if "mild" in name else set()
         assert {cell.method for cell in cells} == set(method_names()) - left_out

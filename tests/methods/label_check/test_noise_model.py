@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from octfl.methods.label_check.classes import class_moments, pairwise_auc
+from octfl.methods.label_check.classes import ClassFindings, class_moments, pairwise_auc
 from octfl.methods.label_check.edits import soft_targets, within
 from octfl.methods.label_check.noise_model import Labels
 from octfl.methods.label_check.renaming import best_renaming, renamings, wrong_labels
@@ -62,6 +62,12 @@ def test_the_auc_of_two_classes_follows_from_the_moments_of_their_logits():
     logits, members = np.array([[0.0, 0], [2, 0], [-1, 0], [1, 0]]), np.eye(2)[[0, 0, 1, 1]]
     # The differences have means 1 and 0, and variances 1: Φ(1/√2).
     assert pairwise_auc(class_moments(logits, members))[0, 1] == pytest.approx(0.7602, abs=1e-4)
+
+
+def test_a_class_whose_scans_never_have_its_label_is_not_filled():
+    moments, many = class_moments(PLAIN, np.eye(3)[TRUE]), np.full(3, 100)
+    table = np.array([[100, 0, 90], [5, 100, 0], [9, 0, 1]])
+    assert ClassFindings.of(many, many, moments, table).allowed().any(axis=0).tolist() == [True, True, False]
 
 
 def test_the_weight_of_a_class_that_may_not_be_given_stays_with_the_label():
