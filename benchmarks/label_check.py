@@ -80,7 +80,7 @@ def measure(folder: Path, scratch: Path, scenario: str, **case: Any) -> dict[str
 def main() -> None:
     """Run what is not yet recorded, and print the tables."""
     arguments = parser(__doc__, data=True)
-    arguments.add_argument("--seeds", nargs="*", type=int, default=[4, 5])
+    arguments.add_argument("--seeds", nargs="*", type=int, default=[4])
     arguments.add_argument("--only", default="", help="run the scenarios whose name holds this text")
     arguments.add_argument("--results", default="label-check", help="the name of the result file")
     given = arguments.parse_args()

@@ -66,5 +66,6 @@ def print_tables(rows: list[Row]) -> None:
     swept = _grouped(sweep, lambda case: (case["noise"] if case["rate"] else "published labels",))
     swept |= _grouped(sweep, lambda case: (f"all, α = {case['alpha']}",)) | _grouped(sweep, lambda _: ("all",))
     print_table(["noise", *_HEADER], [[*key, *_cells(group)] for key, group in swept.items()])
-    hard = _grouped(chain(*by_scenario.values()), lambda case: (f"`{case['data']}`", case["scenario"]))
+    hardest_first = sorted(chain(*by_scenario.values()), key=lambda row: row["case"]["data"] != "octdl")
+    hard = _grouped(hardest_first, lambda case: (f"`{case['data']}`", case["scenario"]))
     print_table(["data", "case", *_HEADER], [[*key, *_cells(group)] for key, group in hard.items()])
