@@ -25,7 +25,7 @@ from octfl.federation.step import Step
 from octfl.models.heads import head_name
 from octfl.models.weights import Weights
 from octfl.seeds import stream
-from octfl.training.device import choose_compute
+from octfl.training.device import choose_compute, on_all_cores
 from octfl.training.embedding import Embedder
 from octfl.training.loop import confusion, count_table, outputs, probabilities
 from octfl.training.networks import Networks
@@ -100,7 +100,8 @@ class CentralTest:
     def in_detail(self, weights: Weights) -> TestScores:
         """Each scan's probabilities, as prediction gives them."""
         if head_name(weights) == "ridge":
-            found = self._embed.classify(self._network, weights)
+            with on_all_cores():
+                found = self._embed.classify(self._network, weights)
         else:
             found = probabilities(self._model(weights), self._images, self._compute)
         return TestScores(probabilities=found, labels=self._labels, patients=self._patients)

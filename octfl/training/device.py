@@ -2,7 +2,8 @@
 
 import ctypes
 import re
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 
 from octfl.data.cache.store import Rows
 from octfl.errors import InputError
+from octfl.files import usable_cores
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 _MOST_BYTES_ON_DEVICE = 2**30
@@ -90,6 +92,17 @@ def use_threads(threads: int) -> None:
     """Set PyTorch's number of CPU threads, on which the last bits of its results depend."""
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def on_all_cores() -> Iterator[None]:
+    """Give PyTorch every core for a block. Sites in the same process leave it with one site's share."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(usable_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def gpu_count() -> int:
