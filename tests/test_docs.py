@@ -81,6 +81,7 @@ def test_a_wrong_command_line_is_noticed(text):
     assert mistake(line, whole)
 
 
+@pytest.mark.slow
 def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch, cli, capsys):
     text = (ROOT / "docs/getting-started.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)

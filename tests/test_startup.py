@@ -25,6 +25,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_commands_that_need_no_neural_network_load_no_library_for_one(federation, tmp_path):
     lay_out(tmp_path, federation)
     commands = COMMANDS | {"review no-such-state": 2}  # it loads its server before it looks for the folder
@@ -54,6 +55,7 @@ def test_the_collector_is_left_as_it_was_found_even_when_an_import_fails(enabled
         gc.enable()
 
 
+@pytest.mark.slow
 def test_the_coordinator_loads_without_monai_and_freezes_none_of_the_callers_objects():
     code = "import gc, sys; before = gc.get_freeze_count(); import octfl.flare.controller"
     code += "; from octfl import methods; list(map(methods.find_method, methods.method_names()))"

@@ -128,6 +128,7 @@ def test_the_export_serves_as_the_label_table_of_a_later_study(cache, tmp_path, 
 
 
 @pytest.mark.usefixtures("tiny_network")
+@pytest.mark.slow
 def test_the_labels_behind_a_trained_model_are_rebuilt_after_its_edits_were_reverted(federation, tmp_path, cli):
     run = tmp_path / "run"
     summary = run_over_network(federation, run, "concord", rounds=1)

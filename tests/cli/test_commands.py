@@ -20,6 +20,7 @@ def test_help_loads_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""
 
 
+@pytest.mark.slow
 def test_a_run_has_the_promised_files_and_can_be_extended(federation, tmp_path, cli):
     run = tmp_path / "my run é"
     result = cli("simulate", federation, "--method", "concord", "--rounds", 2, "--out", run, *SMALL)
@@ -105,6 +106,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(command, message, phantom
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones(federation, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     command = [OCTFL, "simulate", federation, "--method", "fedavg", "--out", tmp_path / "run", *SMALL]

@@ -59,6 +59,7 @@ class Interrupted(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_two_classes_work_and_an_interrupted_run_ends_as_an_unbroken_one(method, two_classes, tmp_path):
     rounds, asked = LEAST_ROUNDS.get(method, 3), []
 

@@ -107,6 +107,7 @@ def test_fedprox_stays_nearer_the_start_and_without_its_term_is_fedavg(federatio
     assert distance(start, held) < 0.7 * distance(start, avg)
 
 
+@pytest.mark.slow
 def test_robust_losses_memorise_fewer_wrong_labels_than_cross_entropy(warm, planted, federation, tmp_path):
     site, wrong = planted
     (tmp_path / "fed").mkdir()

@@ -15,6 +15,7 @@ def model(run):
     return (run / "model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_review_trains_on_just_the_accepted_labels_and_never_on_none(federation, tmp_path):
     def run(name, policy, data=federation, states=None, **settings):
         site = {"all": {"label_edits": policy}}

@@ -80,6 +80,7 @@ def test_review_changes_no_label_and_the_model_follows_the_doubtful_ones_less(un
     assert (sites[noisy]["edits"], belief(head(run)) < belief(under_never) / 2) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_site_lost_after_the_check_leaves_the_model_of_the_others(federation, tmp_path):
     fed = shutil.copytree(federation, tmp_path / "fed", ignore=shutil.ignore_patterns("site-1"))
     never = {"all": {"label_edits": "never"}}

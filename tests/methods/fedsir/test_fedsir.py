@@ -17,6 +17,7 @@ def full(federation, tmp_path_factory):
 
 
 @pytest.mark.parametrize("switch", ["relabel", "distill", "logit_adjust", "distance_aware"])
+@pytest.mark.slow
 def test_each_ablation_switch_removes_its_part(switch, full, federation, tmp_path):
     run, whole = tmp_path / "run", full[0]
     summary = run_over_network(federation, run, "oct-fedsir", **QUICK, **{switch: False})
@@ -43,6 +44,7 @@ def test_the_spectral_split_finds_the_noisy_site_and_pruning_drops_it(method, de
     assert (noisy in lines(run / "metrics.jsonl")[0]["site_share"]) == (method == "fedsir")
 
 
+@pytest.mark.slow
 def test_a_trusted_site_is_clean_and_with_nobody_flagged_the_run_is_plain_training(full, federation, tmp_path):
     trusted = [name for name, site in full[1]["sites"].items() if site["flagged"]]
     plain = {"closed_form_head": False, "frozen_stages": 0, "rate_decay": 1, "prior_weight": 0}
@@ -65,6 +67,7 @@ def test_two_sites_need_a_trusted_one_for_the_spectral_split(phantoms, tmp_path)
     assert [site["verdict"] for site in sites.values()] == ["noisy", "clean"]
 
 
+@pytest.mark.slow
 def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path, monkeypatch):
     settled, remember = [], Site.remember
 

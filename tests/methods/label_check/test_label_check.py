@@ -154,6 +154,7 @@ def test_a_site_that_holds_anothers_scans_is_named_from_sums_alone_and_by_the_si
     assert "scans of site-1 are also at site-4" in from_pixels
 
 
+@pytest.mark.slow
 def test_scans_that_a_person_excluded_take_no_part(federation, tmp_path):
     first = run_over_network(federation, tmp_path / "first", "label-check", states=tmp_path / "states")
     fed = shutil.copytree(federation, tmp_path / "fed")
@@ -172,6 +173,7 @@ def test_scans_that_a_person_excluded_take_no_part(federation, tmp_path):
     assert before != without == never
 
 
+@pytest.mark.slow
 def test_the_check_begins_again_without_a_site_that_drops_out(federation, tmp_path):
     noisy = [name for name, site in check(federation, tmp_path / "whole")["sites"].items() if site["flagged"]]
     lost = min({"site-1", "site-2"} - set(noisy))
@@ -186,6 +188,7 @@ def test_the_check_begins_again_without_a_site_that_drops_out(federation, tmp_pa
     assert sites == run_over_network(fed, tmp_path / "without", "label-check")["sites"]
 
 
+@pytest.mark.slow
 def test_settings_of_the_release_keep_its_trunk_and_are_obeyed(federation, tmp_path, caplog):
     config = tmp_path / "config.yaml"
     config.write_text("format: 1\ncheck_weights: imagenet\nmin_evidence_per_scan: 0.05\nmin_confidence: 1\n")
