@@ -10,7 +10,7 @@ from scipy.special import ndtr
 _FEWEST_PATIENTS = 8
 _LEAST_NAMED = 0.03
 _HEALTHY = ("normal", "healthy", "control", "no")
-_INSEPARABLE, _CONFUSED = 0.75, 0.95
+_INSEPARABLE, _CONFUSED = 0.75, 0.98
 
 
 def healthy_class(names: Sequence[str]) -> int | None:
