@@ -4,7 +4,7 @@ The scans are synthetic JPEGs of Kermany's usual size, each with pixels of its o
 new process. Its time leaves out Python's imports, and includes starting the decoding processes. The files have just
 been written, so they come from the page cache if memory allows.
 
-    python -m benchmarks.loading --work /tmp/loading
+    python -m benchmarks.loading --work scratch
 """
 
 import contextlib
