@@ -9,7 +9,7 @@ import typer
 import octfl
 from octfl.cli.common import ReadingFile
 from octfl.cli.data import Data, Labels
-from octfl.cli.models import Source
+from octfl.cli.models import Device, Healthy, Source
 from octfl.text import counted, printable, table
 
 
@@ -56,12 +56,10 @@ def evaluate(
     data: Data,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     per_volume: Annotated[bool, typer.Option("--per-volume", help="Score one answer for each volume.")] = False,
-    healthy: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="Judge a volume by the three scans least like this class.")
-    ] = None,
+    healthy: Healthy = None,
     labels: Labels = None,
     reading: ReadingFile = None,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
+    device: Device = "auto",
 ) -> None:
     """Score a model on labelled scans: accuracy, each class against the rest, and calibration."""
     found = octfl.evaluate(

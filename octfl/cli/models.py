@@ -12,16 +12,18 @@ from octfl.text import printable
 
 model = group("Export a trained model.")
 Source = Annotated[Path, typer.Argument(metavar="RUN_OR_MODEL", help="A run's folder, or a model folder.")]
+Healthy = Annotated[
+    str | None, typer.Option(metavar="CLASS", help="Judge a volume by the three scans least like this class.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu or cuda:N.")]
 
 
 def predict(
     source: Source,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A scan, or a folder of them. It needs no labels.")],
     per_volume: Annotated[bool, typer.Option("--per-volume", help="One row for each volume: its scans' mean.")] = False,
-    healthy: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="Judge a volume by the three scans least like this class.")
-    ] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda:N.")] = "auto",
+    healthy: Healthy = None,
+    device: Device = "auto",
     reading: ReadingFile = None,
     details: Annotated[
         bool, typer.Option("--details", help="Add the patient, the eye, and whether a scan is unsure or unfamiliar.")

@@ -29,6 +29,11 @@ class Outcome(BaseModel):
     scores: dict[str, float | None] = {}
     curve: list[tuple[int, float]] = []
 
+    @property
+    def kept(self) -> bool:
+        """Whether the cell has work that must not be mixed with another grid's."""
+        return self.status in ("done", "running")
+
     def differences(self, cell: Cell) -> list[str]:
         """List the settings that differ from what `cell` asks. One that only one release has does not count."""
         asked = json.loads(cell.settings.model_dump_json(exclude=OPERATIONAL)) | {"method": cell.method}
@@ -77,8 +82,7 @@ class GridFolder:
 
     def begun(self) -> dict[str, dict[str, Any]]:
         """Return the settings that each method or variant has been run with."""
-        kept = {key: outcome for key, outcome in self.outcomes().items() if outcome.status in ("done", "running")}
-        return {key.rpartition("/")[2]: outcome.settings for key, outcome in kept.items()}
+        return {key.rpartition("/")[2]: outcome.settings for key, outcome in self.outcomes().items() if outcome.kept}
 
     def record(self, cell: Cell, outcome: Outcome) -> None:
         """Store a cell's record."""
@@ -94,8 +98,7 @@ class GridFolder:
         """Read the records that count for `cells`. A grid may grow, but another grid's results are refused."""
         asked, found = {cell.key: cell for cell in cells}, {}
         for key, outcome in self.outcomes().items():
-            kept = outcome.status in ("done", "running")
-            data = data or (outcome.data if kept else None)
+            data = data or (outcome.data if outcome.kept else None)
             if key not in asked:
                 why = "is not in this grid"
             elif differences := outcome.differences(asked[key]):
@@ -105,7 +108,7 @@ class GridFolder:
             else:
                 found[key] = outcome
                 continue
-            if kept:
+            if outcome.kept:
                 raise InputError(
                     f"{self.records} holds another grid's results: {key} {why}. Choose another --out, or delete "
                     "the lines that no longer belong."
