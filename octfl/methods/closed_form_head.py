@@ -89,8 +89,8 @@ def sum_head_shares(site: Site[Any], request: Scaling) -> Shares:
     """Standardise the features, and report as much of the regression's two sums as may leave."""
     local: _Local = site.scratch[_KEY]
     x = local.values = ridge.standardised(local.values, request.mean, request.scale)
-    moments, count = ridge.second_moments(x, local.weights), int(local.scans.shared.sum())
-    scatter = Scatter.cut(*ridge.eigenpairs(x, local.weights, moments), np.diag(moments), count, len(moments))
+    moments, scatter = local.scans.share_moments(x)
+    assert scatter  # a site that shares no scan is not asked
     site.scratch["withheld moments"] = moments - scatter.matrix()
     return Shares(scatter=scatter, sums=local.scans.by_class((local.targets.T * local.weights) @ x, local.targets))
 
@@ -111,8 +111,7 @@ def calibrate_head(site: Site[Any], request: Calibration) -> Derivatives:
     local: _Local = site.scratch[_KEY]
     shift = calibration.label_shift(local.targets, local.weights, np.ones(site.classes))
     terms = calibration.derivatives(local.values, request.matrix, shift, local.targets, local.weights)
-    gradient, hessian = (Aggregate(count=local.scans.shared.sum(), values=values) for values in terms)
-    return Derivatives(gradient=gradient, hessian=hessian)
+    return local.scans.share_derivatives(*terms)
 
 
 STEPS = (pass_backbone, sum_head_shares, score_head, calibrate_head)

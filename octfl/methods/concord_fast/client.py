@@ -55,12 +55,16 @@ def sum_targets(site: Site[FastSettings], request: Empty) -> m.Fit:
     shares = np.average(targets, axis=0, weights=scans.weights * belief)
     reportable = scans.reportable(blended := belief[:, None] * targets + (1 - belief[:, None]) * shares)
     sent = fit.ridge.sums(reportable)
-    site.scratch |= {"targets": targets, "belief": belief, "blended": blended, "sent": sent}
+    site.scratch |= {"targets": targets, "belief": belief, "blended": blended, "sent": sent, "scores": None}
     return m.Fit(sums=scans.by_class(sent.T, reportable))
 
 
 def _left_out_scores(site: Site[FastSettings], head: Head) -> np.ndarray:
-    return site.scratch[FIT].ridge.scores(head.sums - site.scratch["sent"], site.scratch["blended"])
+    """The scores depend on B alone, which stays the same until `sum_targets` is asked again."""
+    scratch = site.scratch
+    if scratch["scores"] is None:
+        scratch["scores"] = scratch[FIT].ridge.scores(head.sums - scratch["sent"], scratch["blended"])
+    return scratch["scores"]
 
 
 @Step
@@ -69,8 +73,7 @@ def calibrate_model(site: Site[FastSettings], request: Head) -> m.Derivatives:
     scans = site.scratch[FIT].scans
     weights, targets = scans.weights * scans.shared * site.scratch["belief"], site.scratch["targets"]
     terms = derivatives(_left_out_scores(site, request), request.matrix, np.zeros(site.classes), targets, weights)
-    gradient, hessian = (Aggregate(count=scans.shared.sum(), values=values) for values in terms)
-    return m.Derivatives(gradient=gradient, hessian=hessian)
+    return scans.share_derivatives(*terms)
 
 
 @Step

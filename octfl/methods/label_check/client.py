@@ -8,7 +8,6 @@ from octfl.data.preprocess.retina import layered_and_upright
 from octfl.federation.client.gate import Aggregate, CountTable
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
-from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.step import Step
 from octfl.methods.label_check import messages as m
 from octfl.methods.label_check.calibration import derivatives, label_shift
@@ -16,7 +15,7 @@ from octfl.methods.label_check.classes import class_moments, healthy_class
 from octfl.methods.label_check.familiarity import compare_with_others, separation
 from octfl.methods.label_check.local_fit import LocalFit, Scans
 from octfl.methods.label_check.renaming import best_renaming, blamed, renamings, wrong_labels
-from octfl.methods.label_check.ridge import LeavePatientOut, eigenpairs, power_sums, second_moments, standardised
+from octfl.methods.label_check.ridge import LeavePatientOut, power_sums, second_moments, standardised
 from octfl.methods.label_check.settings import CheckSettings
 
 FIT = "label check"
@@ -45,9 +44,7 @@ def sum_products(site: Site[CheckSettings], request: m.Standardisation) -> m.Pro
     scans: Scans = site.scratch["scans"]
     scans.judged = request.common[scans.labels]
     x = standardised(site.scratch.pop("features"), request.mean, request.scale)
-    moments, scatter = second_moments(x, weights := scans.weights * scans.shared), None
-    if count := int(scans.shared.sum()):
-        scatter = Scatter.cut(*eigenpairs(x, weights, moments), np.diag(moments), count, len(moments))
+    moments, scatter = scans.share_moments(x)
     moments += second_moments(x, scans.weights * ~scans.shared)
     site.scratch |= {"x": x, "moments": moments, "scatter": scatter}
     return m.Products(scatter=scatter)
@@ -82,14 +79,13 @@ def begin_starts(site: Site[CheckSettings], request: m.Starts) -> m.Fits:
 def calibrate_scores(site: Site[CheckSettings], request: m.Classifiers) -> m.AllDerivatives:
     """Report the derivatives of the calibration's loss."""
     fit: LocalFit = site.scratch[FIT]
-    found, count = [], fit.scans.shared.sum()
+    found = []
     weights = fit.scans.weights * fit.scans.shared * fit.scans.judged
     for classifier in request.starts:
         start, scores = fit.starts[classifier.start], fit.score(classifier)
         shift = label_shift(start.targets, fit.scans.weights, classifier.shares())
         terms = derivatives(scores, classifier.matrix, shift, start.targets, weights * (start.trust == 1))
-        gradient, hessian = (Aggregate(count=count, values=values) for values in terms)
-        found.append(m.Derivatives(gradient=gradient, hessian=hessian))
+        found.append(fit.scans.share_derivatives(*terms))
     return m.AllDerivatives(starts=found)
 
 

@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from octfl.federation.client.gate import Aggregate
+from octfl.federation.protocol.scatter import Scatter
 from octfl.methods.common.vectors import one_hot
-from octfl.methods.label_check.messages import BINS, ByClass, Classifier, bin_of, quantile_of
+from octfl.methods.label_check.messages import BINS, ByClass, Classifier, Derivatives, bin_of, quantile_of
 from octfl.methods.label_check.noise_model import Labels, NoiseFit
-from octfl.methods.label_check.ridge import LeavePatientOut, patient_weights
+from octfl.methods.label_check.ridge import LeavePatientOut, eigenpairs, patient_weights, second_moments
 
 _FAMILIAR_UP_TO = 1.5
 
@@ -58,6 +59,21 @@ class Scans:
         """The rows of `values`, one for each class, for the classes that have weight in `reportable`."""
         counts = _effective_counts(reportable).round(4)
         return {c: Aggregate(count=count, values=values[c]) for c, count in enumerate(counts) if count}
+
+    def share_moments(self, x: np.ndarray) -> tuple[np.ndarray, Scatter | None]:
+        """The shared scans' Σ w·xxᵀ, and as much of it as may leave."""
+        weights, count = self.weights * self.shared, int(self.shared.sum())
+        moments = second_moments(x, weights)
+        if not count:
+            return moments, None
+        return moments, Scatter.cut(*eigenpairs(x, weights, moments), np.diag(moments), count, len(moments))
+
+    def share_derivatives(self, gradient: np.ndarray, hessian: np.ndarray) -> Derivatives:
+        """The calibration's derivatives over the shared scans, as a reply."""
+        count = self.shared.sum()
+        return Derivatives(
+            gradient=Aggregate(count=count, values=gradient), hessian=Aggregate(count=count, values=hessian)
+        )
 
     def patients(self, reportable: np.ndarray) -> ByClass:
         """The number of patients in each class. One with scans of several counts for each in proportion."""

@@ -66,7 +66,6 @@ class _Check:
 
     def __init__(self, pool: Pool, settings: CheckSettings) -> None:
         self._pool, self._settings, self._classes = pool, settings, pool.classes
-        self._outvoted = False
 
     def _classifier(self, start: int, fits: list[m.Fit], matrix: np.ndarray) -> m.Classifier:
         sums = self._pool.by_class((fit.sums for fit in fits), self._pool.inputs).T
@@ -117,8 +116,11 @@ class _Check:
             following.candidate = list(range(self._classes))
         return following
 
-    def _search(self, starts: list[m.Classifier]) -> m.Conclusion:
-        """Alternate the classifier and the noise models, and return the start that explains all labels best."""
+    def _search(self, starts: list[m.Classifier]) -> tuple[m.Conclusion, bool]:
+        """Alternate the classifier and the noise models, and return the start that explains all labels best.
+
+        Also returns whether other names for the classes would blame fewer sites, were none of them trusted.
+        """
         for number, believe in enumerate(_PASSES):
             for start in starts:  # every site is an anchor of start 0, which believes only the trusted ones
                 start.believe = "trusted" if (start.start, believe) == (0, "anchors") else believe
@@ -131,13 +133,14 @@ class _Check:
         self._calibrate(starts, 1)
         blame, _ = self._blame(*found[0])
         unweighted = total((fit.blamed for fit in found[0][1]), blame.shape)
-        self._outvoted = unweighted.min() < unweighted[0]
         starts[0].candidate = found[0][0].candidate
-        return m.Conclusion(classifier=starts[0], rivals=np.flatnonzero(blame <= blame[0]).tolist())
+        conclusion = m.Conclusion(classifier=starts[0], rivals=np.flatnonzero(blame <= blame[0]).tolist())
+        return conclusion, unweighted.min() < unweighted[0]
 
     def run(self, federation: Federation) -> CheckResult:
         """Judge every site of the federation."""
-        findings = self._pool.ask(client.weigh_evidence, self._search(self._begin()))
+        conclusion, outvoted = self._search(self._begin())
+        findings = self._pool.ask(client.weigh_evidence, conclusion)
         patients = self._pool.by_class((found.patients for found in findings), 1)[:, 0]
         logits = self._pool.by_class((found.logits for found in findings), self._classes + 1, self._classes + 1)
         evidence = {site: found.evidence for site, found in zip(self._pool.sites, findings, strict=True)}
@@ -150,7 +153,7 @@ class _Check:
         return CheckResult(
             judgements=judgements,
             allowed={site: classes.allowed() & sound[site] for site in evidence},
-            notes=[*site_notes(evidence, trusted, self._outvoted), *class_notes],
+            notes=[*site_notes(evidence, trusted, outvoted), *class_notes],
             pool=self._pool,
         )
 
