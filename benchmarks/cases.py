@@ -22,9 +22,9 @@ from benchmarks.common import measure_once, parser, print_table, recorded
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.cases import healthy_class
 from octfl.data.inventory.folder import take_inventory
-from octfl.files import read_mapping, save_csv
 from octfl.inference.results import by_volume
 from octfl.models.trunks import DINOV2
+from octfl.storage.files import read_mapping, save_csv
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
 

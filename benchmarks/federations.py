@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image
 
 import octfl
+from octfl.common.seeds import stream
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Scan, patient_groups
 from octfl.experiments.split.noise import at_random
 from octfl.experiments.split.truth import write_truth
-from octfl.files import save_csv
-from octfl.seeds import stream
+from octfl.storage.files import save_csv
 
 DATA_SETS = ("octdl", "kermany-train", "kermany")
 LOOK_ALIKES = {"CNV": "DRUSEN", "DME": "RVO", "ERM": "VID"}

@@ -12,16 +12,16 @@ import numpy as np
 from scipy.special import softmax
 
 from benchmarks.common import measure_once, parser, print_table, recorded
+from octfl.common.seeds import stream
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import patient_groups
 from octfl.experiments.split.partition import TEST, partition
 from octfl.experiments.split.unlabelling import keep_labels
 from octfl.methods.common.vectors import one_hot
-from octfl.methods.concord_fast.guessing import GUESS_WEIGHT, REFITS, grading_order, surest
+from octfl.methods.concord.fast.guessing import GUESS_WEIGHT, REFITS, grading_order, surest
 from octfl.methods.label_check import calibration, ridge
 from octfl.models.trunk_weights import trunk_weights
-from octfl.seeds import stream
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
 

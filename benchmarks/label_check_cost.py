@@ -17,16 +17,16 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import WITH_PEAK_MEMORY, measure_once, parser, print_table, recorded
+from octfl.common.seeds import stream
 from octfl.data.cache.contents import image_store
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.preprocess.retina import prepare
 from octfl.data.records import BAND
-from octfl.files import save_csv
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, feature_count
-from octfl.seeds import stream
+from octfl.storage.files import save_csv
 from octfl.training.embedding import feature_store
 
 LAYOUTS = ([500] * 4, [10_000, 500, 500], [100_000, 500, 500])

@@ -23,13 +23,13 @@ import psutil
 from PIL import Image
 
 from benchmarks.common import measure_once, parser, print_table, recorded
+from octfl.common.seeds import stream
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.records import Preparation
-from octfl.files import save_csv
-from octfl.seeds import stream
+from octfl.storage.files import save_csv
 
 PREPARATION = Preparation("retina", 80)
 _KINDS = 500

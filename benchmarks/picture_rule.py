@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFilter
 
+from octfl.common.text import table
 from octfl.data.readers import appearance, read_frames
-from octfl.text import table
 
 SPOIL_EVERY = 8
 

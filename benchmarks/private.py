@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 import octfl
 from benchmarks.common import measure_once, parser, print_table, recorded
 from benchmarks.federations import DATA_SETS
-from octfl.methods.concord_fast.private_fit import SHARES, STEPS
-from octfl.privacy.accounting import DELTA, sigma_for
+from octfl.federation.privacy.accounting import DELTA, sigma_for
+from octfl.methods.concord.fast.private_fit import SHARES, STEPS
 
 COLUMNS = {
     "not private": (None, True),

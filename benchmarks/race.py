@@ -17,7 +17,7 @@ import octfl
 from benchmarks.common import RESULTS, measure_once, parser, print_table, recorded
 from benchmarks.speed_weights import write_usual_start
 from benchmarks.timing import run_timed
-from octfl.files import usable_cores
+from octfl.storage.files import usable_cores
 from octfl.training.device import choose_compute
 
 SITES, ROUNDS, SEED = 4, 20, 4

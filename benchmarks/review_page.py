@@ -17,9 +17,9 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 from benchmarks.common import OCTFL, measure_once, parser, print_table, recorded
 from benchmarks.large_state import CLASSES, made_up_scans, write_state
+from octfl.common.seeds import stream
 from octfl.data.phantoms import phantom
 from octfl.data.readers import read_frames
-from octfl.seeds import stream
 
 PICTURES, SIZE = 64, (768, 496)
 SECONDS_LOOKING = 0.2

@@ -27,8 +27,8 @@ from benchmarks.speed_weights import SEED, distil, write_usual_start
 from benchmarks.timing import run_timed
 from octfl.cli.common import pairs
 from octfl.experiments.grid.hardware import machine
-from octfl.files import usable_cores
 from octfl.models.trunks import RESNET
+from octfl.storage.files import usable_cores
 from octfl.training.device import choose_compute
 
 PROGRAMS = {

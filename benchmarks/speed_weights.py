@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 from torch.nn import functional
 
 from benchmarks.usual_script import BATCH_SIZE, IMAGE_SIZE, Network, class_names, site_names
+from octfl.common.seeds import draw_seed, stream
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
@@ -16,7 +17,6 @@ from octfl.data.records import Preparation
 from octfl.models.backbones import Classifier
 from octfl.models.trunks import RESNET
 from octfl.models.weights import build, initial_weights, load_weights, weights_of
-from octfl.seeds import draw_seed, stream
 from octfl.training.device import Compute
 from octfl.training.loop import Batch, Recipe, fit
 

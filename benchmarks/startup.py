@@ -12,7 +12,7 @@ from typing import Any
 
 import octfl
 from benchmarks.common import WITH_PEAK_MEMORY, measure_once, parser, phantom_federation, print_table, recorded
-from octfl.files import shipped
+from octfl.storage.files import shipped
 
 COMMANDS = {  # with the exit status of each; they run in a folder that `lay_out` has filled
     "--help": 0,

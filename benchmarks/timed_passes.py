@@ -15,8 +15,8 @@ from unittest.mock import patch
 import torch
 
 from octfl.cli import main as run_octfl
+from octfl.common.progress import log
 from octfl.models.backbones import Classifier
-from octfl.progress import log
 
 
 class Stopwatch(logging.Filter):

@@ -6,7 +6,7 @@ may change in any release.
 
 import lazy_loader
 
-from octfl.startup import importing
+from octfl.common.startup import importing
 
 # `__init__.pyi` lists the names. Each is imported on first use, since PyTorch takes seconds to load.
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

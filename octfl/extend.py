@@ -1,15 +1,15 @@
 """What another package needs to add a method. docs/new-method.md shows how, and lists the members that are public."""
 
 from octfl.audit.store import NO_LABEL, Proposal
-from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement, Method, State
+from octfl.federation.privacy.gate import Aggregate, Shape
 from octfl.federation.protocol.records import Record
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step
+from octfl.methods.baselines.fedavg import adopt, trained
 from octfl.methods.common.averaging import Update
-from octfl.methods.fedavg import adopt, trained
 
 __all__ = [
     "NO_LABEL",

@@ -9,10 +9,10 @@ from octfl.audit.entries import PATIENT_WITHDRAWN, Draft, Entry
 from octfl.audit.identity import editing_index, has_key, recorded_caches, recorded_source, site_key, site_name
 from octfl.audit.log import AuditLog
 from octfl.audit.withdrawn import Withdrawn, erase_cached, read_withdrawn
+from octfl.common.errors import InputError
 from octfl.data.cache.store import Cache
-from octfl.errors import InputError
-from octfl.files import write_atomic
 from octfl.review.database import erase_scans
+from octfl.storage.files import write_atomic
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import sharing_one_machine, site_folders
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
-from octfl.files import save_csv
 from octfl.methods import find_method
 from octfl.methods.configuration import configure
 from octfl.runs.runner import finish_run
+from octfl.storage.files import save_csv
 
 ROOT = Path(__file__).parent.parent
 OCTFL = str(Path(sys.executable).with_name("octfl"))

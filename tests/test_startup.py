@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from benchmarks.startup import COMMANDS, lay_out
-from octfl.startup import importing
+from octfl.common.startup import importing
 from tests.support import ROOT
 
 RUN_AND_LIST_LIBRARIES = """

@@ -12,8 +12,8 @@ from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import AuditLog
 from octfl.audit.people import PeoplesEntries
 from octfl.audit.selection import find_scans
-from octfl.errors import InputError
-from octfl.text import fold, suggest
+from octfl.common.errors import InputError
+from octfl.common.text import fold, suggest
 
 Decision = Literal["accept", "keep", "relabel", "exclude", "undo"]
 

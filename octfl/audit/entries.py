@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 from octfl.audit.canonical import canonical, read_if_canonical, schema_mismatch
-from octfl.errors import InputError
-from octfl.versions import Version, check_version
+from octfl.common.errors import InputError
+from octfl.storage.versions import Version, check_version
 
 Entry = dict[str, Any]
 Policy = Literal["apply", "review", "never"]

@@ -15,10 +15,10 @@ from octfl.audit.entries import Entry
 from octfl.audit.fhir import bundle_entries
 from octfl.audit.identity import read_index
 from octfl.audit.selection import selected
-from octfl.errors import InputError
-from octfl.files import write_csv
-from octfl.text import suggest
-from octfl.versions import Version
+from octfl.common.errors import InputError
+from octfl.common.text import suggest
+from octfl.storage.files import write_csv
+from octfl.storage.versions import Version
 
 Files = Mapping[str, dict[str, Any]] | None
 _COLUMNS = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from octfl.audit.entries import Entry
-from octfl.text import printable
+from octfl.common.text import printable
 
 Json = dict[str, Any]
 _HL7 = "http://terminology.hl7.org/CodeSystem/"

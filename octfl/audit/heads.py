@@ -12,8 +12,8 @@ import msgspec
 from octfl.audit.entries import Entry, parse
 from octfl.audit.identity import site_name
 from octfl.audit.log import LOG_NAME, BrokenLog, LogReader, require_log, skim
-from octfl.errors import InputError
-from octfl.versions import Version, check_version
+from octfl.common.errors import InputError
+from octfl.storage.versions import Version, check_version
 
 _REMEDY = "Give a run's audit-heads.jsonl or a model's model.json"
 

@@ -13,15 +13,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from octfl.audit.log import LOG_NAME, BrokenLog
+from octfl.common.errors import InputError
 from octfl.data.cache.store import user_cache
 from octfl.data.cases import case_numbers, in_slice_order, members
 from octfl.data.options import Reading
 from octfl.data.readers.frame import Crop
 from octfl.data.records import Inventory, Scan
-from octfl.errors import InputError
-from octfl.files import read_mapping, write_json
-from octfl.validation import validated
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, write_json
+from octfl.storage.validation import validated
+from octfl.storage.versions import Version
 
 _KEY_FILE, _INDEX_FILE, _SOURCE_FILE = "site.json", "index.json", "data.json"
 

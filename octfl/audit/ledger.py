@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, sha256
 from octfl.audit.log import skim
-from octfl.errors import InputError
-from octfl.text import fold, some
+from octfl.common.errors import InputError
+from octfl.common.text import fold, some
 
 _OTHER_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "begin", "close", "recover"}
 _OTHER_ACTIONS |= {"grade", "retract", "withdraw_patient"}

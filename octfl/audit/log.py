@@ -11,8 +11,8 @@ from filelock import FileLock
 
 from octfl.audit.canonical import schema_mismatch
 from octfl.audit.entries import Draft, Entry, Head, chain_error, entry_error, hashed_line, parse, parse_hashed, sha256
-from octfl.errors import InputError, RunError
-from octfl.files import sync_folder
+from octfl.common.errors import InputError, RunError
+from octfl.storage.files import sync_folder
 
 LOG_NAME = "audit.jsonl"
 _READ_UNDER_LOCK = 2**20

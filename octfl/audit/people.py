@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from octfl.audit.entries import DECISIONS, Entry
-from octfl.text import fold
+from octfl.common.text import fold
 
 
 def made_by(entry: Entry, name: str) -> bool:

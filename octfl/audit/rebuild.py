@@ -8,7 +8,7 @@ from octfl.audit.entries import Entry
 from octfl.audit.heads import Anchor, anchored_entries
 from octfl.audit.ledger import Ledger
 from octfl.audit.log import BrokenLog, LogReader, skim
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 
 
 def round_anchor(state: Path, run: str, number: int) -> Anchor:

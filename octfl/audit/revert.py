@@ -10,8 +10,8 @@ from octfl.audit.identity import site_name
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import AuditLog, read_log
 from octfl.audit.selection import find_scans
-from octfl.errors import InputError
-from octfl.progress import log
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from octfl.audit.entries import Entry
 from octfl.audit.identity import read_index
 from octfl.audit.ledger import find_run
 from octfl.audit.log import read_log
-from octfl.errors import InputError
-from octfl.text import fold
+from octfl.common.errors import InputError
+from octfl.common.text import fold
 
 
 def _plain_path(name: str) -> str:

@@ -15,11 +15,11 @@ from octfl.audit.identity import case_ids, register, regrouped
 from octfl.audit.ledger import LabelAction, Ledger, Source, opened_runs, replay
 from octfl.audit.log import AuditLog, BrokenLog, LogReader
 from octfl.audit.targets import read_targets, write_targets
+from octfl.common.errors import RunError
+from octfl.common.progress import log
+from octfl.common.text import fold
 from octfl.data.cases import case_numbers
 from octfl.data.records import Scan
-from octfl.errors import RunError
-from octfl.progress import log
-from octfl.text import fold
 
 NO_LABEL = -1
 _ANEW = "Start a new run. If octfl was upgraded meanwhile, 'octfl data check' says how it now reads the folder."

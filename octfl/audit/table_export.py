@@ -16,15 +16,15 @@ from octfl.audit.identity import read_index, recorded_caches, recorded_reading, 
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import read_log, require_log
 from octfl.audit.withdrawn import read_withdrawn
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import counted, plain_cell, some
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.labels.table import Table, read_table
 from octfl.data.options import Reading, given_reading
 from octfl.data.records import Inventory, Scan
-from octfl.errors import InputError
-from octfl.files import require_outside, write_atomic, write_csv
-from octfl.progress import log
-from octfl.text import counted, plain_cell, some
+from octfl.storage.files import require_outside, write_atomic, write_csv
 
 _COLUMNS = ("reviewed_label", "label_source", "decided_by", "decided_at", "review_note")
 _SUFFIXES = {None: "", "R": "_od", "L": "_os"}

@@ -8,8 +8,8 @@ from safetensors.numpy import load, save
 
 from octfl.audit.entries import sha256
 from octfl.audit.log import BrokenLog
-from octfl.files import write_atomic
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 
 def _path(state: Path, file_hash: str) -> Path:

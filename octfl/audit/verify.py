@@ -8,7 +8,7 @@ from octfl.audit.heads import anchored_entries, read_anchors
 from octfl.audit.log import LogReader, require_log
 from octfl.audit.rebuild import rebuild
 from octfl.audit.targets import read_targets
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from octfl.audit.log import BrokenLog, LogReader, read_log, require_log
 from octfl.audit.rebuild import rebuild, round_anchor
 from octfl.audit.selection import selected
 from octfl.audit.withdrawn import read_withdrawn
-from octfl.errors import InputError
-from octfl.progress import log
-from octfl.text import natural
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import natural
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 from octfl.audit.entries import PATIENT_WITHDRAWN
 from octfl.audit.identity import site_key
 from octfl.audit.log import LOG_NAME, skim
+from octfl.common.errors import InputError
+from octfl.common.text import counted
 from octfl.data.cache.store import Cache
 from octfl.data.records import Inventory, Scan
-from octfl.errors import InputError
-from octfl.text import counted
 
 
 @dataclass

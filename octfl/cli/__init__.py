@@ -14,9 +14,9 @@ import typer
 
 from octfl.cli import data, deploy, evaluation, models, records, results, review, runs
 from octfl.cli.common import group
-from octfl.errors import InputError, OctflError
-from octfl.progress import log
-from octfl.text import printable
+from octfl.common.errors import InputError, OctflError
+from octfl.common.progress import log
+from octfl.common.text import printable
 
 app = group("Federated learning on retinal OCT when the labels can't all be trusted.")
 for command in (

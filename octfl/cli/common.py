@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from octfl.errors import InputError
-from octfl.files import parse_yaml
+from octfl.common.errors import InputError
+from octfl.storage.files import parse_yaml
 
 MethodName = Annotated[str | None, typer.Option("--method", help="The method; 'octfl methods' lists them.")]
 Rounds = Annotated[int | None, typer.Option(help="Rounds of training.")]

@@ -9,8 +9,8 @@ import typer
 
 import octfl
 from octfl.cli.common import ReadingFile, group, pairs
-from octfl.errors import InputError
-from octfl.text import counted, printable, some, table
+from octfl.common.errors import InputError
+from octfl.common.text import counted, printable, some, table
 
 if TYPE_CHECKING:
     from octfl.data.inventory.check import DataReport

@@ -7,7 +7,7 @@ import typer
 
 import octfl
 from octfl.cli.common import group
-from octfl.text import counted, printable, table
+from octfl.common.text import counted, printable, table
 
 site = group("Set up and check a hospital's kit, or withdraw a patient.")
 poc = group("Run a whole secure federation on this machine.")

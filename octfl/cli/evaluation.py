@@ -10,7 +10,7 @@ import octfl
 from octfl.cli.common import ReadingFile
 from octfl.cli.data import Data, Labels
 from octfl.cli.models import Device, Healthy, Source
-from octfl.text import counted, printable, table
+from octfl.common.text import counted, printable, table
 
 
 def _figure(found: Mapping[str, Any], name: str, form: str = ".1%") -> str:

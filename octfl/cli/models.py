@@ -8,7 +8,7 @@ import typer
 
 import octfl
 from octfl.cli.common import ReadingFile, group
-from octfl.text import printable
+from octfl.common.text import printable
 
 model = group("Export a trained model.")
 Source = Annotated[Path, typer.Argument(metavar="RUN_OR_MODEL", help="A run's folder, or a model folder.")]

@@ -11,10 +11,10 @@ import typer
 
 import octfl
 from octfl.cli.common import ReadingFile, group
-from octfl.errors import InputError
-from octfl.files import write_csv
-from octfl.progress import log
-from octfl.text import counted, printable
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import counted, printable
+from octfl.storage.files import write_csv
 
 labels = group("Export a site's labels, decide on one, or list the scans to grade.")
 audit = group("Verify, read or export a site's audit log, or revert edits.")

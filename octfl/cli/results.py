@@ -7,8 +7,8 @@ import typer
 
 import octfl
 from octfl.cli.common import Sets, overrides
-from octfl.errors import InputError, RunError
-from octfl.text import printable
+from octfl.common.errors import InputError, RunError
+from octfl.common.text import printable
 
 _OPTIONS = ("grid", "data", "shard", "dry_run", "retry_failed", "keep_runs")
 

@@ -8,7 +8,7 @@ import typer
 
 import octfl
 from octfl.cli.common import group
-from octfl.text import printable, table
+from octfl.common.text import printable, table
 
 reviewers = group("Give people accounts for the review page, or have every label graded twice.")
 State = Annotated[Path, typer.Argument(metavar="STATE", help="A site's state folder.")]

@@ -8,7 +8,7 @@ import typer
 
 import octfl
 from octfl.cli.common import Config, MethodName, Rounds, Sets, group, overrides
-from octfl.text import printable, table
+from octfl.common.text import printable, table
 
 if TYPE_CHECKING:
     from octfl.flare.admin import Submitted

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.text import fold, suggest
 from octfl.data.records import Scan, numbered, slice_order
-from octfl.errors import InputError
-from octfl.text import fold, suggest
 
 _HEALTHY = ("normal", "healthy", "control", "no")
 _MOST_LOOSE_SLICES = 256

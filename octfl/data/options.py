@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from octfl.common.errors import InputError
+from octfl.common.text import suggest, two_spellings
 from octfl.data.labels.patterns import PathPattern
 from octfl.data.readers.frame import Crop
-from octfl.errors import InputError
-from octfl.files import read_mapping
-from octfl.text import suggest, two_spellings
-from octfl.validation import LocalFile, Names, validated
-from octfl.versions import Version
+from octfl.storage.files import read_mapping
+from octfl.storage.validation import LocalFile, Names, validated
+from octfl.storage.versions import Version
 
 READING_FILE = "reading.yaml"
 Role = Literal["file", "label", "patient", "frame", "eye", "visit", "split"]

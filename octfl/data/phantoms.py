@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from octfl.seeds import stream
+from octfl.common.seeds import stream
 
 CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
 _HEIGHT, _WIDTH = 192, 256

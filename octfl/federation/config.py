@@ -6,13 +6,13 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from octfl.audit.entries import Policy
+from octfl.common.errors import InputError
 from octfl.data.cache.store import Cache
 from octfl.data.options import Reading
-from octfl.errors import InputError
 from octfl.federation.settings import BUILT_IN, DEVICE
-from octfl.files import require_outside
-from octfl.validation import LocalFile, Names
-from octfl.versions import Version
+from octfl.storage.files import require_outside
+from octfl.storage.validation import LocalFile, Names
+from octfl.storage.versions import Version
 
 Device = Annotated[str, Field(pattern=DEVICE, description="Use auto, cpu or cuda:N.")]
 

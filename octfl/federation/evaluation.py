@@ -7,18 +7,19 @@ from typing import Annotated, Any
 import numpy as np
 
 from octfl.audit.store import NO_LABEL
+from octfl.common.errors import InputError
+from octfl.common.seeds import stream
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache, Rows
 from octfl.data.cases import case_numbers, members
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Scan, patient_groups
-from octfl.errors import InputError
 from octfl.federation.client.counting import count_answers, has_held_back
-from octfl.federation.client.gate import CountTable, Shape
 from octfl.federation.client.patients import patients_by_class
 from octfl.federation.client.site import Site
 from octfl.federation.client.whole_cases import predicted
 from octfl.federation.config import CoordinatorConfig
+from octfl.federation.privacy.gate import CountTable, Shape
 from octfl.federation.protocol.features import OPTIONAL_STEPS
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
@@ -28,7 +29,6 @@ from octfl.federation.step import Step
 from octfl.models.heads import head_name
 from octfl.models.volume_rule import VolumeRule, by_case
 from octfl.models.weights import Weights
-from octfl.seeds import stream
 from octfl.training.device import Compute, choose_compute, on_all_cores
 from octfl.training.embedding import Embedder
 from octfl.training.loop import confusion, count_table, outputs, probabilities
@@ -108,7 +108,7 @@ class CentralTest:
         self.cases, self._first = members(numbers), np.unique(numbers, return_index=True)[1]
         self._compute = choose_compute(config.device)
         self._images = self._compute.hold(prepared_images(cache, settings.preparation, scans))
-        self._model, self._network = Networks(settings._network, len(classes), self._compute), settings._network
+        self._model, self._network = Networks(settings.network, len(classes), self._compute), settings.network
         self._embed = Embedder(folder, scans, cache, self._compute)
 
     def score(self, weights: Weights, rule: VolumeRule | None = None) -> np.ndarray:

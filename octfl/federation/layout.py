@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from octfl.common.errors import InputError
 from octfl.data.inventory.walk import is_system_file
-from octfl.errors import InputError
 from octfl.federation.config import SiteConfig
-from octfl.files import usable_cores
+from octfl.storage.files import usable_cores
 
 TEST_FOLDER = "test"
 _SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")

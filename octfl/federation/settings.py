@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
+from octfl.common.text import two_spellings
 from octfl.data.records import Preparation
-from octfl.text import two_spellings
-from octfl.validation import Names, Strict, listed
+from octfl.storage.validation import Names, Strict, listed
 
 RUN_ID = r"^[0-9A-Za-z][0-9A-Za-z-]{0,63}$"
 DEVICE = r"^(auto|cpu|cuda(:\d+)?)$"
@@ -117,18 +117,18 @@ class Settings(Strict):
         return {key for key in cls._unused() & given.keys() if given[key] != cls.model_fields[key].default}
 
     @property
-    def _network(self) -> str:
+    def network(self) -> str:
         """The name of the network that the run's model is made of."""
         return self.backbone
 
     @property
-    def _privacy(self) -> tuple[float, float] | None:
+    def privacy_budget(self) -> tuple[float, float] | None:
         """The ε and δ of a differentially private run."""
         return None
 
-    def _quorum(self, sites: int) -> int:
+    def quorum(self, sites: int) -> int:
         """The fewest of a run's sites that must answer in a round."""
-        return self.min_sites or (sites if self._privacy else sites // 2 + 1)
+        return self.min_sites or (sites if self.privacy_budget else sites // 2 + 1)
 
     def _for_sites(self) -> dict[str, Any]:
         """The settings that a request carries. Secure aggregation is the coordinator's to decide, and to add."""

@@ -10,7 +10,7 @@ from typing import Literal
 from nvflare.fuel.sec.authz import AuthzContext, Person
 from nvflare.security.security import FLAuthorizer
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.flare.kits import in_force, startup_config
 
 Result = tuple[Literal["ok", "warn", "FAIL"], str]

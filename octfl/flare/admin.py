@@ -14,8 +14,8 @@ from typing import Any
 from nvflare.fuel.flare_api import api_spec
 from nvflare.fuel.flare_api.flare_api import Session
 
-from octfl.errors import InputError, RunError
-from octfl.files import read_mapping, require_new, shipped, write_atomic, write_yaml
+from octfl.common.errors import InputError, RunError
+from octfl.common.progress import log
 from octfl.flare.names import FAILURE_FILE, JOB_SETTINGS, META_KEY, PROGRESS_GROUP, RESULT_FOLDER
 from octfl.flare.outcome import raise_failure, relay
 from octfl.flare.roster import Progress, Resumption
@@ -30,9 +30,9 @@ from octfl.flare.status import (
     state_of,
     status_from,
 )
-from octfl.progress import log
 from octfl.reporting.stored import PROGRESS, SUMMARY
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, require_new, shipped, write_atomic, write_yaml
+from octfl.storage.versions import Version
 
 FINISHED = "FINISHED"
 _RECONNECT_SECONDS = 5

@@ -11,14 +11,14 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.signal import Signal
 from nvflare.widgets.info_collector import InfoCollector
 
-from octfl.errors import InputError, OctflError
-from octfl.files import write_json
+from octfl.common.errors import InputError, OctflError
+from octfl.common.progress import log
+from octfl.common.startup import importing
 from octfl.flare.gpus import device_for
 from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, PROGRESS_GROUP, RESULT_FOLDER
 from octfl.flare.roster import Progress, Resumption, is_supervised
-from octfl.progress import log
-from octfl.startup import importing
-from octfl.versions import Version
+from octfl.storage.files import write_json
+from octfl.storage.versions import Version
 
 with importing():
     from octfl.federation.config import CoordinatorConfig

@@ -9,15 +9,15 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from octfl.aborting import aborted_by
-from octfl.errors import InputError
+from octfl.common.aborting import aborted_by
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.startup import importing
 from octfl.federation.protocol.messages import Refusal, Response
 from octfl.federation.protocol.records import encode
 from octfl.flare.filters import REMEDY, filters_in_force
 from octfl.flare.gpus import device_for, reserves_gpu, restore_visible_gpus
 from octfl.flare.names import PAYLOAD, SITE_FILE
-from octfl.progress import log
-from octfl.startup import importing
 
 if TYPE_CHECKING:
     from octfl.federation.client.runtime import SiteRuntime

@@ -7,8 +7,8 @@ from typing import Literal
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 
-from octfl.errors import InputError
-from octfl.files import read_mapping
+from octfl.common.errors import InputError
+from octfl.storage.files import read_mapping
 
 _CHAINS = ("task_data_filters", "task_result_filters")
 REMEDY = (

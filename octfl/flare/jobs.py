@@ -6,12 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.federation.settings import BUILT_IN, Settings
-from octfl.files import new_folder, write_atomic, write_yaml
 from octfl.flare.names import CONTROLLER, EXECUTOR, JOB_SETTINGS, TASK
 from octfl.methods.configuration import configure
-from octfl.versions import Version
+from octfl.storage.files import new_folder, write_atomic, write_yaml
+from octfl.storage.versions import Version
 
 _POLL_SECONDS = 0.1  # NVFlare's default of 2 would be paid in every exchange
 

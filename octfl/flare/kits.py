@@ -5,9 +5,9 @@ from pathlib import Path
 from string import Template
 from typing import Any, Literal
 
-from octfl.errors import InputError
-from octfl.files import read_mapping, shipped, write_atomic
+from octfl.common.errors import InputError
 from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, STORAGE
+from octfl.storage.files import read_mapping, shipped, write_atomic
 
 Kind = Literal["server", "client", "admin"]
 _KIT_OF = {"server": "the server's", "client": "a hospital's", "admin": "an admin's"}

@@ -11,12 +11,12 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from octfl.aborting import Aborted
+from octfl.common.aborting import Aborted
+from octfl.common.progress import log
 from octfl.federation.server.attendance import DISCONNECTED, RESTARTED
 from octfl.federation.server.exchange import Federation
 from octfl.flare.names import PAYLOAD, TASK
 from octfl.flare.roster import Progress, Standing, read_standings, write_progress
-from octfl.progress import log
 
 _PICK_UP_SECONDS = 180
 """The time that a site has to fetch its task. A live one asks for work several times a second."""

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from octfl.errors import InputError, RunError
-from octfl.files import read_mapping
+from octfl.common.errors import InputError, RunError
+from octfl.common.progress import log
 from octfl.flare.names import FAILURE_FILE
-from octfl.progress import log
-from octfl.versions import Version
+from octfl.storage.files import read_mapping
+from octfl.storage.versions import Version
 
 
 def relay(lines: Iterable[str]) -> None:

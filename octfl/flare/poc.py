@@ -12,19 +12,19 @@ from pathlib import Path
 
 from nvflare.fuel.flare_api.api_spec import JobNotFound, JobNotRunning
 
+from octfl.common.errors import InputError, OctflError, RunError
+from octfl.common.progress import log
 from octfl.data.cache.store import user_cache
-from octfl.errors import InputError, OctflError, RunError
 from octfl.federation.client.inventory import listing_classes
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
-from octfl.files import read_mapping, require_new, require_outside, write_json
 from octfl.flare.admin import FINISHED
 from octfl.flare.names import COORDINATOR_FILE, SITE_FILE
 from octfl.flare.processes import marked_environment, marked_processes, require_plain, stop_marked
 from octfl.flare.provisioning import provision_project
 from octfl.flare.session import admin_session, connected_sites
-from octfl.progress import log
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, require_new, require_outside, write_json
+from octfl.storage.versions import Version
 
 SERVER, ADMIN = "localhost", "admin@example.org"
 _RECORD = "poc.json"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 
 _MARK = "OCTFL_FEDERATION"
 

@@ -16,11 +16,11 @@ from nvflare.lighter.impl.workspace import WorkspaceBuilder
 from nvflare.lighter.provision import prepare_project
 from nvflare.lighter.provisioner import Provisioner
 
-from octfl.errors import InputError
-from octfl.files import read_mapping, require_new, write_atomic
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.flare.kits import harden
-from octfl.progress import log
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, require_new, write_atomic
+from octfl.storage.versions import Version
 
 AUTHORITY = "_authority"
 _ROOT_DAYS = 3650

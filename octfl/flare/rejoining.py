@@ -17,10 +17,10 @@ from nvflare.private.fed.utils.fed_utils import extract_participants
 from nvflare.security.study_registry import StudyRegistryService
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
+from octfl.common.progress import log
 from octfl.federation.server.attendance import DISCONNECTED, RESTARTED, STOPPED
 from octfl.flare.names import META_KEY
 from octfl.flare.roster import Progress, Standing, read_progress, write_standings
-from octfl.progress import log
 
 NO_GPU = "it has no free GPU (declare one in its kit, or lower 'gpus')"
 REFUSED = "its kit refuses the job (run 'octfl site check' there)"

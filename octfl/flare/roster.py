@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from octfl.files import write_atomic
 from octfl.flare.names import META_KEY
+from octfl.storage.files import write_atomic
 
 _STANDINGS, _PROGRESS = "octfl-sites.json", "octfl-progress.json"
 

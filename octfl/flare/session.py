@@ -11,7 +11,7 @@ from nvflare.fuel.common.excepts import ConfigError
 from nvflare.fuel.flare_api import api_spec
 from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
 
-from octfl.errors import InputError, RunError
+from octfl.common.errors import InputError, RunError
 from octfl.flare.kits import startup_config
 
 LOSSES = (

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from octfl.errors import RunError
+from octfl.common.errors import RunError
+from octfl.common.progress import log
 from octfl.federation.config import CoordinatorConfig, SiteConfig
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.settings import Settings
@@ -18,7 +19,6 @@ from octfl.flare.jobs import write_job
 from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOLDER
 from octfl.flare.outcome import raise_failure, relay
 from octfl.flare.processes import marked_environment, plain_python, plain_temporary_folder, stop_marked
-from octfl.progress import log
 from octfl.reporting.stored import SUMMARY
 from octfl.runs.runner import RUN_LOG
 

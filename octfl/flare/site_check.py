@@ -16,8 +16,9 @@ from cryptography import x509
 from octfl.audit.identity import claim_state
 from octfl.audit.log import LOG_NAME
 from octfl.audit.verify import verify_audit
+from octfl.common.errors import OctflError
+from octfl.common.text import counted, some
 from octfl.data.inventory.check import report_on
-from octfl.errors import OctflError
 from octfl.federation.client.budget import read_spending
 from octfl.federation.client.inventory import site_inventory, told_classes
 from octfl.federation.client.joining import lack_of_labels
@@ -28,7 +29,6 @@ from octfl.flare.kits import declared_gpus, policy_violations, startup_config
 from octfl.flare.names import SITE_FILE
 from octfl.flare.processes import require_plain
 from octfl.methods import find_method
-from octfl.text import counted, some
 from octfl.training.device import choose_compute, gpu_count
 
 Status = Literal["ok", "warn", "FAIL"]

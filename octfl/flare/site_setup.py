@@ -9,18 +9,18 @@ from pathlib import Path
 
 import yaml
 
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import some
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import reading_for
-from octfl.errors import InputError
 from octfl.federation.client.inventory import rare_classes
 from octfl.federation.config import SiteConfig
 from octfl.federation.protocol.messages import MAX_CLASSES
-from octfl.files import require_outside, write_atomic
 from octfl.flare.kits import startup_config, template
 from octfl.flare.names import SITE_FILE
-from octfl.progress import log
-from octfl.text import some
+from octfl.storage.files import require_outside, write_atomic
 
 _UNIT = "octfl.service"
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from octfl.common.text import printable, table
 from octfl.flare.names import META_KEY
 from octfl.flare.roster import Progress, Resumption
-from octfl.text import printable, table
 
 State = Literal["waiting", "running", "finished", "stopped"]
 _STATES: dict[str, State] = {

@@ -14,10 +14,10 @@ from nvflare.apis.utils.job_utils import get_event_job_id
 from nvflare.fuel.f3.message import Message
 from nvflare.private.defs import CellChannel, CellChannelTopic, CellMessageHeaderKeys
 
+from octfl.common.progress import log
 from octfl.flare.names import JOB_SETTINGS
 from octfl.flare.rejoining import JobWatch
 from octfl.flare.roster import is_supervised, write_standings
-from octfl.progress import log
 
 _TICK_SECONDS = 0.5
 _RECONNECT_SECONDS = 45  # after the server starts; a site tries every 10 s, and then sends a heartbeat every 10 s

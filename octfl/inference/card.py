@@ -4,14 +4,14 @@ import re
 from importlib.metadata import version
 from typing import Any
 
-from octfl.files import read_mapping
+from octfl.common.text import printable
 from octfl.models.saved import SavedModel
 from octfl.models.volume_rule import RECORD_KEY
 from octfl.reporting.privacy import protections
 from octfl.reporting.stored import SUMMARY, read_summary
 from octfl.reporting.summary import Summary
-from octfl.text import printable
-from octfl.versions import Version
+from octfl.storage.files import read_mapping
+from octfl.storage.versions import Version
 
 UNCALIBRATED = (
     "The Mahalanobis head's probabilities are uncalibrated: they rank the classes, and are no measure of confidence."

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.text import counted, fold, some
 from octfl.data.records import Scan, patient_groups, patient_numbers
-from octfl.errors import InputError
 from octfl.inference.measures import measure
 from octfl.inference.prediction import cases_as_volumes, classify, open_model, volume_rule
 from octfl.inference.results import by_volume
 from octfl.inference.scans import PreparedScans
 from octfl.reporting.wording import listed
-from octfl.text import counted, fold, some
 
 _MAP_IT = "map it under 'spellings' in the file given to --reading"
 

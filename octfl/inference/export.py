@@ -4,12 +4,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import suggest
 from octfl.inference.to_bundle import write_bundle
 from octfl.inference.to_onnx import write_onnx
 from octfl.models.saved import load_model
-from octfl.progress import log
-from octfl.text import suggest
 
 _WRITERS = {"onnx": write_onnx, "monai-bundle": write_bundle}
 

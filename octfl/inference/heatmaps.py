@@ -3,13 +3,13 @@
 from itertools import groupby
 from pathlib import Path
 
+from octfl.common.progress import in_batches
 from octfl.data.preprocess.retina import unprepare
 from octfl.data.readers import loaded_frames
-from octfl.files import new_folder
 from octfl.inference.scans import PreparedScans
 from octfl.models.evidence import evidence, overlay
 from octfl.models.saved import SavedModel
-from octfl.progress import in_batches
+from octfl.storage.files import new_folder
 from octfl.training.device import Compute
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from octfl.common.errors import InputError
+from octfl.common.progress import in_batches, log
+from octfl.common.text import suggest
 from octfl.data.cases import case_numbers, members
 from octfl.data.inventory.folder import has_table
 from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Scan
-from octfl.errors import InputError
 from octfl.federation.settings import DEVICE
-from octfl.files import require_new, require_outside
 from octfl.inference.card import UNCALIBRATED
 from octfl.inference.heatmaps import write_heatmaps
 from octfl.inference.results import Doubts, Predictions, by_scan, by_volume
@@ -22,8 +23,7 @@ from octfl.inference.scans import PreparedScans
 from octfl.models.frozen import RidgeHead
 from octfl.models.saved import SavedModel, load_model
 from octfl.models.volume_rule import VolumeRule
-from octfl.progress import in_batches, log
-from octfl.text import suggest
+from octfl.storage.files import require_new, require_outside
 from octfl.training.device import Compute, choose_compute
 from octfl.training.loop import apply
 

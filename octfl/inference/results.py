@@ -8,8 +8,8 @@ from typing import NamedTuple, TextIO
 import numpy as np
 
 from octfl.data.records import Inventory, Scan, slice_order
-from octfl.files import write_csv
 from octfl.models.volume_rule import VolumeRule, most_suspicious, volume_probabilities
+from octfl.storage.files import write_csv
 
 _TELLING_SCANS = 3
 

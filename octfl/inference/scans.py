@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import some
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.options import given_reading
 from octfl.data.records import Preparation
-from octfl.errors import InputError
-from octfl.progress import log
-from octfl.text import some
 
 
 class PreparedScans:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from octfl.files import new_folder, write_atomic, write_json
 from octfl.inference.card import description, model_card
 from octfl.inference.vendoring import write_scripts
 from octfl.models.frozen import FrozenClassifier
@@ -17,7 +16,8 @@ from octfl.models.heads import head_of
 from octfl.models.saved import SavedModel
 from octfl.models.timm_networks import TimmClassifier
 from octfl.models.weights import weights_of
-from octfl.versions import Version
+from octfl.storage.files import new_folder, write_atomic, write_json
+from octfl.storage.versions import Version
 
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 _RUNNERS: dict[type, str] = {FrozenClassifier: "with_monai_frozen", TimmClassifier: "with_monai_timm"}

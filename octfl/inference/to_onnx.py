@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from octfl.common.errors import InputError, RunError
+from octfl.common.seeds import stream
+from octfl.common.text import printable
 from octfl.data.phantoms import CLASSES, phantom
-from octfl.errors import InputError, RunError
-from octfl.files import new_folder, require_new, write_atomic
 from octfl.inference.card import description, model_card
 from octfl.inference.vendoring import write_scripts
 from octfl.models.saved import SavedModel
-from octfl.seeds import stream
-from octfl.text import printable
+from octfl.storage.files import new_folder, require_new, write_atomic
 
 _OPSET = 18
 _TOLERANCE = 1e-4

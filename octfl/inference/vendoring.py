@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from modulefinder import ModuleFinder
 from pathlib import Path
 
-from octfl.files import write_atomic
+from octfl.storage.files import write_atomic
 
 _PACKAGE = Path(__file__).parents[1]
 _DISTRIBUTIONS = {"bs4": "beautifulsoup4", "PIL": "pillow", "yaml": "pyyaml"}

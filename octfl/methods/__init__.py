@@ -7,13 +7,13 @@ from importlib.metadata import EntryPoint, entry_points
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.text import suggest
 from octfl.federation.settings import Settings
 from octfl.methods import settings
-from octfl.methods.concord_fast.settings import FastSettings
-from octfl.methods.fedsir.settings import FedSirSettings, OctFedSirSettings, StageOneSettings
+from octfl.methods.concord.fast.settings import FastSettings
 from octfl.methods.label_check.settings import FineTuningSettings, LabelCheckSettings
-from octfl.text import suggest
+from octfl.methods.published.fedsir.settings import FedSirSettings, OctFedSirSettings, StageOneSettings
 
 if TYPE_CHECKING:
     from octfl.federation.method import Method
@@ -29,96 +29,100 @@ class _BuiltIn(NamedTuple):
 
 _BUILT_IN = {
     "oct-fedsir": _BuiltIn(
-        "fedsir.server:OctFedSir",
+        "published.fedsir.server:OctFedSir",
         OctFedSirSettings,
         "Finds the noisy sites, and relabels their scans against the clean sites' classes as training goes on.",
     ),
     "concord-fast": _BuiltIn(
-        "concord_fast.server:ConcordFast",
+        "concord.fast.server:ConcordFast",
         FastSettings,
         "The label check, and its classifier as the model. One pass over the scans, and no training. Start here.",
     ),
     "concord": _BuiltIn(
-        "concord:Concord", FineTuningSettings, "The label check, then federated training on the corrected labels."
+        "concord.fine_tuning:Concord",
+        FineTuningSettings,
+        "The label check, then federated training on the corrected labels.",
     ),
     "label-check": _BuiltIn(
-        "concord:LabelCheck",
+        "concord.fine_tuning:LabelCheck",
         LabelCheckSettings,
         "Says which sites' labels are wrong, or that none are, and corrects them. Needs no training.",
     ),
     "fedsir": _BuiltIn(
-        "fedsir.server:FedSir", FedSirSettings, "OCT-FedSIR's forerunner, with a plainer search for the noisy sites."
+        "published.fedsir.server:FedSir",
+        FedSirSettings,
+        "OCT-FedSIR's forerunner, with a plainer search for the noisy sites.",
     ),
     "spectral-pruning": _BuiltIn(
-        "fedsir.server:SpectralPruning",
+        "published.fedsir.server:SpectralPruning",
         StageOneSettings,
         "Finds the noisy sites as OCT-FedSIR's paper does, and trains without them. A baseline.",
     ),
     "fedrg": _BuiltIn(
-        "fedrg.server:FedRg",
+        "published.fedrg.server:FedRg",
         settings.FedRgSettings,
         "Learns features without labels first, then flags scans in the wrong clusters. It edits no label.",
     ),
     "tabasco": _BuiltIn(
-        "tabasco.training:Tabasco",
+        "published.tabasco.training:Tabasco",
         settings.TabascoSettings,
         "Withholds doubtful labels class by class, and learns from those scans unlabelled. For rare classes.",
     ),
     "sage": _BuiltIn(
-        "sage:Sage",
+        "published.sage:Sage",
         settings.SageSettings,
         "Trains on unlabelled scans too, by their sure predictions. For few labels; it believes every one.",
     ),
     "fedgrc": _BuiltIn(
-        "fedgrc:FedGrc",
+        "published.fedgrc:FedGrc",
         settings.FedGrcSettings,
         "Aligns the classes across sites, and gives each site a head of its own. For sites that lack classes.",
     ),
     "cafedcl": _BuiltIn(
-        "cafedcl.server:Cafedcl",
+        "published.cafedcl.server:Cafedcl",
         settings.CafedclSettings,
         "Classifies by prototypes, weighting each site by its confidence in each class. For very skewed classes.",
     ),
     "fedavg": _BuiltIn(
-        "fedavg:FedAvg", Settings, "Plain federated averaging, which believes every label. The baseline."
+        "baselines.fedavg:FedAvg", Settings, "Plain federated averaging, which believes every label. The baseline."
     ),
     "fedprox": _BuiltIn(
-        "robust_losses:FedProx",
+        "baselines.robust_losses:FedProx",
         settings.FedProxSettings,
         "Holds each site near the global model. A baseline for sites that differ; it believes every label.",
     ),
     "sce": _BuiltIn(
-        "robust_losses:Sce",
+        "baselines.robust_losses:Sce",
         settings.SceSettings,
         "A loss that wrong labels sway less. Cheap protection from scattered errors, which it does not point out.",
     ),
     "rofl": _BuiltIn(
-        "rofl:Rofl",
+        "baselines.rofl:Rofl",
         settings.RoflSettings,
         "Drops the largest losses, and overrides labels far from their class's centroid. For noise at every site.",
     ),
     "fedcorr": _BuiltIn(
-        "fedcorr.server:FedCorr",
+        "baselines.fedcorr.server:FedCorr",
         settings.FedCorrSettings,
         "Finds the noisy sites, relabels them with a model trained at the others, then trains everywhere.",
     ),
     "fednoro": _BuiltIn(
-        "fednoro:FedNoRo",
+        "baselines.fednoro:FedNoRo",
         settings.FedNoRoSettings,
         "Finds the noisy sites, and has them lean on the global model. For skewed classes; it edits no label.",
     ),
     "fedelc": _BuiltIn(
-        "fedelc:FedElc",
+        "baselines.fedelc:FedElc",
         settings.FedElcSettings,
         "Finds the noisy sites, where soft labels are then learnt along with the model.",
     ),
     "fedlsr": _BuiltIn(
-        "robust_losses:FedLsr",
+        "baselines.robust_losses:FedLsr",
         settings.FedLsrSettings,
         "Keeps two views of a scan in agreement, so that wrong labels are not memorised. It points out none.",
     ),
     "fedned": _BuiltIn(
-        "fedned:FedNed",
+        "baselines.fedned:FedNed",
         settings.FedNedSettings,
         "Leaves out the models that are unsure, and learns from their mistakes. For a few sites that are very noisy.",
     ),

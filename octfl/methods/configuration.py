@@ -5,14 +5,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import suggest
 from octfl.federation.settings import Settings
-from octfl.files import read_mapping, shipped
 from octfl.methods import find_settings, only_sums
-from octfl.progress import log
-from octfl.text import suggest
-from octfl.validation import PARTIAL, validated
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, shipped
+from octfl.storage.validation import PARTIAL, validated
+from octfl.storage.versions import Version
 
 
 def _config_file(config: str | PathLike[str]) -> Path:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import printable, some
 from octfl.models.sources import Tensors
-from octfl.progress import log
-from octfl.text import printable, some
 
 _USUAL_PREFIXES = ("model", "state_dict", "teacher")
 _POSITIONS = "pos_embed"

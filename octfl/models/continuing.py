@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.text import fold, printable, some
 from octfl.data.records import Preparation
-from octfl.errors import InputError
-from octfl.files import read_mapping
 from octfl.models.heads import head_name, head_of, with_head
 from octfl.models.saved import load_model, model_folder
 from octfl.models.weights import Weights, build, load_body, refuse_ridge, weights_of
-from octfl.text import fold, printable, some
-from octfl.versions import Version
+from octfl.storage.files import read_mapping
+from octfl.storage.versions import Version
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
+from octfl.common.errors import InputError
 from octfl.data.records import BAND, Preparation
-from octfl.errors import InputError
-from octfl.files import read_mapping, write_atomic, write_json
 from octfl.models.backbones import Classifier
 from octfl.models.frozen import FrozenClassifier
 from octfl.models.heads import head_name
 from octfl.models.timm_networks import TIMM
 from octfl.models.weights import Weights, network_of
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, write_atomic, write_json
+from octfl.storage.versions import Version
 
 
 def _stored(weights: Weights) -> bytes:

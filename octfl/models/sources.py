@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.models.backbones import POOLED_STAGES, Classifier
 
 TIMM = "timm:"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from octfl.common.errors import InputError
 from octfl.data.records import BAND
-from octfl.errors import InputError
 from octfl.models import sources
 from octfl.models.checkpoints import fitted
 from octfl.models.heads import with_head

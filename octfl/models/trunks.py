@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from octfl.common.errors import InputError
 from octfl.data.records import BAND
-from octfl.errors import InputError
 from octfl.models.backbones import BACKBONES, Classifier
 
 DINOV2, RESNET = "dinov2-small", "resnet18-lite"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torchvision
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.models import sources
 from octfl.models.backbones import BACKBONES, Classifier, torchvision_tensors
 from octfl.models.checkpoints import fitted

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from octfl.common.text import counted
 from octfl.reporting.evidence import largest_confusions
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.stored import StoredRun
 from octfl.reporting.summary import Summary
 from octfl.reporting.wording import listed, percent
-from octfl.text import counted
 
 _SPLITS = {"mean_similarity", "split_score"}  # evidence that only ranks a site against the others
 _MODEL = "How good is the model?"

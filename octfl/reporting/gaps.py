@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
+from octfl.common.text import counted
 from octfl.reporting.stored import StoredRun
 from octfl.reporting.wording import listed, spans
-from octfl.text import counted
 
 _MOST_SITES = 4
 

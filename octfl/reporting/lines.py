@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from octfl.errors import InputError
-from octfl.files import write_atomic
-from octfl.versions import check_version
+from octfl.common.errors import InputError
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import check_version
 
 
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], version: int) -> None:

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+from octfl.common.text import counted
 from octfl.reporting.summary import Privacy, Summary
 from octfl.reporting.wording import listed
-from octfl.text import counted
 
 _NONE = Privacy(secure_aggregation=False, epsilon=None, delta=None)
 

@@ -9,16 +9,16 @@ from statistics import fmean
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from octfl.files import write_atomic
-from octfl.progress import log
+from octfl.common.progress import log
+from octfl.common.text import counted, printable
 from octfl.reporting import evidence, site_scores, wording
 from octfl.reporting.answer import answers
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.gaps import gaps, when
 from octfl.reporting.privacy import in_plain_words, protections
 from octfl.reporting.stored import REPORT, StoredRun, read_run
-from octfl.text import counted, printable
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 
 @cache

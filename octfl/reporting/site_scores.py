@@ -1,8 +1,8 @@
 """Each site's own score, the lowest of them, and what a reader must know to trust them."""
 
+from octfl.common.text import counted
 from octfl.reporting.summary import Basis, SiteScore, Summary
 from octfl.reporting.wording import listed, percent
-from octfl.text import counted
 
 BASES: dict[Basis, str] = {
     "held_back": "held-back patients",

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from octfl.errors import InputError
-from octfl.files import read_mapping
+from octfl.common.errors import InputError
 from octfl.reporting.lines import read_lines
 from octfl.reporting.summary import Scores, Summary
-from octfl.versions import Version
+from octfl.storage.files import read_mapping
+from octfl.storage.versions import Version
 
 SUMMARY, PROGRESS, REPORT = "summary.json", "progress.json", "report.html"
 CONFIG, METRICS, HEADS = "config.yaml", "metrics.jsonl", "audit-heads.jsonl"

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorboard.summary import Writer
 
-from octfl.federation.client.gate import leaves
+from octfl.federation.privacy.gate import leaves
 
 
 class TensorBoardWriter:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from octfl.common.text import printable, some, table
 from octfl.reporting.evidence import largest_confusions
 from octfl.reporting.privacy import protections
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.summary import Scores, SiteSummary, Summary
 from octfl.reporting.wording import percent
-from octfl.text import printable, some, table
 
 
 def _model_line(name: str, found: Scores) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from octfl.text import some
+from octfl.common.text import some
 
 
 def duration(seconds: float) -> str:

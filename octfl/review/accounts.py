@@ -12,11 +12,11 @@ from pydantic import BaseModel, ValidationError
 from werkzeug.security import generate_password_hash
 
 from octfl.audit.log import require_log
-from octfl.errors import InputError
-from octfl.files import read_mapping, write_json
-from octfl.progress import log
-from octfl.text import fold, suggest
-from octfl.versions import Version
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import fold, suggest
+from octfl.storage.files import read_mapping, write_json
+from octfl.storage.versions import Version
 
 Role = Literal["grader", "adjudicator", "reader"]
 LONGEST_NAME, SHORTEST_PASSWORD, LONGEST_PASSWORD = 200, 8, 1000

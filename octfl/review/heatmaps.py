@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from octfl.errors import InputError
-from octfl.files import read_mapping
-from octfl.startup import importing
-from octfl.text import fold
-from octfl.versions import Version
+from octfl.common.errors import InputError
+from octfl.common.startup import importing
+from octfl.common.text import fold
+from octfl.storage.files import read_mapping
+from octfl.storage.versions import Version
 
 if TYPE_CHECKING:
     from octfl.models.saved import SavedModel

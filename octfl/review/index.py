@@ -12,12 +12,12 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from octfl.audit.identity import read_cases, read_index
-from octfl.errors import InputError
-from octfl.progress import log
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import natural
 from octfl.review.database import Database
 from octfl.review.items import ReviewQueue
 from octfl.review.log_index import LogIndex, Outdated
-from octfl.text import natural
 
 _SCANS_AT_ONCE = 2000
 _CHECKED_AT_ONCE = 1 << 25

@@ -12,7 +12,7 @@ from octfl.audit.entries import DECISIONS, FINDINGS, Entry, sha256
 from octfl.audit.grading import GRADING_RANK
 from octfl.audit.ledger import Ledger
 from octfl.audit.people import PeoplesEntries, made_by
-from octfl.text import fold
+from octfl.common.text import fold
 
 _TIERS = {"edit": 0, "propose": 2, "suspect": 4, "grade": 8, "unlabelled": 10, "none": 12}
 _COLUMNS = ("run", "version", "kind", "recorded", "proposed", "label", "outcome", "rank", "draw", "driver", "middle")

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from sqlite3 import Row
 
 from octfl.audit.ledger import Ledger
+from octfl.common.text import fold
 from octfl.review.agreement import cohen_kappa, estimate
 from octfl.review.views import SAMPLE, Json, RunView, status_of
-from octfl.text import fold
 
 _SORT = ("kind", "recorded", "proposed", "outcome", "status", "grades")
 _GROUPS = "kind, recorded, proposed, outcome, label, grader1, grade1, grader2, grade2"

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from octfl.audit.identity import recorded_source
+from octfl.common.errors import InputError
 from octfl.data.readers import original_frame
 from octfl.data.readers.frame import Crop
-from octfl.errors import InputError
 
 _THUMBNAIL = (256, 160)
 

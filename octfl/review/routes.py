@@ -14,8 +14,8 @@ from flask import Flask, Response, abort, render_template, request, session
 from pydantic import ValidationError
 from werkzeug.exceptions import HTTPException
 
-from octfl.errors import InputError, OctflError
-from octfl.progress import log
+from octfl.common.errors import InputError, OctflError
+from octfl.common.progress import log
 from octfl.review.index import Busy
 from octfl.review.log_index import Outdated
 from octfl.review.messages import (

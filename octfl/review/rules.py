@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from octfl.audit.decisions import ReviewerDecision
 from octfl.audit.entries import Draft
 from octfl.audit.people import made_by
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.text import fold
 from octfl.review.accounts import Role
 from octfl.review.items import Item, ReviewQueue
-from octfl.text import fold
 
 
 class EditConflict(Exception):

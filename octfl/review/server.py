@@ -9,8 +9,8 @@ from pathlib import Path
 
 import waitress
 
-from octfl.errors import InputError
-from octfl.progress import log
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.review.index import Busy
 from octfl.review.routes import create_app
 from octfl.review.service import ReviewService

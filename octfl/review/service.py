@@ -13,7 +13,7 @@ from octfl.audit.decisions import ReviewerDecision
 from octfl.audit.entries import Draft, Entry, Head
 from octfl.audit.identity import recorded_source, site_name
 from octfl.audit.log import AuditLog, require_log
-from octfl.errors import InputError, OctflError
+from octfl.common.errors import InputError, OctflError
 from octfl.review import heatmaps, pictures, rules
 from octfl.review.accounts import Team, read_team
 from octfl.review.index import Busy, ReviewIndex

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from octfl.errors import InputError
-from octfl.text import fold
-from octfl.versions import Version, check_version
+from octfl.common.errors import InputError
+from octfl.common.text import fold
+from octfl.storage.versions import Version, check_version
 
 
 class ShownLabels:

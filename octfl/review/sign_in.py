@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from werkzeug.security import check_password_hash, generate_password_hash
 
-from octfl.progress import log
+from octfl.common.progress import log
+from octfl.common.text import counted, fold
 from octfl.review.accounts import Account, Team
-from octfl.text import counted, fold
 
 IDLE_SECONDS = 30 * 60
 _FREE_TRIES, _FIRST_WAIT, _LONGEST_WAIT, _FORGOTTEN_AFTER = 3, 5, 15 * 60, 24 * 3600

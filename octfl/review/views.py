@@ -6,13 +6,13 @@ from typing import Any
 
 from octfl.audit.decisions import still_held
 from octfl.audit.entries import Entry
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.text import fold
 from octfl.review.agreement import SAMPLE_SIZE
 from octfl.review.index import ReviewIndex, searchable
 from octfl.review.items import Item
 from octfl.review.messages import QueueRequest
 from octfl.review.rules import Person
-from octfl.text import fold
 
 Json = dict[str, Any]
 SAMPLE = f"FROM items WHERE run = :run AND draw IS NOT NULL ORDER BY draw LIMIT {SAMPLE_SIZE}"

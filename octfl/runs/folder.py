@@ -8,19 +8,19 @@ import numpy as np
 
 from octfl.federation.client.private_gate import noise_sharers
 from octfl.federation.method import State
+from octfl.federation.privacy.accounting import epsilon_against_a_site
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.settings import Settings
-from octfl.files import write_json, write_yaml
 from octfl.methods import find_method
 from octfl.models.saved import save_model
-from octfl.privacy.accounting import epsilon_against_a_site
 from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import against_commonest_class, scores
 from octfl.reporting.site_scores import lowest, site_scores
 from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY, Round
 from octfl.reporting.summary import Absence, Privacy, Scores, SiteScore, SiteSummary, Stage, Summary, WorstSite
-from octfl.versions import Version
+from octfl.storage.files import write_json, write_yaml
+from octfl.storage.versions import Version
 
 
 def _held_back_scores(record: RoundRecord, state: State) -> dict[str, Scores | None] | None:
@@ -98,9 +98,9 @@ def _stage(record: RoundRecord) -> Stage:
 
 def _privacy(checkpoint: Checkpoint, settings: Settings) -> Privacy:
     masked = bool(checkpoint.masked)
-    if not settings._privacy:
+    if not settings.privacy_budget:
         return Privacy(secure_aggregation=masked, epsilon=None, delta=None)
-    epsilon, delta = settings._privacy
+    epsilon, delta = settings.privacy_budget
     weaker = epsilon_against_a_site(epsilon, delta, noise_sharers(settings, len(checkpoint.samples), masked=masked))
     return Privacy(secure_aggregation=masked, epsilon=epsilon, delta=delta, epsilon_against_a_site=weaker)
 
@@ -167,13 +167,13 @@ def write_results(
     """Write the model, the last audit heads and then the summary, which marks the run as finished."""
     _write_history(folder, checkpoint, state, closing)
     if state.weights:
-        privacy = dict(zip(("epsilon", "delta"), settings._privacy or (), strict=False))
+        privacy = dict(zip(("epsilon", "delta"), settings.privacy_budget or (), strict=False))
         origin = {"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(checkpoint.history[-1:]))}
         rule = state._volume_rule()
         save_model(
             folder / "model",
             state.weights,
-            backbone=settings._network,
+            backbone=settings.network,
             classes=settings.classes or [],
             preparation=settings.preparation,
             origin=origin | privacy | (rule.as_record(settings.classes or []) if rule else {}),

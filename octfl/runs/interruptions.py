@@ -5,7 +5,7 @@ from pathlib import Path
 
 from octfl.reporting.lines import read_lines, write_lines
 from octfl.reporting.stored import INTERRUPTIONS, PROGRESS, Interruption
-from octfl.versions import Version
+from octfl.storage.versions import Version
 
 
 def note_interruption(folder: Path, number: int) -> None:

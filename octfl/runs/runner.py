@@ -9,7 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.method import State
 from octfl.federation.server.attendance import Attendance
@@ -18,7 +19,6 @@ from octfl.federation.server.exchange import Link
 from octfl.federation.server.rounds import Run
 from octfl.federation.settings import Settings
 from octfl.methods import find_method, only_sums
-from octfl.progress import log
 from octfl.reporting.report import try_report
 from octfl.reporting.tensorboard import TensorBoardWriter
 from octfl.runs.folder import metrics_line, write_progress, write_results

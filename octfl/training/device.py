@@ -12,10 +12,10 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.data.cache.store import Rows
-from octfl.errors import InputError
-from octfl.files import usable_cores
-from octfl.progress import log
+from octfl.storage.files import usable_cores
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 _MOST_BYTES_ON_DEVICE = 2**30

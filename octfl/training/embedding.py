@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from octfl.aborting import stop_if_aborted
+from octfl.common.aborting import stop_if_aborted
+from octfl.common.errors import InputError
+from octfl.common.progress import in_batches
 from octfl.data.cache.decoding import prepare_scans, prepared_images
 from octfl.data.cache.store import ArrayStore, Cache
 from octfl.data.records import BAND, Scan
-from octfl.errors import InputError
 from octfl.models.frozen import TRUNK, RidgeHead
 from octfl.models.heads import head_of
 from octfl.models.saved import model_hash
 from octfl.models.trunks import feature_count, new_trunk, pool_all
 from octfl.models.weights import Weights, load_weights, seeded
-from octfl.progress import in_batches
 from octfl.training.device import Compute
 
 _BATCH = {"cpu": 16, "cuda": 128}

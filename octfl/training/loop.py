@@ -9,10 +9,10 @@ from typing import Literal, TypeVar
 import numpy as np
 import torch
 
-from octfl.aborting import stop_if_aborted
-from octfl.errors import RunError
+from octfl.common.aborting import stop_if_aborted
+from octfl.common.errors import RunError
+from octfl.common.seeds import draw_seed
 from octfl.models.backbones import Classifier
-from octfl.seeds import draw_seed
 from octfl.training.device import Compute, Images
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)

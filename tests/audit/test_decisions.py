@@ -7,7 +7,7 @@ import pytest
 import octfl
 from octfl.audit.entries import Draft
 from octfl.audit.log import AuditLog
-from octfl.progress import log
+from octfl.common.progress import log
 from tests.audit import second_verifier as second
 from tests.audit.history import WHO, head_of, proposal, write_heads
 

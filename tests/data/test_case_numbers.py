@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from octfl.common.errors import InputError
 from octfl.data.cases import case_numbers, healthy_class, in_slice_order, members
 from octfl.data.records import Scan, patient_groups
-from octfl.errors import InputError
 
 
 def scans(*files, label="AMD", **fields):

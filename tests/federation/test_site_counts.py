@@ -8,13 +8,13 @@ import pytest
 
 import octfl
 from octfl.federation.client.counting import count_answers
-from octfl.federation.client.gate import Gate
 from octfl.federation.client.site import Site
+from octfl.federation.privacy.gate import Gate
 from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import Empty, decode, encode
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.step import Step
-from octfl.methods.fedavg import FedAvg
+from octfl.methods.baselines.fedavg import FedAvg
 from octfl.reporting.terminal import describe
 from tests.support import lay_out, lines, run_over_network
 

@@ -3,13 +3,13 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
+from octfl.common.seeds import stream
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.records import Preparation
 from octfl.inference.scans import PreparedScans
 from octfl.models.heads import with_head
 from octfl.models.saved import save_model
 from octfl.models.weights import build, weights_of
-from octfl.seeds import stream
 from octfl.training.device import choose_compute
 from octfl.training.loop import apply
 from tests.data.makers import e2e, e2e_image, heyex_xml, raw_intensity, save, save_in_syntax, side_by_side, vol

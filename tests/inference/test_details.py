@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 
 import octfl
+from octfl.common.seeds import stream
 from octfl.data.phantoms import phantom
 from octfl.data.preprocess.retina import prepare, unprepare
 from octfl.data.records import BAND, Preparation
 from octfl.inference.heatmaps import evidence
 from octfl.models.frozen import FrozenClassifier
-from octfl.seeds import stream
 from tests.support import dicom, picture, save_pictures
 
 

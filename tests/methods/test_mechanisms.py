@@ -17,8 +17,8 @@ from octfl.federation.protocol.messages import Response
 from octfl.federation.protocol.records import decode
 from octfl.federation.server.public_images import public_images
 from octfl.federation.settings import Settings
+from octfl.methods.baselines.fedned import negative_loss
 from octfl.methods.common.averaging import distance
-from octfl.methods.fedned import negative_loss
 from octfl.training.device import choose_compute
 from octfl.training.loop import outputs
 from octfl.training.networks import Networks

@@ -4,7 +4,7 @@ import torch
 import torchvision
 from safetensors.numpy import save_file
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.models.backbones import BACKBONES
 from octfl.models.weights import build, initial_weights, load_weights
 

@@ -17,7 +17,7 @@ from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.layout import sharing_one_machine, site_folders
 from octfl.federation.settings import Settings
 from octfl.methods import configuration, find_method
-from octfl.methods.fedavg import FedAvg
+from octfl.methods.baselines.fedavg import FedAvg
 from tests.support import lines, run_over_network
 from tools import release
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octfl
-from octfl.files import write_json, write_yaml
-from octfl.methods.fedavg import FedAvg
+from octfl.methods.baselines.fedavg import FedAvg
 from octfl.reporting.charts import ticks
 from octfl.reporting.lines import write_lines
+from octfl.storage.files import write_json, write_yaml
 from tests.support import TINY, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")

@@ -16,9 +16,9 @@ from octfl.audit.identity import read_index, record_source
 from octfl.audit.store import NO_LABEL, LabelStore, Proposal
 from octfl.data.readers import read_frames
 from octfl.data.records import Inventory, Scan
-from octfl.files import write_json
 from octfl.review.routes import create_app
 from octfl.review.service import ReviewService
+from octfl.storage.files import write_json
 
 PASSWORD = "a test's password"
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from octfl.aborting import Aborted, aborted_by
+from octfl.common.aborting import Aborted, aborted_by
+from octfl.common.errors import InputError
 from octfl.data.cache.store import Rows
 from octfl.data.preprocess.augment import AUGMENTATIONS
-from octfl.errors import InputError
 from octfl.models.weights import build, weights_of
 from octfl.training.device import Compute, choose_compute, has_native_bf16
 from octfl.training.loop import Diverged, Recipe, batches, confusion, features, fit

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from octfl.aborting import stop_if_aborted
+from octfl.common.aborting import stop_if_aborted
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.data.cache.contents import BY_STAMP, BatchReader, Content, Task, complete, image_store
 from octfl.data.cache.store import Cache, Rows
 from octfl.data.cache.workers import in_processes
 from octfl.data.readers.formats import may_crash
 from octfl.data.readers.frame import DecodeOptions
 from octfl.data.records import Preparation, Scan
-from octfl.errors import InputError
-from octfl.files import usable_cores
-from octfl.progress import log
+from octfl.storage.files import usable_cores
 
 _BATCH_FILES, _BATCH_BYTES = 256, 16 * 2**20
 """The limits of a batch. Work that fits one is quicker done here than in a new process."""

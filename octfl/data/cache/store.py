@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from octfl.errors import InputError, RunError
+from octfl.common.errors import InputError, RunError
 
 _LAYOUT = 2  # raise it whenever decoding, preparation or embedding gives other values
 _DEFAULT_GIB = 20.0

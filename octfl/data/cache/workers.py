@@ -19,11 +19,11 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from octfl.common.errors import RunError
 from octfl.data.cache.contents import BatchReader, Task
 from octfl.data.cache.store import Cache, CacheError
 from octfl.data.readers.frame import Crop, DecodeOptions
 from octfl.data.records import Preparation
-from octfl.errors import RunError
 
 _PACKAGE = Path(__file__).absolute().parents[2]  # an exported model carries this package under another name
 _MODULE = f"{_PACKAGE.name}.data.cache.workers"

@@ -8,13 +8,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+from octfl.common.errors import InputError
+from octfl.common.text import counted, some
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import given_reading
 from octfl.data.records import Inventory, Preparation, Scan, patient_numbers
-from octfl.errors import InputError
-from octfl.files import require_outside, write_atomic, write_csv
-from octfl.text import counted, some
+from octfl.storage.files import require_outside, write_atomic, write_csv
 
 _LISTING = ("file", "frame", "outcome", "label", "label_of", "row", "patient", "eye", "volume", "series", "remarks")
 _LISTED_LATER = ("visit", "position")

@@ -5,11 +5,11 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
+from octfl.common.text import counted, some
 from octfl.data.cache.contents import BAD_LIST, Content
 from octfl.data.options import Reading
 from octfl.data.readers.frame import Metadata, matches
 from octfl.data.records import BAND, SIDE, Inventory, LeftOut, Scan
-from octfl.text import counted, some
 
 _CIRCLE = "a circle scan, as is made round the optic disc, and no macular B-scan; 'load_circle_scans' keeps it"
 _ELSEWHERE = re.compile(

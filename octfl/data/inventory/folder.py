@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import counted, some
 from octfl.data.cache.decoding import decode_files
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.collecting import collect_scans
@@ -18,9 +21,6 @@ from octfl.data.readers.formats import ARCHIVE, Format, recognise
 from octfl.data.readers.frame import DecodeOptions, Refused, Skipped, matches
 from octfl.data.readers.heyex_xml import listed_bscans
 from octfl.data.records import Inventory, LeftOut, Preparation
-from octfl.errors import InputError
-from octfl.progress import log
-from octfl.text import counted, some
 
 _OCTDL_TABLE = "OCTDL_labels.csv"
 _SUGGEST = "'octfl data check --suggest' prints the options."

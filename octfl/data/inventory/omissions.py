@@ -3,12 +3,12 @@
 from collections import defaultdict
 from contextlib import suppress
 
+from octfl.common.errors import InputError
+from octfl.common.text import some
 from octfl.data.labels.table import NoHeader, read_table
 from octfl.data.options import Unsettled
 from octfl.data.readers.formats import ARCHIVE, PRIVATE_DICOM, RAW_DICOM, SECONDARY_CAPTURE, UNKNOWN_DATA, UNUSED_TABLE
 from octfl.data.records import Inventory
-from octfl.errors import InputError
-from octfl.text import some
 
 _OR_SKIP = "If not, list them under 'skip_files' in the reading options."
 _EXPORT = "If they do, export those as DICOM of the class Ophthalmic Tomography, or as PNG or TIFF."

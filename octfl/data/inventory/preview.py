@@ -9,10 +9,10 @@ from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
+from octfl.common.text import counted, printable
 from octfl.data.cache.decoding import prepare_scans, prepared_images
 from octfl.data.cache.store import Cache
 from octfl.data.records import Inventory, Preparation, Scan
-from octfl.text import counted, printable
 
 _PER_CLASS, _MOST_CLASSES = 8, 50
 _TILE, _GAP, _HEADING, _CAPTION = 160, 8, 30, 18

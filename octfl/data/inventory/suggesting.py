@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
+from octfl.common.errors import InputError
+from octfl.common.text import printable
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.check import report_on
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading, Unsettled, given_reading, reading_for
-from octfl.errors import InputError
-from octfl.text import printable
-from octfl.versions import Version
+from octfl.storage.versions import Version
 
 _MOST_STEPS = 24
 _CONFIRM = "# Each option below a comment is a guess. Confirm it, then save this as reading.yaml in the data folder.\n"

@@ -4,8 +4,8 @@ import os
 import unicodedata
 from pathlib import Path
 
+from octfl.common.text import natural
 from octfl.data.records import LeftOut
-from octfl.text import natural
 
 MAX_DEPTH = 32
 _BAD_NAME = "its name is not UTF-8, or the locale is not; rename it, or set PYTHONUTF8=1"

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
+from octfl.common.text import fold, shortened, some, suggest, whole
 from octfl.data.labels.vocabulary import is_diagnosis, is_doubtful, is_missing, may_be_missing, speaks_of_a_finding
 from octfl.data.options import Reading, Unsettled
 from octfl.data.records import Inventory
-from octfl.text import fold, shortened, some, suggest, whole
 
 MAX_LENGTH, MAX_WORDS = 100, 12
 _MAP_IT = "map it under 'spellings' in the reading options"

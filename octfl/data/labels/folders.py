@@ -5,6 +5,8 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from octfl.common.errors import InputError
+from octfl.common.text import counted, fold, some, two_spellings, words
 from octfl.data.labels.classes import ClassNames
 from octfl.data.labels.dates import dates_in
 from octfl.data.labels.layouts import DUKE
@@ -12,8 +14,6 @@ from octfl.data.labels.vocabulary import is_diagnosis, is_for_any_files, speaks_
 from octfl.data.options import Reading
 from octfl.data.readers.frame import side_of
 from octfl.data.records import Inventory, Scan
-from octfl.errors import InputError
-from octfl.text import counted, fold, some, two_spellings, words
 
 Folders = tuple[str, ...]
 _MANY_FOLDERS = 15

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from octfl.common.text import fold, whole, words
 from octfl.data.labels import redcap
 from octfl.data.labels.sheets import tidy
 from octfl.data.options import Role
 from octfl.data.readers.frame import EYE_WORDS
-from octfl.text import fold, whole, words
 
 _NAMES: dict[Role, list[set[str]]] = {  # a name in an earlier set outranks those in later ones
     "file": [

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from octfl.common.text import counted, some, whole
 from octfl.data.labels.classes import ClassNames, likely_typos
 from octfl.data.labels.folders import label_from_folders
 from octfl.data.labels.matching import Claim, RowIndex
@@ -14,7 +15,6 @@ from octfl.data.labels.table import NoHeader, Row, Table, read_table
 from octfl.data.labels.widening import Reach, doubts, unconfirmed
 from octfl.data.options import Reading, Role, Unsettled
 from octfl.data.records import Inventory, Scan
-from octfl.text import counted, some, whole
 
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
 _MOST_ROWS_NAMED = 20

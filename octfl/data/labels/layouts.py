@@ -4,12 +4,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from octfl.common.text import counted
 from octfl.data.labels.dates import dates_in
 from octfl.data.labels.patterns import PathPattern
 from octfl.data.labels.vocabulary import subset_of
 from octfl.data.readers.frame import eye_of, patient_id
 from octfl.data.records import Inventory, Scan
-from octfl.text import counted
 
 DUKE = re.compile(r"(?:^|/)((AMD|DME|NORMAL)[0-9]+)/TIFFs/8bitTIFFs/")
 _EYE_IN_PATH = re.compile(r"(?<![A-Za-z])O[DS](?![A-Za-z])|(?<![^/])(?i:(?:right|left)(?:[ _-]?eye)?)(?=/)")

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from octfl.common.errors import InputError
+from octfl.common.text import some, whole
 from octfl.data.labels.dates import days_between
 from octfl.data.labels.table import Row
 from octfl.data.labels.vocabulary import subset_of
 from octfl.data.records import Inventory, Scan
-from octfl.errors import InputError
-from octfl.text import some, whole
 
 
 def _tails(path: str) -> list[str]:

@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 
+from octfl.common.text import counted, shortened, whole
 from octfl.data.labels.dates import days_between
 from octfl.data.labels.table import Row, Table
 from octfl.data.labels.vocabulary import is_diagnosis
 from octfl.data.records import Scan
-from octfl.text import counted, shortened, whole
 
 _SAMPLE = 500
 _NEAR_DAYS = 45

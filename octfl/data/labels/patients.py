@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
+from octfl.common.text import counted, fold, natural, some, words
 from octfl.data.labels.dates import dates_in
 from octfl.data.labels.vocabulary import is_diagnosis, is_for_any_files, subset_of
 from octfl.data.readers.frame import side_of
 from octfl.data.records import Inventory, Scan
-from octfl.text import counted, fold, natural, some, words
 
 _NAME = re.compile(r"(?P<before>.+)-(?P<patient>[^-]+)-[0-9]+\.\w+")
 _EYE = re.compile(r"(?<![A-Za-z])(O[DSU]|left|right)(?![A-Za-z])|(?<=[0-9]_)[RL]E?$", re.IGNORECASE)

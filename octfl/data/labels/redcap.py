@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from octfl.common.text import fold
 from octfl.data.labels.sheets import open_sheets, tidy
-from octfl.text import fold
 
 EVENT, FORM = {"redcapeventname", "eventname"}, {"redcaprepeatinstrument", "repeatinstrument"}
 INSTANCE = {"redcaprepeatinstance", "repeatinstance"}

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from octfl.text import decoded, plain_cell
+from octfl.common.text import decoded, plain_cell
 
 MAX_BYTES = 256 * 2**20
 MAX_COLUMNS = 1024

@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from octfl.common.errors import InputError
+from octfl.common.text import fold, natural, shortened, some, suggest
 from octfl.data.labels import redcap
 from octfl.data.labels.dates import AmbiguousDate, read_dates
 from octfl.data.labels.headers import Column, Header
@@ -16,8 +18,6 @@ from octfl.data.labels.sheets import Sheet, open_sheets, tidy
 from octfl.data.labels.vocabulary import is_missing, may_be_missing
 from octfl.data.options import Reading, Role, Unsettled
 from octfl.data.readers.frame import patient_id, side_of
-from octfl.errors import InputError
-from octfl.text import fold, natural, shortened, some, suggest
 
 MAX_ROWS = 2_000_000
 MAX_CELL = 1024

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from octfl.text import fold, words
+from octfl.common.text import fold, words
 
 _DIAGNOSES = """
     amd armd wetamd dryamd namd iamd earlyamd intermediateamd cme cnv control csc cscr csr diabeticretinopathy dme dmo

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from octfl.common.text import shortened, some, whole, words
 from octfl.data.labels import redcap
 from octfl.data.labels.dates import day_of
 from octfl.data.labels.headers import Column
@@ -12,7 +13,6 @@ from octfl.data.labels.table import Row, Table, eye_codes
 from octfl.data.options import Reading, Role
 from octfl.data.readers.frame import matches, side_of
 from octfl.data.records import Scan
-from octfl.text import shortened, some, whole, words
 
 Reach = list[tuple[Row, list[Scan]]]
 """Rows that give a label, each with the scans that it would label."""

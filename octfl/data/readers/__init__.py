@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from octfl.common.errors import InputError
 from octfl.data.readers.formats import Format, recognise
 from octfl.data.readers.frame import Crop, DecodeOptions, Frame, Refused, Skipped
 from octfl.data.readers.heidelberg import read_e2e, read_vol
 from octfl.data.readers.images import read_image
 from octfl.data.readers.medmnist import read_octmnist
-from octfl.errors import InputError
 
 
 def _reader(kind: Format) -> Callable[[Path, DecodeOptions], Iterator[Frame]]:

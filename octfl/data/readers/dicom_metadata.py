@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from pydicom import Dataset
 
+from octfl.common.text import words
 from octfl.data.readers.frame import Metadata, eye_of, patient_id, short_digest
 from octfl.data.readers.geometry import describes_circle, is_closed
-from octfl.text import words
 
 _CIRCLE_PATTERNS = {"128284", "128285"}  # CID 4272: one circle, and concentric circles
 _DATES = ("StudyDate", "AcquisitionDateTime", "AcquisitionDate", "SeriesDate")

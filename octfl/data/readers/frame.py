@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octfl.text import words
+from octfl.common.text import words
 
 MAX_PIXELS = 32_000_000
 MAX_FRAMES = 4096

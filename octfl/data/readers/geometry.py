@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from octfl.common.text import words
 from octfl.data.readers.frame import Metadata
-from octfl.text import words
 
 _CIRCLE_WORDS = {"circle", "circles", "circular", "circumpapillary", "cprnfl", "ring"}
 _PARALLEL = np.sin(np.radians(10))

@@ -6,9 +6,9 @@ from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
+from octfl.common.text import decoded
 from octfl.data.readers.frame import DAMAGED, Metadata, Refused, eye_of, patient_id, short_digest
 from octfl.data.readers.geometry import describes_circle
-from octfl.text import decoded
 
 MAX_BYTES = 128 * 2**20
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.startup import importing
 from octfl.experiments.grid.file import Cell, Grid, read_grid
 from octfl.experiments.grid.folder import GridFolder, Outcomes
 from octfl.experiments.grid.runner import Runner, SourceData
 from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tables
-from octfl.files import require_outside
-from octfl.startup import importing
+from octfl.storage.files import require_outside
 
 _WITHOUT_RESULT = ("failed", "refused")
 

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from octfl.common.text import table
 from octfl.data.cache.store import Rows
 from octfl.experiments.grid.file import Cell
 from octfl.experiments.grid.folder import Outcomes
@@ -15,7 +16,6 @@ from octfl.experiments.grid.hardware import machine
 from octfl.methods import find_method
 from octfl.models.weights import build
 from octfl.reporting.wording import duration
-from octfl.text import table
 from octfl.training.device import choose_compute
 from octfl.training.loop import Recipe, fit
 from octfl.training.losses import cross_entropy

@@ -12,15 +12,15 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.text import suggest
 from octfl.experiments.split.noise import Noise
 from octfl.federation.settings import OPERATIONAL, Settings
-from octfl.files import read_mapping, shipped
 from octfl.methods import find_settings, method_names
 from octfl.methods.configuration import configure
-from octfl.text import suggest
-from octfl.validation import ModelT, Names, Strict, validated
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, shipped
+from octfl.storage.validation import ModelT, Names, Strict, validated
+from octfl.storage.versions import Version
 
 CEILING = "fedavg"
 """The method whose accuracy on the true labels the others are measured against."""

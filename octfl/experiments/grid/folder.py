@@ -8,12 +8,12 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.experiments.grid.file import Cell
 from octfl.federation.settings import OPERATIONAL
-from octfl.files import require_new
 from octfl.reporting.lines import read_lines, write_lines
-from octfl.versions import Version
+from octfl.storage.files import require_new
+from octfl.storage.versions import Version
 
 
 class Outcome(BaseModel):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from octfl.files import usable_cores
+from octfl.storage.files import usable_cores
 
 
 def machine(device: str = "cpu") -> str:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from octfl.experiments.grid.file import CEILING, NO_NOISE
 from octfl.experiments.grid.folder import Outcomes
 from octfl.experiments.grid.tables import Group, Groups, ranked
-from octfl.files import write_atomic
+from octfl.storage.files import write_atomic
 
 _COLOURS = [colormaps["tab10"](i) for i in range(10)]
 _DASHES = ("-", "-.", ":")

@@ -13,20 +13,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from octfl.common.errors import InputError, OctflError
+from octfl.common.progress import log
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
-from octfl.errors import InputError, OctflError
 from octfl.experiments.grid.file import Cell
 from octfl.experiments.grid.folder import GridFolder, Outcome
 from octfl.experiments.grid.hardware import machine
 from octfl.experiments.simulation.simulate import simulate
 from octfl.experiments.split.federation import split_data
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
-from octfl.files import write_atomic
-from octfl.progress import log
 from octfl.reporting.lines import read_lines
 from octfl.reporting.stored import METRICS
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 _BULKY = ("model", "sites", "tensorboard")
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from octfl.common.text import printable
 from octfl.experiments.grid.file import Cell, Grid, NoiseModel, Split
 from octfl.experiments.grid.folder import Outcomes
-from octfl.files import write_atomic, write_csv
 from octfl.reporting.wording import duration
-from octfl.text import printable
-from octfl.versions import Version
+from octfl.storage.files import write_atomic, write_csv
+from octfl.storage.versions import Version
 
 Row = dict[str, Any]
 _SHARES = {

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from octfl.audit.views import export_labels
+from octfl.common.progress import log
 from octfl.data.phantoms import write_phantoms
 from octfl.experiments.simulation.simulate import simulate
 from octfl.experiments.split.federation import split_data
 from octfl.experiments.split.truth import read_truth
-from octfl.files import require_new, write_json
-from octfl.progress import log
-from octfl.versions import Version
+from octfl.storage.files import require_new, write_json
+from octfl.storage.versions import Version
 
 _EXAMPLES = 6
 

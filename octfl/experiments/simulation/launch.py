@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from octfl.audit.log import LOG_NAME
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import some, suggest
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.records import Inventory
-from octfl.errors import InputError
 from octfl.experiments.split.truth import score_run
 from octfl.federation.client.inventory import listing_classes, site_inventory
 from octfl.federation.client.joining import lack_of_labels
@@ -26,15 +28,13 @@ from octfl.federation.local import LocalLink
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import agree_on_classes, check_sites
 from octfl.federation.settings import BUILT_IN, Settings
-from octfl.files import read_mapping, usable_cores, write_json
 from octfl.methods import find_method
-from octfl.progress import log
 from octfl.reporting.report import try_report
 from octfl.reporting.stored import SUMMARY
 from octfl.runs.runner import finish_run
-from octfl.text import some, suggest
+from octfl.storage.files import read_mapping, usable_cores, write_json
+from octfl.storage.versions import Version
 from octfl.training.device import choose_compute
-from octfl.versions import Version
 
 
 def _local_paths(settings: Settings, section: str, kind: Literal["file or folder", "folder"]) -> dict[str, Path]:

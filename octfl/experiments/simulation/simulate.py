@@ -4,11 +4,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.startup import importing
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
-from octfl.files import alone_in, require_new, require_outside
 from octfl.methods.configuration import configure
-from octfl.startup import importing
+from octfl.storage.files import alone_in, require_new, require_outside
 
 Engine = Literal["nvflare", "local"]
 _LOCK = ".simulation.lock"

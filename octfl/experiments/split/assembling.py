@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.text import fold
 from octfl.data.cases import case_numbers, healthy_class, members
 from octfl.data.records import Scan, patient_groups
-from octfl.errors import InputError
-from octfl.text import fold
 
 _OWN_SHARE = 1.4, 0.85
 """A beta distribution with a median of two thirds, and a tenth of its draws under a fifth."""

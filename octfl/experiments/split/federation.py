@@ -7,12 +7,15 @@ from typing import get_args
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.seeds import stream
+from octfl.common.text import natural, suggest
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.cases import case_numbers, members
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Scan, patient_groups
-from octfl.errors import InputError
 from octfl.experiments.split.assembling import assemble
 from octfl.experiments.split.noise import Noise, Transitions, allowed_mistakes, at_random, by_patient, hardest_first
 from octfl.experiments.split.partition import TEST, partition
@@ -21,10 +24,7 @@ from octfl.experiments.split.site_folder import write_case_folder, write_site_fo
 from octfl.experiments.split.truth import write_truth
 from octfl.experiments.split.unlabelling import keep_labels
 from octfl.federation.protocol.messages import MAX_CLASSES
-from octfl.files import new_folder, require_new, require_outside
-from octfl.progress import log
-from octfl.seeds import stream
-from octfl.text import natural, suggest
+from octfl.storage.files import new_folder, require_new, require_outside
 
 _MOST_SLICES = 512
 

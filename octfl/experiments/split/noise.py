@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.text import fold, suggest
 from octfl.experiments.split.partition import round_half_up
-from octfl.text import fold, suggest
 
 Noise = Literal["symmetric", "asymmetric", "ordinal", "patient", "hardest", "look-alike"]
 Transitions = Mapping[str, str | Sequence[str]]

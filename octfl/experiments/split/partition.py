@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 
 TEST = -1
 _SMALLEST_SITE, _SMALL_SITE = 5, 30

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.experiments.split.partition import TEST
 from octfl.federation.client.joining import fewest_scans
 from octfl.federation.config import SiteConfig

@@ -13,8 +13,8 @@ from octfl.data.cases import case_numbers, members
 from octfl.data.options import READING_FILE, Reading
 from octfl.data.readers import loaded_frames
 from octfl.data.records import Inventory, Scan
-from octfl.files import save_csv, write_yaml
-from octfl.versions import Version
+from octfl.storage.files import save_csv, write_yaml
+from octfl.storage.versions import Version
 
 _STILL_NEEDED = {"classes", "load_burned_in", "load_circle_scans", "load_secondary_captures"}
 

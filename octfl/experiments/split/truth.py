@@ -9,9 +9,9 @@ from typing import Any
 
 from octfl.audit.identity import read_cases, read_index
 from octfl.audit.views import export_labels
-from octfl.files import save_csv
-from octfl.progress import log
-from octfl.text import plain_cell
+from octfl.common.progress import log
+from octfl.common.text import plain_cell
+from octfl.storage.files import save_csv
 
 _FILE = "truth.csv"
 _COLUMNS = ("site", "file", "frame", "true_label")

@@ -13,9 +13,9 @@ from octfl.data.records import Inventory
 from octfl.federation.client.private_gate import PrivateGate
 from octfl.federation.config import SiteConfig
 from octfl.federation.method import Method
+from octfl.federation.privacy.accounting import DELTA, epsilon_of
 from octfl.federation.protocol.messages import Refusal
 from octfl.federation.settings import Settings
-from octfl.privacy.accounting import DELTA, epsilon_of
 
 _ROUNDING = 1e-9
 
@@ -72,7 +72,7 @@ def within_budget(
     Log the run's opening inside the block, so that two jobs cannot both spend what is left.
     """
     with FileLock(config.state / "budget.lock"):
-        gate = PrivateGate(config.state, run, settings, method.steps) if settings._privacy else None
+        gate = PrivateGate(config.state, run, settings, method.steps) if settings.privacy_budget else None
         _require_budget(config, gate)
         if gate and run in read_spending(config.state).plain:
             raise Refusal("private settings", "The run began without 'epsilon', so no ε can bound what it has sent.")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from octfl.audit.store import NO_LABEL
-from octfl.federation.client.gate import Aggregate, CountTable
 from octfl.federation.client.patients import patients_by_class, patients_in
 from octfl.federation.client.site import Site
+from octfl.federation.privacy.gate import Aggregate, CountTable
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.training.loop import count_table
 

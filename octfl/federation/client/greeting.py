@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from octfl.common.errors import InputError
 from octfl.data.cases import case_numbers, members
 from octfl.data.records import Inventory
-from octfl.errors import InputError
 from octfl.federation.client.budget import require_patient_ids
 from octfl.federation.client.failures import Failed
 from octfl.federation.client.inventory import told_classes
@@ -16,7 +16,7 @@ from octfl.federation.protocol.features import Features, feature_names, lacking,
 from octfl.federation.protocol.messages import Greeting, Request
 from octfl.federation.protocol.sums import FEATURE
 from octfl.federation.settings import Settings
-from octfl.validation import validated
+from octfl.storage.validation import validated
 
 FindMethod = Callable[[str], type[Method[Any, Any]]]
 
@@ -52,7 +52,7 @@ def greet(
 ) -> tuple[Greeting, dict[str, bool]]:
     """The greeting, and the flags for the answer's body. A private run gets nothing that depends on patients."""
     scans, flags = inventory.scans, dict[str, bool]()
-    if settings._privacy:
+    if settings.privacy_budget:
         require_patient_ids(inventory)
         return Greeting(classes=[], samples=0), flags
     if request.body.get("features") is not None:  # release 0.1.0 expects an empty body

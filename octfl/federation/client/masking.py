@@ -14,8 +14,9 @@ import numpy as np
 from filelock import FileLock
 
 from octfl.audit.log import BrokenLog
-from octfl.federation.client.gate import Gate, is_finite
 from octfl.federation.config import SiteConfig
+from octfl.federation.privacy import masks, signatures
+from octfl.federation.privacy.gate import Gate, is_finite
 from octfl.federation.protocol.messages import HELLO, Refusal, Request
 from octfl.federation.protocol.records import Record, RecordT, decode, encode
 from octfl.federation.protocol.sums import (
@@ -29,10 +30,9 @@ from octfl.federation.protocol.sums import (
     key_statement,
 )
 from octfl.federation.protocol.vector import Layout, clear_part
-from octfl.files import write_atomic
-from octfl.privacy import masks, signatures
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 from octfl.training.loop import Diverged
-from octfl.versions import Version
 
 
 def require_masks(config: SiteConfig, request: Request) -> None:

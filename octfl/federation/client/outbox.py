@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from octfl.federation.client.gate import leaves
 from octfl.federation.config import SiteConfig
+from octfl.federation.privacy.gate import leaves
 from octfl.federation.protocol.messages import Request, Response
-from octfl.files import write_atomic
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 
 def _keep_message(config: SiteConfig, request: Request | None, message: bytes) -> Path | None:

@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from octfl.audit.store import LabelStore
-from octfl.federation.client.gate import Aggregate, Undeclared
 from octfl.federation.client.site import Site
+from octfl.federation.privacy.accounting import sigma_for
+from octfl.federation.privacy.gate import Aggregate, Undeclared
+from octfl.federation.privacy.masks import FEWEST_SITES
+from octfl.federation.privacy.noise import noised
 from octfl.federation.protocol.messages import AuditStatus, Refusal
 from octfl.federation.protocol.records import Empty, Record, decode, encode
 from octfl.federation.settings import OPERATIONAL, Settings
 from octfl.federation.step import ReplyT, RequestT, Step
-from octfl.files import read_mapping, write_atomic, write_json
-from octfl.privacy.accounting import sigma_for
-from octfl.privacy.masks import FEWEST_SITES
-from octfl.privacy.noise import noised
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, write_atomic, write_json
+from octfl.storage.versions import Version
 
 
 class Release(Record):
@@ -58,7 +58,7 @@ def private_step(
 
 def noise_sharers(settings: Settings, sites: int, *, masked: bool) -> int:
     """The number of sites whose parts make up the whole noise: under masks, the fewest that a sum may have."""
-    return max(settings._quorum(sites), FEWEST_SITES) if masked else 1
+    return max(settings.quorum(sites), FEWEST_SITES) if masked else 1
 
 
 def hash_alone(labels: LabelStore, *, closed: bool) -> AuditStatus:
@@ -88,8 +88,8 @@ class PrivateGate:
     def __init__(self, state: Path, run: str, settings: Settings, steps: Iterable[Step[Any, Any]]) -> None:
         if sum(step.share * step.times for step in steps if isinstance(step, PrivateStep)) > 1 + 1e-12:
             raise Undeclared("The method's releases spend more than the whole budget.")
-        assert settings._privacy
-        self._folder, self.sigma = state / "runs" / run / "private", sigma_for(*settings._privacy)
+        assert settings.privacy_budget
+        self._folder, self.sigma = state / "runs" / run / "private", sigma_for(*settings.privacy_budget)
         self._settings = settings.model_dump(mode="json", exclude_defaults=True, exclude=OPERATIONAL - {"min_sites"})
         self._path = self._folder / "run.json"
         self.id = read_mapping(self._path, Version.PRIVATE_RUN)["id"] if self._path.exists() else secrets.token_hex(16)

@@ -3,17 +3,17 @@
 from functools import partial
 from typing import Any
 
-from octfl.federation.client.gate import Gate
 from octfl.federation.client.masking import SiteMasks
 from octfl.federation.client.patients import fewest_patients
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import evaluate, score_site
+from octfl.federation.privacy.gate import Gate
+from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.messages import Refusal, Request
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.sums import MaskedRequest, Terms
 from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.step import Step
-from octfl.privacy.masks import FEWEST_SITES
 
 _OWN_SCORES = (evaluate, score_site)
 

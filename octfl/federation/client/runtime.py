@@ -10,8 +10,9 @@ from filelock import FileLock
 
 from octfl.audit.identity import record_source
 from octfl.audit.log import require_entry
+from octfl.common.errors import InputError
+from octfl.common.startup import importing
 from octfl.data.records import BAND, Inventory
-from octfl.errors import InputError
 from octfl.federation.client.budget import within_budget
 from octfl.federation.client.failures import Failed, failing_as, log_error, response_to
 from octfl.federation.client.greeting import FindMethod, confirm_features, greet
@@ -29,10 +30,9 @@ from octfl.federation.protocol.records import decode, encode
 from octfl.federation.protocol.sums import REVEAL
 from octfl.federation.server.exchange import close
 from octfl.federation.step import Step
-from octfl.files import usable_cores
-from octfl.startup import importing
+from octfl.storage.files import usable_cores
+from octfl.storage.validation import validated
 from octfl.training.device import use_threads
-from octfl.validation import validated
 
 _IMPORTING = threading.Lock()  # sites can be threads, and MONAI's modules import each other
 
@@ -100,7 +100,9 @@ class SiteRuntime:
         with turn(config.turns, threads):
             if self._inventory is None:
                 with failing_as("data"):
-                    self._inventory = site_inventory(config, settings.preparation, private=bool(settings._privacy))
+                    self._inventory = site_inventory(
+                        config, settings.preparation, private=bool(settings.privacy_budget)
+                    )
                 record_source(config.state, self._inventory, config.cache_folder)
             if step is None:
                 if settings.preparation != BAND:

@@ -6,8 +6,8 @@ from typing import Any
 from octfl.audit.entries import Head
 from octfl.audit.log import BrokenLog
 from octfl.federation.protocol.records import Record, decode, encode
-from octfl.files import write_atomic
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 
 class SavedRound(Record):

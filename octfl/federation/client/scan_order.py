@@ -5,8 +5,8 @@ from pathlib import Path
 
 from octfl.audit.identity import register
 from octfl.data.records import Scan
-from octfl.files import read_mapping, write_json
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, write_json
+from octfl.storage.versions import Version
 
 
 def in_order_of_run(state: Path, site: str, run: str, scans: Sequence[Scan]) -> list[Scan]:

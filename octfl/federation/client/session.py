@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.data.cache.decoding import prepare_scans, prepared_images
 from octfl.data.records import Inventory, patient_groups
-from octfl.errors import InputError
 from octfl.federation.client.budget import within_budget
 from octfl.federation.client.failures import Failed, failing_as, log_error
 from octfl.federation.client.inventory import sitting_out, told_classes, without_withdrawn
@@ -27,7 +28,6 @@ from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
-from octfl.progress import log
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
 from octfl.training.networks import Networks
@@ -49,7 +49,7 @@ class Session:
         classes = settings.classes or []
         with failing_as("data"):
             inventory = without_withdrawn(inventory, config)
-        if not (settings._privacy or set(told_classes(inventory, config)) <= set(classes)):
+        if not (settings.privacy_budget or set(told_classes(inventory, config)) <= set(classes)):
             raise DataChanged("The site holds a class that the run does not have.")
         if warning := sitting_out(inventory, classes):
             log.warning("%s: %s", name, warning)
@@ -95,7 +95,7 @@ class Session:
             held_back_groups=groups[held],
             labels=labels,
             compute=compute,
-            model=Networks(settings._network, len(classes), compute),
+            model=Networks(settings.network, len(classes), compute),
             keep_model=keep_model,
             embed=Embedder(inventory.folder, [scans[i] for i in used], cache, compute),
         )

@@ -7,15 +7,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from octfl.audit.store import NO_LABEL, LabelStore
+from octfl.common.seeds import stream
 from octfl.data.cache.store import Rows
-from octfl.federation.client.gate import Census
 from octfl.federation.client.patients import patients_by_class
+from octfl.federation.privacy.gate import Census
+from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.records import Record, RecordT
 from octfl.federation.settings import Settings
 from octfl.models.backbones import Classifier
 from octfl.models.weights import Weights
-from octfl.privacy.masks import FEWEST_SITES
-from octfl.seeds import stream
 from octfl.training.device import Compute, Images
 from octfl.training.embedding import Embedder
 from octfl.training.loop import Loss, Recipe, fit, outputs

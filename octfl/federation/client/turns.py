@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from octfl.files import usable_cores
+from octfl.storage.files import usable_cores
 
 
 @contextmanager

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Evaluation, Model, held_back_table
 from octfl.federation.method import State
+from octfl.federation.privacy.gate import Aggregate, Shape
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.server.exchange import Federation

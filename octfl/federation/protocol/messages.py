@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from octfl.errors import OctflError
+from octfl.common.errors import OctflError
 from octfl.federation.protocol.records import Record
 from octfl.federation.settings import RUN_ID
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from octfl.versions import Version, check_version
+from octfl.storage.versions import Version, check_version
 
 _ARRAY = "$array"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octfl.federation.client.gate import Aggregate, Directions, WholeScatter
+from octfl.federation.privacy.gate import Aggregate, Directions, WholeScatter
 from octfl.federation.protocol.records import Record
 
 _MAX_RANK = 192

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from octfl.federation.client.gate import Aggregate, CountTable, Shape
+from octfl.federation.privacy.gate import Aggregate, CountTable, Shape
 from octfl.federation.protocol.records import Record
 
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from octfl.federation.client.gate import Census
+from octfl.federation.privacy.gate import Census
 from octfl.federation.protocol.records import Record
 
 FEATURE = "secure-aggregation"

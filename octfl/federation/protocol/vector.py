@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, Union, get_args, get_origin
 import numpy as np
 from pydantic import create_model
 
-from octfl.federation.client.gate import MODEL, Aggregate, CountTable, Gate, PerSite, Undeclared, WholeScatter
+from octfl.federation.privacy.gate import MODEL, Aggregate, CountTable, Gate, PerSite, Undeclared, WholeScatter
 from octfl.federation.protocol.records import Record, RecordT
 from octfl.federation.protocol.scatter import Scatter
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
-from octfl.errors import RunError
-from octfl.progress import log
+from octfl.common.errors import RunError
+from octfl.common.progress import log
 
 if TYPE_CHECKING:
     from octfl.federation.server.exchange import Federation, Link

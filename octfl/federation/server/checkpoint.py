@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.federation.protocol.messages import AuditStatus
 from octfl.federation.protocol.records import Record, decode, encode
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.settings import OPERATIONAL, Settings
-from octfl.files import write_atomic
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 CHECKPOINT = "checkpoint.safetensors"
 

@@ -9,10 +9,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from octfl.errors import InputError, RunError
-from octfl.federation.client.gate import Census, Gate, is_finite
+from octfl.common.errors import InputError, RunError
+from octfl.common.progress import log
+from octfl.common.seeds import draw_seed, stream
 from octfl.federation.client.site import Site
 from octfl.federation.config import CoordinatorConfig
+from octfl.federation.privacy.gate import Census, Gate, is_finite
 from octfl.federation.protocol.features import OPTIONAL_STEPS, Hello, lacking, optional_steps, supported_by
 from octfl.federation.protocol.messages import HELLO, AuditStatus, Greeting, Request, Response, Sha256
 from octfl.federation.protocol.records import Empty, Record, decode, encode
@@ -25,8 +27,6 @@ from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step
 from octfl.models.continuing import Start, continued, earlier_model
 from octfl.models.weights import Weights, initial_weights
-from octfl.progress import log
-from octfl.seeds import draw_seed, stream
 from octfl.training.device import Compute, choose_compute
 from octfl.training.networks import Networks
 
@@ -335,7 +335,7 @@ class Federation:
 
     def _require_quorum(self) -> None:
         sites = self._counted
-        needed, present = self.settings._quorum(len(sites)), len(set(sites) - self.missing.keys())
+        needed, present = self.settings.quorum(len(sites)), len(set(sites) - self.missing.keys())
         if present < needed:
             raise SitesMissing(
                 f"{self._when()}, only {present} of {len(sites)} sites answered, and 'min_sites' is {needed}. "

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import suggest, two_spellings
 from octfl.federation.server.exchange import Federation
 from octfl.federation.settings import Settings
-from octfl.progress import log
-from octfl.text import suggest, two_spellings
 
 
 def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None) -> list[str]:

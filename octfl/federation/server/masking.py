@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
-from octfl.errors import InputError, RunError
-from octfl.federation.client.gate import Census, Gate, is_finite
+from octfl.common.errors import InputError, RunError
+from octfl.common.progress import log
+from octfl.common.text import counted
+from octfl.federation.privacy import masks
+from octfl.federation.privacy.gate import Census, Gate, is_finite
 from octfl.federation.protocol.records import Record, RecordT, decode, encode
 from octfl.federation.protocol.sums import (
     REVEAL,
@@ -26,11 +29,8 @@ from octfl.federation.protocol.vector import Layout, clear_part
 from octfl.federation.server.attendance import SitesMissing, gone_since
 from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step
-from octfl.files import write_atomic
-from octfl.privacy import masks
-from octfl.progress import log
-from octfl.text import counted
-from octfl.versions import Version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import Version
 
 if TYPE_CHECKING:
     from octfl.federation.server.exchange import Federation
@@ -78,7 +78,7 @@ def may_mask(settings: Settings, sites: int, decided: bool | None) -> bool:
             f"Secure aggregation needs at least {masks.FEWEST_SITES} sites, and the run has {sites}. Add a site, or "
             "set 'secure_aggregation' to auto."
         )
-    return settings._quorum(sites) >= masks.FEWEST_SITES if wanted == "auto" else wanted
+    return settings.quorum(sites) >= masks.FEWEST_SITES if wanted == "auto" else wanted
 
 
 def require_enough(federation: "Federation", sites: list[str]) -> None:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.seeds import stream
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
-from octfl.errors import InputError
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.settings import Settings
-from octfl.seeds import stream
 
 _FEWEST = 16
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from octfl.errors import InputError, RunError
+from octfl.common.errors import InputError, RunError
+from octfl.common.progress import log
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.evaluation import CentralTest, Model, evaluate, require_finite_outputs, score_site
 from octfl.federation.method import Method, State
 from octfl.federation.personalization.heads import fit_heads, install_heads
 from octfl.federation.personalization.scores import compare_heads
+from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.features import feature_names
 from octfl.federation.protocol.sums import FEATURE
 from octfl.federation.server.attendance import Attendance
@@ -20,8 +22,6 @@ from octfl.federation.server.joining import agree_on_classes, check_labelled, ch
 from octfl.federation.server.masking import MaskedSums, may_mask, require_enough
 from octfl.models.heads import head_name
 from octfl.models.saved import model_hash
-from octfl.privacy.masks import FEWEST_SITES
-from octfl.progress import log
 
 Observer = Callable[[Checkpoint, State], None]
 

@@ -10,13 +10,13 @@ from monai.inferers import Inferer
 
 from octfl.data.preprocess.transforms import PrepareScan
 from octfl.data.records import Preparation
-from octfl.files import read_mapping, require_new
 from octfl.inference.results import by_scan, by_volume
 from octfl.inference.scans import PreparedScans
 from octfl.models.backbones import Classifier
 from octfl.models.heads import head_for, with_head
 from octfl.models.volume_rule import VolumeRule
-from octfl.versions import Version
+from octfl.storage.files import read_mapping, require_new
+from octfl.storage.versions import Version
 
 __all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "classifier"]
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from octfl.common.errors import OctflError
+from octfl.common.progress import in_batches
 from octfl.data.preprocess.retina import prepare
 from octfl.data.records import Preparation
-from octfl.errors import OctflError
 from octfl.inference.results import Predictions, by_scan, by_volume
 from octfl.inference.scans import PreparedScans
 from octfl.models.volume_rule import VolumeRule
-from octfl.progress import in_batches
 
 __all__ = ["OnnxModel", "main"]
 

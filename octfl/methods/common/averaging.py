@@ -5,7 +5,7 @@ from typing import Annotated
 
 import numpy as np
 
-from octfl.federation.client.gate import ModelWeights
+from octfl.federation.privacy.gate import ModelWeights
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.vector import Times
 from octfl.models.weights import Weights

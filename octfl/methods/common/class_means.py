@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from octfl.federation.client.gate import Aggregate
+from octfl.federation.privacy.gate import Aggregate
 
 
 def class_means(values: np.ndarray, labels: np.ndarray) -> dict[int, Aggregate]:

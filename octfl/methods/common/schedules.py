@@ -2,7 +2,7 @@
 
 import math
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 
 
 def share_of(rounds: int, share: float, least: int = 1) -> int:

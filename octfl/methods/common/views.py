@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from octfl.common.seeds import draw_seed
 from octfl.federation.client.site import Site
-from octfl.seeds import draw_seed
 from octfl.training.loop import Batch
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.special import softmax
 
 from octfl.data.cases import healthy_class
-from octfl.federation.client.gate import Aggregate, Shape
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
+from octfl.federation.privacy.gate import Aggregate, Shape
 from octfl.federation.protocol.records import Record
 from octfl.federation.server.exchange import Federation
 from octfl.federation.step import Step

@@ -6,10 +6,10 @@ from scipy.special import rel_entr
 from octfl.audit.store import NO_LABEL
 from octfl.data.cases import healthy_class, members
 from octfl.data.preprocess.retina import layered_and_upright
-from octfl.federation.client.gate import CountTable
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.evaluation import Model
+from octfl.federation.privacy.gate import CountTable
 from octfl.federation.protocol.records import Empty
 from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.step import Step

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from octfl.federation.client.gate import Aggregate, CountTable, PerSite, Shape, WholeScatter
+from octfl.federation.privacy.gate import Aggregate, CountTable, PerSite, Shape, WholeScatter
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.protocol.sums import Sealed

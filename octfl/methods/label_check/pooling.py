@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from octfl.federation.client.gate import Aggregate, Census, WholeScatter
 from octfl.federation.evaluation import Model
+from octfl.federation.privacy.gate import Aggregate, Census, WholeScatter
+from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.records import Empty
 from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.protocol.sums import Sealed
@@ -19,7 +20,6 @@ from octfl.methods.label_check import messages as m
 from octfl.methods.label_check.calibration import newton_step
 from octfl.methods.label_check.classes import enough_patients
 from octfl.methods.label_check.ridge import mean_and_scale
-from octfl.privacy.masks import FEWEST_SITES
 
 ResultT = TypeVar("ResultT")
 

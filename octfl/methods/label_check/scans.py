@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from octfl.federation.client.gate import Aggregate, Census, WholeScatter
 from octfl.federation.client.patients import patients_by_class, patients_in
 from octfl.federation.client.site import Site
+from octfl.federation.privacy.gate import Aggregate, Census, WholeScatter
 from octfl.federation.protocol.scatter import Scatter
 from octfl.methods.common.vectors import one_hot
 from octfl.methods.label_check.messages import ByClass, Derivatives, Holdings

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.data.cases import healthy_class
-from octfl.errors import InputError
 from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement
 from octfl.federation.server.exchange import Federation
@@ -20,7 +21,6 @@ from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.label_check.verdicts import judge, site_notes
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.volume_rule import VolumeRule
-from octfl.progress import log
 
 STEPS = (
     client.count_holdings,

@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from tests.data.makers import VOLUME, inventory_of, labels, save, save_eyes
 from tests.support import dicom, picture, save_pictures
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import octfl
+from octfl.common.errors import InputError
 from octfl.data.readers import original_frame
 from octfl.data.records import patient_groups
-from octfl.errors import InputError
 from tests.data.makers import inventory_of, octmnist, save
 from tests.support import save_pictures
 

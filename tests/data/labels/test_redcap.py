@@ -1,7 +1,7 @@
 import pytest
 
+from octfl.common.errors import InputError
 from octfl.data.inventory.folder import take_inventory
-from octfl.errors import InputError
 from tests.data.makers import inventory_of, labels, save, save_eyes, suggested
 
 DICTIONARY = """\

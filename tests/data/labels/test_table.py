@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from octfl.common.errors import InputError
 from octfl.data.labels import sheets, table
 from octfl.data.labels.table import read_table
 from octfl.data.options import Reading
-from octfl.errors import InputError
-from octfl.files import save_csv
+from octfl.storage.files import save_csv
 
 CLEAN = "file,label,patient\na.png,Ödem,007\nb.png,NA,7\nc.png,,7\n"
 ROWS = [("a.png", "Ödem", "007"), ("b.png", "NA", "7"), ("c.png", None, "7")]

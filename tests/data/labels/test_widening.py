@@ -2,9 +2,9 @@
 
 import pytest
 
+from octfl.common.errors import InputError
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.labels.dates import AmbiguousDate, read_dates
-from octfl.errors import InputError
 from tests.data.makers import VOLUME, inventory_of, labels, save, save_eyes, suggested
 from tests.support import dicom, save_pictures
 

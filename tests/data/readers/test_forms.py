@@ -7,13 +7,13 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
+from octfl.common.errors import InputError
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.preprocess.transforms import PrepareScan
 from octfl.data.readers import original_frame, read_frames
 from octfl.data.readers.frame import Frame, Refused, Skipped
 from octfl.data.records import Preparation
-from octfl.errors import InputError
 from tests.data.makers import (
     SCAN,
     VOLUME,

@@ -6,13 +6,13 @@ import yaml
 from filelock import FileLock
 
 import octfl
-from octfl.errors import InputError
+from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.experiments.grid.file import read_grid
 from octfl.experiments.grid.folder import Outcome
 from octfl.experiments.grid.tables import cell_rows, tables
 from octfl.experiments.split.truth import read_truth
 from octfl.methods import method_names
-from octfl.progress import log
 from octfl.reporting.lines import read_lines, write_lines
 from tests.support import ROOT, TINY, fingerprint, lines, save_pictures
 

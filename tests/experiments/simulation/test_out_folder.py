@@ -5,7 +5,7 @@ import pytest
 
 import octfl
 from octfl.experiments.simulation import launch
-from octfl.files import new_folder
+from octfl.storage.files import new_folder
 from tests.support import TINY
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -33,8 +33,8 @@ def test_a_kill_during_the_first_checkpoint_does_not_block_the_same_command(fede
 
 
 def test_what_a_killed_writer_leaves_is_in_sight_and_the_next_attempt_removes_it(tmp_path):
-    killed = """import os, pathlib, sys, octfl.files
-with octfl.files.new_folder(pathlib.Path(sys.argv[1])) as folder:
+    killed = """import os, pathlib, sys, octfl.storage.files
+with octfl.storage.files.new_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "scan.png").touch()
     os._exit(9)"""
     subprocess.run([sys.executable, "-c", killed, tmp_path / "fed"], check=False)

@@ -5,14 +5,14 @@ import pytest
 from PIL import Image
 
 import octfl
+from octfl.common.errors import InputError
+from octfl.common.seeds import stream
 from octfl.data.cases import case_numbers, members
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import Scan
-from octfl.errors import InputError
 from octfl.experiments.split.assembling import assemble
 from octfl.experiments.split.truth import read_truth
-from octfl.files import save_csv
-from octfl.seeds import stream
+from octfl.storage.files import save_csv
 from tests.support import picture, save_pictures
 
 CLASSES = ["CNV", "DRUSEN", "NORMAL"]

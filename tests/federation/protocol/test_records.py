@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from octfl.errors import InputError
+from octfl.common.errors import InputError
 from octfl.federation.method import Judgement
 from octfl.federation.protocol.records import Record, decode, encode
 

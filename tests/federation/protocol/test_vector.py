@@ -3,7 +3,7 @@ from typing import Annotated
 import numpy as np
 import pytest
 
-from octfl.federation.client.gate import Aggregate, CountTable, Gate, PerSite, Shape, Undeclared, WholeScatter
+from octfl.federation.privacy.gate import Aggregate, CountTable, Gate, PerSite, Shape, Undeclared, WholeScatter
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.protocol.vector import Layout

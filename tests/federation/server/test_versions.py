@@ -13,7 +13,7 @@ from octfl.federation.protocol.records import decode, encode
 from octfl.federation.settings import Settings
 from octfl.flare.jobs import read_job
 from octfl.methods import configuration, find_method
-from octfl.methods.fedavg import FedAvg
+from octfl.methods.baselines.fedavg import FedAvg
 from tests.support import ROOT, lay_out, lines, run_over_network
 
 SMALL = {"rounds": 1, "backbone": "squeezenet1_1", "weights": "none"}

@@ -12,13 +12,13 @@ from scipy.special import log_softmax
 import octfl
 from octfl.audit.identity import read_cases, read_index
 from octfl.audit.targets import read_targets
+from octfl.common.errors import InputError
+from octfl.common.seeds import stream
 from octfl.data.phantoms import write_phantoms
-from octfl.errors import InputError
-from octfl.federation.client.gate import Aggregate
-from octfl.files import save_csv
+from octfl.federation.privacy.gate import Aggregate
 from octfl.methods.label_check.case_calibration import CaseDerivatives, case_derivatives, next_calibration
 from octfl.methods.label_check.cases import Cases
-from octfl.seeds import stream
+from octfl.storage.files import save_csv
 from tests.support import dicom, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")

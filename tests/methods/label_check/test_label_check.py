@@ -11,7 +11,7 @@ import octfl
 from octfl.data.phantoms import CLASSES
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
-from octfl.files import save_csv
+from octfl.storage.files import save_csv
 from tests.support import lines, run_over_network
 
 pytestmark = [pytest.mark.usefixtures("unsynced"), pytest.mark.slow]

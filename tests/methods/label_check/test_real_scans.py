@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import octfl
-from octfl.files import save_csv
+from octfl.storage.files import save_csv
 
 pytestmark = [pytest.mark.usefixtures("unsynced"), pytest.mark.real_scans]
 MOST = {"AMD": 170, "NO": 130}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octfl.federation.client.gate import Gate
+from octfl.federation.privacy.gate import Gate
 from octfl.federation.protocol.vector import Layout
 from octfl.federation.server.masking import Sum
 from octfl.methods.label_check.messages import Holdings

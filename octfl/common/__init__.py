@@ -1,0 +1,1 @@
+"""Errors, progress, random streams and text, which every package uses."""

@@ -1,0 +1,1 @@
+"""Concord: the label check, followed by a ridge classifier or by fine-tuning."""

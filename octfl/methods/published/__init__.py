@@ -1,0 +1,1 @@
+"""The published methods that octfl was built to run."""

@@ -1,0 +1,51 @@
+"""FedRG at the coordinator."""
+
+import numpy as np
+
+from octfl.common.seeds import draw_seed
+from octfl.federation.evaluation import Model
+from octfl.federation.method import Method, State
+from octfl.methods.baselines.fedavg import averaged
+from octfl.methods.common.schedules import require_rounds, share_of
+from octfl.methods.published.fedrg.client import pretrain, train_absorbing
+from octfl.methods.settings import FedRgSettings
+from octfl.models.heads import Projector, head_of, with_head
+from octfl.models.weights import seeded, weights_of
+
+
+class RgState(State):
+    """FedRG's state: the model, and its linear head while the projector stands in for that."""
+
+    head: dict[str, np.ndarray] = {}
+
+
+class FedRg(Method[FedRgSettings, RgState]):
+    """FedRG's rounds: contrastive pre-training, then training through each site's transition matrix."""
+
+    settings_type = FedRgSettings
+    state_type = RgState
+    steps = (pretrain, train_absorbing)
+
+    @classmethod
+    def loss_terms(cls, settings: FedRgSettings) -> list[str]:
+        return ["contrast of two views", "reverse cross entropy", "flagged scans through a transition matrix"]
+
+    @classmethod
+    def check(cls, settings: FedRgSettings, sites: list[str]) -> None:
+        require_rounds(settings.rounds, 2, "fedrg trains first without labels and then with them")
+
+    def start(self) -> RgState:
+        weights = self.federation.initial_weights()
+        with seeded(draw_seed(self.federation.rng("projector"))):
+            projector = Projector(self.settings.dimensions()["features"])
+        return RgState(weights=with_head(weights, weights_of(projector)), head=head_of(weights))
+
+    def round(self, state: RgState, t: int) -> None:
+        federation = self.federation
+        if t < min(share_of(state.planned, self.settings.pretraining_share), state.planned - 1):
+            averaged(federation, state, pretrain, Model(weights=state.weights))
+            return
+        if state.head:
+            state.weights, state.head = with_head(state.weights, state.head), {}
+        replies = averaged(federation, state, train_absorbing, Model(weights=state.weights))
+        federation.measures["flagged"] = {site: reply.flagged for site, reply in replies.items()}

@@ -1,0 +1,1 @@
+"""Federated ridge regression on frozen features."""
