@@ -8,22 +8,37 @@ from octfl.federation.protocol.records import Record
 
 RequestT = TypeVar("RequestT", bound=Record)
 ReplyT = TypeVar("ReplyT", bound=Record)
+StepT = TypeVar("StepT", bound="Step[Any, Any]")
 
 
 class Step(Generic[RequestT, ReplyT]):
-    """A decorator that makes a function `(site, request) -> reply` a step. Its annotations declare the two messages."""
+    """A decorator that makes a function `(site, request) -> reply` a step. Its annotations declare the two messages.
 
-    _uses_unlabelled = False
-    """Whether a site with enough scans, but too few labels, can do it."""
+    Attributes:
+        works_without_labels: Whether a site with enough scans, but too few labels, can run the step.
+    """
 
     def __init__(self, run: Callable[[Site[Any], RequestT], ReplyT]) -> None:
         hints = get_type_hints(run)
-        self.name, self.run = run.__name__, run
+        self.name = run.__name__
+        self.run = run
         self.request_type: type[RequestT] = hints["request"]
         self.reply_type: type[ReplyT] = hints["return"]
+        self.works_without_labels = False
+
+    @property
+    def _uses_unlabelled(self) -> bool:
+        return self.works_without_labels
 
 
-def also_without_labels(step: Step[RequestT, ReplyT]) -> Step[RequestT, ReplyT]:
-    """A decorator that lets a site with few labels, or none, do a step."""
-    step._uses_unlabelled = True
+class SummedStep(Step[RequestT, ReplyT]):
+    """A step of which the coordinator needs only the total over the sites, so that its replies can be masked.
+
+    Fields that are annotated `PerSite` are not summed, and travel in the clear.
+    """
+
+
+def also_without_labels(step: StepT) -> StepT:
+    """A decorator that lets a site with few labels, or none, run a step."""
+    step.works_without_labels = True
     return step

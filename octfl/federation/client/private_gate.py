@@ -20,7 +20,7 @@ from octfl.federation.privacy.noise import noised
 from octfl.federation.protocol.messages import AuditStatus, Refusal
 from octfl.federation.protocol.records import Empty, Record, decode, encode
 from octfl.federation.settings import OPERATIONAL, Settings
-from octfl.federation.step import ReplyT, RequestT, Step
+from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.storage.files import read_mapping, write_atomic, write_json
 from octfl.storage.versions import Version
 
@@ -41,7 +41,7 @@ def _only_in_private(site: Site[Any], request: Record) -> NoReturn:
     raise Undeclared("A private step was asked in a run without 'epsilon'.")
 
 
-class PrivateStep(Step[RequestT, ReplyT]):
+class PrivateStep(SummedStep[RequestT, ReplyT]):
     """A step that runs only behind a `PrivateGate`. Each of its `times` releases spends `share` of the budget."""
 
     def __init__(self, exact: Callable[[Site[Any], RequestT], ReplyT], share: float, times: int) -> None:

@@ -21,6 +21,7 @@ from octfl.training.embedding import Embedder
 from octfl.training.loop import Loss, Recipe, fit, outputs
 from octfl.training.networks import Networks
 
+T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
@@ -59,7 +60,7 @@ class Site(Generic[SettingsT]):
     embed: Embedder
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
-    scratch: dict[str, Any] = field(default_factory=dict)
+    scratch: dict[Any, Any] = field(default_factory=dict)
     summed_with: list[str] = field(default_factory=list)
     census: Census | None = None
     fewest_summed: int = FEWEST_SITES
@@ -113,3 +114,15 @@ class Site(Generic[SettingsT]):
     def recall(self, key: str, kind: type[RecordT]) -> RecordT | None:
         """The record that `remember` last kept under `key`, if any."""
         return kind.model_validate(self.memory[key]) if key in self.memory else None
+
+    def set_working(self, value: object) -> None:
+        """Keep a value in memory for the later steps of this round. It replaces any earlier one of its type."""
+        self.scratch[type(value)] = value
+
+    def working(self, kind: type[T]) -> T:
+        """The value of that type which an earlier step of this round has kept."""
+        return self.scratch[kind]
+
+    def has_working(self, kind: type) -> bool:
+        """Whether an earlier step of this round has kept a value of that type."""
+        return kind in self.scratch

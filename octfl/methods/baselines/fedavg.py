@@ -13,7 +13,7 @@ from octfl.federation.protocol.records import Record
 from octfl.federation.server.exchange import Federation
 from octfl.federation.server.masking import SumLost
 from octfl.federation.settings import Settings
-from octfl.federation.step import ReplyT, RequestT, Step
+from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.methods.common.averaging import Update, combine, mean_of, measures, shares_by_size
 from octfl.models.backbones import Classifier
 from octfl.models.weights import weights_of
@@ -47,7 +47,7 @@ def trained(site: Site[Any], model: Classifier, loss: Loss, **changes: Any) -> U
     return Update(weights=weights_of(model), scans=int((site.labels.given != NO_LABEL).sum()), loss=mean)
 
 
-@Step
+@SummedStep
 def train(site: Site[Settings], request: Training) -> Update:
     """Train on the labels in force."""
     return trained(site, site.model(request.weights), label_loss(site, request.logit_adjust))
