@@ -79,6 +79,11 @@ class Scan:
     person: tuple[str | None, ...] | None = None
     """What tells two people with one id apart: a digest of the date of birth, the sex, and one of the surname."""
 
+    @property
+    def folder(self) -> str:
+        """The folder of `file`, which is empty at the top of the data folder."""
+        return self.file.rpartition("/")[0]
+
 
 def slice_order(scans: Sequence[Scan]) -> list[int]:
     """Order the scans of one volume across the eye, as indices. Unless all have a position, they stay as they are."""
@@ -139,30 +144,19 @@ def numbered(keys: Sequence[object]) -> np.ndarray:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
-def _volume_key(scan: Scan) -> tuple[object, ...]:
+def volume_key(scan: Scan) -> tuple[object, ...]:
+    """Identify the scan's volume. A picture that stands alone is a volume of its own."""
     return (scan.volume,) if scan.volume else (scan.file, scan.frame)
 
 
 def patient_numbers(scans: list[Scan]) -> np.ndarray:
     """Number each scan's patient, shape (N,). A volume or picture without a patient stands alone."""
-    return numbered([scan.patient or _volume_key(scan) for scan in scans])
+    return numbered([scan.patient or volume_key(scan) for scan in scans])
 
 
-def patient_groups(scans: list[Scan]) -> np.ndarray:
-    """Number the groups of scans that must stay together, shape (N,): one patient, volume, case or pixel content."""
-    from scipy.sparse import coo_matrix  # slow to import, and the decoding processes never need it
-    from scipy.sparse.csgraph import connected_components
+def __getattr__(name: str) -> Any:
+    if name == "patient_groups":
+        from octfl.data.cases import patient_groups
 
-    from octfl.data.cases import case_numbers  # it imports this module
-
-    kinds = [
-        patient_numbers(scans),
-        numbered([scan.pixel_hash for scan in scans]),
-        numbered([_volume_key(scan) for scan in scans]),
-        case_numbers(scans),
-    ]
-    count = len(scans)
-    nodes = np.concatenate([numbers + count * (k + 1) for k, numbers in enumerate(kinds)])
-    size = count * (len(kinds) + 1)
-    links = coo_matrix((np.ones(len(nodes)), (np.tile(np.arange(count), len(kinds)), nodes)), shape=(size, size))
-    return numbered(connected_components(links, directed=False)[1][:count].tolist())
+        return patient_groups
+    raise AttributeError(name)
