@@ -16,6 +16,7 @@ from octfl.models.saved import save_model
 from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
 from octfl.reporting.metrics import against_commonest_class, scores
+from octfl.reporting.report import try_report
 from octfl.reporting.site_scores import lowest, site_scores
 from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY, Round
 from octfl.reporting.summary import Absence, Privacy, Scores, SiteScore, SiteSummary, Stage, Summary, WorstSite
@@ -105,7 +106,7 @@ def _privacy(checkpoint: Checkpoint, settings: Settings) -> Privacy:
     return Privacy(secure_aggregation=masked, epsilon=epsilon, delta=delta, epsilon_against_a_site=weaker)
 
 
-def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRecord | None) -> dict[str, Any]:
+def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRecord | None) -> Summary:
     records = [*checkpoint.history, *filter(None, [closing])] or [RoundRecord(round=0, seconds=0, missing={}, audit={})]
     kind, classes, latest = find_method(checkpoint.method), checkpoint.settings["classes"] or [], records[-1]
     table, detail = latest.test, None
@@ -143,7 +144,7 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         elif at_sites := [counts.table.rows for counts in closing.site_counts.values()]:
             pooled = np.sum(at_sites, axis=0)
             summary.notes = against_commonest_class(pooled, classes, "the scans that the sites scored") + summary.notes
-    return summary.as_json()
+    return summary
 
 
 def _write_history(folder: Path, checkpoint: Checkpoint, state: State, *closing: RoundRecord) -> None:
@@ -158,13 +159,13 @@ def _write_history(folder: Path, checkpoint: Checkpoint, state: State, *closing:
 def write_progress(folder: Path, checkpoint: Checkpoint, state: State, engine: str) -> None:
     """Bring the settings, metrics and audit heads up to the checkpoint, with a summary so far in `progress.json`."""
     _write_history(folder, checkpoint, state)
-    write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None), Version.SUMMARY)
+    write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None).as_json(), Version.SUMMARY)
 
 
 def write_results(
     folder: Path, checkpoint: Checkpoint, settings: Settings, state: State, closing: RoundRecord, engine: str
-) -> None:
-    """Write the model, the last audit heads and then the summary, which marks the run as finished."""
+) -> Summary:
+    """Write the model and the last audit heads, and return the summary for `publish_summary`."""
     _write_history(folder, checkpoint, state, closing)
     if state.weights:
         privacy = dict(zip(("epsilon", "delta"), settings.privacy_budget or (), strict=False))
@@ -178,5 +179,11 @@ def write_results(
             preparation=settings.preparation,
             origin=origin | privacy | (rule.as_record(settings.classes or []) if rule else {}),
         )
-    write_json(folder / SUMMARY, _summary(checkpoint, state, engine, closing), Version.SUMMARY)
+    return _summary(checkpoint, state, engine, closing)
+
+
+def publish_summary(folder: Path, summary: Summary) -> None:
+    """Write the summary, which marks the run as finished, and then the report."""
+    write_json(folder / SUMMARY, summary.as_json(), Version.SUMMARY)
     (folder / PROGRESS).unlink(missing_ok=True)
+    try_report(folder)

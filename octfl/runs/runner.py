@@ -21,7 +21,7 @@ from octfl.federation.settings import Settings
 from octfl.methods import find_method, only_sums
 from octfl.reporting.report import try_report
 from octfl.reporting.tensorboard import TensorBoardWriter
-from octfl.runs.folder import metrics_line, write_progress, write_results
+from octfl.runs.folder import metrics_line, publish_summary, write_progress, write_results
 from octfl.runs.interruptions import note_interruption
 
 RUN_LOG = "run.log"
@@ -89,7 +89,10 @@ def finish_run(
             checkpoint = _continued(folder, method, settings)
             with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
                 state, last = Run(find_method(method), checkpoint, attendance, config, folder, sums).finish(observe)
-            write_results(folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine)
+            summary = write_results(
+                folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine
+            )
+            publish_summary(folder, summary)
 
         _take_up(folder, _continued(folder, method, settings), engine)
         try:
