@@ -17,7 +17,8 @@ def fold(name: str) -> str:
 
 def whole(cell: str) -> str:
     """Drop the decimals that a spreadsheet or data frame adds to a whole number. `1.000` could be a thousand."""
-    return found[1] if (found := re.fullmatch(r"(-?[0-9]+)[.,](?:00?|0{4,}|0+[eE]\+0+)", cell)) else cell
+    found = re.fullmatch(r"(-?[0-9]+)[.,](?:00?|0{4,}|0+[eE]\+0+)", cell)
+    return found[1] if found else cell
 
 
 def words(name: str) -> list[str]:
@@ -27,17 +28,15 @@ def words(name: str) -> list[str]:
 
 
 def decoded(raw: bytes, legacy: str) -> tuple[str, str]:
-    """Decode text that is in a form of Unicode or in the `legacy` encoding, and name the encoding.
+    """Decode text by its byte order mark, or else as UTF-8 or the `legacy` encoding, and name the encoding.
 
-    These are tried in order. A statistical detector takes some valid UTF-8 tables for something else. UTF-16
-    without a BOM would pass for either, so its zeros tell it.
+    The two are tried in order, because a statistical detector takes some valid UTF-8 tables for something else.
     """
     from bs4 import UnicodeDammit  # slow to import
 
-    even, odd = raw[:200:2].count(0), raw[1:200:2].count(0)
-    unicode = "utf-8" if 4 * (even + odd) <= len(raw[:200]) else "utf-16-le" if odd > even else "utf-16-be"
-    found = UnicodeDammit(raw or b"\n", user_encodings=[unicode, legacy])
-    if found.contains_replacement_characters or found.detector.sniffed_encoding not in (None, found.original_encoding):
+    found = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", legacy])
+    contradicts_its_mark = found.detector.sniffed_encoding not in (None, found.original_encoding)
+    if found.contains_replacement_characters or contradicts_its_mark:
         raise ValueError("its text encoding is unknown")
     return found.unicode_markup or "", found.original_encoding or "utf-8"
 
@@ -83,9 +82,10 @@ def plain_cell(cell: str) -> str:
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Rows as aligned columns of text."""
+    from tabulate import tabulate  # slow to import
+
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return tabulate(cells, tablefmt="plain", disable_numparse=True)
 
 
 def two_spellings(names: Iterable[str]) -> tuple[str, str] | None:
@@ -99,4 +99,6 @@ def two_spellings(names: Iterable[str]) -> tuple[str, str] | None:
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     """Such as `1 scan` or `1,200 scans`."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural or noun + 's'}"

@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from importlib import resources
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
@@ -16,14 +17,16 @@ from filelock import FileLock, Timeout
 
 from octfl.common.errors import InputError
 from octfl.common.text import spreadsheet_cell
-from octfl.storage.versions import check_version
+from octfl.storage.versions import upgraded
 
-MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 2**20, 32, 100_000
+MAX_YAML_BYTES = 2**20
+MAX_YAML_DEPTH = 32
+MAX_YAML_VALUES = 100_000
 
 
 def shipped(name: str) -> Path:
     """`app_configs`, `grids`, `jobs` or `site_templates`, from the wheel or from a checkout."""
-    package = Path(__file__).parent.parent
+    package = Path(str(resources.files("octfl")))
     in_wheel = package / "shipped" / name
     return in_wheel if in_wheel.is_dir() else package.parent / name
 
@@ -59,7 +62,7 @@ def write_json(path: Path, content: Mapping[str, Any], version: int, mode: int =
 
 def write_yaml(path: Path, content: Mapping[str, Any], version: int) -> None:
     """Store a YAML mapping under a format version."""
-    write_atomic(path, yaml.safe_dump({"format": version, **content}, sort_keys=False, allow_unicode=True))
+    write_atomic(path, yaml.safe_dump({"format": int(version), **content}, sort_keys=False, allow_unicode=True))
 
 
 def write_csv(out: TextIO, rows: Iterable[Sequence[object]], separator: str = ",") -> None:
@@ -97,7 +100,9 @@ _YamlLoader.add_constructor("tag:yaml.org,2002:bool", _YamlLoader.construct_flag
 
 def _check_limits(content: bytes | str) -> None:
     """Count levels and values before any is built. An alias counts as what it stands for."""
-    values, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    values = 0
+    sizes: dict[str | None, int] = {}  # the number of values under each anchor
+    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and the values before it
     parser = yaml.CSafeLoader if len(content) > 2**14 else yaml.SafeLoader  # the quicker, or the clearer in its errors
     for event in yaml.parse(content, parser):
         problem = None
@@ -133,7 +138,7 @@ def parse_yaml(content: bytes | str, where: object) -> Any:
 
 
 def read_mapping(path: Path, newest: int = 1) -> dict[str, Any]:
-    """Read a YAML or JSON mapping, refuse a format version above `newest`, and return the rest."""
+    """Read a YAML or JSON mapping, upgraded to the format `newest`, without its key `format`."""
     try:
         raw = path.read_bytes()
         content = json.loads(raw) if path.suffix == ".json" else parse_yaml(raw, path)
@@ -144,8 +149,8 @@ def read_mapping(path: Path, newest: int = 1) -> dict[str, Any]:
     content = {} if content is None else content
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines of the form 'name: value'. Correct the file.")
-    check_version(content.pop("format", 1), newest, path)
-    return {str(key): value for key, value in content.items()}
+    found = content.pop("format", 1)
+    return upgraded({str(key): value for key, value in content.items()}, found, newest, path)
 
 
 def require_new(out: Path, remedy: str = "Choose another --out", *, besides: Sequence[str] = ()) -> None:
@@ -163,7 +168,8 @@ def require_outside(out: Path, source: Path) -> None:
 @contextmanager
 def alone_in(folder: Path, lock: str, refusal: str) -> Iterator[None]:
     """Hold the file `lock` in `folder`, or refuse if another process does. A folder made only for this goes again."""
-    made, held = not folder.exists(), FileLock(folder / lock)
+    made = not folder.exists()
+    held = FileLock(folder / lock)
     try:
         held.acquire(blocking=False)
     except Timeout:
@@ -189,7 +195,8 @@ def new_folder(out: Path) -> Iterator[Path]:
     require_new(out)
     with alone_in(work, "lock", f"Another process is writing {out}. Wait for it to end, or choose another --out."):
         require_new(out)
-        shutil.rmtree(partial := work / "contents", ignore_errors=True)
+        partial = work / "contents"
+        shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         try:
             yield partial
@@ -199,5 +206,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process may use, within its affinity and its container's quota."""
+    from joblib import cpu_count  # slow to import
+
+    return cpu_count()

@@ -1,10 +1,29 @@
 """The format version of each kind of stored file."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 from octfl.common.errors import InputError
+
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Format(int):
+    """The newest version of a format that has changed. Its first upgrade turns version 1 into 2, and so on."""
+
+    upgrades: tuple[Upgrade, ...]
+
+    def __new__(cls, *upgrades: Upgrade) -> Self:
+        version = super().__new__(cls, len(upgrades) + 1)
+        version.upgrades = upgrades
+        return version
 
 
 class Version:
-    """The newest version of each kind of file, which is the one written. Every older one must still open."""
+    """The newest version of each kind of file, which is the one written. Every older one must still open.
+
+    To change a format, write its upgrade in `octfl.storage.migrations`, and name it here in a `Format`.
+    """
 
     # A site's state
     AUDIT_LOG = 1
@@ -48,8 +67,8 @@ class Version:
     POC_WORKSPACE = 1
 
 
-def check_version(found: object, newest: int, where: object) -> None:
-    """Refuse a stored file that this release cannot read."""
+def check_version(found: object, newest: int, where: object) -> int:
+    """Return a stored file's version, or refuse a file that this release cannot read."""
     if isinstance(found, str) and found.isdecimal():
         found = int(found[:9])
     if not isinstance(found, int | float):
@@ -58,3 +77,13 @@ def check_version(found: object, newest: int, where: object) -> None:
         raise InputError(
             f"{where} has format version {found}, and this octfl reads up to {newest}. Upgrade octfl to open it."
         )
+    return int(found)
+
+
+def upgraded(content: dict[str, Any], found: object, newest: int, where: object) -> dict[str, Any]:
+    """Bring what was stored under the version `found` to the format `newest`."""
+    version = check_version(found, newest, where)
+    if isinstance(newest, Format):
+        for upgrade in newest.upgrades[version - 1 :]:
+            content = upgrade(content)
+    return content

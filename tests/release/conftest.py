@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 def fixtures(tmp_path_factory):
     """What the release wrote (see write_fixtures.py), with its stored paths pointed here. Tests change only copies."""
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(HERE / "fixtures.tar.xz") as archive:
+    with tarfile.open(HERE / "0.1.0.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     for path in (*folder.rglob("data.json"), *folder.rglob("site.yaml")):
         path.write_text(path.read_text().replace('"/fixtures/', json.dumps(f"{folder}/")[:-1]))

@@ -1,14 +1,12 @@
-"""Writes `fixtures.tar.xz` and `interface.json` with the released code. They are a record: a failing test is no reason
-to write them again.
+"""Writes `0.1.0.tar.xz` with that release's code. The archive is a record: a failing test is no reason to rewrite it.
 
-    mkdir RELEASE && git archive 52bf350 | tar -x -C RELEASE
-    PYTHONPATH=RELEASE python tests/release/write_fixtures.py
+mkdir RELEASE && git archive 52bf350 | tar -x -C RELEASE
+PYTHONPATH=RELEASE python tests/release/write_0_1_0.py
 """
 
 import json
 import os
 import shutil
-import sys
 import tarfile
 import tempfile
 from contextlib import suppress
@@ -16,7 +14,6 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
-import interface
 import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
@@ -26,7 +23,6 @@ from safetensors.numpy import save_file
 import octfl
 from octfl.data.phantoms import write_phantoms
 from octfl.federation.local import LocalLink
-from octfl.federation.places import CoordinatorConfig, SiteConfig
 from octfl.federation.protocol import Request
 from octfl.federation.records import decode
 from octfl.models.weights import build, weights_of
@@ -156,29 +152,10 @@ def heads(run):
     return path if (path := Path(run, "audit-heads.jsonl")).stat().st_size else None
 
 
-def write_interface(scratch):
-    facts = {
-        "functions": interface.functions(),
-        "commands": interface.commands(),
-        "settings": interface.settings(SiteConfig, CoordinatorConfig),
-        "steps": interface.steps(),
-        "stored names": interface.stored_names(),
-    }
-    recorded = {section: interface.as_json(found) for section, found in facts.items()}
-    sys.path.append(str(interface.install_plugin(scratch / "plugin")))
-    simulate(scratch / "plugin-run", "plugin", rounds=1, **THIN)
-    recorded["members"] = interface.as_json(interface.members(sys.modules["released_plugin"].SEEN))
-    sections = (
-        f'"{section}": {{\n' + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in found.items()) + "\n}"
-        for section, found in recorded.items()
-    )
-    (HERE / "interface.json").write_text("{" + ",\n".join(sections) + "}\n")
-
-
 def pack(scratch):
     """Leave out what is written afresh, and TensorBoard's files, which name the machine."""
     files = (path for path in Path().rglob("*") if path.is_file())
-    with tarfile.open(HERE / "fixtures.tar.xz", "w:xz", preset=6) as archive:
+    with tarfile.open(HERE / "0.1.0.tar.xz", "w:xz", preset=6) as archive:
         for path in sorted(files, key=lambda path: (path.name, path)):
             if path.name == "report.html" or "tfevents" in path.name or path.name.endswith("lock"):
                 continue
@@ -205,7 +182,6 @@ def main(scratch):
         shutil.copytree(RELEASE / "jobs" / name, f"job-{name}")
     write_kits(noisy)
     write_answers(noisy)
-    write_interface(scratch)
     pack(scratch)
 
 
