@@ -2,13 +2,13 @@
 
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
 from octfl.federation.method import Judgement, Method, State
 from octfl.federation.privacy.gate import Aggregate, Shape
+from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Record
 from octfl.federation.settings import Settings
-from octfl.federation.step import Step
-from octfl.methods.baselines.fedavg import adopt, trained
+from octfl.federation.step import Step, SummedStep
+from octfl.methods.baselines.fedavg import adopt, averaged, trained
 from octfl.methods.common.averaging import Update
 
 __all__ = [
@@ -24,7 +24,9 @@ __all__ = [
     "Site",
     "State",
     "Step",
+    "SummedStep",
     "Update",
     "adopt",
+    "averaged",
     "trained",
 ]

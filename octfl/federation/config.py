@@ -48,8 +48,11 @@ class SiteConfig(Reading):
         """The folder of decoded scans and features."""
         return self.cache or self.state / "cache"
 
-    def _open_cache(self) -> Cache:
+    def open_cache(self) -> Cache:
+        """The site's cache, with its limit on size."""
         return Cache(self.cache_folder, self.cache_gib)
+
+    _open_cache = open_cache  # TRANSITION
 
 
 class CoordinatorConfig(LocalFile):
@@ -63,6 +66,8 @@ class CoordinatorConfig(LocalFile):
     public_data: dict[str, Path] = {}
     device: Device = "auto"
     cache: Path | None = None
+    summary_to: Path | None = None
+    """Set by a simulation, which takes the summary from this file and publishes it itself."""
 
     @property
     def cache_folder(self) -> Path:

@@ -6,33 +6,44 @@ import numpy as np
 
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
+from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.server.exchange import Federation
 from octfl.federation.settings import Settings
-from octfl.federation.step import Step
+from octfl.federation.step import Step, SummedStep
 from octfl.models.volume_rule import VolumeRule
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 StateT = TypeVar("StateT", bound="State")
+_TRANSITION = "ConcordFast Concord LabelCheck FedProx Sce FedLsr FedRg Tabasco Sage".split()  # noqa
 Verdict = Literal["clean", "noisy", "undetermined"]
 
 
 class Judgement(Record):
-    """A method's verdict on one site, with its reason. `evidence` goes into the summary as it is."""
+    """A method's verdict on one site, with its reason.
+
+    Attributes:
+        evidence: Goes into the summary as it is.
+        labels_doubted: Whether a statistical test flagged the site's labels, whatever the verdict.
+    """
 
     verdict: Verdict
     reason: str
     evidence: dict[str, Any] = {}
+    labels_doubted: bool = False
 
 
 class State(Record):
     """The state that the coordinator carries from round to round. A method adds its own fields in a subclass.
 
-    `planned` is the number of rounds that the run began with. Stages follow it, so that a run which is resumed with
-    more rounds only lengthens its last stage.
+    Attributes:
+        planned: The number of rounds that the run began with. Stages follow it, so that a run which is resumed with
+            more rounds only lengthens its last stage.
+        head_kind: The kind of head in `weights`, a key of `HEADS`.
     """
 
     planned: int = 0
     weights: dict[str, np.ndarray] = {}
+    head_kind: str = "linear"
     judgements: dict[str, Judgement] = {}
     notes: list[str] = []
 
@@ -45,9 +56,12 @@ class State(Record):
         if text not in self.notes:
             self.notes.append(text)
 
-    def _volume_rule(self) -> VolumeRule | None:
+    def _volume_rule(self) -> VolumeRule | None:  # TRANSITION
+        return self.volume_rule() if type(self).volume_rule is not State.volume_rule else None
+
+    def volume_rule(self) -> VolumeRule | None:
         """How the model answers for a whole volume, if not by the mean of its slices."""
-        return None
+        return getattr(self, "_volume_rule", lambda: None)()  # TRANSITION
 
 
 class Method(Generic[SettingsT, StateT]):
@@ -63,7 +77,8 @@ class Method(Generic[SettingsT, StateT]):
     trains: ClassVar[bool] = True
 
     def __init__(self, federation: Federation, settings: SettingsT) -> None:
-        self.federation, self.settings = federation, settings
+        self.federation = federation
+        self.settings = settings
 
     @classmethod
     def loss_terms(cls, settings: SettingsT) -> list[str]:
@@ -75,21 +90,28 @@ class Method(Generic[SettingsT, StateT]):
         """Raise `InputError` if the method cannot work with these sites."""
 
     @classmethod
-    def _required_features(cls, settings: SettingsT) -> set[str]:
-        """Names for the site-side changes that these settings rely on, besides the method and the settings themselves.
-
-        A site takes part only if its own version of the method declares them too. Release 0.1.0 declares none.
-        """
-        return set()
+    def fits_mahalanobis_head(cls, settings: SettingsT) -> bool:
+        """Whether the run closes by fitting a Mahalanobis head, for which each site sends its own class means."""
+        return cls.trains and getattr(settings, "mahalanobis_head", False)
 
     @classmethod
-    def _uses_unlabelled(cls, settings: SettingsT) -> bool:
-        """Whether a site that lacks labels has a part in the run. If not, it sits out."""
-        return False
+    def can_mask(cls, settings: SettingsT) -> bool:
+        """Whether secure aggregation is possible: a step is summed, and the rest reply only with `PerSite` fields."""
+        if cls.__name__ in _TRANSITION and not cls.fits_mahalanobis_head(settings):
+            return True
+        others = [step for step in cls.steps if not isinstance(step, SummedStep)]
+        if len(others) == len(cls.steps) or cls.fits_mahalanobis_head(settings):
+            return False
+        return not any(summed_fields(step.reply_type) for step in others)
 
-    def _takes_cases(self) -> bool:
-        """Whether the method knows that a slice need not show the diagnosis of its case."""
-        return False
+    @classmethod
+    def uses_unlabelled(cls, settings: SettingsT) -> bool:
+        """Whether the method learns from unlabelled scans. If not, a site that lacks labels sits out."""
+        return getattr(cls, "_uses_unlabelled", lambda _: False)(settings)  # TRANSITION
+
+    def learns_from_cases(self) -> bool:
+        """Whether the method allows for slices that do not show the diagnosis of their volume or eye."""
+        return getattr(self, "_takes_cases", lambda: False)()  # TRANSITION
 
     def start(self) -> StateT:
         """Do what comes before the first round, and return the first state."""
@@ -102,10 +124,10 @@ class Method(Generic[SettingsT, StateT]):
     def close(self, state: StateT) -> None:
         """Do what comes after the last round."""
 
-    def _site_counts(self, state: StateT) -> dict[str, SiteCounts] | None:
+    def site_counts(self, state: StateT) -> dict[str, SiteCounts] | None:
         """Supply each site's own score, so that the run makes no pass over the scans for it. It is read after `close`.
 
         A step of the method's makes them with `count_answers`. Unless its scans were held back, each must have been
         predicted with its patient left out of the fit, which is what the report will say.
         """
-        return None
+        return getattr(self, "_site_counts", lambda _: None)(state)  # TRANSITION

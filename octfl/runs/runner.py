@@ -1,7 +1,7 @@
 """Running the coordinator under either engine, and writing the run's folder as it goes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from octfl.federation.config import CoordinatorConfig
 from octfl.federation.method import State
 from octfl.federation.server.attendance import Attendance
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.federation.server.exchange import Link
+from octfl.federation.server.link import Link
 from octfl.federation.server.rounds import Run
 from octfl.federation.settings import Settings
-from octfl.methods import find_method, only_sums
+from octfl.methods import find_method
 from octfl.reporting.report import try_report
+from octfl.reporting.summary import Summary
 from octfl.reporting.tensorboard import TensorBoardWriter
 from octfl.runs.folder import metrics_line, publish_summary, write_progress, write_results
 from octfl.runs.interruptions import note_interruption
@@ -27,12 +28,12 @@ from octfl.runs.interruptions import note_interruption
 RUN_LOG = "run.log"
 
 
-def _log_round(checkpoint: Checkpoint, state: State, line: dict[str, Any]) -> None:
+def _log_round(settings: Settings, state: State, line: dict[str, Any]) -> None:
     if line["round"] == 0:
         if state.judgements:
             log.info("Noisy sites: %s", ", ".join(state.sites("noisy")) or "none")
         return
-    parts = [f"Round {line['round']} of {checkpoint.settings['rounds']}: {line['seconds']:.1f} s"]
+    parts = [f"Round {line['round']} of {settings.rounds}: {line['seconds']:.1f} s"]
     if line.get("loss") is not None:
         parts.append(f"loss {line['loss']:.3f}")
     if line["test"]:
@@ -73,29 +74,35 @@ def _take_up(folder: Path, checkpoint: Checkpoint, engine: str) -> None:
 
 
 def finish_run(
-    folder: Path, method: str, settings: Settings, link: Link, config: CoordinatorConfig, engine: str
+    folder: Path,
+    method: str,
+    settings: Settings,
+    link: Link,
+    config: CoordinatorConfig,
+    engine: str,
+    publish: Callable[[Path, Summary], None] = publish_summary,
 ) -> None:
-    """Finish the run whose checkpoint, which may be empty, is in `folder`."""
+    """Finish the run whose checkpoint, which may be empty, is in `folder`, and hand its summary to `publish`."""
     with _locked(folder), closing(TensorBoardWriter(folder)) as board:
-        attendance, sums = Attendance(link, settings.deadline), only_sums(method, settings)
 
         def observe(saved: Checkpoint, state: State) -> None:
             write_progress(folder, saved, state, engine)
             line = metrics_line(saved.history[-1], state)
             board.add(line)
-            _log_round(saved, state, line)
+            _log_round(settings, state, line)
 
-        def attempt() -> None:
+        def attempt() -> Summary:
             checkpoint = _continued(folder, method, settings)
             with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
-                state, last = Run(find_method(method), checkpoint, attendance, config, folder, sums).finish(observe)
-            summary = write_results(
-                folder, checkpoint, type(settings).model_validate(checkpoint.settings), state, last, engine
-            )
-            publish_summary(folder, summary)
+                state, last = Run(find_method(method), checkpoint, attendance, config, folder).finish(observe)
+            final_settings = type(settings).model_validate(checkpoint.settings)
+            return write_results(folder, checkpoint, final_settings, state, last, engine)
 
+        attendance = Attendance(link, settings.deadline)
         _take_up(folder, _continued(folder, method, settings), engine)
         try:
-            attendance.persist(attempt)
-        finally:
+            summary = attendance.retry_for_lost_sites(attempt)
+        except BaseException:
             try_report(folder)
+            raise
+        publish(folder, summary)

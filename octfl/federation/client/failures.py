@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -29,8 +28,8 @@ _FAILURE_OF: dict[type[Exception], Failure] = {
 class Failed(Exception):
     """A failure with its word. The error that it is raised from has the text."""
 
-    def __init__(self, failure: Failure, body: dict[str, Any] | None = None) -> None:
-        self.response = Response(failure=failure, body=body or {})
+    def __init__(self, failure: Failure) -> None:
+        self.response = Response(failure=failure)
 
 
 @contextmanager
@@ -46,7 +45,10 @@ def response_to(error: Exception) -> Response:
     """All that may leave of an error."""
     if isinstance(error, Failed | Refusal):
         return error.response
-    return Response(failure=next((word for kind, word in _FAILURE_OF.items() if isinstance(error, kind)), "internal"))
+    for kind, failure in _FAILURE_OF.items():
+        if isinstance(error, kind):
+            return Response(failure=failure)
+    return Response(failure="internal")
 
 
 def log_error(state: Path, error: Exception) -> None:

@@ -21,7 +21,7 @@ def without_withdrawn(inventory: Inventory, config: SiteConfig) -> Inventory:
 
 def site_inventory(config: SiteConfig, preparation: Preparation | None, *, private: bool = False) -> Inventory:
     """Read a site's data as its `site.yaml` says. For a `private` run no count is an error, since it would show."""
-    inventory = take_inventory(config.data, config._open_cache(), preparation=preparation, reading=config)
+    inventory = take_inventory(config.data, config.open_cache(), preparation=preparation, reading=config)
     inventory = without_withdrawn(inventory, config)
     if private:
         return inventory

@@ -14,11 +14,10 @@ import numpy as np
 from filelock import FileLock
 
 from octfl.audit.log import BrokenLog
-from octfl.federation.config import SiteConfig
 from octfl.federation.privacy import masks, signatures
 from octfl.federation.privacy.gate import Gate, is_finite
-from octfl.federation.protocol.messages import HELLO, Refusal, Request
-from octfl.federation.protocol.records import Record, RecordT, decode, encode
+from octfl.federation.protocol.messages import Refusal, Request
+from octfl.federation.protocol.records import Record, RecordT, read_record, write_record
 from octfl.federation.protocol.sums import (
     Announcement,
     Hex32,
@@ -30,16 +29,8 @@ from octfl.federation.protocol.sums import (
     key_statement,
 )
 from octfl.federation.protocol.vector import Layout, clear_part
-from octfl.storage.files import write_atomic
 from octfl.storage.versions import Version
 from octfl.training.loop import Diverged
-
-
-def require_masks(config: SiteConfig, request: Request) -> None:
-    """Refuse a job that is not masked, or whose hello does not offer to be, if `site.yaml` says so."""
-    masked = request.body.get("masks") if request.step == HELLO else request.settings.get("secure_aggregation")
-    if config.require_secure_aggregation and masked is not True:
-        raise Refusal("unmasked", "The job does not use secure aggregation, which site.yaml requires.")
 
 
 class _Key(Record):
@@ -83,12 +74,12 @@ class SiteMasks:
     def _read(self, name: str, kind: type[RecordT]) -> RecordT | None:
         path = self._folder / f"{name}.safetensors"
         try:
-            return decode(path.read_bytes(), kind, path, Version.SITE_MASKS) if path.exists() else None
+            return read_record(path, kind, Version.SITE_MASKS) if path.exists() else None
         except ValueError as error:
             raise BrokenLog(f"{path} is damaged. Restore it, or start a new run.") from error
 
     def _write(self, name: str, record: Record) -> None:
-        write_atomic(self._folder / f"{name}.safetensors", encode(record, Version.SITE_MASKS), 0o600)
+        write_record(self._folder / f"{name}.safetensors", record, Version.SITE_MASKS, mode=0o600)
 
     def _private_key(self) -> bytes:
         with FileLock(self._folder / "lock"):

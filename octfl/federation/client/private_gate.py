@@ -18,10 +18,10 @@ from octfl.federation.privacy.gate import Aggregate, Undeclared
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.privacy.noise import noised
 from octfl.federation.protocol.messages import AuditStatus, Refusal
-from octfl.federation.protocol.records import Empty, Record, decode, encode
+from octfl.federation.protocol.records import Empty, Record, read_record, write_record
 from octfl.federation.settings import OPERATIONAL, Settings
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
-from octfl.storage.files import read_mapping, write_atomic, write_json
+from octfl.storage.files import read_mapping, write_json
 from octfl.storage.versions import Version
 
 
@@ -117,8 +117,8 @@ class PrivateGate:
         if not path.exists():
             exact = step.exact(site, request).sum.values
             values = noised(np.nan_to_num(exact), self.sigma / (step.share * sharers) ** 0.5)
-            write_atomic(path, encode(_Stored(values=values, sharers=sharers), Version.PRIVATE_RUN), mode=0o600)
-        stored = decode(path.read_bytes(), _Stored, path, Version.PRIVATE_RUN)
+            write_record(path, _Stored(values=values, sharers=sharers), Version.PRIVATE_RUN, mode=0o600)
+        stored = read_record(path, _Stored, Version.PRIVATE_RUN)
         if sharers < stored.sharers:
             raise Refusal("private settings", f"The noise of this reply was sized for a sum of {stored.sharers} sites.")
         return step.reply_type(sum=Aggregate(count=0, values=stored.values))

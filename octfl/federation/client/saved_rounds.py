@@ -5,8 +5,7 @@ from typing import Any
 
 from octfl.audit.entries import Head
 from octfl.audit.log import BrokenLog
-from octfl.federation.protocol.records import Record, decode, encode
-from octfl.storage.files import write_atomic
+from octfl.federation.protocol.records import Record, read_record, write_record
 from octfl.storage.versions import Version
 
 
@@ -32,7 +31,7 @@ class SiteRounds:
 
     def _read(self, number: int) -> SavedRound:
         try:
-            return decode(self._path(number).read_bytes(), SavedRound, self._path(number), Version.SITE_ROUND)
+            return read_record(self._path(number), SavedRound, Version.SITE_ROUND)
         except ValueError as error:
             raise BrokenLog(f"{self._path(number)} is damaged. Restore it, or start a new run.") from error
 
@@ -50,4 +49,4 @@ class SiteRounds:
 
     def save(self, number: int, began: Head, memory: dict[str, dict[str, Any]]) -> None:
         """Store the round, atomically."""
-        write_atomic(self._path(number), encode(SavedRound(began=began, memory=memory), Version.SITE_ROUND))
+        write_record(self._path(number), SavedRound(began=began, memory=memory), Version.SITE_ROUND)

@@ -1,5 +1,6 @@
-"""A site's part in one attempt at a run: its scans and labels as the run sees them, and the steps done on them."""
+"""A site's part in one attempt at a run: its scans and labels as the run sees them, and the steps run on them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,24 +9,29 @@ from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.decoding import prepare_scans, prepared_images
-from octfl.data.records import Inventory, patient_groups
+from octfl.data.records import Inventory, Scan, patient_groups
 from octfl.federation.client.budget import within_budget
+from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error
+from octfl.federation.client.holdback import hold_back
 from octfl.federation.client.inventory import sitting_out, told_classes, without_withdrawn
 from octfl.federation.client.joining import fewest_scans
 from octfl.federation.client.masking import SiteMasks
+from octfl.federation.client.patients import fewest_patients
 from octfl.federation.client.private_gate import hash_alone
-from octfl.federation.client.release import admit, release
 from octfl.federation.client.saved_rounds import SiteRounds
 from octfl.federation.client.scan_order import in_order_of_run
 from octfl.federation.client.site import Site
 from octfl.federation.config import SiteConfig
-from octfl.federation.evaluation import hold_back
 from octfl.federation.method import Method
-from octfl.federation.protocol.messages import AuditStatus, Request, Response
-from octfl.federation.server.exchange import close
+from octfl.federation.privacy.gate import Gate
+from octfl.federation.privacy.masks import FEWEST_SITES
+from octfl.federation.protocol.messages import AuditStatus, Refusal, Request, Response
+from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.sums import MaskedRequest, Terms
+from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.settings import Settings
-from octfl.federation.step import Step
+from octfl.federation.step import Step, SummedStep
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
 from octfl.training.device import choose_compute
@@ -34,7 +40,12 @@ from octfl.training.networks import Networks
 
 
 class Session:
-    """What a site holds in memory between steps. All that must outlast it is on disk."""
+    """What a site holds in memory between steps. All that must outlast it is on disk.
+
+    Attributes:
+        attempt: The run, and the coordinator's attempt at it, that the session serves.
+        site: What the method's steps see.
+    """
 
     def __init__(
         self,
@@ -46,94 +57,173 @@ class Session:
         inventory: Inventory,
     ) -> None:
         """Open or reopen the request's run."""
-        classes = settings.classes or []
-        with failing_as("data"):
-            inventory = without_withdrawn(inventory, config)
-        if not (settings.privacy_budget or set(told_classes(inventory, config)) <= set(classes)):
-            raise DataChanged("The site holds a class that the run does not have.")
-        if warning := sitting_out(inventory, classes):
-            log.warning("%s: %s", name, warning)
-            log_error(config.state, InputError(warning))
+        self.attempt = (request.run, request.attempt)
+        self._name = name
+        self._config = config
+        self._run = request.run
+        self._method_name = request.method
+        self._method = method
+        self._settings = settings
+        self._classes = settings.classes or []
+        self._rounds = SiteRounds(config.state, request.run)
+        self._entered_round: int | None = None
+
         with failing_as("device"):
             compute = choose_compute(settings.device if config.device == "auto" else config.device)
-        with failing_as("setup"):
-            scans = in_order_of_run(config.state, name, request.run, inventory.scans)
-        held = hold_back(scans, settings.holdback, settings.seed, name)
-        labels = LabelStore(
-            config.state, name, run=request.run, method=request.method, policy=config.label_edits, classes=classes
-        )
-        about = {"settings": settings.model_dump(), "loss_terms": method.loss_terms(settings)}
-        with failing_as("setup"), within_budget(config, request.run, method, settings) as private:
-            labels.open(scans, held, about | (private.open() if private else {}))
-        for warning in labels.warnings:  # on real kits, nobody watches a job's own output
-            log_error(config.state, InputError(warning))
-        cache = config._open_cache()
+        scans = self._scans_of_run(inventory)
+        held_back = hold_back(scans, settings.holdback, settings.seed, name)
+        labels = self._open_labels(scans, held_back)
+        cache = config.open_cache()
         with failing_as("data"):  # the cache may have been trimmed or damaged since the inventory filled it
             prepare_scans(inventory.folder, scans, cache, settings.preparation)
         images = prepared_images(cache, settings.preparation, scans)
-        used, groups = np.flatnonzero(~held), patient_groups(scans)
-
-        def keep_model(weights: Weights, notes: dict[str, Any]) -> None:
-            save_model(
-                config.state / "models" / request.run,
-                weights,
-                backbone=settings.backbone,
-                classes=classes,
-                preparation=settings.preparation,
-                origin={"run": request.run, "method": request.method, **notes},
-            )
-
+        groups = patient_groups(scans)
+        training = np.flatnonzero(~held_back)
         self.site: Site[Any] = Site(
             name=name,
             settings=settings,
-            classes=len(classes),
-            min_class_count=0 if private else config.min_class_count,
+            classes=len(self._classes),
+            min_class_count=0 if self._private_gate else config.min_class_count,
             head_statistics=config.head_statistics,
-            images=compute.hold(images.select(used)),
-            held_back=images.select(np.flatnonzero(held)),
-            groups=groups[used],
-            held_back_groups=groups[held],
+            images=compute.hold(images.select(training)),
+            held_back=images.select(np.flatnonzero(held_back)),
+            groups=groups[training],
+            held_back_groups=groups[held_back],
             labels=labels,
             compute=compute,
-            model=Networks(settings.network, len(classes), compute),
-            keep_model=keep_model,
-            embed=Embedder(inventory.folder, [scans[i] for i in used], cache, compute),
+            model=Networks(settings.network, len(self._classes), compute),
+            keep_model=self._keep_model,
+            embed=Embedder(inventory.folder, [scans[i] for i in training], cache, compute),
         )
-        self.attempt, self._private = (request.run, request.attempt), private
-        self._rounds = SiteRounds(config.state, request.run)
-        self._entered: int | None = None
 
-    def do(self, step: Step[Any, Any], request: Request, masks: SiteMasks) -> Response:
-        """Run a step, and return what may leave of its reply."""
-        site, labels = self.site, self.site.labels
-        labels.require_consent()
-        private = self._private if step is not close else None
-        if self._entered != request.round:
-            began, site.memory = self._rounds.enter(request.round)
-            labels.begin_round(request.round, began)
-            self._rounds.save(request.round, labels.round_start, site.memory)
-            self._entered, site.round, site.scratch = request.round, request.round, {}
-        with failing_as("version"):
-            body, terms = admit(site, step, request, masks)
-        usable, least = (labels.given != NO_LABEL).sum(), fewest_scans(site.min_class_count)
-        usable, kind = (
-            (usable + len(site.unlabelled()), "scans") if step._uses_unlabelled else (usable, "labelled scans")
+    def _scans_of_run(self, inventory: Inventory) -> list[Scan]:
+        config = self._config
+        with failing_as("data"):
+            inventory = without_withdrawn(inventory, config)
+        private = self._settings.privacy_budget is not None
+        if not private and not set(told_classes(inventory, config)) <= set(self._classes):
+            raise DataChanged("The site holds a class that the run does not have.")
+        warning = sitting_out(inventory, self._classes)
+        if warning:
+            log.warning("%s: %s", self._name, warning)
+            log_error(config.state, InputError(warning))
+        with failing_as("setup"):
+            return in_order_of_run(config.state, self._name, self._run, inventory.scans)
+
+    def _open_labels(self, scans: list[Scan], held_back: np.ndarray) -> LabelStore:
+        """Log the run's opening, which charges a private run to the site's budget."""
+        config = self._config
+        labels = LabelStore(
+            config.state,
+            self._name,
+            run=self._run,
+            method=self._method_name,
+            policy=config.label_edits,
+            classes=self._classes,
         )
-        if usable < least and step is not close and not private:
-            raise Failed("data") from InputError(
-                f"Only {usable} {kind} are neither held back nor excluded, and a site needs {least}. "
-                "Add scans, or have the job lower 'holdback'."
-            )
-        memory = site.memory
-        reply = private.run(step, site, body) if private else step.run(site, body)
-        if site.memory is not memory:
-            self._rounds.save(request.round, labels.round_start, site.memory)
-        if step is close:
-            self._rounds.forget(request.round)
+        detail = {"settings": self._settings.model_dump(), "loss_terms": self._method.loss_terms(self._settings)}
+        with failing_as("setup"), within_budget(config, self._run, self._method, self._settings) as private_gate:
+            if private_gate:
+                detail |= private_gate.open()
+            labels.open(scans, held_back, detail)
+        self._private_gate = private_gate
+        for warning in labels.warnings:  # on real kits, nobody watches a job's own output
+            log_error(config.state, InputError(warning))
+        return labels
+
+    def _keep_model(self, weights: Weights, notes: dict[str, Any]) -> None:
+        save_model(
+            self._config.state / "models" / self._run,
+            weights,
+            backbone=self._settings.backbone,
+            classes=self._classes,
+            preparation=self._settings.preparation,
+            origin={"run": self._run, "method": self._method_name, **notes},
+        )
+
+    def run_step(self, step: Step[Any, Any], request: Request, masks: SiteMasks) -> Response:
+        """Run a step, and return what may leave of its reply."""
+        site = self.site
+        site.labels.require_consent()
+        if self._entered_round != request.round:
+            self._enter_round(request.round)
+        with failing_as("version"):
+            body, terms = self._unwrap(step, request, masks)
+        site.summed_with = sorted(terms.keys) if terms else []
+        site.census = terms.census if terms else None
+        site.fewest_summed = FEWEST_SITES
+
+        memory_before = site.memory
+        reply = self._compute_reply(step, body)
         if type(reply) is not step.reply_type:
             raise TypeError(f"The step {step.name} must reply with a {step.reply_type.__name__}.")
-        position = {**labels.head._asdict(), "round_start": labels.round_start.length, "labels": labels.hash}
-        audit = AuditStatus.model_validate(position | labels.tally())
-        if self._private:
-            audit = hash_alone(labels, closed=step is close)
-        return Response(audit=audit, body=release(site, request, body, reply, masks, terms))
+        if site.memory is not memory_before:
+            self._rounds.save(request.round, site.labels.round_start, site.memory)
+        if step is close:
+            self._rounds.forget(request.round)
+
+        gate = self._gate_for(body, masked=terms is not None)
+        reply = gate.apply(reply)
+        sent = masks.cover(request, terms, reply, gate, site.fewest_summed) if terms else reply.model_dump()
+        return Response(audit=self._audit_status(closed=step is close), body=sent)
+
+    def _enter_round(self, number: int) -> None:
+        site = self.site
+        began, memory = self._rounds.enter(number)
+        site.labels.begin_round(number, began)
+        site.begin_round(number, memory)
+        self._rounds.save(number, site.labels.round_start, memory)
+        self._entered_round = number
+
+    def _unwrap(self, step: Step[Any, Any], request: Request, masks: SiteMasks) -> tuple[Record, Terms | None]:
+        """The step's own request, and the terms on which its reply is to be masked, if it is."""
+        summed = isinstance(step, SummedStep) or (step in self._method.steps and summed_fields(step.reply_type))
+        if not (summed and self._settings.secure_aggregation is True):
+            return step.request_type.model_validate(request.body), None
+        if "masking" not in request.body:
+            raise Refusal("clear", f"The job is masked, but asks for the reply to {step.name} in the clear.")
+        masked = MaskedRequest.model_validate(request.body)
+        return step.request_type.model_validate(masks.unsealed(masked.request, masked.masking)), masked.masking
+
+    def _compute_reply(self, step: Step[Any, Any], body: Record) -> Record:
+        if step is close:
+            return step.run(self.site, body)
+        if self._private_gate:
+            return self._private_gate.run(step, self.site, body)
+        self._require_enough_scans(step)
+        return step.run(self.site, body)
+
+    def _require_enough_scans(self, step: Step[Any, Any]) -> None:
+        usable = int((self.site.labels.given != NO_LABEL).sum())
+        if step.works_without_labels:
+            usable += len(self.site.unlabelled())
+        needed = fewest_scans(self.site.min_class_count)
+        if usable < needed:
+            kind = "scans" if step.works_without_labels else "labelled scans"
+            raise Failed("data") from InputError(
+                f"Only {usable} {kind} are neither held back nor excluded, and a site needs {needed}. "
+                "Add scans, or have the job lower 'holdback'."
+            )
+
+    def _gate_for(self, body: Record, *, masked: bool) -> Gate:
+        site = self.site
+        return Gate.after(
+            body,
+            site.settings.dimensions(),
+            site.min_class_count,
+            fewest_patients=partial(fewest_patients, site.groups, (site.labels.current, site.labels.given)),
+            masked=masked,
+            census=site.census,
+        )
+
+    def _audit_status(self, *, closed: bool) -> AuditStatus:
+        labels = self.site.labels
+        if self._private_gate:
+            return hash_alone(labels, closed=closed)
+        return AuditStatus(
+            length=labels.head.length,
+            hash=labels.head.hash,
+            round_start=labels.round_start.length,
+            labels=labels.hash,
+            **labels.tally(),
+        )

@@ -115,6 +115,12 @@ class Site(Generic[SettingsT]):
         """The record that `remember` last kept under `key`, if any."""
         return kind.model_validate(self.memory[key]) if key in self.memory else None
 
+    def begin_round(self, number: int, memory: dict[str, dict[str, Any]]) -> None:
+        """Start a round from the `memory` that the previous one left, with no working values."""
+        self.round = number
+        self.memory = memory
+        self.scratch = {}
+
     def set_working(self, value: object) -> None:
         """Keep a value in memory for the later steps of this round. It replaces any earlier one of its type."""
         self.scratch[type(value)] = value

@@ -1,14 +1,13 @@
-"""The envelope of every request and reply, and the fixed words in which a site reports a failure.
-
-Release 0.1.0 refuses an envelope with a field or a failure that it does not know, so anything new goes into `body`.
-"""
+"""The envelope of every request and reply, and the fixed words in which a site reports a failure."""
 
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
 from octfl.common.errors import OctflError
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.sums import SignedKey
 from octfl.federation.settings import RUN_ID
 
 HELLO = "hello"
@@ -29,7 +28,7 @@ FAILURES: dict[Failure, str] = {
 }
 REFUSALS = {
     "unmasked": "its site.yaml requires secure aggregation (set 'secure_aggregation' to true, for a method that sums)",
-    "clear": "it sends nothing in the clear that a masked run should sum (install the coordinator's version there)",
+    "clear": "it refuses to send in the clear what a masked run should sum",
     "kit": "it cannot sign with its kit's key (run 'octfl site check' there)",
     "key": "it does not trust a site's key for secure aggregation (see errors.log in its state folder)",
     "few sites": "it refuses a sum over so few sites",
@@ -40,7 +39,7 @@ REFUSALS = {
     "not private": "its site.yaml has an 'epsilon_budget' (run concord-fast with 'epsilon')",
     "budget": "the job would pass its 'epsilon_budget' (lower 'epsilon')",
     "patient ids": "a private run needs patient ids, and its scans have none",
-    "not noised": "in a private run it sends only what the budget covers (install the coordinator's version there)",
+    "not noised": "in a private run it sends only what the budget covers",
     "private settings": "a private run keeps the settings and sites that it began with (start a new run)",
 }
 """The reasons that a site adds to the failure `method`, by the word that stands for each in the body."""
@@ -55,25 +54,62 @@ class Refusal(OctflError):
 
 
 class Request(Record):
-    """One step for one site. Each request says all that the site needs to join the run."""
+    """One step for one site. Each request says all that the site needs to join the run.
+
+    Attributes:
+        attempt: An id that is new each time the coordinator starts, so that a site can tell a repeated round.
+        settings: All of the run's settings. `secure_aggregation` is true or false here, never `auto`.
+        round: 0 before training, and one more than the last round when closing.
+    """
 
     run: str = Field(pattern=RUN_ID)
     attempt: str
-    """An id that is new each time the coordinator starts, so that a site can tell a repeated round."""
     method: str
     settings: dict[str, Any]
-    """The settings that differ from their defaults."""
     round: int = Field(ge=0)
-    """The round's number: 0 before training, and one more than the last round when closing."""
     step: str
     body: dict[str, Any]
 
 
-class Greeting(Record):
-    """A site's first answer. Class names are the only text from its data that ever leaves it."""
+class Hello(Record):
+    """The body of the first request, with the hash of the last entry that the run has seen of the site's log."""
 
-    classes: list[str] = Field(max_length=MAX_CLASSES)
-    samples: int = Field(ge=0)
+    last_entry: str | None = None
+
+
+class Model(Record):
+    """The body of a request that carries only weights."""
+
+    weights: dict[str, np.ndarray]
+
+
+class Closing(Record):
+    """The body of the last request, with the hash of the final model if the method trains one."""
+
+    model: Sha256 | None
+
+
+class Greeting(Record):
+    """A site's answer to the hello. Class names are the only text from its data that ever leaves it.
+
+    In a private run it holds only the key, since the rest depends on the site's patients.
+
+    Attributes:
+        samples: The number of scans.
+        lacks_labels: Whether too few scans have a label for the site to train on.
+        lacks_patient_ids: Whether any scan has no patient id.
+        has_volume_labels: Whether some slices have the label of a whole volume or eye.
+        has_unlabelled_scans: Whether it has any. Only a method that learns from them is told.
+        key: The site's public key, if the run is to be masked.
+    """
+
+    classes: list[str] = Field(default=[], max_length=MAX_CLASSES)
+    samples: int = Field(default=0, ge=0)
+    lacks_labels: bool = False
+    lacks_patient_ids: bool = False
+    has_volume_labels: bool = False
+    has_unlabelled_scans: bool = False
+    key: SignedKey | None = None
 
 
 class AuditStatus(Record):
@@ -96,6 +132,7 @@ class Response(Record):
     audit: AuditStatus | None = None
     body: dict[str, Any] = {}
 
-    def why_failed(self) -> str | None:
+    def describe_failure(self) -> str:
         """The reason for a failure, in the coordinator's own words."""
-        return self.failure and REFUSALS.get(str(self.body.get("refusal")), FAILURES[self.failure])
+        assert self.failure
+        return REFUSALS.get(str(self.body.get("refusal")), FAILURES[self.failure])

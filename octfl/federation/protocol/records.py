@@ -1,6 +1,7 @@
-"""Typed records of plain values and arrays, and the one encoding that both engines and all checkpoints use."""
+"""Typed records of plain values and arrays, and their one encoding, for messages and for stored files."""
 
 import json
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,8 +9,11 @@ from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from octfl.storage.versions import Version, check_version
+from octfl.storage.files import write_atomic
+from octfl.storage.versions import check_version
 
+PROTOCOL = 2
+"""The number that heads every message, from the hello on. Raise it when any request or reply changes."""
 _ARRAY = "$array"
 
 
@@ -26,7 +30,21 @@ class Empty(Record):
 RecordT = TypeVar("RecordT", bound=Record)
 
 
-def encode(record: Record, version: int = Version.MESSAGE) -> bytes:
+class OtherProtocol(ValueError):
+    """A message comes from an octfl that speaks another protocol."""
+
+    def __init__(self, protocol: int) -> None:
+        self.protocol = protocol
+
+    def describe(self, *, other: str, own: str) -> str:
+        """The mismatch and its remedy, given words for the sender and for this end."""
+        return (
+            f"{other} speaks protocol {self.protocol}, and {own} speaks protocol {PROTOCOL} "
+            "(upgrade both to the same version of octfl)"
+        )
+
+
+def _pack(record: Record, version: int) -> bytes:
     """A safetensors file that holds the record's arrays, and the rest as JSON. Nothing in it can run."""
     arrays: dict[str, np.ndarray] = {}
 
@@ -42,8 +60,8 @@ def encode(record: Record, version: int = Version.MESSAGE) -> bytes:
     return save(arrays | {"json": np.frombuffer(text.encode(), np.uint8)})
 
 
-def decode(content: bytes, kind: type[RecordT], where: object = "A message", newest: int = Version.MESSAGE) -> RecordT:
-    """Read a record that `encode` wrote. Raises ValueError if `content` is not a record of that kind."""
+def _unpack(content: bytes) -> tuple[int, dict[str, Any]]:
+    """The version and the fields of a packed record."""
 
     def put_back(fields: dict[str, Any]) -> object:
         return arrays[str(fields[_ARRAY])] if fields.keys() == {_ARRAY} else fields
@@ -51,7 +69,31 @@ def decode(content: bytes, kind: type[RecordT], where: object = "A message", new
     try:
         arrays = load(content)
         tree = json.loads(arrays["json"].tobytes(), object_hook=put_back)
-        check_version(tree["format"], newest, where)
-        return kind.model_validate(tree["record"])
-    except (SafetensorError, KeyError, TypeError) as error:
+        return int(tree["format"]), tree["record"]
+    except (SafetensorError, KeyError, TypeError, OverflowError) as error:
         raise ValueError("not a record") from error
+
+
+def encode(message: Record) -> bytes:
+    """The bytes that either engine carries."""
+    return _pack(message, PROTOCOL)
+
+
+def decode(content: bytes, kind: type[RecordT]) -> RecordT:
+    """Read a message. Raises ValueError if it is no record of that kind, or `OtherProtocol`."""
+    protocol, fields = _unpack(content)
+    if protocol != PROTOCOL:
+        raise OtherProtocol(protocol)
+    return kind.model_validate(fields)
+
+
+def write_record(path: Path, record: Record, version: int, mode: int = 0o666) -> None:
+    """Store a record under a format version, atomically."""
+    write_atomic(path, _pack(record, version), mode)
+
+
+def read_record(path: Path, kind: type[RecordT], newest: int) -> RecordT:
+    """Read a stored record. Raises ValueError if the file is no record of that kind."""
+    version, fields = _unpack(path.read_bytes())
+    check_version(version, newest, path)
+    return kind.model_validate(fields)

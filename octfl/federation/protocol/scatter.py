@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from octfl.federation.privacy.gate import Aggregate, Directions, WholeScatter
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import Aggregate, Directions, WholeScatter
 
 _MAX_RANK = 192
 

@@ -16,10 +16,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from octfl.federation.privacy.gate import Census
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import Census
 
-FEATURE = "secure-aggregation"
+FEATURE = "secure-aggregation"  # TRANSITION
 REVEAL = "octfl.reveal"
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 WrappedKeys = dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{80}$")]]

@@ -9,9 +9,10 @@ from typing import Any, Generic, NamedTuple, Union, get_args, get_origin
 import numpy as np
 from pydantic import create_model
 
-from octfl.federation.privacy.gate import MODEL, Aggregate, CountTable, Gate, PerSite, Undeclared, WholeScatter
+from octfl.federation.privacy.gate import Gate, Undeclared
 from octfl.federation.protocol.records import Record, RecordT
 from octfl.federation.protocol.scatter import Scatter
+from octfl.federation.protocol.statistics import MODEL, Aggregate, CountTable, PerSite, WholeScatter
 
 _Visit = Callable[[tuple[int, ...], Any, float], np.ndarray]
 """It is called with each array's shape, its value or None, and its factor. The record is rebuilt from its results."""

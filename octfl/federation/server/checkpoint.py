@@ -8,10 +8,9 @@ from pydantic import Field
 
 from octfl.common.errors import InputError
 from octfl.federation.protocol.messages import AuditStatus
-from octfl.federation.protocol.records import Record, decode, encode
+from octfl.federation.protocol.records import Record, read_record, write_record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.settings import OPERATIONAL, Settings
-from octfl.storage.files import write_atomic
 from octfl.storage.versions import Version
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -64,14 +63,14 @@ class Checkpoint(Record):
 
     def save(self, folder: Path) -> None:
         """Store the checkpoint in the run's folder, atomically."""
-        write_atomic(folder / CHECKPOINT, encode(self, Version.CHECKPOINT))
+        write_record(folder / CHECKPOINT, self, Version.CHECKPOINT)
 
     @staticmethod
     def load(folder: Path) -> "Checkpoint":
         """Read the checkpoint from the run's folder."""
         path = folder / CHECKPOINT
         try:
-            return decode(path.read_bytes(), Checkpoint, path, Version.CHECKPOINT)
+            return read_record(path, Checkpoint, Version.CHECKPOINT)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{folder} holds no run to resume. Check the name, or start a new run.") from None
         except ValueError:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import suggest, two_spellings
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.roster import Roster
 from octfl.federation.settings import Settings
 
 
@@ -13,14 +13,17 @@ def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None
     """The run's classes, from those that each site holds. A site may lack some, but not spell them otherwise."""
     holder = {name: f"site {site}" for site in sorted(held, reverse=True) for name in held[site]}
     holder |= dict.fromkeys(wanted or [], "the setting 'classes'")
-    if twins := two_spellings(sorted(holder)):
+    twins = two_spellings(sorted(holder))
+    if twins:
+        first, second = twins
         raise InputError(
-            f"'{twins[0]}' ({holder[twins[0]]}) and '{twins[1]}' ({holder[twins[1]]}) are two spellings of one "
-            "class. Use one everywhere: rename it, or map it under 'spellings' in site.yaml."
+            f"'{first}' ({holder[first]}) and '{second}' ({holder[second]}) are two spellings of one class. Use one "
+            "everywhere: rename it, or map it under 'spellings' in site.yaml."
         )
-    if wanted and (strange := sorted(holder.keys() - set(wanted))):
+    unlisted = sorted(holder.keys() - set(wanted or []))
+    if wanted and unlisted:
         raise InputError(
-            f"The class '{strange[0]}' of {holder[strange[0]]} is not in 'classes' ({', '.join(wanted)}). Add it "
+            f"The class '{unlisted[0]}' of {holder[unlisted[0]]} is not in 'classes' ({', '.join(wanted)}). Add it "
             "there, correct the site's labels, or map it under 'spellings' in site.yaml."
         )
     if len(holder) < 2:
@@ -41,29 +44,31 @@ def check_sites(settings: Settings, sites: list[str]) -> None:
         raise InputError(f"'min_sites' is {settings.min_sites}, but the run has {len(sites)} sites. Lower it.")
 
 
-def check_labelled(federation: Federation) -> None:
+def check_labelled(roster: Roster, settings: Settings) -> None:
     """Refuse a run that has too few sites with labels, or that trusts a site without."""
-    settings, lacking = federation.settings, federation._without_labels
-    if not federation.sites:
+    if not roster.sites_with_labels:
         raise InputError("No site has enough labelled scans. Run 'octfl site check' at a site that should have them.")
-    if trusted := [site for site in settings.trusted_sites if site in lacking]:
-        raise InputError(f"'trusted_sites' names '{trusted[0]}', which has too few labels to train on. Take it out.")
-    if (settings.min_sites or 0) > len(federation._counted):
+    for site in settings.trusted_sites:
+        if site in roster.sites_without_labels:
+            raise InputError(f"'trusted_sites' names '{site}', which has too few labels to train on. Take it out.")
+    if (settings.min_sites or 0) > len(roster.quorum_sites):
         raise InputError(
-            f"'min_sites' is {settings.min_sites}, and sites without labels ({', '.join(lacking)}) do not count "
-            f"towards it in this method. Lower it to {len(federation._counted)}."
+            f"'min_sites' is {settings.min_sites}, and sites without labels ({', '.join(roster.sites_without_labels)}) "
+            f"do not count towards it in this method. Lower it to {len(roster.quorum_sites)}."
         )
 
 
-def note_on_labels(federation: Federation, method: str, uses_unlabelled: bool) -> list[str]:
+def note_on_labels(roster: Roster, method: str, uses_unlabelled: bool) -> list[str]:
     """Warn of the sites that lack labels, and return that as a note for the report."""
-    if not (names := ", ".join(federation._without_labels)):
+    names = ", ".join(roster.sites_without_labels)
+    if not names:
         return []
-    note = (
-        f"{names} had too few labels to be judged or scored, and took part with unlabelled scans."
-        if uses_unlabelled
-        else f"{names} sat out, with too few labels for this run of {method}. sage and concord-fast can learn from "
-        "unlabelled scans."
-    )
+    if uses_unlabelled:
+        note = f"{names} had too few labels to be judged or scored, and took part with unlabelled scans."
+    else:
+        note = (
+            f"{names} sat out, with too few labels for this run of {method}. sage and concord-fast can learn from "
+            "unlabelled scans."
+        )
     log.warning("%s", note)
     return [note]

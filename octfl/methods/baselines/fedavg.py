@@ -10,8 +10,8 @@ from octfl.audit.store import NO_LABEL
 from octfl.federation.client.site import Site
 from octfl.federation.method import Method, State
 from octfl.federation.protocol.records import Record
+from octfl.federation.server.aggregation import SumLost
 from octfl.federation.server.exchange import Federation
-from octfl.federation.server.masking import SumLost
 from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.methods.common.averaging import Update, combine, mean_of, measures, shares_by_size

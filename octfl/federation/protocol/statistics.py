@@ -1,0 +1,99 @@
+"""The statistics that a reply may hold, and the annotations that declare their shapes.
+
+The numbers of patients that these records carry are for the site's own gate, and are never sent.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from octfl.federation.protocol.records import Record
+
+Dimension = int | str | Callable[[int], int]
+PerSite = "sent by each site in the clear"
+"""An annotation for a field of a reply that is not summed, since the coordinator needs it site by site."""
+
+
+class Shape:
+    """An annotation that declares the shape of a field's arrays, and of those in its records that declare none.
+
+    A name is one of the settings' `dimensions`. A function is called with the number of classes.
+    """
+
+    def __init__(self, *dimensions: Dimension) -> None:
+        self.dimensions = dimensions
+
+
+class Aggregate(Record):
+    """A sum or mean over `count` scans, or over weighted scans worth that many.
+
+    `patients` is the number of patients with those scans. Without it, the gate assumes the smallest possible number.
+    """
+
+    count: float
+    values: np.ndarray
+    patients: float | None = Field(default=None, exclude=True)
+
+
+class Directions(Record):
+    """Directions in the features of `count` scans, one to a row, most important first, with a weight each."""
+
+    count: int
+    vectors: np.ndarray
+    weights: np.ndarray
+    patients: int | None = Field(default=None, exclude=True)
+
+
+class CountTable(Record):
+    """Counts of scans, with one row per class. A row that is withheld reads as zeros."""
+
+    rows: np.ndarray
+    patients: np.ndarray | None = Field(default=None, exclude=True)
+
+
+class WholeScatter(Record):
+    """The lower triangle of a scatter matrix, uncut. It leaves only under masks. Its field declares Shape(D)."""
+
+    count: float
+    triangle: np.ndarray
+
+    @staticmethod
+    def of(matrix: np.ndarray, count: float) -> "WholeScatter":
+        """From the symmetric matrix of `count` scans."""
+        return WholeScatter(count=count, triangle=matrix[np.tri(len(matrix), dtype=bool)])
+
+    def whole(self) -> "WholeScatter":
+        """The form in which any scatter is summed."""
+        return self
+
+    def matrix(self) -> np.ndarray:
+        """The scatter matrix, (D, D)."""
+        lower = np.tri(math.isqrt(2 * len(self.triangle)), dtype=bool)
+        matrix = np.empty(lower.shape)
+        matrix[lower] = matrix.T[lower] = self.triangle
+        return matrix
+
+
+class Census(Record):
+    """The numbers of patients over all sites of a masked sum. Each list has an entry for each class.
+
+    Attributes:
+        patients: The number whose scans go into the sums.
+        pooled: Whether the sites that hold too few to report alone hold enough between them, so that theirs go in too.
+    """
+
+    patients: list[int]
+    pooled: list[bool]
+
+
+MODEL = "the model's weights"
+ModelWeights = Annotated[dict[str, np.ndarray], MODEL]
+
+
+class SizedRequest(Record):
+    """A request whose reply declares the dimension `"inputs"`. The field names the dimension that it stands for."""
+
+    inputs: str
