@@ -3,7 +3,8 @@
 import numpy as np
 
 from octfl.common.seeds import stream
-from octfl.data.records import Scan, patient_groups
+from octfl.data.cases import patient_groups
+from octfl.data.records import Scan
 
 
 def hold_back(scans: list[Scan], share: float, seed: int, site: str) -> np.ndarray:

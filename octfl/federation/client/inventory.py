@@ -6,9 +6,10 @@ from octfl.audit.withdrawn import read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.text import counted, fold, some
 from octfl.data.cache.store import Cache
+from octfl.data.cases import patient_groups
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import reading_for
-from octfl.data.records import Inventory, Preparation, patient_groups
+from octfl.data.records import Inventory, Preparation
 from octfl.federation.client.joining import fewest_scans
 from octfl.federation.config import SiteConfig
 from octfl.federation.protocol.messages import MAX_CLASSES

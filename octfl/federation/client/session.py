@@ -9,7 +9,8 @@ from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.decoding import prepare_scans, prepared_images
-from octfl.data.records import Inventory, Scan, patient_groups
+from octfl.data.cases import patient_groups
+from octfl.data.records import Inventory, Scan
 from octfl.federation.client.budget import within_budget
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error
