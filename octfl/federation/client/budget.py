@@ -41,11 +41,13 @@ def read_spending(state: Path) -> Spending:
     """Read the opening entries. It only skims the log, which a site verifies before any run."""
     spending = Spending()
     for entry in skim(state, "open") if (state / LOG_NAME).exists() else ():
-        if entry["action"] == "open":
-            if privacy := entry["detail"].get("privacy"):
-                spending.sigmas[privacy["id"]] = privacy["sigma"]
-            else:
-                spending.plain.add(entry["run"])
+        if entry["action"] != "open":
+            continue
+        privacy = entry["detail"].get("privacy")
+        if privacy:
+            spending.sigmas[privacy["id"]] = privacy["sigma"]
+        else:
+            spending.plain.add(entry["run"])
     return spending
 
 
@@ -55,7 +57,8 @@ def _require_budget(config: SiteConfig, gate: PrivateGate | None) -> None:
     if gate is None:
         raise Refusal("not private", "The job sets no 'epsilon', and site.yaml has an 'epsilon_budget'.")
     spending = read_spending(config.state)
-    if (total := spending.epsilon(**{gate.id: gate.sigma})) > config.epsilon_budget + _ROUNDING:
+    total = spending.epsilon(**{gate.id: gate.sigma})
+    if total > config.epsilon_budget + _ROUNDING:
         raise Refusal(
             "budget",
             f"The job would take this site from epsilon {spending.epsilon():.3g} to {total:.3g}, at delta {DELTA:g}. "
@@ -67,7 +70,7 @@ def _require_budget(config: SiteConfig, gate: PrivateGate | None) -> None:
 def within_budget(
     config: SiteConfig, run: str, method: type[Method[Any, Any]], settings: Settings
 ) -> Iterator[PrivateGate | None]:
-    """Give a private run's gate, or refuse a run that would pass the budget, as any other always would.
+    """Give a private run's gate, or None. Refuse a run that would exceed the budget, as one without noise does.
 
     Log the run's opening inside the block, so that two jobs cannot both spend what is left.
     """

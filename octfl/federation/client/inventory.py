@@ -21,23 +21,26 @@ def without_withdrawn(inventory: Inventory, config: SiteConfig) -> Inventory:
 
 
 def site_inventory(config: SiteConfig, preparation: Preparation | None, *, private: bool = False) -> Inventory:
-    """Read a site's data as its `site.yaml` says. For a `private` run no count is an error, since it would show."""
+    """Read a site's data as its `site.yaml` says. In a `private` run no count is an error, which would reveal it."""
     inventory = take_inventory(config.data, config.open_cache(), preparation=preparation, reading=config)
     inventory = without_withdrawn(inventory, config)
     if private:
         return inventory
-    if (count := len(inventory.scans)) < (least := fewest_scans(config.min_class_count)):
+    count = len(inventory.scans)
+    least = fewest_scans(config.min_class_count)
+    if count < least:
         raise InputError(f"{config.data} has {counted(count, 'scan')}, and a site needs at least {least}. Add scans.")
-    if len(counts := inventory.class_counts()) > MAX_CLASSES:
+    classes = len(inventory.class_counts())
+    if classes > MAX_CLASSES:
         raise InputError(
-            f"{config.data} has {len(counts)} classes, more than the limit of {MAX_CLASSES}. If its folders are "
+            f"{config.data} has {classes} classes, more than the limit of {MAX_CLASSES}. If its folders are "
             "patients and not classes, add labels.csv."
         )
     return inventory
 
 
 def rare_classes(inventory: Inventory, least: int) -> list[str]:
-    """List the classes that fewer than `least` patients share. Such a name can be a patient's."""
+    """List the classes that fewer than `least` patients share. Such a class name could be a patient's name."""
     patients = defaultdict(set)
     for scan, patient in zip(inventory.scans, patient_groups(inventory.scans).tolist(), strict=True):
         patients[scan.label].add(patient)

@@ -17,14 +17,17 @@ def _graded(config: SiteConfig) -> int:
         return 0
     ledger = replay(read_log(config.state), None)
     ledger.policy = config.label_edits
-    bare = (scan for scan, source in ledger.imported.items() if source.label is None)
-    return sum(ledger.decided(scan) and ledger.decisions[scan].label is not None for scan in bare)
+    unlabelled = (scan for scan, source in ledger.imported.items() if source.label is None)
+    return sum(ledger.decided(scan) and ledger.decisions[scan].label is not None for scan in unlabelled)
 
 
 def lack_of_labels(config: SiteConfig, inventory: Inventory) -> str | None:
     """Say so if the source labels, with those that people have given since, are too few to train on."""
-    count, least = sum(inventory.class_counts().values()), fewest_scans(config.min_class_count)
-    if count >= least or (count := count + _graded(config)) >= least:
+    least = fewest_scans(config.min_class_count)
+    count = sum(inventory.class_counts().values())
+    if count < least:  # only then is the log worth reading
+        count += _graded(config)
+    if count >= least:
         return None
     return (
         f"{config.data} has {count} labelled scans, and a site needs at least {least} to train on its labels. "

@@ -1,4 +1,4 @@
-"""A site's side of secure aggregation: its key, its masks, and the rules that it holds the coordinator to.
+"""A site's side of secure aggregation: its key, its masks, and its checks of what the coordinator asks for.
 
 All that a restart must not lose is in `STATE/runs/RUN/masks/`, and is synced before the reply that relies on it leaves.
 """
@@ -38,7 +38,7 @@ class _Key(Record):
 
 
 class _Masked(Record):
-    """One masked reply. `digest` stands for its value and its terms; `seeds` are kept if some are to be revealed."""
+    """One masked reply. `digest` is the hash of its value and terms. `seeds` are kept if some are to be revealed."""
 
     step: str
     digest: str
@@ -52,8 +52,8 @@ class _Round(Record):
     replies: dict[str, _Masked] = {}
     lists: dict[str, list[str]] = {}
 
-    def settle(self, step: str, sites: list[str], fewest: int) -> None:
-        """Take `sites` as the step's list. The difference of two sums over other lists would be some sites' replies."""
+    def fix_list(self, step: str, sites: list[str], fewest: int) -> None:
+        """Fix the sites that a step is summed over. Two sums over different lists would reveal single sites' replies."""
         if len(sites) < fewest:
             raise Refusal("few sites", f"The job asks for a sum over {len(sites)} sites, and {fewest} are the fewest.")
         if self.lists.setdefault(step, sites) != sites:
@@ -68,7 +68,9 @@ class SiteMasks:
     """One site's masks in one run. `kit` is its kit's `startup/` folder, which a simulated site lacks."""
 
     def __init__(self, site: str, state: Path, run: str, kit: Path | None) -> None:
-        self._site, self._run, self._kit = site, run, kit
+        self._site = site
+        self._run = run
+        self._kit = kit
         self._folder = state / "runs" / run / "masks"
 
     def _read(self, name: str, kind: type[RecordT]) -> RecordT | None:
@@ -83,15 +85,18 @@ class SiteMasks:
 
     def _private_key(self) -> bytes:
         with FileLock(self._folder / "lock"):
-            if not (stored := self._read("key", _Key)):
-                self._write("key", stored := _Key(private=masks.new_key().hex()))
+            stored = self._read("key", _Key)
+            if not stored:
+                stored = _Key(private=masks.new_key().hex())
+                self._write("key", stored)
         return bytes.fromhex(stored.private)
 
     @contextmanager
     def _round(self, number: int) -> Iterator[_Round]:
         """A round's record, which is stored again unless an error is raised."""
         with FileLock(self._folder / "lock"):
-            yield (saved := self._read(f"round-{number}", _Round) or _Round())
+            saved = self._read(f"round-{number}", _Round) or _Round()
+            yield saved
             self._write(f"round-{number}", saved)
 
     def signed_key(self) -> SignedKey:
@@ -108,8 +113,9 @@ class SiteMasks:
             raise Refusal("kit", f"Cannot sign with client.key and client.crt in {self._kit}: {error}") from error
 
     def _secrets(self, terms: Terms, others: set[str] | None = None) -> dict[str, bytes]:
-        """The site's secret with `others`, by default all, once each one's key has proved to be its own."""
-        private, found = self._private_key(), {}
+        """The site's shared secret with each of `others`, by default all, after checking their keys' signatures."""
+        private = self._private_key()
+        found = {}
         if self._site not in terms.keys or terms.keys[self._site].key != masks.public_key(private).hex():
             raise Refusal("key", f"The job does not have the key in {self._folder}. Was the state folder replaced?")
         for other in others or terms.keys.keys() - {self._site}:
@@ -129,38 +135,47 @@ class SiteMasks:
         return found
 
     def cover(self, request: Request, terms: Terms, reply: Record, gate: Gate, fewest: int) -> dict[str, Any]:
-        """The body that stands for a reply which has passed the gate. Its sum must cover `fewest` sites."""
+        """Mask a reply that has passed the gate, and return the body to send. Its sum must cover `fewest` sites."""
         layout = Layout(type(reply), gate, terms.items, masked=True)
-        words, shared = _in_fixed_point(reply, layout, len(terms.keys)), self._secrets(terms)
+        words = _in_fixed_point(reply, layout, len(terms.keys))
+        shared = self._secrets(terms)
         if layout.sealed and not terms.listed:
-            raise Refusal(
-                "clear", f"The job asks for the sealed sums of {request.step} before it has listed the sites."
-            )
-        exchange, context = bytes.fromhex(terms.exchange), terms.context(self._run, request.round, request.step)
+            raise Refusal("clear", f"The job asks for sealed sums of {request.step} before it has listed the sites.")
+        exchange = bytes.fromhex(terms.exchange)
+        context = terms.context(self._run, request.round, request.step)
         pairs = {other: masks.pair_seed(secret, exchange, context) for other, secret in shared.items()}
         digest = hashlib.sha256(context)
         digest.update(words.data)
 
+        own_seed = self._record_reply(request, terms, digest.hexdigest(), pairs, fewest)
+        masks.mask(words, self._site, own_seed, pairs)
+        seals = layout.sealed and self._site == min(terms.keys)
+        wrapped = self._seal(words, layout.sealed, exchange, shared) if seals else {}
+        clear = reply.model_dump(include=set(clear_part(type(reply)).model_fields))
+        return MaskedReply(masked=words, clear=clear, wrapped=wrapped).model_dump()
+
+    def _record_reply(
+        self, request: Request, terms: Terms, digest: str, pairs: dict[str, bytes], fewest: int
+    ) -> bytes | None:
+        """Store what is being masked, so that no mask ever covers two values. Returns the site's own seed, if any."""
         seeds = Seeds(own=secrets.token_hex(masks.SEED_BYTES), pairs={s: seed.hex() for s, seed in pairs.items()})
-        fresh = _Masked(
-            step=request.step, digest=digest.hexdigest(), fewest=fewest, seeds=None if terms.listed else seeds
-        )
+        fresh = _Masked(step=request.step, digest=digest, fewest=fewest, seeds=None if terms.listed else seeds)
         with self._round(request.round) as saved:
-            masked = saved.replies.setdefault(terms.exchange, fresh)
-            if masked.digest != fresh.digest:
+            recorded = saved.replies.setdefault(terms.exchange, fresh)
+            if recorded.digest != digest:
                 raise Refusal("used masks", f"The job repeats an exchange of {request.step}, whose reply has changed.")
             if terms.listed:
-                saved.settle(request.step, sorted(terms.keys), fewest)
+                saved.fix_list(request.step, sorted(terms.keys), fewest)
+        return bytes.fromhex(recorded.seeds.own) if recorded.seeds else None
 
-        masks.mask(words, self._site, bytes.fromhex(masked.seeds.own) if masked.seeds else None, pairs)
-        clear = reply.model_dump(include=set(clear_part(type(reply)).model_fields))
-        wrapped = {}
-        if layout.sealed and self._site == min(terms.keys):
-            key = masks.sealing_key(self._private_key(), exchange)
-            for part, place in enumerate(layout.sealed):
-                masks.apply_masks(words[place], [masks.seal_seed(key, exchange, part)], [])
-            wrapped = {other: masks.wrap(key, secret, exchange).hex() for other, secret in shared.items()}
-        return MaskedReply(masked=words, clear=clear, wrapped=wrapped).model_dump()
+    def _seal(
+        self, words: np.ndarray, places: list[slice], exchange: bytes, shared: dict[str, bytes]
+    ) -> dict[str, str]:
+        """Add masks that nothing cancels at `places`. Returns their key, wrapped for each other site."""
+        key = masks.sealing_key(self._private_key(), exchange)
+        for part, place in enumerate(places):
+            masks.apply_masks(words[place], [masks.seal_seed(key, exchange, part)], [])
+        return {other: masks.wrap(key, secret, exchange).hex() for other, secret in shared.items()}
 
     def unsealed(self, body: Any, terms: Terms) -> Any:
         """A request's body, with an array in place of each sealed sum. The sums are over the sites of `terms`."""
@@ -170,8 +185,10 @@ class SiteMasks:
             return body
         if body.keys() != Sealed.model_fields.keys():
             return {name: self.unsealed(item, terms) for name, item in body.items()}
-        sealed, sealer = Sealed.model_validate(body), min(terms.keys)
-        exchange, words = bytes.fromhex(sealed.exchange), sealed.sealed_rows.flatten()
+        sealed = Sealed.model_validate(body)
+        sealer = min(terms.keys)
+        exchange = bytes.fromhex(sealed.exchange)
+        words = sealed.sealed_rows.flatten()
         if sealer == self._site:
             key = masks.sealing_key(self._private_key(), exchange)
         else:
@@ -183,11 +200,12 @@ class SiteMasks:
     def reveal(self, request: Request) -> dict[str, Any]:
         """Save the announced list, and give the site's own seed and its seeds with the sites that are not on it."""
         announced = Announcement.model_validate(request.body)
+        listed = set(announced.sites)
         with self._round(request.round) as saved:
-            masked, listed = saved.replies.get(announced.exchange), set(announced.sites)
+            masked = saved.replies.get(announced.exchange)
             if not masked or not masked.seeds or listed - masked.seeds.pairs.keys() != {self._site}:
-                raise Refusal("other list", "The job asks for the seeds of a sum that this site had no such part in.")
-            saved.settle(masked.step, sorted(listed), masked.fewest)
+                raise Refusal("other list", "The job asks for the seeds of a sum that this site did not take part in.")
+            saved.fix_list(masked.step, sorted(listed), masked.fewest)
         absent = {other: seed for other, seed in masked.seeds.pairs.items() if other not in listed}
         return Seeds(own=masked.seeds.own, pairs=absent).model_dump()
 

@@ -21,11 +21,13 @@ def _keep_message(config: SiteConfig, request: Request | None, message: bytes) -
     """
     if not (config.keep_messages or (request and request.settings.get("keep_messages") is True)):
         return None
-    name, folder = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}", Path("outbox")
+    now = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
     if request:
         step = re.sub(r"[^\w.-]", "_", request.step, flags=re.ASCII)[:64]
-        name, folder = f"{name}-round-{request.round}-{step}", folder / request.run
-    write_atomic(config.state / (path := folder / f"{name}.safetensors"), message, mode=0o600)
+        path = Path("outbox", request.run, f"{now}-round-{request.round}-{step}.safetensors")
+    else:
+        path = Path("outbox", f"{now}.safetensors")
+    write_atomic(config.state / path, message, mode=0o600)
     return path
 
 
@@ -38,7 +40,8 @@ def log_message(config: SiteConfig, request: Request | None, response: Response,
         "bytes": len(message),
         "fields": {name: list(np.shape(value)) for name, value in leaves(response.model_dump())},
     }
-    if kept := _keep_message(config, request, message):
+    kept = _keep_message(config, request, message)
+    if kept:
         line["kept"] = kept.as_posix()
     with (config.state / "messages.jsonl").open("a", encoding="utf-8") as out:
         out.write(json.dumps(line) + "\n")

@@ -7,11 +7,13 @@ import numpy as np
 
 def patients_by_class(labels: np.ndarray, groups: np.ndarray, classes: int) -> np.ndarray:
     """Shape (C,). The number of patients who have a scan with each label."""
-    return np.bincount(np.unique((groups * classes + labels)[labels >= 0]) % classes, minlength=classes)
+    labelled = labels >= 0
+    pairs = np.unique(groups[labelled] * classes + labels[labelled])  # one number for each patient and label
+    return np.bincount(pairs % classes, minlength=classes)
 
 
 def patients_in(groups: np.ndarray) -> int:
-    """The number of patients whom some scans show."""
+    """The number of distinct patients."""
     return len(np.unique(groups))
 
 
@@ -26,7 +28,7 @@ def fewest_patients(groups: np.ndarray, labellings: Sequence[np.ndarray], count:
 
     It is exact for a statistic over a whole class under one of the `labellings`, over the labelled scans, or over all.
     """
-    sets = [groups[labels >= 0 if label is None else labels == label] for labels in labellings]
-    whole = [scans for scans in sets if len(scans) == count]
-    holding = [scans for scans in sets if label is not None and len(scans) > count]
-    return min(_fewest(count, scans) for scans in whole or holding or [groups])
+    candidates = [groups[labels >= 0 if label is None else labels == label] for labels in labellings]
+    exact = [scans for scans in candidates if len(scans) == count]
+    larger = [scans for scans in candidates if label is not None and len(scans) > count]
+    return min(_fewest(count, scans) for scans in exact or larger or [groups])

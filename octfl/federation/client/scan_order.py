@@ -10,10 +10,12 @@ from octfl.storage.versions import Version
 
 
 def in_order_of_run(state: Path, site: str, run: str, scans: Sequence[Scan]) -> list[Scan]:
-    """The scans in the order that they had when the run first opened. Other scans than those stay as they are."""
-    path, ids = state / "runs" / run / "order.json", register(state, site, scans)
+    """The scans in the order that they had when the run first opened. If the set has changed, it is not reordered."""
+    path = state / "runs" / run / "order.json"
+    ids = register(state, site, scans)
     if not path.exists():
         write_json(path, {"scans": ids}, Version.SCAN_ORDER)
         return list(scans)
-    first, by_id = read_mapping(path, Version.SCAN_ORDER)["scans"], dict(zip(ids, scans, strict=True))
+    first = read_mapping(path, Version.SCAN_ORDER)["scans"]
+    by_id = dict(zip(ids, scans, strict=True))
     return [by_id[scan] for scan in first] if by_id.keys() == set(first) else list(scans)

@@ -1,6 +1,6 @@
 """Converting between Gaussian noise and (ε, δ), with Opacus's accountant for Gaussian differential privacy.
 
-Noise is given as σ, its standard deviation for a sum that one patient can move by a length of at most 1. Such a release
+Noise is given as σ, its standard deviation for a sum that one patient can move by a length of at most 1. Such a sum
 is exactly 1/σ-GDP (Dong, Roth and Su, arXiv 1905.02383). Nothing is subsampled, so nothing is approximated.
 """
 
@@ -19,7 +19,8 @@ _HIGHEST_EPSILON = 500  # Opacus searches no further
 
 @cache
 def _accountant() -> ModuleType:
-    logging.root.addHandler(placeholder := logging.NullHandler())  # or Opacus would set up the whole program's logging
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)  # or Opacus would set up the whole program's logging
     try:
         with importing():
             from opacus.accountants.analysis import gdp
@@ -37,9 +38,9 @@ def sigma_for(epsilon: float, delta: float) -> float:
 
 
 def epsilon_of(sigmas: Iterable[float], delta: float) -> float:
-    """The ε of several releases together, even if each depends on those before. Past 500 it is given as infinite.
+    """The ε of several noised sums together, even if each depends on those before. Past 500 it is given as infinite.
 
-    They are exactly one release whose 1/σ² is the sum of theirs.
+    They are exactly one noised sum whose 1/σ² is the sum of theirs.
     """
     mu = math.hypot(*(1 / sigma for sigma in sigmas))
     if not mu or _accountant().delta_eps_mu(eps=0, mu=mu) <= delta:

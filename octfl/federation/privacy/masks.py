@@ -96,7 +96,8 @@ def apply_masks(words: np.ndarray, plus: Iterable[bytes], minus: Iterable[bytes]
         for operation, seeds in ((np.add, plus), (np.subtract, minus))
         for seed in seeds
     ]
-    zeros, buffer = memoryview(bytes(_CHUNK * WORD.itemsize)), bytearray(_CHUNK * WORD.itemsize)
+    zeros = memoryview(bytes(_CHUNK * WORD.itemsize))
+    buffer = bytearray(_CHUNK * WORD.itemsize)
     for start in range(0, len(words), _CHUNK):
         part = words[start : start + _CHUNK]
         for operation, stream in streams:
@@ -107,7 +108,10 @@ def apply_masks(words: np.ndarray, plus: Iterable[bytes], minus: Iterable[bytes]
 def _signed(site: str, own: bytes | None, pairs: Mapping[str, bytes]) -> tuple[list[bytes], list[bytes]]:
     """The seeds whose masks a site adds, and those that it subtracts."""
     plus = [seed for other, seed in pairs.items() if site < other]
-    return [own, *plus] if own else plus, [seed for other, seed in pairs.items() if site > other]
+    minus = [seed for other, seed in pairs.items() if site > other]
+    if own:
+        plus.append(own)
+    return plus, minus
 
 
 def mask(words: np.ndarray, site: str, own: bytes | None, pairs: Mapping[str, bytes]) -> None:

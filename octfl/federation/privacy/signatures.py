@@ -33,7 +33,8 @@ def _certified_key(certificate: bytes, signer: str, root: bytes) -> rsa.RSAPubli
         raise NotAuthentic("its certificate is another participant's")
     if not issued.not_valid_before_utc <= datetime.now(UTC) <= issued.not_valid_after_utc:
         raise NotAuthentic("its certificate has expired, or is not yet valid")
-    if not isinstance(key := issued.public_key(), rsa.RSAPublicKey):
+    key = issued.public_key()
+    if not isinstance(key, rsa.RSAPublicKey):
         raise NotAuthentic("its certificate holds no RSA key")
     return key
 

@@ -18,12 +18,16 @@ def patient_sum(patients: np.ndarray, left: np.ndarray, right: np.ndarray, floor
     """
     _, numbers, sizes = np.unique(patients, return_inverse=True, return_counts=True)
     scans, width = left.shape
-    places = (numbers[:, None] * width + np.arange(width)).ravel(), np.arange(scans).repeat(width)
+    # A sparse matrix with `width` rows for each patient, whose product with `right` stacks the patients' G.
+    rows = (numbers[:, None] * width + np.arange(width)).ravel()
+    columns = np.arange(scans).repeat(width)
     weights = (left / sizes[numbers, None]).astype(right.dtype).ravel()
-    means = csr_array((weights, places), shape=(len(sizes) * width, scans))
-    total, rows = np.zeros(width * right.shape[1]), width * max(_ROWS_AT_ONCE // width, 1)
-    for start in range(0, means.shape[0], rows):
-        terms = (means[start : start + rows] @ right).reshape(-1, len(total)).astype(np.float64)
+    averaging = csr_array((weights, (rows, columns)), shape=(len(sizes) * width, scans))
+
+    total = np.zeros(width * right.shape[1])
+    rows_at_once = width * max(_ROWS_AT_ONCE // width, 1)
+    for start in range(0, averaging.shape[0], rows_at_once):
+        terms = (averaging[start : start + rows_at_once] @ right).reshape(-1, len(total)).astype(np.float64)
         lengths = np.sqrt(np.einsum("ij,ij->i", terms, terms))
         terms[~np.isfinite(lengths)] = 0
         total += 1 / np.fmax(lengths, floor) @ terms

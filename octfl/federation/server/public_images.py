@@ -16,7 +16,8 @@ _FEWEST = 16
 
 def public_images(config: CoordinatorConfig, name: str, settings: Settings, most: int) -> np.ndarray:
     """At most `most` prepared scans, (N, H, W) in uint8. One seed always gives the same ones."""
-    folder, rng = config.source("public_data", name), stream(settings.seed, "public images")
+    folder = config.source("public_data", name)
+    rng = stream(settings.seed, "public images")
     if isinstance(folder, str):
         from octfl.data.preprocess.transforms import PrepareScan  # MONAI is slow to import
 
@@ -28,6 +29,7 @@ def public_images(config: CoordinatorConfig, name: str, settings: Settings, most
         raise InputError(f"{folder} holds {len(scans)} scans, and 'public_data' needs at least {_FEWEST}. Add more.")
     if config.test:
         tested = {scan.pixel_hash for scan in take_inventory(config.test, cache).scans}
-        if leaked := [scan.file for scan in scans if scan.pixel_hash in tested]:
+        leaked = [scan.file for scan in scans if scan.pixel_hash in tested]
+        if leaked:
             raise InputError(f"{folder / leaked[0]} is also in the test set. Give 'public_data' other scans.")
     return prepared_images(cache, settings.preparation, scans)[rng.permutation(len(scans))[:most]]

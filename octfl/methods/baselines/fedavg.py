@@ -37,7 +37,8 @@ def logit_offset(site: Site[Any], adjust: bool) -> torch.Tensor:
 
 def label_loss(site: Site[Any], adjust: bool) -> Loss:
     """Cross entropy against the labels in force, which are soft where the method has stored targets."""
-    targets, offset = site.labels.targets(), logit_offset(site, adjust)
+    targets = site.labels.targets()
+    offset = logit_offset(site, adjust)
     return lambda model, batch: cross_entropy(model(batch.images) + offset, batch.take(targets))
 
 
@@ -84,7 +85,9 @@ def averaged(
         return {}
     if not federation.masked:
         adopt(federation, state, {site: _update_in(reply) for site, reply in summed.each.items()})
-    elif (total := _update_in(summed.total)).scans:
+        return summed.each
+    total = _update_in(summed.total)
+    if total.scans:
         state.weights = mean_of(total, state.weights)
         federation.measures["loss"] = total.loss / total.scans
     return summed.each

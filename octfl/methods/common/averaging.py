@@ -5,8 +5,8 @@ from typing import Annotated
 
 import numpy as np
 
-from octfl.federation.privacy.gate import ModelWeights
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import ModelWeights
 from octfl.federation.protocol.vector import Times
 from octfl.models.weights import Weights
 
@@ -28,16 +28,22 @@ def average(models: Sequence[Weights], shares: Sequence[float]) -> Weights:
     total = float(sum(shares))
     result = {}
     for name, array in models[int(np.argmax(shares))].items():
-        result[name] = np.zeros_like(array) if _is_float(array) else array
-        for model, share in zip(models, shares, strict=True) if _is_float(array) else ():
+        if not _is_float(array):
+            result[name] = array
+            continue
+        result[name] = np.zeros_like(array)
+        for model, share in zip(models, shares, strict=True):
             result[name] += model[name] * float(share / total)
     return result
 
 
 def mean_of(total: Update, like: Weights) -> Weights:
     """The mean by size, from the sum of some updates, in the types of the tensors `like`."""
-    means = {name: np.asarray(array / total.scans) for name, array in total.weights.items()}
-    return {name: np.asarray(m if _is_float(like[name]) else m.round(), like[name].dtype) for name, m in means.items()}
+    result = {}
+    for name, array in total.weights.items():
+        mean = array / total.scans
+        result[name] = np.asarray(mean if _is_float(like[name]) else np.round(mean), like[name].dtype)
+    return result
 
 
 def distance(a: Weights, b: Weights) -> float:

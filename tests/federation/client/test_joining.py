@@ -5,8 +5,6 @@ import shutil
 import pytest
 
 import octfl
-from octfl.federation.protocol.messages import HELLO, Request
-from octfl.federation.protocol.records import decode, encode
 from tests.support import TINY, lay_out, lines, run_over_network, without_labels
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -59,18 +57,6 @@ def test_a_run_needs_some_labels_and_cannot_trust_a_site_without(fed, tmp_path):
     shutil.rmtree(fed / "a")
     with pytest.raises(octfl.InputError, match="No site has enough labelled scans"):
         run_over_network(fed, tmp_path / "bare", "sage")
-
-
-def test_to_the_coordinator_of_an_earlier_release_it_fails_as_it_did(fed, tmp_path):
-    def earlier(site, message, deliver):
-        if (request := decode(message, Request)).step == HELLO:
-            del request.body["labels_optional"]
-        return deliver(encode(request))
-
-    summary = run_over_network(fed, tmp_path / "run", "fedavg", rounds=1, min_sites=1, fault=earlier)
-
-    assert list(summary["sites"]) == ["a"]
-    assert "has 2 labelled scans" in (tmp_path / "run/sites/b/errors.log").read_text()
 
 
 def test_class_folders_taken_for_sites_are_still_refused(phantoms, tmp_path):

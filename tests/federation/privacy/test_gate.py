@@ -36,7 +36,7 @@ BY_CLASS = Annotated[dict[int, Aggregate], Shape("features")]
 
 
 def released(declaration, value, gate=GATE):
-    return gate.release(create_model("Reply", __base__=Record, field=(declaration, ...))(field=value)).field
+    return gate.apply(create_model("Reply", __base__=Record, field=(declaration, ...))(field=value)).field
 
 
 def test_a_class_statistic_over_too_few_scans_stays_at_the_site():

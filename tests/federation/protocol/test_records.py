@@ -4,7 +4,8 @@ import torch
 
 from octfl.common.errors import InputError
 from octfl.federation.method import Judgement
-from octfl.federation.protocol.records import Record, decode, encode
+from octfl.federation.protocol.records import Record, decode, encode, read_record, write_record
+from octfl.storage.versions import Version
 
 
 class Loose(Record):
@@ -19,10 +20,11 @@ def test_the_encoding_keeps_values_and_types():
     assert back == {"n": 2, "text": "é"}
 
 
-def test_the_encoding_refuses_tensors_other_records_and_newer_formats():
+def test_the_encoding_refuses_tensors_other_records_and_newer_formats(tmp_path):
     with pytest.raises(TypeError, match="Tensor"):
         encode(Loose(value=torch.ones(1)))
     with pytest.raises(ValueError, match="verdict"):
         decode(encode(Loose(value=1)), Judgement)
+    write_record(tmp_path / "record", Loose(value=1), 7)
     with pytest.raises(InputError, match="format version 7"):
-        decode(encode(Loose(value=1)).replace(b'"format": 1', b'"format": 7'), Loose)
+        read_record(tmp_path / "record", Loose, Version.SITE_ROUND)

@@ -7,7 +7,7 @@ from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.protocol.messages import HELLO, Request, Response
 from octfl.federation.protocol.records import decode, encode
 from octfl.federation.protocol.sums import REVEAL
-from octfl.federation.server.attendance import DISCONNECTED
+from octfl.federation.server.link import DISCONNECTED
 from octfl.methods import find_method
 from tests import support
 from tests.federation.server.test_faults import Crash, history
@@ -63,7 +63,7 @@ def power_cut(monkeypatch):
                     self.runtimes[victim] = SiteRuntime(victim, self.configs[victim], find_method)
                     self.arrived.append(down.pop())
 
-            def roll_call(self, federation, sites, missed):
+            def roll_call(self, roster, sites, missed):
                 self.await_return(sites, 0)
                 arrived, self.arrived = self.arrived, []
                 return arrived
@@ -136,7 +136,7 @@ def test_a_masked_sum_waits_for_a_site_that_went_after_its_reply_only_if_it_is_n
     assert ("The run waits" in (tmp_path / "run/run.log").read_text()) == (not missed)
 
 
-@pytest.mark.parametrize("answer", [Response(failure="data"), Response(failure="version", body={"features": []})])
+@pytest.mark.parametrize("answer", [Response(failure="data"), Response(failure="version")])
 def test_a_returning_site_whose_hello_fails_is_greeted_again_once_it_is_mended(
     answer, power_cut, federation, tmp_path, monkeypatch
 ):
@@ -148,9 +148,9 @@ def test_a_returning_site_whose_hello_fails_is_greeted_again_once_it_is_mended(
         failing = (site, decode(message, Request).round) == ("site-2", 2)
         return encode(answer) if failing else deliver(self, site, message, handle)
 
-    def upgraded_for_round_3(self, federation, sites, missed):
-        upgraded = answer.failure == "version" and federation.round == 3
-        return roll_call(self, federation, sites, missed) + ["site-2"] * upgraded
+    def upgraded_for_round_3(self, roster, sites, missed):
+        upgraded = answer.failure == "version" and roster.round == 3
+        return roll_call(self, roster, sites, missed) + ["site-2"] * upgraded
 
     monkeypatch.setattr(support.Network, "deliver", failing_in_round_2)
     monkeypatch.setattr(support.Network, "roll_call", upgraded_for_round_3)

@@ -19,7 +19,7 @@ from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode, encode
 from octfl.federation.protocol.sums import REVEAL, Terms
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.methods import find_method
+from octfl.methods import find_method, method_names
 from octfl.methods.label_check.ridge import CONSTANT
 from tests.support import ROOT, lay_out, lines, run_over_network
 
@@ -234,10 +234,10 @@ def test_no_sum_is_opened_over_two_sites(fed, tmp_path):
 
 
 def keyless(site, request, deliver):
-    """Site d answers as one whose octfl has no secure aggregation."""
+    """Site d's greeting has no key."""
     response = deliver(request)
-    if site == "d" and "features" in response.body:
-        response.body = {"features": [f for f in response.body["features"] if "secure" not in f]}
+    if site == "d" and response.greeting:
+        response.greeting.key = None
     return response
 
 
@@ -246,16 +246,24 @@ def keyless(site, request, deliver):
     [
         ({"min_sites": 2}, None, False, []),
         ({"mahalanobis_head": True}, None, False, []),
-        ({}, keyless, False, []),
+        ({}, keyless, True, ["d"]),
         ({"secure_aggregation": True}, keyless, True, ["d"]),
     ],
 )
 def test_when_a_run_is_masked(settings, act, masked, left_out, fed, tmp_path):
-    summary = run_over_network(fed, tmp_path / "run", "fedavg", fault=(wire := Wire(act)), rounds=1, **settings)
+    wire = Wire(act)
+    summary = run_over_network(fed, tmp_path / "run", "fedavg", fault=wire, rounds=1, **settings)
 
     assert (summary["privacy"]["secure_aggregation"], [m["site"] for m in summary["missing"]]) == (masked, left_out)
     assert {"masked" in body for body in wire.bodies("train")} == {masked}
-    assert masked or not any("secure_aggregation" in request.settings for _, request, _ in wire.heard)
+    assert {request.settings["secure_aggregation"] for _, request, _ in wire.heard} == {masked}
+
+
+@pytest.mark.parametrize("name", method_names())
+def test_a_method_can_be_masked_if_it_only_sums(name):
+    only_sum = "concord-fast concord label-check fedavg fedprox sce fedlsr fedrg tabasco sage"
+    kind = find_method(name)
+    assert kind.can_mask(kind.settings_type()) == (name in only_sum.split())
 
 
 def test_a_site_that_misses_the_start_does_not_cost_the_others_their_masks(fed, tmp_path):
@@ -279,13 +287,11 @@ def test_a_site_can_require_it(fed, tmp_path):
     strict = {"a": {"require_secure_aggregation": True}}
 
     masked = run_over_network(fed, tmp_path / "masked", "fedavg", site=strict, rounds=1)
-    offered = run_over_network(fed, tmp_path / "offered", "fedavg", site=strict, fault=Wire(keyless), rounds=1)
     never = run_over_network(fed, tmp_path / "never", "fedavg", site=strict, rounds=1, secure_aggregation=False)
 
     assert masked["missing"] == []
-    for name, summary in (("offered", offered), ("never", never)):
-        assert {(m["site"], "requires secure aggregation" in m["reason"]) for m in summary["missing"]} == {("a", True)}
-        assert "weights" not in (tmp_path / name / "sites/a/messages.jsonl").read_text()
+    assert {(m["site"], "requires secure aggregation" in m["reason"]) for m in never["missing"]} == {("a", True)}
+    assert "weights" not in (tmp_path / "never/sites/a/messages.jsonl").read_text()
 
 
 @pytest.mark.slow
