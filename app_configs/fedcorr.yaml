@@ -1,16 +1,7 @@
-# Finds the noisy sites, and relabels them in stages.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: fedcorr
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# Sites whose labels are known to be right.
-trusted_sites: []
+definition:
+  class: octfl.methods.baselines.fedcorr.server:FedCorr
+  settings: octfl.methods.settings:FedCorrSettings
+  description: >-
+    Finds the noisy sites, relabels them with a model trained at the others, then trains everywhere.

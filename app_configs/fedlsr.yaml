@@ -1,16 +1,7 @@
-# Federated averaging with local self-regularisation.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: fedlsr
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# The loss of the authors' code, or of their paper.
-variant: code
+definition:
+  class: octfl.methods.baselines.robust_losses:FedLsr
+  settings: octfl.methods.settings:FedLsrSettings
+  description: >-
+    Keeps two views of a scan in agreement, so that wrong labels are not memorised. It points out none.

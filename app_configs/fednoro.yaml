@@ -1,16 +1,7 @@
-# Finds the noisy sites, and has them learn from the global model.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: fednoro
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# Sites whose labels are known to be right.
-trusted_sites: []
+definition:
+  class: octfl.methods.baselines.fednoro:FedNoRo
+  settings: octfl.methods.settings:FedNoRoSettings
+  description: >-
+    Finds the noisy sites, and has them lean on the global model. For skewed classes; it edits no label.

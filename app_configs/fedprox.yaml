@@ -1,16 +1,7 @@
-# Federated averaging, with each site held near the global model.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: fedprox
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# The strength of that hold.
-proximal: 0.2
+definition:
+  class: octfl.methods.baselines.robust_losses:FedProx
+  settings: octfl.methods.settings:FedProxSettings
+  description: >-
+    Holds each site near the global model. A baseline for sites that differ; it believes every label.

@@ -1,16 +1,7 @@
-# Pre-training without labels, then flags from the features' geometry.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: fedrg
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# The share of the rounds that train without labels.
-pretraining_share: 0.3
+definition:
+  class: octfl.methods.published.fedrg.server:FedRg
+  settings: octfl.methods.settings:FedRgSettings
+  description: >-
+    Learns features without labels first, then flags scans in the wrong clusters. It edits no label.

@@ -1,23 +1,7 @@
-# FedSIR, the forerunner of OCT-FedSIR.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: fedsir
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# Sites whose labels are known to be right.
-trusted_sites: []
-identify: spectral
-
-# The switches of the paper's ablations.
-relabel: true
-distill: true
-logit_adjust: true
-distance_aware: true
+definition:
+  class: octfl.methods.published.fedsir.server:FedSir
+  settings: octfl.methods.published.fedsir.settings:FedSirSettings
+  description: >-
+    OCT-FedSIR's forerunner, with a plainer search for the noisy sites.

@@ -1,9 +1,7 @@
-# Check every site's labels, without training.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: label-check
-
-# Sites whose labels are known to be right.
-trusted_sites: []
-# The probability that another class needs before a label changes to it.
-min_confidence: 0.7
+definition:
+  class: octfl.methods.concord.fine_tuning:LabelCheck
+  settings: octfl.methods.label_check.settings:LabelCheckSettings
+  description: >-
+    Says which sites' labels are wrong, or that none are, and corrects them. Needs no training.

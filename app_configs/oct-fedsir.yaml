@@ -1,24 +1,7 @@
-# OCT-FedSIR: find the noisy sites, and relabel their scans as training goes on.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: oct-fedsir
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# Sites whose labels are known to be right.
-trusted_sites: []
-# confirmed flags a site only on the label check's evidence. spectral always splits the sites in two, as published.
-identify: confirmed
-
-# The switches of the paper's ablations.
-relabel: true
-distill: true
-logit_adjust: true
-distance_aware: true
+definition:
+  class: octfl.methods.published.fedsir.server:OctFedSir
+  settings: octfl.methods.published.fedsir.settings:OctFedSirSettings
+  description: >-
+    Finds the noisy sites, and relabels their scans against the clean sites' classes as training goes on.

@@ -3,7 +3,7 @@
 #   octfl data split DATA --out fed --sites 30 --alpha 0.5 --noisy-share 0.6 --noise asymmetric --rate 0.6
 #   octfl simulate fed --config paper-kermany --out run
 # The paper varies alpha over 2, 0.5 and 0.1, the noisy share from 0.6 to 0.9, and the kind and rate of noise.
-format: 1
+format: 2
 method: oct-fedsir
 
 backbone: squeezenet1_1

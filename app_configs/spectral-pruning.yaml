@@ -1,17 +1,7 @@
-# Find the noisy sites, and train without them.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: spectral-pruning
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# Sites whose labels are known to be right.
-trusted_sites: []
-identify: spectral
+definition:
+  class: octfl.methods.published.fedsir.server:SpectralPruning
+  settings: octfl.methods.published.fedsir.settings:StageOneSettings
+  description: >-
+    Finds the noisy sites as OCT-FedSIR's paper does, and trains without them. A baseline.

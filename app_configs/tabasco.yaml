@@ -1,16 +1,7 @@
-# TABASCO at each site, with federated averaging between them.
-# Every setting is described in docs/reference.md. After an edit, run "make generated".
-format: 1
+format: 2
 method: tabasco
-
-rounds: 20
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-batch_size: 16
-augment: [flip]
-seed: 0
-
-# The weight, per class, of the loss on scans without a label.
-unlabelled_weight: 2.5
+definition:
+  class: octfl.methods.published.tabasco.training:Tabasco
+  settings: octfl.methods.settings:TabascoSettings
+  description: >-
+    Withholds doubtful labels class by class, and learns from those scans unlabelled. For rare classes.

@@ -6,23 +6,53 @@ from pathlib import Path
 from typing import Any
 
 from octfl.common.errors import InputError
-from octfl.common.progress import log
 from octfl.common.text import suggest
-from octfl.federation.settings import Settings
-from octfl.methods import find_settings, only_sums
-from octfl.storage.files import read_mapping, shipped
+from octfl.federation.settings import RunSettings, TrainingSettings
+from octfl.methods import DEFINITION, find_settings, only_sums, presets
+from octfl.storage.files import read_mapping
 from octfl.storage.validation import PARTIAL, validated
-from octfl.storage.versions import Version
+from octfl.storage.versions import settings_format
 
 
 def _config_file(config: str | PathLike[str]) -> Path:
     """Find the file of `--config`: a path, or else the name of a file in `app_configs/`."""
-    presets = {path.stem: path for path in shipped("app_configs").glob("*.yaml")}
     if Path(config).exists():
         return Path(config)
-    if str(config) not in presets:
-        raise InputError(f"--config {config} is neither a file nor a preset. {suggest(str(config), presets)}")
-    return presets[str(config)]
+    if str(config) not in presets():
+        raise InputError(f"--config {config} is neither a file nor a preset. {suggest(str(config), presets())}")
+    return presets()[str(config)]
+
+
+def _read(path: Path, method: str | None) -> dict[str, Any]:
+    """Read a file of settings. A copy of a method's own file names classes, which are ignored."""
+    content = read_mapping(path, settings_format(method))
+    content.pop(DEFINITION, None)
+    return content
+
+
+def _for_method(name: str, values: Mapping[str, Any], where: object) -> dict[str, Any]:
+    """Drop the key `method`, and where it names another method, the settings that only that one has."""
+    written_for = str(values.get("method") or name)
+    foreign = find_settings(written_for).model_fields.keys() - find_settings(name).model_fields.keys()
+    if "epsilon" in foreign and values.get("epsilon") is not None:
+        raise InputError(f"{where} sets 'epsilon', and {name} cannot be private. Use {written_for}, or remove it.")
+    return {key: value for key, value in values.items() if key != "method" and key not in foreign}
+
+
+def _refuse_training_settings(name: str, given: Mapping[str, Any]) -> None:
+    lacked = TrainingSettings.model_fields.keys() - find_settings(name).model_fields.keys()
+    for key in given:
+        if key in lacked:
+            raise InputError(f"{name} trains no network, so it has no setting '{key}'. Leave that out.")
+
+
+def _require_masking(name: str, settings: RunSettings) -> None:
+    if settings.secure_aggregation is True and not only_sums(name, settings):
+        raise InputError(
+            f"'secure_aggregation' is true, but with these settings {name} needs each site's own replies. Use a method "
+            "that needs only sums, such as concord or fedavg, without 'mahalanobis_head'; or set "
+            "'secure_aggregation' to auto."
+        )
 
 
 def configure(
@@ -30,34 +60,28 @@ def configure(
     config: str | PathLike[str] | None,
     overrides: Mapping[str, Any],
     base: Mapping[str, Any] | None = None,
-) -> tuple[str, Settings]:
+) -> tuple[str, RunSettings]:
     """The method's name and settings.
 
     Each source outranks the one before: the defaults, `base` or else `app_configs/METHOD.yaml`, `config`, and
     `overrides`. A file that names another method gives only the settings that this method has too.
+
+    Args:
+        base: The settings that a job or a run has stored.
     """
-    from_file = read_mapping(_config_file(config), Version.SETTINGS) if config is not None else {}
-    written_for = from_file.pop("method", None)
-    name = method or written_for or (base or {}).get("method")
+    stored_method = (base or {}).get("method")
+    from_file = {} if config is None else _read(_config_file(config), method or stored_method)
+    name = method or from_file.get("method") or stored_method
     if name is None:
         raise InputError("No method is given. Pass --method; 'octfl methods' lists them.")
-    kind = find_settings(str(name))
-    if written_for not in (None, name):
-        foreign = find_settings(str(written_for)).model_fields.keys() - kind.model_fields.keys()
-        if "epsilon" in foreign and from_file.get("epsilon") is not None:
-            raise InputError(f"{config} sets 'epsilon', and {name} cannot be private. Use {written_for}, or remove it.")
-        from_file = {key: value for key, value in from_file.items() if key not in foreign}
-    new = base is None
+    name = str(name)
+    kind = find_settings(name)
     if base is None:
-        own = shipped("app_configs") / f"{name}.yaml"
-        base = read_mapping(own, Version.SETTINGS) if own.exists() else {}
-    values = {key: value for key, value in base.items() if key in kind.model_fields or base.get("method") == name}
-    values.pop("method", None)
-    validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config, PARTIAL)
+        base = _read(presets()[name], name) if name in presets() else {}
+    from_file = _for_method(name, from_file, config)
     given = from_file | dict(overrides)
-    for key in sorted(kind._given_in_vain(given)):
-        log.warning("The setting '%s' has no effect on %s. It can be left out.", key, name)
-    recommended = kind._recommended(values | given) if new else {}
-    chosen = validated(kind, recommended | values | given, f"The settings of {name}")
-    only_sums(str(name), chosen)
-    return str(name), chosen
+    _refuse_training_settings(name, given)
+    validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config, PARTIAL)
+    settings = validated(kind, _for_method(name, base, "The run") | given, f"The settings of {name}")
+    _require_masking(name, settings)
+    return name, settings

@@ -3,18 +3,17 @@
 Those of the label check and of the FedSIR family are in those packages' own `settings.py`.
 """
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from octfl.federation.settings import Augmentations, Settings
+from octfl.federation.settings import Augmentations, TrainingSettings
 
-_EXTRA_AUGMENT = "What the second view of a scan adds to `augment`."
-_PSEUDO_CONFIDENCE = "What a prediction needs to serve as a label."
+_EXTRA_AUGMENT = "Augmentations that the second view of a scan gets besides `augment`."
+_PSEUDO_CONFIDENCE = "The probability that a prediction needs to serve as a pseudo-label."
 
 
-class FedProxSettings(Settings):
+class FedProxSettings(TrainingSettings):
     """FedProx's settings: the weight of the proximal term."""
 
     proximal: float = Field(
@@ -22,14 +21,14 @@ class FedProxSettings(Settings):
     )
 
 
-class SceSettings(Settings):
+class SceSettings(TrainingSettings):
     """SCE's settings: the weights of cross entropy and its reverse."""
 
-    forward_weight: float = Field(0.1, ge=0, description="α: of cross entropy.")
-    reverse_weight: float = Field(1.0, ge=0, description="β: of reverse cross entropy.")
+    forward_weight: float = Field(0.1, ge=0, description="α: weight of cross entropy.")
+    reverse_weight: float = Field(1.0, ge=0, description="β: weight of reverse cross entropy.")
 
 
-class TwoViewSettings(Settings):
+class TwoViewSettings(TrainingSettings):
     """The settings of methods whose second view of a scan is more strongly augmented than the first."""
 
     extra_augment: Augmentations = Field(["rotate"], description=_EXTRA_AUGMENT)
@@ -39,10 +38,12 @@ class FedLsrSettings(TwoViewSettings):
     """FedLSR's settings: the terms of self-regularisation."""
 
     variant: Literal["code", "paper"] = Field(
-        "code", description="The loss of the authors' `code`, or of their `paper`."
+        "code", description="Which loss to use: that of the authors' `code`, or of their `paper`."
     )
-    consistency_weight: float = Field(0.4, ge=0, description="γ: of the two views' disagreement, after its ramp.")
-    confidence_weight: float = Field(0.6, ge=0, description="Of the predictions' entropy.")
+    consistency_weight: float = Field(
+        0.4, ge=0, description="γ: weight of the two views' disagreement, after its ramp."
+    )
+    confidence_weight: float = Field(0.6, ge=0, description="Weight of the predictions' entropy.")
 
 
 class StrongViewSettings(TwoViewSettings):
@@ -57,7 +58,7 @@ class SageSettings(StrongViewSettings):
     """SAGE's settings: which predictions serve as targets, and how much they count."""
 
     pseudo_confidence: float = Field(0.95, gt=0, le=1, description=_PSEUDO_CONFIDENCE)
-    pseudo_weight: float = Field(1, ge=0, description="λ_u: of the loss on scans without a label.")
+    pseudo_weight: float = Field(1, ge=0, description="λ_u: weight of the loss on scans without a label.")
     unlabelled_ratio: int = Field(2, ge=1, description="μ: the unlabelled scans in a step, for each labelled one.")
 
 
@@ -65,31 +66,33 @@ class FedRgSettings(StrongViewSettings):
     """FedRG's settings: pre-training, and the terms of the loss that follows it."""
 
     pretraining_share: float = Field(0.3, gt=0, lt=1, description="The share of the rounds that train without labels.")
-    pretraining_rate: float = Field(1e-4, gt=0, description="The learning rate of those rounds.")
-    robust_weight: float = Field(0.4, ge=0, description="λ_s: of symmetric cross entropy, on every scan.")
+    pretraining_rate: float = Field(1e-4, gt=0, description="Learning rate of the rounds without labels.")
+    robust_weight: float = Field(0.4, ge=0, description="λ_s: weight of symmetric cross entropy, on every scan.")
     flagged_weight: float = Field(
-        1.0, ge=0, description="λ_n: of the flagged scans' loss through the transition matrix."
+        1.0, ge=0, description="λ_n: weight of the flagged scans' loss through the transition matrix."
     )
-    transition_rate: float = Field(0.01, gt=0, description="The learning rate of that matrix.")
+    transition_rate: float = Field(0.01, gt=0, description="Learning rate of the transition matrix.")
     reference_scoring: bool = Field(False, description="Score scans as the authors' code does, which flags many more.")
 
 
-class TabascoSettings(Settings):
+class TabascoSettings(TrainingSettings):
     """TABASCO's settings: the terms of semi-supervised training."""
 
-    unlabelled_weight: float = Field(2.5, ge=0, description="λ_u, per class: of the loss on scans without a label.")
+    unlabelled_weight: float = Field(
+        2.5, ge=0, description="λ_u, per class: weight of the loss on scans without a label."
+    )
     mix_alpha: float = Field(4, ge=0, description="Scans are mixed by a share drawn from Beta(α, α). 0: no mixing.")
 
 
-class FedGrcSettings(Settings):
+class FedGrcSettings(TrainingSettings):
     """FedGRC's settings: the weights of the consensus terms. The Mahalanobis head is on by default."""
 
-    mahalanobis_head: bool = Field(True, description=Settings.model_fields["mahalanobis_head"].description)
-    direction_weight: float = Field(1, ge=0, description="λ_dir: of the contrastive and the direction terms.")
-    length_weight: float = Field(1, ge=0, description="λ_rad: of the term on the features' lengths.")
+    mahalanobis_head: bool = Field(True, description=TrainingSettings.model_fields["mahalanobis_head"].description)
+    direction_weight: float = Field(1, ge=0, description="λ_dir: weight of the contrastive and the direction terms.")
+    length_weight: float = Field(1, ge=0, description="λ_rad: weight of the term on the features' lengths.")
 
 
-class CafedclSettings(Settings):
+class CafedclSettings(TrainingSettings):
     """CAFedCL's settings: the embedding, the confidence, the regularisers and the generator."""
 
     embedding_size: int = Field(32, ge=2, description="The width of the prototypes; at least the number of classes.")
@@ -97,43 +100,55 @@ class CafedclSettings(Settings):
         32, gt=0, description="n0: this many scans of a class give a confidence of one half."
     )
     uncertainty_weight: float = Field(1, ge=0, description="β: how fast confidence falls with the model's errors.")
-    alignment_weight: float = Field(0.5, ge=0, description="Of the pull of a site's prototypes to the shared ones.")
-    margin_weight: float = Field(1, ge=0, description="Of the push between prototypes closer than `margin`.")
-    margin: float = Field(1, ge=0, le=2, description="A distance between unit vectors.")
+    alignment_weight: float = Field(
+        0.5, ge=0, description="Weight of the pull of a site's prototypes to the shared ones."
+    )
+    margin_weight: float = Field(1, ge=0, description="Weight of the push between prototypes closer than `margin`.")
+    margin: float = Field(
+        1, ge=0, le=2, description="The least distance wanted between two prototypes, which are unit vectors."
+    )
     tail_augmentation: bool = Field(False, description="Top up each site's rare classes with scans from a generator.")
-    generator_steps: int = Field(600, ge=1, description="That generator's steps of training, once per run.")
+    generator_steps: int = Field(600, ge=1, description="Training steps of the generator, once per run.")
 
     def dimensions(self) -> dict[str, int]:
         return super().dimensions() | {"embedding": self.embedding_size}
 
 
-class RoflSettings(Settings):
+class RoflSettings(TrainingSettings):
     """RoFL's settings: the share of scans to drop, and the weights of the extra terms."""
 
     forget_rate: float = Field(0.2, ge=0, lt=1, description="τ: the share of a site's scans dropped for a large loss.")
-    entropy_weight: float = Field(0.8, ge=0, description="Of the predictions' entropy.")
-    centroid_weight: float = Field(0, ge=0, description="Of a scan's squared distance from its class's centroid.")
+    entropy_weight: float = Field(0.8, ge=0, description="Weight of the predictions' entropy.")
+    centroid_weight: float = Field(
+        0, ge=0, description="Weight of a scan's squared distance from its class's centroid."
+    )
 
 
-class FedCorrSettings(Settings):
+class FedCorrSettings(TrainingSettings):
     """FedCorr's settings: the thresholds of relabelling, and the weight of the proximal term."""
 
     relabel_confidence: float | None = Field(
         None,
         gt=0,
         lt=1,
-        description="θ: what a prediction needs to become the label. Unset: 0.5, or 0.75 for two classes.",
+        description="θ: the probability that a prediction needs to become the label. Unset: 0.5; 0.75 for two classes.",
     )
-    relabel_share: float = Field(0.5, gt=0, le=1, description="Of the high-loss scans, how many Stage 1 may relabel.")
-    clean_limit: float = Field(0.1, ge=0, description="The most estimated noise with which a site joins Stage 2.")
-    noise_pull: float = Field(5, ge=0, description="Times a site's estimated noise: its pull to the model received.")
+    relabel_share: float = Field(
+        0.5, gt=0, le=1, description="The share of the high-loss scans that Stage 1 may relabel."
+    )
+    clean_limit: float = Field(
+        0.1, ge=0, description="The highest estimated noise rate with which a site joins Stage 2."
+    )
+    noise_pull: float = Field(
+        5, ge=0, description="Weight of the proximal term, multiplied by the site's estimated noise rate."
+    )
 
     def threshold(self) -> float:
         """θ for this run's classes."""
         return self.relabel_confidence or (0.75 if len(self.classes or []) == 2 else 0.5)
 
 
-class FedNoRoSettings(Settings):
+class FedNoRoSettings(TrainingSettings):
     """FedNoRo's settings: the weight of distillation."""
 
     teacher_weight: float = Field(
@@ -141,26 +156,24 @@ class FedNoRoSettings(Settings):
     )
 
 
-class FedElcSettings(Settings):
+class FedElcSettings(TrainingSettings):
     """FedELC's settings: how the soft labels are learnt."""
 
     given_weight: float = Field(0.2, ge=0, description="α: how firmly a learnt label is held to the given one.")
-    sharpness_weight: float = Field(0.2, ge=0, description="β: of the predictions' entropy.")
+    sharpness_weight: float = Field(0.2, ge=0, description="β: weight of the predictions' entropy.")
     label_rate: float = Field(15.625, ge=0, description="η: the learning rate of the labels.")
 
 
-class FedNedSettings(Settings):
+class FedNedSettings(TrainingSettings):
     """FedNed's settings: the coordinator's pool of scans, the thresholds, and negative distillation."""
 
     public_data: str = Field(
         "synthetic",
         description="`synthetic`, or a folder of other scans: its path, or in a job its name in `coordinator.yaml`.",
     )
-    uncertainty_limit: float = Field(1.2, ge=1, description="A model fails above this many times the mean uncertainty.")
+    uncertainty_limit: float = Field(
+        1.2, ge=1, description="A site's model is left out if its uncertainty passes this many times the mean."
+    )
     pseudo_confidence: float = Field(0.95, gt=0, le=1, description=_PSEUDO_CONFIDENCE)
     negative_steps: int = Field(10, ge=0, description="Steps of negative distillation in each round.")
-    negative_rate: float = Field(2e-6, gt=0, description="Their learning rate.")
-
-    @classmethod
-    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"negative_rate": 1e-4}
+    negative_rate: float = Field(1e-4, gt=0, description="Learning rate of negative distillation.")

@@ -22,6 +22,13 @@ def listed(value: object) -> object:
     return value
 
 
+def flag(value: object) -> object:
+    """Let the texts `true` and `false` stand for those values, in a setting that has other choices too."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return value
+
+
 Names = Annotated[list[str], BeforeValidator(listed)]
 
 

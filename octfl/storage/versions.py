@@ -1,9 +1,11 @@
 """The format version of each kind of stored file."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from octfl.common.errors import InputError
+from octfl.storage.migrations import settings
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -32,6 +34,7 @@ class Version:
     MESSAGE_LOG = 1
     REVIEWERS = 1
     PRIVATE_RUN = 1
+    PRIVATE_SETTINGS = Format(settings.upgrade_private_run)
     SCAN_INDEX = 1
     SHOWN_LABELS = 1
     SCAN_ORDER = 1
@@ -42,7 +45,7 @@ class Version:
 
     # A run's folder
     AUDIT_HEADS = 1
-    CHECKPOINT = 1
+    CHECKPOINT = Format(settings.upgrade_checkpoint)
     FAILURE = 1
     MASKING = 1
     INTERRUPTIONS = 1
@@ -53,18 +56,24 @@ class Version:
 
     # Files that people write
     COORDINATOR_CONFIG = 1
-    GRID = 1
+    GRID = Format(settings.upgrade_grid)
     PROJECT = 1
     READING_OPTIONS = 1
-    SETTINGS = 1
+    SETTINGS = Format(settings.upgrade_config)
     SITE_CONFIG = 1
 
     # The rest
     BUNDLE_METADATA = 1
-    GRID_RESULTS = 1
+    GRID_RESULTS = Format(settings.upgrade_grid_result)
     GRID_TABLE = 1
+    JOB = Format(settings.upgrade_job)
     MESSAGE = 1
     POC_WORKSPACE = 1
+
+
+def settings_format(method: str | None) -> Format:
+    """`Version.SETTINGS`, for a file that is read for `method` whichever method it names."""
+    return Format(partial(settings.upgrade_config, method=method))
 
 
 def check_version(found: object, newest: int, where: object) -> int:

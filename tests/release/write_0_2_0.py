@@ -134,7 +134,7 @@ def write_settings():
 
 
 def blank_published_weights(path):
-    """Write zeros over the tensors that are DINOv2's published ones. Returns their names by their places in the file."""
+    """Write zeros over the tensors that are DINOv2's published ones. Returns their names by their offsets."""
     published = sources.download(sources.DINOV2_SMALL, "")
     names = {tensor.numpy().tobytes(): name for name, tensor in published.items()}
     content = bytearray(path.read_bytes())

@@ -1,55 +1,41 @@
-"""The settings of the label check, shared by every method that runs it."""
+"""The settings of the label check, and of the methods that are built on it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
 
-from octfl.data.records import BAND, Preparation
-from octfl.federation.settings import Settings
-
-_RETIRED = "min_evidence_per_scan"
-_OF_TRAINING = (
-    "rounds backbone weights prepare image_size augment local_epochs batch_size optimiser learning_rate weight_decay "
-    "clip_norm frozen_stages mahalanobis_head head_ridge personal_scans evaluate_every"
-)
+from octfl.federation.settings import RunSettings, TrainingSettings
 
 
-class CheckSettings(Settings):
+class CheckSettings(RunSettings):
     """The settings of the label check."""
 
     check_backbone: str = Field(
-        "resnet18-lite",
+        "dinov2-small",
         pattern=r"^(dinov2-small|resnet18-lite|timm:[a-z0-9_.]+)$",
-        description="The check's frozen trunk: `dinov2-small`, `resnet18-lite`, or `timm:NAME` with a file of weights. "
-        "Where only `check_weights` is given, it is `resnet18-lite`.",
+        description="The check's frozen trunk: `dinov2-small`, `resnet18-lite`, or `timm:NAME` with a file of weights.",
     )
     check_weights: str = Field(
-        "imagenet", description="That trunk's weights: `imagenet` for the published ones, or a file, as for `weights`."
+        "imagenet",
+        description="The weights of `check_backbone`: `imagenet` for its published ones, or a file. Give its path, or "
+        "in a job its name in `coordinator.yaml`.",
     )
     healthy_class: str | None = Field(
         None, description="The class that means no finding. Unset: one named normal, healthy, control or NO."
     )
     min_evidence: float = Field(
-        10, gt=0, description="The gain in log-likelihood that a noise matrix needs to flag a site. Below 5 it is 5."
+        5,
+        gt=0,
+        description="To flag a site, label noise must raise the log-likelihood of its labels by this much. Values "
+        "below 5 count as 5.",
     )
-    min_noise_rate: float = Field(0.08, ge=0, lt=1, description="The estimated noise rate that a flag also needs.")
-    min_evidence_per_scan: float = Field(0.05, ge=0, description="Accepted with a notice, and has no effect.")
+    min_noise_rate: float = Field(
+        0.04, ge=0, lt=1, description="To flag a site, its estimated share of wrong labels must reach this too."
+    )
 
-    @classmethod
-    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that name weights and no trunk date from when ResNet-18 was the only one."""
-        trunk = {} if "check_weights" in given else {"check_backbone": "dinov2-small"}
-        return trunk | {"min_evidence": 5, "min_noise_rate": 0.04}
-
-    @classmethod
-    def _unused(cls) -> set[str]:
-        return {_RETIRED}
-
-    @classmethod
-    def _given_in_vain(cls, given: Mapping[str, Any]) -> set[str]:
-        """Even at its default, the retired setting once had an effect."""
-        return super()._given_in_vain(given) | (given.keys() & {_RETIRED})
+    @property
+    def network(self) -> str:
+        return self.check_backbone
 
     def dimensions(self) -> dict[str, int]:
         from octfl.models.trunks import feature_count  # checking settings must not load PyTorch
@@ -65,37 +51,52 @@ class ConcordSettings(CheckSettings):
     )
 
 
-class FineTuningSettings(ConcordSettings):
+class LabelCheckSettings(ConcordSettings, TrainingSettings):
+    """The settings of `label-check`, which trains nothing."""
+
+    rounds: int = Field(1, ge=1, description="Rounds of training.")
+
+    @property
+    def preparation(self) -> Any:
+        return super(TrainingSettings, self).preparation
+
+    @property
+    def planned_rounds(self) -> int:
+        return 0
+
+
+def _pretrained(settings: dict[str, Any]) -> bool:
+    """Random weights have no features worth keeping, so the defaults that protect features do not apply to them."""
+    return settings.get("weights") != "none"
+
+
+class FineTuningSettings(TrainingSettings, ConcordSettings):
     """The settings of `concord`: those of the check, and of the fine-tuning that follows it."""
 
+    rounds: int = Field(12, ge=1, description="Rounds of training.")
+    image_size: int = Field(112, ge=32, le=1024, description="The side of the network's input, in pixels.")
+    frozen_stages: int = Field(
+        default_factory=lambda settings: 1 if _pretrained(settings) else 0,
+        ge=0,
+        le=2,
+        description="How many of the backbone's first stages are frozen. With `weights: none` the default is 0.",
+    )
     closed_form_head: bool = Field(
-        False, description="Start from a head fitted to the backbone's features, unless `weights` brings one."
+        default_factory=_pretrained,
+        description="Start from a head fitted to the backbone's features, unless `weights` brings one. With "
+        "`weights: none` the default is `false`.",
     )
     rate_decay: float = Field(
-        1, gt=0, le=1, description="Each round multiplies the learning rate by this, down to a tenth of the first."
+        default_factory=lambda settings: 0.85 if _pretrained(settings) else 1,
+        gt=0,
+        le=1,
+        description="Each round multiplies the learning rate by this, down to a tenth of the first. With "
+        "`weights: none` the default is 1.",
     )
     prior_weight: float = Field(
-        0, ge=0, le=1, description="How far the model favours common classes: 0 not at all, 1 by their full shares."
+        0.5, ge=0, le=1, description="How far the model favours common classes: 0 not at all, 1 by their full shares."
     )
-
-    @classmethod
-    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A backbone with random weights has no features worth keeping."""
-        tuning = {"closed_form_head": True, "frozen_stages": 1, "rate_decay": 0.85}
-        return super()._recommended(given) | {"prior_weight": 0.5} | ({} if given.get("weights") == "none" else tuning)
 
     def dimensions(self) -> dict[str, int]:
         sizes = super().dimensions()
         return sizes | {"head_inputs": sizes["features"] + 1}
-
-
-class LabelCheckSettings(ConcordSettings):
-    """The settings of the check alone, which needs no scan prepared for training."""
-
-    @classmethod
-    def _unused(cls) -> set[str]:
-        return super()._unused() | set(_OF_TRAINING.split())
-
-    @property
-    def preparation(self) -> Preparation:
-        return BAND

@@ -1,39 +1,40 @@
 """The settings and schedules of the FedSIR family."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
 
+from octfl.federation.settings import TrainingSettings
 from octfl.methods.common.schedules import gaussian_ramp
 from octfl.methods.label_check.settings import CheckSettings
 
 Identify = Literal["confirmed", "spectral"]
 _IDENTIFY = "`spectral` splits the sites in two, as published. `confirmed` flags only those that the label check does."
-_AS_PUBLISHED = "Under `identify: spectral`, or where `principal_rank` is given, the default is the published"
 
 
-class StageOneSettings(CheckSettings):
+def _confirmed(settings: dict[str, Any]) -> bool:
+    """Under `identify: spectral` the defaults are the published values."""
+    return settings.get("identify") == "confirmed"
+
+
+class StageOneSettings(TrainingSettings, CheckSettings):
     """The settings of Stage I, which finds the noisy sites."""
 
     identify: Identify = Field("spectral", description=_IDENTIFY)
     stage1_epochs: int = Field(5, ge=1, description="Epochs that each site trains alone in Stage I.")
     stage1_learning_rate: float | None = Field(
-        None, gt=0, description="Unset: 0.1 over the median site's number of steps, kept between 5e-5 and 1e-3."
+        None,
+        gt=0,
+        description="Learning rate in Stage I. Unset: 0.1 over the median site's number of steps, kept between "
+        "5e-5 and 1e-3.",
     )
     stage1_weight_decay: float = Field(
-        5e-2, ge=0, description="Of Adam in Stage I. Under `identify: spectral` the default is the published 0.05."
+        # The published decay suits the published rate. At the rate of `stage1_rate` it spoils the features.
+        default_factory=lambda settings: 5e-4 if _confirmed(settings) else 5e-2,
+        ge=0,
+        description="Weight decay in Stage I. The default is 0.0005 with `identify: confirmed`, and otherwise 0.05.",
     )
-
-    @classmethod
-    def _confirms(cls, given: Mapping[str, Any]) -> bool:
-        return bool(given.get("identify", cls.model_fields["identify"].default) == "confirmed")
-
-    @classmethod
-    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The published weight decay suits the published rate. At that of `stage1_rate` it spoils the features."""
-        return super()._recommended(given) | {"stage1_weight_decay": 5e-4} if cls._confirms(given) else {}
 
     def stage1_rate(self, scans: float) -> float:
         """Stage I's learning rate. The published 5e-5 suits thousands of scans per site; fewer need more."""
@@ -48,27 +49,21 @@ class FedSirSettings(StageOneSettings):
         3, ge=1, description="How many of a class's directions come before its residual ones. `null`: as published."
     )
     full_residual: bool = Field(
-        False,
+        default_factory=_confirmed,
         description="Measure a residual in all but the class's principal directions, pooled over the clean sites, and "
-        f"not in the next 12. {_AS_PUBLISHED} `false`.",
+        "not in the next 12. The default is `true` only with `identify: confirmed`.",
     )
     relabel_margin: float = Field(
-        0,
+        default_factory=lambda settings: 0.2 if _confirmed(settings) else 0,
         ge=0,
         lt=1,
         description="The share by which a scan's least residual must lie below the next to settle its label. More "
-        f"gives fewer and surer edits. {_AS_PUBLISHED} 0.",
+        "gives fewer and surer edits. The default is 0.2 with `identify: confirmed`, and otherwise 0.",
     )
     relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
     distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")
     logit_adjust: bool = Field(True, description="Adjust the logits by each site's class shares.")
     distance_aware: bool = Field(True, description="Give less weight to noisy sites far from every clean model.")
-
-    @classmethod
-    def _recommended(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that give `principal_rank`, as every stored `config.yaml` does, keep the published relabelling."""
-        published = not cls._confirms(given) or "principal_rank" in given
-        return super()._recommended(given) | ({} if published else {"full_residual": True, "relabel_margin": 0.2})
 
 
 class OctFedSirSettings(FedSirSettings):

@@ -1,0 +1,128 @@
+"""What an absent setting meant in a job, checkpoint or private run of format 1. This is a record: never change it."""
+
+from typing import Any
+
+RUN: dict[str, Any] = {
+    "classes": None,
+    "seed": 0,
+    "trusted_sites": [],
+    "holdback": 0.0,
+    "device": "auto",
+    "threads": None,
+    "gpus": 0,
+    "deadline": 7200.0,
+    "min_sites": None,
+    "secure_aggregation": "auto",
+    "keep_messages": False,
+    "resume_from": None,
+}
+TRAINING: dict[str, Any] = {
+    "rounds": 20,
+    "backbone": "resnet18-lite",
+    "weights": "imagenet",
+    "prepare": "retina",
+    "image_size": 80,
+    "augment": ["flip"],
+    "local_epochs": 1,
+    "batch_size": 16,
+    "optimiser": "adam",
+    "learning_rate": 0.001,
+    "weight_decay": 0.0005,
+    "clip_norm": None,
+    "frozen_stages": 0,
+    "mahalanobis_head": False,
+    "head_ridge": 0.1,
+    "personal_scans": 64.0,
+    "evaluate_every": 1,
+}
+_CHECK: dict[str, Any] = {
+    "check_backbone": "resnet18-lite",
+    "check_weights": "imagenet",
+    "healthy_class": None,
+    "min_evidence": 10.0,
+    "min_noise_rate": 0.08,
+}
+_STAGE_ONE: dict[str, Any] = {
+    "identify": "spectral",
+    "stage1_epochs": 5,
+    "stage1_learning_rate": None,
+    "stage1_weight_decay": 0.05,
+}
+_STAGE_TWO: dict[str, Any] = {
+    "principal_rank": 3,
+    "full_residual": False,
+    "relabel_margin": 0.0,
+    "relabel": True,
+    "distill": True,
+    "logit_adjust": True,
+    "distance_aware": True,
+}
+
+BY_METHOD: dict[str, dict[str, Any]] = {
+    "oct-fedsir": {**TRAINING, **_CHECK, **_STAGE_ONE, **_STAGE_TWO, "identify": "confirmed"},
+    "concord-fast": {**_CHECK, "min_confidence": 0.7, "epsilon": None, "delta": None, "use_unlabelled": False},
+    "concord": {
+        **TRAINING,
+        **_CHECK,
+        "min_confidence": 0.7,
+        "closed_form_head": False,
+        "rate_decay": 1.0,
+        "prior_weight": 0.0,
+    },
+    "label-check": {**_CHECK, "min_confidence": 0.7},
+    "fedsir": {**TRAINING, **_CHECK, **_STAGE_ONE, **_STAGE_TWO},
+    "spectral-pruning": {**TRAINING, **_CHECK, **_STAGE_ONE},
+    "fedrg": {
+        **TRAINING,
+        "extra_augment": ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"],
+        "pretraining_share": 0.3,
+        "pretraining_rate": 0.0001,
+        "robust_weight": 0.4,
+        "flagged_weight": 1.0,
+        "transition_rate": 0.01,
+        "reference_scoring": False,
+    },
+    "tabasco": {**TRAINING, "unlabelled_weight": 2.5, "mix_alpha": 4.0},
+    "sage": {
+        **TRAINING,
+        "extra_augment": ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"],
+        "pseudo_confidence": 0.95,
+        "pseudo_weight": 1.0,
+        "unlabelled_ratio": 2,
+    },
+    "fedgrc": {**TRAINING, "mahalanobis_head": True, "direction_weight": 1.0, "length_weight": 1.0},
+    "cafedcl": {
+        **TRAINING,
+        "embedding_size": 32,
+        "half_confidence": 32.0,
+        "uncertainty_weight": 1.0,
+        "alignment_weight": 0.5,
+        "margin_weight": 1.0,
+        "margin": 1.0,
+        "tail_augmentation": False,
+        "generator_steps": 600,
+    },
+    "fedavg": {**TRAINING},
+    "fedprox": {**TRAINING, "proximal": 0.2},
+    "sce": {**TRAINING, "forward_weight": 0.1, "reverse_weight": 1.0},
+    "rofl": {**TRAINING, "forget_rate": 0.2, "entropy_weight": 0.8, "centroid_weight": 0.0},
+    "fedcorr": {**TRAINING, "relabel_confidence": None, "relabel_share": 0.5, "clean_limit": 0.1, "noise_pull": 5.0},
+    "fednoro": {**TRAINING, "teacher_weight": 0.8},
+    "fedelc": {**TRAINING, "given_weight": 0.2, "sharpness_weight": 0.2, "label_rate": 15.625},
+    "fedlsr": {
+        **TRAINING,
+        "extra_augment": ["rotate"],
+        "variant": "code",
+        "consistency_weight": 0.4,
+        "confidence_weight": 0.6,
+    },
+    "fedned": {
+        **TRAINING,
+        "public_data": "synthetic",
+        "uncertainty_limit": 1.2,
+        "pseudo_confidence": 0.95,
+        "negative_steps": 10,
+        "negative_rate": 2e-06,
+    },
+}
+"""Each built-in method's defaults besides those of `RUN`, for the settings that it still has in format 2."""
