@@ -11,7 +11,7 @@ from octfl.cli import app
 from octfl.data.phantoms import write_phantoms
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 SMALL = "--engine local --set threads=1 --set device=cpu"
 
@@ -81,9 +81,17 @@ def test_a_wrong_command_line_is_noticed(text):
     assert mistake(line, whole)
 
 
+def test_links_outside_the_manual_lead_to_files():
+    """MkDocs checks the links within docs/, but not those of the README and the other pages beside it."""
+    texts = [page.read_text(encoding="utf-8") for page in ROOT.glob("*.md")]
+    targets = re.findall(r'(?:\]\(|src=")(?!https:)([^)"#]+)', "".join(texts))
+    assert len(targets) > 25
+    assert [target for target in targets if not (ROOT / target).exists()] == []
+
+
 @pytest.mark.slow
 def test_getting_started_runs_from_top_to_bottom(tmp_path, monkeypatch, cli, capsys):
-    text = (ROOT / "docs/getting-started.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/tutorial/getting-started.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     write_phantoms(Path("scans"), per_class=32, seed=0)
     printed = ""
