@@ -44,7 +44,8 @@ class RunSettings(Strict):
     )
     secure_aggregation: Annotated[Literal[True, False, "auto"], BeforeValidator(flag)] = Field(
         "auto",
-        description="Whether the coordinator sees only sums over the sites: `true`, `false`, or `auto` for whenever "
+        description="Whether the coordinator sees only [sums over the sites]"
+        "(../concepts/what-leaves.md#secure-aggregation): `true`, `false`, or `auto` for whenever "
         "the method allows it and `min_sites` comes to 3 or more.",
     )
     keep_messages: bool = Field(False, description="Each site keeps what it sends, byte for byte, in `STATE/outbox/`.")
@@ -90,15 +91,8 @@ class RunSettings(Strict):
         return {"classes": len(self.classes or [])}
 
     @classmethod
-    def _recommended(cls, given: object) -> dict[str, object]:
-        return {}
-
-    @classmethod
     def _unused(cls) -> set[str]:
         return set()
-
-    def _for_sites(self) -> dict[str, object]:
-        return self.model_dump(exclude={"secure_aggregation"})
 
 
 class TrainingSettings(RunSettings):
@@ -178,7 +172,10 @@ class PrivacySettings(RunSettings):
     """The settings of a method that can be differentially private."""
 
     epsilon: float | None = Field(
-        None, ge=0.01, le=200, description="Makes the run differentially private, with this ε. It needs `classes`."
+        None,
+        ge=0.01,
+        le=200,
+        description="Makes the run [differentially private](../concepts/differential-privacy.md). It needs `classes`.",
     )
     delta: float | None = Field(None, ge=1e-12, le=0.01, description="The δ of a private run. Unset: 0.00001.")
 

@@ -90,9 +90,3 @@ def list_methods() -> dict[str, str]:
     """Every installed method's name, and what it is for."""
     plugins = {name: (point.load().__doc__ or "").strip().split("\n")[0] for name, point in _plugins().items()}
     return {name: definition.description for name, definition in _built_in().items()} | plugins
-
-
-def only_sums(name: str, chosen: Any) -> bool:
-    """Whether a run can use secure aggregation."""
-    summed = "concord-fast concord label-check fedavg fedprox sce fedlsr fedrg tabasco sage"
-    return name in summed.split() and not chosen.mahalanobis_head

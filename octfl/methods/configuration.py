@@ -8,7 +8,7 @@ from typing import Any
 from octfl.common.errors import InputError
 from octfl.common.text import suggest
 from octfl.federation.settings import RunSettings, TrainingSettings
-from octfl.methods import DEFINITION, find_settings, only_sums, presets
+from octfl.methods import DEFINITION, find_method, find_settings, presets
 from octfl.storage.files import read_mapping
 from octfl.storage.validation import PARTIAL, validated
 from octfl.storage.versions import settings_format
@@ -47,12 +47,10 @@ def _refuse_training_settings(name: str, given: Mapping[str, Any]) -> None:
 
 
 def _require_masking(name: str, settings: RunSettings) -> None:
-    if settings.secure_aggregation is True and not only_sums(name, settings):
-        raise InputError(
-            f"'secure_aggregation' is true, but with these settings {name} needs each site's own replies. Use a method "
-            "that needs only sums, such as concord or fedavg, without 'mahalanobis_head'; or set "
-            "'secure_aggregation' to auto."
-        )
+    if settings.secure_aggregation is True:
+        from octfl.federation.server.opening import check_maskable  # only this check needs PyTorch
+
+        check_maskable(name, find_method(name), settings)
 
 
 def configure(

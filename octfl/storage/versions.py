@@ -33,8 +33,8 @@ class Version:
     DATA_SOURCE = 1
     MESSAGE_LOG = 1
     REVIEWERS = 1
-    PRIVATE_RUN = 1
-    PRIVATE_SETTINGS = Format(settings.upgrade_private_run)
+    NOISED_REPLY = 1
+    PRIVATE_RUN = Format(settings.upgrade_private_run)
     SCAN_INDEX = 1
     SHOWN_LABELS = 1
     SCAN_ORDER = 1
@@ -67,7 +67,6 @@ class Version:
     GRID_RESULTS = Format(settings.upgrade_grid_result)
     GRID_TABLE = 1
     JOB = Format(settings.upgrade_job)
-    MESSAGE = 1
     POC_WORKSPACE = 1
 
 

@@ -16,7 +16,9 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import yaml
+from safetensors.numpy import load_file, save_file
 
 # The release's modules, some of which lie elsewhere in the working tree.
 # isort: off
@@ -25,8 +27,10 @@ from octfl.audit import decisions
 from octfl.federation.local import LocalLink
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
+from octfl.flare.jobs import read_job
 from octfl.methods.configuration import configure
 from octfl.models import sources
+from octfl.models.saved import model_hash
 
 HERE = Path(__file__).absolute().parent
 RELEASE = Path(octfl.__file__).parent.parent
@@ -80,6 +84,15 @@ def predictions(model):
     return [[row.file, row.frame, row.label, row.probabilities] for row in rows]
 
 
+def thin_head(model):
+    """Keep only the diagonal of the head's largest matrix, which marks unfamiliar scans and changes no probability."""
+    weights = load_file(model / "model.safetensors")
+    weights["head.inverse"] = np.diag(np.diag(weights["head.inverse"]))
+    save_file(weights, model / "model.safetensors")
+    description = json.loads((model / "model.json").read_text()) | {"sha256": model_hash(weights)}
+    (model / "model.json").write_text(json.dumps(description, indent=2))
+
+
 def write_runs(scratch):
     """Returns each model's predictions; for the killed masked run, those of a copy that the release finished."""
     simulate("fast", "concord-fast", device="cpu", threads=1)
@@ -118,8 +131,6 @@ def write_graded_state(noisy):
 
 def write_settings():
     """Jobs and --config files. Returns the settings that the release reads from each."""
-    from octfl.flare.jobs import read_job
-
     found = {}
     for name, content in CONFIGS.items():
         path = OUT / f"{name}.yaml"
@@ -142,10 +153,12 @@ def blank_published_weights(path):
     places = {}
     for tensor in json.loads(content[8:data_start]).values():
         start, end = (data_start + offset for offset in tensor.get("data_offsets", (0, 0)))
-        name = names.get(bytes(content[start:end]))
-        if name:
-            places[start] = name
-            content[start:end] = bytes(end - start)
+        third = (end - start) // 3  # attention's query, key and value are published apart
+        for first, last in [(start, end), (start, start + third), (start + third, end - third), (end - third, end)]:
+            name = names.get(bytes(content[first:last]))
+            if name:
+                places[first] = name
+                content[first:last] = bytes(last - first)
     path.write_bytes(content)
     return places
 
@@ -178,6 +191,9 @@ def finish(scratch, answers):
         "entries": list(octfl.audit_entries(state)),
     }
     answers["settings"] = write_settings()
+    for run in ("fast", "private"):
+        thin_head(OUT / run / "model")
+        assert predictions(OUT / run) == answers["predictions"][run]
     answers["blanked"] = blank_published_weights(OUT / "fast/model/model.safetensors")
     (OUT / "answers.json").write_text(json.dumps(answers))
     pack(scratch)

@@ -19,9 +19,10 @@ from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.privacy.noise import noised
 from octfl.federation.protocol.messages import AuditStatus, Refusal
 from octfl.federation.protocol.records import Empty, Record, read_record, write_record
-from octfl.federation.settings import OPERATIONAL, Settings
+from octfl.federation.settings import OPERATIONAL, RunSettings
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.storage.files import read_mapping, write_json
+from octfl.storage.validation import validated
 from octfl.storage.versions import Version
 
 
@@ -46,7 +47,10 @@ class PrivateStep(SummedStep[RequestT, ReplyT]):
 
     def __init__(self, exact: Callable[[Site[Any], RequestT], ReplyT], share: float, times: int) -> None:
         super().__init__(exact)
-        self.exact, self.run, self.share, self.times = exact, _only_in_private, share, times
+        self.exact = exact
+        self.run = _only_in_private
+        self.share = share
+        self.times = times
 
 
 def private_step(
@@ -56,7 +60,7 @@ def private_step(
     return lambda exact: PrivateStep(exact, share, times)
 
 
-def noise_sharers(settings: Settings, sites: int, *, masked: bool) -> int:
+def noise_sharers(settings: RunSettings, sites: int, *, masked: bool) -> int:
     """The number of sites whose parts make up the whole noise: under masks, the fewest that a sum may have."""
     return max(settings.quorum(sites), FEWEST_SITES) if masked else 1
 
@@ -77,6 +81,11 @@ class _Stored(Record):
     sharers: int
 
 
+def _fixed_settings(settings: RunSettings) -> dict[str, Any]:
+    """The settings that a private run cannot change. They include `min_sites`, by which its noise is sized."""
+    return settings.model_dump(mode="json", exclude=OPERATIONAL - {"min_sites"})
+
+
 class PrivateGate:
     """One site's gate for one private run. Its files are in `STATE/runs/RUN/private/`.
 
@@ -85,20 +94,25 @@ class PrivateGate:
         sigma: The noise of the run as a whole.
     """
 
-    def __init__(self, state: Path, run: str, settings: Settings, steps: Iterable[Step[Any, Any]]) -> None:
+    def __init__(self, state: Path, run: str, settings: RunSettings, steps: Iterable[Step[Any, Any]]) -> None:
         if sum(step.share * step.times for step in steps if isinstance(step, PrivateStep)) > 1 + 1e-12:
             raise Undeclared("The method's releases spend more than the whole budget.")
         assert settings.privacy_budget
-        self._folder, self.sigma = state / "runs" / run / "private", sigma_for(*settings.privacy_budget)
-        self._settings = settings.model_dump(mode="json", exclude_defaults=True, exclude=OPERATIONAL - {"min_sites"})
+        self.sigma = sigma_for(*settings.privacy_budget)
+        self._settings = settings
+        self._folder = state / "runs" / run / "private"
         self._path = self._folder / "run.json"
-        self.id = read_mapping(self._path, Version.PRIVATE_RUN)["id"] if self._path.exists() else secrets.token_hex(16)
+        self.id = self._read()["id"] if self._path.exists() else secrets.token_hex(16)
+
+    def _read(self) -> dict[str, Any]:
+        return read_mapping(self._path, Version.PRIVATE_RUN)
 
     def open(self) -> dict[str, Any]:
         """Fix the run's settings, since its stored replies fit no others. Returns what the log's opening says of it."""
+        fixed = _fixed_settings(self._settings)
         if not self._path.exists():
-            write_json(self._path, {"id": self.id, "settings": self._settings}, Version.PRIVATE_RUN)
-        elif read_mapping(self._path, Version.PRIVATE_RUN)["settings"] != self._settings:
+            write_json(self._path, {"id": self.id, "settings": fixed}, Version.PRIVATE_RUN)
+        elif _fixed_settings(validated(type(self._settings), self._read()["settings"], self._path)) != fixed:
             raise Refusal("private settings", "A private run cannot resume with other settings.")
         return {"privacy": {"id": self.id, "sigma": self.sigma}}
 
@@ -117,8 +131,8 @@ class PrivateGate:
         if not path.exists():
             exact = step.exact(site, request).sum.values
             values = noised(np.nan_to_num(exact), self.sigma / (step.share * sharers) ** 0.5)
-            write_record(path, _Stored(values=values, sharers=sharers), Version.PRIVATE_RUN, mode=0o600)
-        stored = read_record(path, _Stored, Version.PRIVATE_RUN)
+            write_record(path, _Stored(values=values, sharers=sharers), Version.NOISED_REPLY, mode=0o600)
+        stored = read_record(path, _Stored, Version.NOISED_REPLY)
         if sharers < stored.sharers:
             raise Refusal("private settings", f"The noise of this reply was sized for a sum of {stored.sharers} sites.")
         return step.reply_type(sum=Aggregate(count=0, values=stored.values))

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from octfl.storage.files import write_atomic
-from octfl.storage.versions import check_version
+from octfl.storage.versions import upgraded
 
 PROTOCOL = 2
 """The number that heads every message, from the hello on. Raise it when any request or reply changes."""
@@ -93,7 +93,10 @@ def write_record(path: Path, record: Record, version: int, mode: int = 0o666) ->
 
 
 def read_record(path: Path, kind: type[RecordT], newest: int) -> RecordT:
-    """Read a stored record. Raises ValueError if the file is no record of that kind."""
+    """Read a stored record, upgraded to the format `newest`. Raises ValueError if it is not of that kind."""
     version, fields = _unpack(path.read_bytes())
-    check_version(version, newest, path)
+    try:
+        fields = upgraded(fields, version, newest, path)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError("not a record of that kind") from error
     return kind.model_validate(fields)

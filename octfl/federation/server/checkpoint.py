@@ -10,7 +10,7 @@ from octfl.common.errors import InputError
 from octfl.federation.protocol.messages import AuditStatus
 from octfl.federation.protocol.records import Record, read_record, write_record
 from octfl.federation.protocol.site_counts import SiteCounts
-from octfl.federation.settings import OPERATIONAL, Settings
+from octfl.federation.settings import OPERATIONAL, RunSettings
 from octfl.storage.versions import Version
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -51,15 +51,15 @@ class Checkpoint(Record):
     samples: dict[str, int] = {}
     without_patient_ids: list[str] = []
     without_labels: list[str] = []
-    masked: bool | None = False
-    """Whether the run uses secure aggregation; None until that is decided. A run of an earlier release does not."""
+    masked: bool | None = None
+    """Whether the run uses secure aggregation; None until that is decided."""
     history: list[RoundRecord] = []
     state: dict[str, Any] = {}
 
     @staticmethod
-    def begin(folder: Path, run: str, method: str, settings: Settings) -> None:
+    def begin(folder: Path, run: str, method: str, settings: RunSettings) -> None:
         """Store a run that has done nothing yet."""
-        Checkpoint(run=run, method=method, settings=settings.model_dump(), masked=None).save(folder)
+        Checkpoint(run=run, method=method, settings=settings.model_dump()).save(folder)
 
     def save(self, folder: Path) -> None:
         """Store the checkpoint in the run's folder, atomically."""
@@ -76,22 +76,19 @@ class Checkpoint(Record):
         except ValueError:
             raise InputError(f"{path} is damaged. Restore it, or start a new run.") from None
 
-    def continued_with(self, method: str, settings: Settings) -> Settings:
+    def continued_with(self, method: str, settings: RunSettings) -> RunSettings:
         """The settings to go on with. Only operational ones may change, and `rounds` may grow."""
         if method != self.method:
             raise InputError(f"The run used the method {self.method}, not {method}. Resume it with that one.")
         stored = type(settings).model_validate(self.settings)
         settings = settings.model_copy(update={"classes": settings.classes or stored.classes, "resume_from": None})
-        if self.history:  # a later release may recommend other values than the run began with
-            recommended = type(settings)._recommended(settings.model_dump(exclude_defaults=True)).items()
-            settings = settings.model_copy(
-                update={k: getattr(stored, k) for k, v in recommended if getattr(settings, k) == v}
-            )
-        free = OPERATIONAL | ({"rounds"} if settings.rounds > stored.rounds else set())
-        free |= {"secure_aggregation"}  # `may_mask` holds it to what was decided
+        free = OPERATIONAL | {"secure_aggregation"}  # opening the run holds that one to `masked`
+        if settings.planned_rounds > stored.planned_rounds:
+            free |= {"rounds"}
         if not self.history:  # a setting that made it fail may be put right, but the sites' scans must stay the same
             free = type(settings).model_fields.keys() - {"seed", "holdback"}
-        changed = [f"{k}={v}" for k, v in stored.model_dump(exclude=free).items() if v != getattr(settings, k)]
+        kept = stored.model_dump(exclude=free)
+        changed = [f"{key}={value}" for key, value in kept.items() if value != getattr(settings, key)]
         if changed:
             raise InputError(f"A run keeps its settings when it resumes. Use {', '.join(changed)}, or start a new run.")
         return settings

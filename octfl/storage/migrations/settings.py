@@ -11,7 +11,6 @@ from octfl.storage.migrations.format_1_defaults import BY_METHOD, RUN, TRAINING
 
 Values = dict[str, Any]
 _UNTRAINED = ("label-check", "concord-fast")
-_NOT_FIXED_IN_A_PRIVATE_RUN = ("device", "threads", "gpus", "deadline", "resume_from", "keep_messages")
 
 
 def _without_ignored(settings: Values, method: object) -> Values:
@@ -47,9 +46,7 @@ def upgrade_checkpoint(content: Values) -> Values:
 
 def upgrade_private_run(content: Values) -> Values:
     """A private run's `run.json` at a site. Its id stays, since the budget was charged to that."""
-    settings = _written_out(content["settings"], "concord-fast")
-    fixed = {key: value for key, value in settings.items() if key not in _NOT_FIXED_IN_A_PRIVATE_RUN}
-    return content | {"settings": fixed}
+    return content | {"settings": _written_out(content["settings"], "concord-fast")}
 
 
 def upgrade_grid_result(content: Values) -> Values:

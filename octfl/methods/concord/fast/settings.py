@@ -10,7 +10,9 @@ class FastSettings(PrivacySettings, LabelCheckSettings):
     """The settings of the label check and of differential privacy. No network is trained."""
 
     use_unlabelled: bool = Field(
-        True, description="Refit the model with the unlabelled scans too. A private run never does."
+        True,
+        description="Refit the model with [unlabelled scans](../concepts/concord.md#unlabelled-scans) too. A private run "
+        "never does.",
     )
 
     @field_validator("use_unlabelled")
