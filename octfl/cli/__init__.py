@@ -1,4 +1,4 @@
-"""The commands. Each parses its arguments, calls one public function and prints the result."""
+"""The command line. Each command parses its arguments, calls one public function and prints the result."""
 
 import atexit
 import gc
@@ -8,62 +8,66 @@ import os
 import signal
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from octfl.cli import data, deploy, evaluation, models, records, results, review, runs
-from octfl.cli.common import group
+from octfl.cli import audit, data, deploy, evaluation, jobs, labels, models, results, review, runs
+from octfl.cli.common import command_group
 from octfl.common.errors import InputError, OctflError
 from octfl.common.progress import log
 from octfl.common.text import printable
 
-app = group("Federated learning on retinal OCT when the labels can't all be trusted.")
-for command in (
-    runs.demo,
-    runs.simulate,
-    runs.methods,
-    results.report,
-    results.bench,
-    models.predict,
-    evaluation.evaluate,
-    review.review,
-    deploy.provision,
-):
-    app.command()(command)
+_EXIT_FAILED = 1
+_EXIT_BAD_INPUT = 2
+_EXIT_TERMINATED = 128 + signal.SIGTERM
+_BAD_PATH_ERRORS = (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError, IsADirectoryError)
+
+app = command_group("Federated learning on retinal OCT when the labels can't all be trusted.")
+app.command()(runs.demo)
+app.command()(runs.simulate)
+app.command()(runs.methods)
+app.command()(results.report)
+app.command()(results.bench)
+app.command()(models.predict)
+app.command()(evaluation.evaluate)
+app.command()(review.review)
+app.command()(deploy.provision)
 app.add_typer(data.app, name="data")
-app.add_typer(models.model, name="model")
-app.add_typer(runs.job, name="job")
-app.add_typer(deploy.site, name="site")
-app.add_typer(deploy.poc, name="poc")
-app.add_typer(records.labels, name="labels")
-app.add_typer(records.audit, name="audit")
-app.add_typer(review.reviewers, name="reviewers")
+app.add_typer(models.app, name="model")
+app.add_typer(jobs.app, name="job")
+app.add_typer(deploy.site_app, name="site")
+app.add_typer(deploy.poc_app, name="poc")
+app.add_typer(labels.app, name="labels")
+app.add_typer(audit.app, name="audit")
+app.add_typer(review.reviewers_app, name="reviewers")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"octfl {version('octfl')}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _global_options(
     _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
     """Declare the options that come before a command."""
 
 
-class _Progress(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints progress messages to standard error, with control characters escaped."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
-def _fail(message: object, status: int) -> None:
-    print(f"error: {printable(str(message))}", file=sys.stderr)
+def _exit_with_error(message: str, status: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
     sys.exit(status)
 
 
@@ -71,25 +75,23 @@ def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit with 0 (done), 1 (a check or run failed) or 2 (bad usage or input)."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # exported tables must not depend on the locale
-    atexit.register(gc.freeze)  # spares the exit a search of every loaded library for garbage
-    log.handlers, log.propagate = [_Progress()], False
+    atexit.register(gc.freeze)  # skips the slow garbage collection of every loaded library at exit
+    log.handlers = [_StderrHandler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that child processes are stopped too
+    # SystemExit runs the `finally` blocks that stop child processes. The default handler would skip them.
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_EXIT_TERMINATED))
     try:
         app(arguments, prog_name="octfl")
+    except InputError as error:
+        _exit_with_error(str(error), _EXIT_BAD_INPUT)
     except OctflError as error:
-        _fail(error, 2 if isinstance(error, InputError) else 1)
-    except BrokenPipeError:
+        _exit_with_error(str(error), _EXIT_FAILED)
+    except BrokenPipeError:  # the reader, such as `head`, has gone, so flushing at exit would fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        status = (
-            2
-            if isinstance(
-                error, PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError | IsADirectoryError
-            )
-            else 1
-        )
-        _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space.", status)
+        message = f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space."
+        _exit_with_error(message, _EXIT_BAD_INPUT if isinstance(error, _BAD_PATH_ERRORS) else _EXIT_FAILED)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGTERM, previous_handler)

@@ -8,64 +8,89 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import octfl
-from octfl.cli.common import ReadingFile, group, pairs
+from octfl.cli.common import DataFolder, LabelTable, ReadingFile, command_group, pairs, print_line
 from octfl.common.errors import InputError
 from octfl.common.text import counted, printable, some, table
 
 if TYPE_CHECKING:
     from octfl.data.inventory.check import DataReport
 
-app = group("Check a data folder, or split one into a federation.")
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="Class folders, or any tree with labels.csv.")]
-Labels = Annotated[Path | None, typer.Option(metavar="FILE", help="The label table, if not DATA/labels.csv.")]
+app = command_group("Check a data folder, or split one into a federation.")
 _JSON_KEYS = ("samples", "patients", "classes", "skipped", "problems")
-_MOST_SERIES = 30
+_MAX_SERIES_SHOWN = 30
+
+
+def _print_totals(report: "DataReport") -> None:
+    outcomes = [f"{report.files[outcome]} {outcome}" for outcome in ("loaded", "skipped", "refused")]
+    if report.files["describing"]:
+        outcomes.append(f"{report.files['describing']} describing the scans")
+    scans = f"{counted(report.samples, 'scan')} of {counted(report.patients, 'patient')}"
+    files = counted(sum(report.files.values()), "file")
+    print(f"{scans}. {files}: {', '.join(outcomes)}.")
+    print(printable(" ".join(report.notes)), end="\n\n")
+
+
+def _print_classes(report: "DataReport") -> None:
+    rows: list[tuple[object, ...]] = [("class", "scans", "patients")]
+    rows += [(name, count, report.class_patients[name]) for name, count in report.classes.items()]
+    unlabelled = report.samples - sum(report.classes.values())
+    if unlabelled:
+        rows.append(("(no label)", unlabelled, ""))
+    print(table(rows), end="\n\n")
+
+
+def _print_series(report: "DataReport") -> None:
+    series = list(report.series.items())
+    rows = series[:_MAX_SERIES_SHOWN]
+    if len(series) > _MAX_SERIES_SHOWN:
+        rows.append(("(others)", sum(count for _, count in series[_MAX_SERIES_SHOWN:])))
+    if rows:
+        print(table([("series ('skip_series' leaves some out)", "scans"), *rows]), end="\n\n")
+
+
+def _print_unread_files(report: "DataReport") -> None:
+    refused_files = set(report.refused)
+    skipped: dict[str, list[str]] = defaultdict(list)
+    refused: dict[str, list[str]] = defaultdict(list)
+    for item in report.skipped:
+        by_reason = refused if item["file"] in refused_files else skipped
+        by_reason[item["reason"]].append(item["file"])
+    for reason, files in skipped.items():
+        print_line(f"Skipped {counted(len(files), 'file')} ({some(files, 5)}): {reason}.")
+    for reason, files in refused.items():
+        print_line(f"Refused {counted(len(files), 'file')} ({some(files, 20)}): {reason}.")
 
 
 def _print_report(report: "DataReport") -> None:
-    files = report.files
-    outcomes = [f"{files[name]} {name}" for name in ("loaded", "skipped", "refused")]
-    outcomes += [f"{files['describing']} describing the scans"] * bool(files["describing"])
-    print(f"{counted(report.samples, 'scan')} of {counted(report.patients, 'patient')}.", end=" ")
-    print(f"{counted(sum(files.values()), 'file')}: {', '.join(outcomes)}.")
-    print(printable(" ".join(report.notes)), end="\n\n")
-    rows: list[tuple[object, ...]] = [(name, n, report.class_patients[name]) for name, n in report.classes.items()]
-    if unlabelled := report.samples - sum(report.classes.values()):
-        rows.append(("(no label)", unlabelled, ""))
-    print(table([("class", "scans", "patients"), *rows]), end="\n\n")
-    if series := list(report.series.items()):
-        rest = [("(others)", sum(n for _, n in series[_MOST_SERIES:]))] * (len(series) > _MOST_SERIES)
-        print(table([("series ('skip_series' leaves some out)", "scans"), *series[:_MOST_SERIES], *rest]), end="\n\n")
-    by_reason, refused = defaultdict(list), set(report.refused)
-    for item in report.skipped:
-        by_reason["Refused" if item["file"] in refused else "Skipped", item["reason"]].append(item["file"])
-    lines = [
-        f"{outcome} {counted(len(names), 'file')} ({some(names, 20 if outcome == 'Refused' else 5)}): {reason}."
-        for (outcome, reason), names in sorted(by_reason.items(), key=lambda item: item[0][0], reverse=True)
-    ]
-    lines += [f"Problem: {problem}" for problem in report.problems] or ["No problems found."]
-    print("\n".join(map(printable, lines)))
+    _print_totals(report)
+    _print_classes(report)
+    _print_series(report)
+    _print_unread_files(report)
+    for problem in report.problems:
+        print_line(f"Problem: {problem}")
+    if not report.problems:
+        print("No problems found.")
 
 
 @app.command()
 def check(
-    data: Data,
-    labels: Labels = None,
+    data: DataFolder,
+    labels: LabelTable = None,
     reading: ReadingFile = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every skipped file.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, with every skipped file.")] = False,
     listing: Annotated[
-        Path | None, typer.Option("--list", metavar="FILE.csv", help="Write the outcome of every scan and file.")
+        Path | None, typer.Option("--list", metavar="FILE.csv", help="List every scan and file, with its outcome.")
     ] = None,
     preview: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Draw scans of each class as the network will see them.")
+        Path | None, typer.Option(metavar="FILE.png", help="Draw sample scans of each class after preprocessing.")
     ] = None,
-    prepare: Annotated[str, typer.Option(help="The preview's preparation: retina, retina-mm or paper.")] = "retina",
-    image_size: Annotated[int, typer.Option(help="The side of the preview's scans.")] = 80,
+    prepare: Annotated[str, typer.Option(help="The preview's preprocessing: retina, retina-mm or paper.")] = "retina",
+    image_size: Annotated[int, typer.Option(help="The preview's image size, in pixels.")] = 80,
     suggest: Annotated[
-        bool, typer.Option("--suggest", help="Print a reading.yaml that would settle the problems, for you to confirm.")
+        bool, typer.Option("--suggest", help="Print a suggested reading.yaml that would fix the problems.")
     ] = False,
 ) -> None:
-    """Say what a data folder holds, and what is wrong with it."""
+    """Report a data folder's scans, patients, classes and problems."""
     if suggest:
         if as_json or listing or preview:
             raise InputError("--suggest prints YAML in place of the report. Drop --json, --list and --preview.")
@@ -88,28 +113,30 @@ def check(
 
 @app.command()
 def split(
-    data: Data,
+    data: DataFolder,
     out: Annotated[Path, typer.Option(metavar="FED", help="The new federation folder.")],
-    sites: Annotated[int, typer.Option(help="How many sites.")] = 5,
-    alpha: Annotated[float, typer.Option(help="The smaller, the more the sites' class mixes differ.")] = 0.5,
+    sites: Annotated[int, typer.Option(help="The number of sites.")] = 5,
+    alpha: Annotated[
+        float, typer.Option(help="The Dirichlet concentration. Smaller values skew the sites' class mixes more.")
+    ] = 0.5,
     noisy_share: Annotated[float, typer.Option(help="The share of sites that get wrong labels.")] = 0.6,
     noise: Annotated[
-        str, typer.Option(help="symmetric, asymmetric, look-alike, ordinal, patient or hardest.")
+        str, typer.Option(help="The noise type: symmetric, asymmetric, look-alike, ordinal, patient or hardest.")
     ] = "symmetric",
-    rate: Annotated[float, typer.Option(help="The share of labels that change at a noisy site.")] = 0.6,
+    rate: Annotated[float, typer.Option(help="The noise rate: the share of wrong labels at a noisy site.")] = 0.6,
     transition: Annotated[
-        list[str] | None, typer.Option(metavar="FROM=TO", help="Allow only these mistakes. May be repeated.")
+        list[str] | None, typer.Option(metavar="FROM=TO", help="Allow only this mislabelling. May be repeated.")
     ] = None,
     test_share: Annotated[float, typer.Option(help="The share of scans for the test set.")] = 0.2,
     labelled_share: Annotated[float, typer.Option(help="The share of patients who keep their labels.")] = 1.0,
     cases: Annotated[
-        int | None, typer.Option(metavar="N", help="Assemble eyes of about N slices, with one diagnosis each.")
+        int | None, typer.Option(metavar="N", help="Assemble volumes of about N B-scans, with one label each.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Decides the split and the noise.")] = 0,
-    labels: Labels = None,
+    seed: Annotated[int, typer.Option(help="The random seed of the split and the noise.")] = 0,
+    labels: LabelTable = None,
     reading: ReadingFile = None,
 ) -> None:
-    """Split labelled scans into sites by patient, and make some labels wrong."""
+    """Split labelled scans into sites by patient, and add label noise."""
     transitions: dict[str, Any] = defaultdict(list)
     for source, target in pairs(transition, "--transition"):
         transitions[source].append(target)
@@ -129,12 +156,13 @@ def split(
         labels=labels,
         reading=reading,
     )
-    rows: list[tuple[object, ...]]
-    rows = [(name, sum(f.classes.values()), *f.classes.values(), f.wrong) for name, f in folders.items()]
-    rows.insert(
-        0, ("folder", "assembled cases" if cases else "scans", *next(iter(folders.values())).classes, "wrong labels")
-    )
+    classes = next(iter(folders.values())).classes
+    rows: list[list[object]] = [["folder", "assembled cases" if cases else "scans", *classes, "wrong labels"]]
     if labelled_share < 1:
-        bare = ["unlabelled", *(folder.unlabelled for folder in folders.values())]
-        rows = [(*row, cell) for row, cell in zip(rows, bare, strict=True)]
+        rows[0].append("unlabelled")
+    for name, folder in folders.items():
+        row = [name, sum(folder.classes.values()), *folder.classes.values(), folder.wrong]
+        if labelled_share < 1:
+            row.append(folder.unlabelled)
+        rows.append(row)
     print(table(rows))

@@ -1,68 +1,103 @@
-"""`octfl evaluate`, and its scores as text."""
+"""`octfl evaluate`: scoring a model, and formatting its scores as text."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 import octfl
-from octfl.cli.common import ReadingFile
-from octfl.cli.data import Data, Labels
-from octfl.cli.models import Device, Healthy, Source
+from octfl.cli.common import DataFolder, Device, HealthyClass, LabelTable, ModelSource, ReadingFile
 from octfl.common.text import counted, printable, table
 
+Scores = Mapping[str, Any]
 
-def _figure(found: Mapping[str, Any], name: str, form: str = ".1%") -> str:
-    """A measure with its interval, or a dash where it is undefined."""
-    if found[name] is None:
+
+def _with_interval(scores: Scores, measure: str, spec: str = ".1%") -> str:
+    """Format a measure with its confidence interval, or as a dash where it is undefined."""
+    if scores[measure] is None:
         return "–"
-    ends = found["intervals"][name]
-    return f"{found[name]:{form}}" + (f" ({ends[0]:{form}} to {ends[1]:{form}})" if ends else "")
+    text = format(scores[measure], spec)
+    interval = scores["intervals"][measure]
+    if not interval:
+        return text
+    low, high = interval
+    return f"{text} ({low:{spec}} to {high:{spec}})"
 
 
-def _paragraphs(found: Mapping[str, Any]) -> Iterator[str]:
-    unit, calibration, confusion = found["unit"], found["calibration"], found["confusion"]
-    yield (
-        f"{counted(found['samples'], unit)} of {counted(found['patients'], 'patient')}. "
-        "In brackets are 95% intervals, by patient."
-    )
-    overall = ["accuracy", "balanced_accuracy", *["accuracy_on_known_classes"] * bool(found["unknown_classes"])]
-    yield table([(name.replace("_", " "), _figure(found, name)) for name in overall])
-    classes = [
-        (
-            name + " (unknown)" * (name in found["unknown_classes"]),
-            *(scores["samples"], scores["patients"]),
-            *(_figure(scores, "sensitivity"), _figure(scores, "specificity"), _figure(scores, "auc", ".3f")),
+def _accuracy_table(scores: Scores) -> str:
+    measures = ["accuracy", "balanced_accuracy"]
+    if scores["unknown_classes"]:
+        measures.append("accuracy_on_known_classes")
+    return table([(measure.replace("_", " "), _with_interval(scores, measure)) for measure in measures])
+
+
+def _class_table(scores: Scores) -> str:
+    rows = [("class", f"{scores['unit']}s", "patients", "sensitivity", "specificity", "AUC")]
+    for name, class_scores in scores["classes"].items():
+        rows.append(
+            (
+                f"{name} (unknown)" if name in scores["unknown_classes"] else name,
+                class_scores["samples"],
+                class_scores["patients"],
+                _with_interval(class_scores, "sensitivity"),
+                _with_interval(class_scores, "specificity"),
+                _with_interval(class_scores, "auc", ".3f"),
+            )
         )
-        for name, scores in found["classes"].items()
+    return table(rows)
+
+
+def _confusion_table(confusion: Mapping[str, Mapping[str, int]]) -> str:
+    predicted_classes = next(iter(confusion.values())).keys()
+    rows = [(label, *counts.values()) for label, counts in confusion.items() if any(counts.values())]
+    return table([("label \\ predicted", *predicted_classes), *rows])
+
+
+def _calibration_table(calibration: Scores) -> str:
+    return table(
+        [
+            ("expected calibration error", f"{calibration['expected_calibration_error']:.1%}"),
+            ("Brier score", _with_interval(calibration, "brier_score", ".3f")),
+        ]
+    )
+
+
+def _reliability_table(bins: list[Scores], unit: str) -> str:
+    rows = [("top probability", f"{unit}s", "mean", "accuracy")]
+    for row in bins:
+        bounds = f"{row['low']:.0%} to {row['high']:.0%}"
+        rows.append((bounds, row["samples"], f"{row['confidence']:.1%}", _with_interval(row, "accuracy")))
+    return table(rows)
+
+
+def _format_scores(scores: Scores) -> str:
+    size = f"{counted(scores['samples'], scores['unit'])} of {counted(scores['patients'], 'patient')}"
+    paragraphs = [
+        f"{size}. In brackets are 95% confidence intervals, clustered by patient.",
+        _accuracy_table(scores),
+        _class_table(scores),
+        _confusion_table(scores["confusion"]),
+        _calibration_table(scores["calibration"]),
+        _reliability_table(scores["calibration"]["reliability"], scores["unit"]),
     ]
-    yield table([("class", f"{unit}s", "patients", "sensitivity", "specificity", "AUC"), *classes])
-    counts = [(name, *row.values()) for name, row in confusion.items() if any(row.values())]
-    yield table([("label \\ predicted", *next(iter(confusion.values()))), *counts])
-    error, brier = f"{calibration['expected_calibration_error']:.1%}", _figure(calibration, "brier_score", ".3f")
-    yield table([("expected calibration error", error), ("Brier score", brier)])
-    bins = [
-        (f"{row['low']:.0%} to {row['high']:.0%}", row["samples"], f"{row['confidence']:.1%}", _figure(row, "accuracy"))
-        for row in calibration["reliability"]
-    ]
-    yield table([("top probability", f"{unit}s", "mean", "accuracy"), *bins])
-    if found["notes"]:
-        yield "\n".join(map(printable, found["notes"]))
+    if scores["notes"]:
+        paragraphs.append("\n".join(printable(note) for note in scores["notes"]))
+    return "\n\n".join(paragraphs)
 
 
 def evaluate(
-    source: Source,
-    data: Data,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    per_volume: Annotated[bool, typer.Option("--per-volume", help="Score one answer for each volume.")] = False,
-    healthy: Healthy = None,
-    labels: Labels = None,
+    source: ModelSource,
+    data: DataFolder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    per_volume: Annotated[bool, typer.Option("--per-volume", help="Score one prediction per volume.")] = False,
+    healthy: HealthyClass = None,
+    labels: LabelTable = None,
     reading: ReadingFile = None,
     device: Device = "auto",
 ) -> None:
-    """Score a model on labelled scans: accuracy, each class against the rest, and calibration."""
-    found = octfl.evaluate(
+    """Score a model on labelled scans: accuracy, per-class sensitivity, specificity and AUC, and calibration."""
+    scores = octfl.evaluate(
         source, data, labels=labels, per_volume=per_volume, healthy=healthy, device=device, reading=reading
     )
-    print(json.dumps(found, indent=2) if as_json else "\n\n".join(_paragraphs(found)))
+    print(json.dumps(scores, indent=2) if as_json else _format_scores(scores))

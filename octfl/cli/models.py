@@ -1,4 +1,4 @@
-"""The commands that use a trained model."""
+"""`octfl predict` and `octfl model`: using a trained model."""
 
 import sys
 from pathlib import Path
@@ -7,35 +7,29 @@ from typing import Annotated
 import typer
 
 import octfl
-from octfl.cli.common import ReadingFile, group
-from octfl.common.text import printable
+from octfl.cli.common import Device, HealthyClass, ModelSource, ReadingFile, command_group, print_line
 
-model = group("Export a trained model.")
-Source = Annotated[Path, typer.Argument(metavar="RUN_OR_MODEL", help="A run's folder, or a model folder.")]
-Healthy = Annotated[
-    str | None, typer.Option(metavar="CLASS", help="Judge a volume by the three scans least like this class.")
-]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda:N.")]
+app = command_group("Export a trained model.")
 
 
 def predict(
-    source: Source,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A scan, or a folder of them. It needs no labels.")],
+    source: ModelSource,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A scan or a folder of scans. Labels are not needed.")],
     per_volume: Annotated[
-        bool, typer.Option("--per-volume", help="One row for each volume, by the model's rule.")
+        bool, typer.Option("--per-volume", help="Print one prediction per volume, by the model's volume rule.")
     ] = False,
-    healthy: Healthy = None,
+    healthy: HealthyClass = None,
     device: Device = "auto",
     reading: ReadingFile = None,
     details: Annotated[
-        bool, typer.Option("--details", help="Add the patient, the eye, and whether a scan is unsure or unfamiliar.")
+        bool, typer.Option("--details", help="Add the patient, the eye, and flags for uncertain or unfamiliar scans.")
     ] = False,
     heatmaps: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for pictures of where the evidence lies.")
+        Path | None, typer.Option(metavar="DIR", help="Write a heat map of each prediction to this new folder.")
     ] = None,
 ) -> None:
     """Print each scan's predicted class and probabilities as CSV."""
-    octfl.predict(
+    predictions = octfl.predict(
         source,
         data,
         per_volume=per_volume,
@@ -44,15 +38,16 @@ def predict(
         reading=reading,
         details=details,
         heatmaps=heatmaps,
-    ).write_csv(sys.stdout)
+    )
+    predictions.write_csv(sys.stdout)
 
 
-@model.command()
+@app.command()
 def export(
-    source: Source,
+    source: ModelSource,
     out: Annotated[Path, typer.Option(metavar="PATH", help="A new folder, or for ONNX a file NAME.onnx.")],
-    format: Annotated[str, typer.Option(help="onnx or monai-bundle.")] = "onnx",
+    format: Annotated[str, typer.Option(help="The export format: onnx or monai-bundle.")] = "onnx",
 ) -> None:
-    """Write the model for another runtime, with its preparation and a model card."""
+    """Export a model for another runtime, with its preprocessing and a model card."""
     card = octfl.export_model(source, out=out, format=format)  # type: ignore[arg-type]
-    print(printable(f"The model is in {out}. Its card, {card}, says how to run it."))
+    print_line(f"The model is in {out}. Its card, {card}, says how to run it.")

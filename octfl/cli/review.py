@@ -1,4 +1,4 @@
-"""`octfl review` and `octfl reviewers`: the clinician's page, and who may use it."""
+"""`octfl review` and `octfl reviewers`: the review page, and its accounts."""
 
 import sys
 from pathlib import Path
@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 import octfl
-from octfl.cli.common import group
-from octfl.common.text import printable, table
+from octfl.cli.common import StateFolder, command_group, print_line
+from octfl.common.text import table
 
-reviewers = group("Give people accounts for the review page, or have every label graded twice.")
-State = Annotated[Path, typer.Argument(metavar="STATE", help="A site's state folder.")]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="What they sign in with, and what the log calls them.")]
+reviewers_app = command_group("Manage accounts for the review page, or require double grading.")
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The account's name, as the audit log will show it.")]
 _PROTOCOLS = {
     1: "One person's decision settles a label.",
     2: "Two graders must agree on a label, or else an adjudicator decides.",
@@ -20,7 +19,7 @@ _PROTOCOLS = {
 
 
 def review(
-    state: State,
+    state: StateFolder,
     port: Annotated[int, typer.Option(help="The port on 127.0.0.1, or 0 for any free one.")] = 8765,
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The site's scans, if they have moved since the last run.")
@@ -33,44 +32,47 @@ def review(
     octfl.serve_review(state, port=port, data=data, model=model)
 
 
-@reviewers.command()
+@reviewers_app.command()
 def add(
-    state: State,
+    state: StateFolder,
     name: Name,
-    role: Annotated[str, typer.Option(help="grader, adjudicator or reader.")] = "grader",
+    role: Annotated[str, typer.Option(help="The role: grader, adjudicator or reader.")] = "grader",
     replace: Annotated[
         bool, typer.Option("--replace", help="Give an existing account a new password and role.")
     ] = False,
 ) -> None:
-    """Give a person a sign-in. It asks for the password, or reads it as one line of standard input."""
+    """Create an account. The password is prompted for, or read as one line of standard input."""
     if sys.stdin.isatty():
         password = typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
     else:
         password = sys.stdin.readline().rstrip("\r\n")
     octfl.add_reviewer(state, name, password=password, role=role, replace=replace)  # type: ignore[arg-type]
-    print(printable(f"{name.strip()} can now sign in, as {'an' if role == 'adjudicator' else 'a'} {role}."))
+    article = "an" if role == "adjudicator" else "a"
+    print_line(f"{name.strip()} can now sign in, as {article} {role}.")
 
 
-@reviewers.command()
-def remove(state: State, name: Name) -> None:
-    """Close an account. The person's decisions stand."""
+@reviewers_app.command()
+def remove(state: StateFolder, name: Name) -> None:
+    """Close an account. The person's decisions stay in force."""
     octfl.remove_reviewer(state, name)
-    print(printable(f"{name.strip()} can no longer sign in."))
+    print_line(f"{name.strip()} can no longer sign in.")
 
 
-@reviewers.command("list")
-def show(state: State) -> None:
+@reviewers_app.command("list")
+def list_accounts(state: StateFolder) -> None:
     """List the accounts and their roles."""
-    if not (found := octfl.list_reviewers(state)):
-        print("There are no accounts, so the review page takes each person's name on trust.")
+    reviewers = octfl.list_reviewers(state)
+    if not reviewers:
+        print("There are no accounts, so the review page accepts any name without a password.")
         return
-    print(table([("name", "role"), *((reviewer.name, reviewer.role) for reviewer in found)]))
+    rows = [(reviewer.name, reviewer.role) for reviewer in reviewers]
+    print(table([("name", "role"), *rows]))
     print(_PROTOCOLS[octfl.required_graders(state)])
 
 
-@reviewers.command()
+@reviewers_app.command()
 def require(
-    state: State, graders: Annotated[int, typer.Option(metavar="N", help="1, or 2 with an adjudicator.")]
+    state: StateFolder, graders: Annotated[int, typer.Option(metavar="N", help="1, or 2 with an adjudicator.")]
 ) -> None:
-    """Say how many graders must agree on a label."""
+    """Set how many graders must agree on a label."""
     print(_PROTOCOLS[octfl.required_graders(state, graders)])
