@@ -15,10 +15,9 @@ from octfl.common.errors import InputError, OctflError
 from octfl.common.progress import log
 from octfl.common.startup import importing
 from octfl.flare.gpus import device_for
-from octfl.flare.names import COORDINATOR_FILE, FAILURE_FILE, PROGRESS_GROUP, RESULT_FOLDER
-from octfl.flare.roster import Progress, Resumption, is_supervised
-from octfl.storage.files import write_json
-from octfl.storage.versions import Version
+from octfl.flare.job_state import Progress, Resumption, is_supervised
+from octfl.flare.names import COORDINATOR_FILE, PROGRESS_GROUP, RESULT_FOLDER
+from octfl.flare.outcome import store_failure
 
 with importing():
     from octfl.federation.config import CoordinatorConfig
@@ -32,17 +31,25 @@ with importing():
 _PROGRESS_LINES = 50
 
 
-def open_run(runs: Path, job: str, method: str, settings: Settings, resumed: Resumption | None) -> Path:
-    """The folder of a job's run. The run begins only if neither this job nor the one that it resumes began it."""
-    run = settings.resume_from or job
-    if not (runs / run / CHECKPOINT).exists():
-        died_early = resumed and resumed.first_job == run and resumed.progress.round == 0
-        if run != job and not died_early:
-            raise InputError(f"The server has no run {run}. Set 'resume_from' to an earlier job's id.")
-        Checkpoint.begin(runs / run, run, method, settings)
-    if not (runs / job).exists():
-        (runs / job).symlink_to(run)  # so that a later job may name this one too
-    return runs / job
+def open_run(runs: Path, job_id: str, method: str, settings: Settings, resumption: Resumption | None) -> Path:
+    """Return the folder of a job's run, and create the run unless this job or an earlier one has done so."""
+    run_id = settings.resume_from or job_id
+    if not (runs / run_id / CHECKPOINT).exists():
+        died_before_training = resumption and resumption.first_job == run_id and resumption.progress.round == 0
+        if run_id != job_id and not died_before_training:
+            raise InputError(f"The server has no run {run_id}. Set 'resume_from' to an earlier job's id.")
+        Checkpoint.begin(runs / run_id, run_id, method, settings)
+    if not (runs / job_id).exists():
+        (runs / job_id).symlink_to(run_id)  # so that a later job's 'resume_from' may name this job too
+    return runs / job_id
+
+
+def _initial_progress(run_folder: Path, method: str, settings: Settings, resumption: Resumption | None) -> Progress:
+    progress = resumption.progress.model_copy() if resumption else Progress()
+    progress.run = Checkpoint.load(run_folder).run
+    progress.rounds = settings.rounds if find_method(method).trains else 0
+    progress.round = min(progress.round, progress.rounds)
+    return progress
 
 
 class Coordinator(Controller):
@@ -63,29 +70,33 @@ class Coordinator(Controller):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         """Answer the admin command `show_stats` with the run's latest progress."""
-        if event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._folder and (self._folder / RUN_LOG).exists():
-            lines = (self._folder / RUN_LOG).read_text(encoding="utf-8").splitlines()[-_PROGRESS_LINES:]
+        if event_type != InfoCollector.EVENT_TYPE_GET_STATS or self._folder is None:
+            return
+        run_log = self._folder / RUN_LOG
+        if run_log.exists():
+            lines = run_log.read_text(encoding="utf-8").splitlines()[-_PROGRESS_LINES:]
             fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).add_info(PROGRESS_GROUP, {"progress": lines})
 
     def _run(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        workspace, job = fl_ctx.get_workspace(), fl_ctx.get_job_id()
+        workspace = fl_ctx.get_workspace()
+        job_id = fl_ctx.get_job_id()
         config = CoordinatorConfig.read(Path(workspace.get_site_config_dir(), COORDINATOR_FILE))
         method, settings = read_job(Path(fl_ctx.get_prop(FLContextKey.APP_ROOT)))
         settings = settings.model_copy(update={"device": device_for(settings.device, reserved=settings.gpus > 0)})
-        resumed = Resumption.of(fl_ctx.get_prop(FLContextKey.JOB_META) or {})
-        self._folder = open_run(config.runs, job, method, settings, resumed)
-        if not is_supervised(own := Path(workspace.get_run_dir(job))):
+        resumption = Resumption.from_meta(fl_ctx.get_prop(FLContextKey.JOB_META) or {})
+        self._folder = open_run(config.runs, job_id, method, settings, resumption)
+        job_folder = Path(workspace.get_run_dir(job_id))
+        if is_supervised(job_folder):
+            progress = _initial_progress(self._folder, method, settings, resumption)
+            with closing(SupervisedLink(self, fl_ctx, abort_signal, job_folder, progress)) as link:
+                finish_run(self._folder, method, settings, link, config, "nvflare")
+        else:
             finish_run(self._folder, method, settings, FlareLink(self, fl_ctx, abort_signal), config, "nvflare")
-            return
-        earlier = resumed.progress if resumed else Progress()
-        rounds = settings.rounds if find_method(method).trains else 0
-        known = {"run": Checkpoint.load(self._folder).run, "round": min(earlier.round, rounds), "rounds": rounds}
-        progress = earlier.model_copy(update=known)
-        with closing(SupervisedLink(self, fl_ctx, abort_signal, own, progress)) as link:
-            finish_run(self._folder, method, settings, link, config, "nvflare")
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        result = Path(fl_ctx.get_workspace().get_result_root(fl_ctx.get_job_id()), RESULT_FOLDER)
+        """Do the run, and copy its results, or its failure and partial results, to the job's result folder."""
+        results = Path(fl_ctx.get_workspace().get_result_root(fl_ctx.get_job_id()), RESULT_FOLDER)
+        not_copied = [".*", "sites", CHECKPOINT]
         failure = None
         try:
             self._run(abort_signal, fl_ctx)
@@ -93,16 +104,9 @@ class Coordinator(Controller):
             expected = isinstance(error, OctflError | OSError)
             failure = str(error) if expected else f"The coordinator met an unexpected error: {error!r}."
             self.logger.error(failure, exc_info=not expected)
-            write_json(
-                result / FAILURE_FILE, {"message": failure, "bad_input": isinstance(error, InputError)}, Version.FAILURE
-            )
+            store_failure(results, failure, bad_input=isinstance(error, InputError))
+            not_copied += ["summary.json", "model"]  # these would be from an earlier, shorter job of the run
         if self._folder:
-            stale = ["summary.json", "model"] if failure else []
-            shutil.copytree(
-                self._folder,
-                result,
-                ignore=shutil.ignore_patterns(".*", "sites", CHECKPOINT, *stale),
-                dirs_exist_ok=True,
-            )
+            shutil.copytree(self._folder, results, ignore=shutil.ignore_patterns(*not_copied), dirs_exist_ok=True)
         if failure and not abort_signal.triggered:
             self.system_panic(failure, fl_ctx)

@@ -15,7 +15,7 @@ from octfl.common.progress import log
 from octfl.common.startup import importing
 from octfl.federation.protocol.messages import Refusal, Response
 from octfl.federation.protocol.records import encode
-from octfl.flare.filters import REMEDY, filters_in_force
+from octfl.flare.filters import FILTER_REMEDY, job_has_filters
 from octfl.flare.gpus import device_for, reserves_gpu, restore_visible_gpus
 from octfl.flare.names import PAYLOAD, SITE_FILE
 
@@ -29,10 +29,12 @@ def simulated_site_file(local: Path, site: str) -> Path:
 
 
 def _start_runtime(local: Path, site: str, meta: dict[str, Any]) -> "SiteRuntime":
-    simulated, reserved = simulated_site_file(local, site), reserves_gpu(meta, site)
-    if not (reserved or simulated.exists()):
+    simulated_file = simulated_site_file(local, site)
+    simulated = simulated_file.exists()
+    reserved = reserves_gpu(meta, site)
+    if not reserved and not simulated:
         restore_visible_gpus()
-    with importing():  # only now, so that a site takes up its first task at once
+    with importing():  # imported late, so that the site fetches its first task without delay
         from threadpoolctl import threadpool_limits
 
         from octfl.federation.client.runtime import SiteRuntime
@@ -40,9 +42,9 @@ def _start_runtime(local: Path, site: str, meta: dict[str, Any]) -> "SiteRuntime
         from octfl.methods import find_method
 
     threadpool_limits(1, "blas")  # as under the local engine
-    config = SiteConfig.read(simulated if simulated.exists() else local / SITE_FILE)
+    config = SiteConfig.read(simulated_file if simulated else local / SITE_FILE)
     config = config.model_copy(update={"device": device_for(config.device, reserved=reserved)})
-    return SiteRuntime(site, config, find_method, kit=None if simulated.exists() else local.parent / "startup")
+    return SiteRuntime(site, config, find_method, kit=None if simulated else local.parent / "startup")
 
 
 class SiteExecutor(Executor):
@@ -57,15 +59,18 @@ class SiteExecutor(Executor):
         self._runtime: SiteRuntime | None = None
 
     def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
-        if filters_in_force(fl_ctx):
-            log.warning("The site cannot take part: %s", refusal := Refusal("filters", REMEDY))
+        if job_has_filters(fl_ctx):
+            refusal = Refusal("filters", FILTER_REMEDY)
+            log.warning("The site cannot take part: %s", refusal)
             return Shareable({PAYLOAD: encode(refusal.response)})
         try:
-            local = Path(fl_ctx.get_workspace().get_site_config_dir())
-            meta = fl_ctx.get_prop(FLContextKey.JOB_META) or {}
-            self._runtime = self._runtime or _start_runtime(local, fl_ctx.get_identity_name(), meta)
+            if self._runtime is None:
+                local = Path(fl_ctx.get_workspace().get_site_config_dir())
+                meta = fl_ctx.get_prop(FLContextKey.JOB_META) or {}
+                self._runtime = _start_runtime(local, fl_ctx.get_identity_name(), meta)
         except Exception as error:
             log.warning("The site cannot take part: %s", error, exc_info=not isinstance(error, InputError))
             return Shareable({PAYLOAD: encode(Response(failure="setup"))})
+        request = bytes(shareable.get(PAYLOAD, b""))
         with aborted_by(lambda: abort_signal.triggered):
-            return Shareable({PAYLOAD: self._runtime.handle(bytes(shareable.get(PAYLOAD, b"")))})
+            return Shareable({PAYLOAD: self._runtime.handle(request)})

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def reserves_gpu(meta: dict[str, Any], site: str) -> bool:
@@ -15,15 +15,15 @@ def reserves_gpu(meta: dict[str, Any], site: str) -> bool:
     return bool(get_resource_manager_spec(meta, site).get("num_of_gpus"))
 
 
-def device_for(chosen: str, *, reserved: bool) -> str:
-    """The device to use for the `chosen` one. A reserved GPU is number 0, whatever its number on the machine."""
-    return "cuda:0" if reserved and chosen.startswith("cuda") else chosen
+def device_for(requested: str, *, reserved: bool) -> str:
+    """Map a requested device to the one to use. A reserved GPU is cuda:0, whatever its number on the machine."""
+    return "cuda:0" if reserved and requested.startswith("cuda") else requested
 
 
 def restore_visible_gpus() -> None:
-    """Show the GPUs that the site was started with. NVFlare leaves its last reservation in force for later jobs."""
+    """Make the GPUs that the site started with visible again. NVFlare passes its last reservation to later jobs."""
     with suppress(psutil.Error):
-        at_start = psutil.Process(os.getppid()).environ()
-        os.environ.pop(_VISIBLE, None)
-        if _VISIBLE in at_start:
-            os.environ[_VISIBLE] = at_start[_VISIBLE]
+        initial_environment = psutil.Process(os.getppid()).environ()
+        os.environ.pop(_VISIBLE_DEVICES, None)
+        if _VISIBLE_DEVICES in initial_environment:
+            os.environ[_VISIBLE_DEVICES] = initial_environment[_VISIBLE_DEVICES]

@@ -1,4 +1,4 @@
-"""The names that jobs and kits store. They must stay valid in every later release."""
+"""The class paths, file names and keys that jobs and kits store. They must stay valid in every later release."""
 
 CONTROLLER = "octfl.flare.controller.Coordinator"
 EXECUTOR = "octfl.flare.executor.SiteExecutor"

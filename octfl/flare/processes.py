@@ -1,4 +1,8 @@
-"""Starting NVFlare's processes so that every one of them can be found and stopped."""
+"""Starting NVFlare's processes so that every one of them can be found and stopped.
+
+NVFlare's job processes leave their parent's process group. They do inherit its environment, so a mark in an
+environment variable identifies them.
+"""
 
 import os
 import re
@@ -12,58 +16,63 @@ import psutil
 
 from octfl.common.errors import InputError
 
-_MARK = "OCTFL_FEDERATION"
+_MARK_VARIABLE = "OCTFL_FEDERATION"
+_POLL_SECONDS = 0.1
 
 
-def _is_plain(path: Path | str) -> bool:
-    """Whether a path survives NVFlare, which splits its command lines at spaces and reads braces as variables."""
+def _is_safe(path: Path | str) -> bool:
+    """Whether NVFlare can use a path. It splits command lines at spaces, and reads braces as variables."""
     return re.search(r"""[\s'"\\{}$]""", str(path)) is None
 
 
-def require_plain(kit: Path) -> None:
-    """Refuse a place for kits, or for this Python, from which NVFlare could start no job."""
+def require_safe_paths(kit: Path) -> None:
+    """Raise `InputError` if the path of the kit, or of this Python, would keep NVFlare from starting jobs."""
     for path in (kit.resolve(), sys.executable):
-        if not _is_plain(path):
+        if not _is_safe(path):
             raise InputError(f"NVFlare cannot start jobs under {path}. Use a path without spaces, quotes or braces.")
 
 
-def plain_temporary_folder() -> Path:
-    """A new private folder with a plain path."""
-    return Path(tempfile.mkdtemp(prefix="octfl-", dir=None if _is_plain(tempfile.gettempdir()) else "/tmp"))
+def safe_temporary_folder() -> Path:
+    """Make a private temporary folder whose path NVFlare can use."""
+    parent = tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix="octfl-", dir=parent if _is_safe(parent) else "/tmp"))
 
 
-def plain_python(scratch: Path) -> Path:
-    """This interpreter, reached through a link in `scratch` if its own path is not plain."""
-    if _is_plain(sys.executable):
+def safe_python(scratch: Path) -> Path:
+    """A path of this interpreter that NVFlare can use: its own, or else one through a symlink in `scratch`."""
+    if _is_safe(sys.executable):
         return Path(sys.executable)
     (scratch / "python").symlink_to(sys.prefix)
     return scratch / "python" / Path(sys.executable).relative_to(sys.prefix)
 
 
 def marked_environment(mark: str, python: Path) -> dict[str, str]:
-    """This environment with a mark, which every descendant inherits, and with `python` first on the path."""
-    return os.environ | {_MARK: mark, "PATH": f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"}
+    """This process's environment, with `mark` added and with `python` first on the PATH."""
+    search_path = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    return os.environ | {_MARK_VARIABLE: mark, "PATH": search_path}
 
 
 def marked_processes(mark: str) -> list[psutil.Process]:
-    """The other live processes that were started under `mark`. NVFlare's job processes leave their parent's group."""
-    found = []
+    """The live processes, other than this one, whose environment has `mark`."""
+    processes = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.pid != os.getpid() and process.environ().get(_MARK) == mark:
-                found.append(process)
-    return found
+            if process.pid != os.getpid() and process.environ().get(_MARK_VARIABLE) == mark:
+                processes.append(process)
+    return processes
 
 
 def stop_marked(mark: str, grace: float) -> None:
-    """Ask the marked processes to end, and kill those that have not after `grace` seconds."""
-    polite = grace > 0
-    while processes := marked_processes(mark):
-        for process in processes:
+    """Terminate the marked processes, and kill any that are left after `grace` seconds."""
+    if grace > 0:
+        for process in marked_processes(mark):
             with suppress(psutil.NoSuchProcess):
-                process.terminate() if polite else process.kill()
-        for _ in range(int(10 * grace) if polite else 1):
-            if not marked_processes(mark):
-                break
-            time.sleep(0.1)
-        polite = False
+                process.terminate()
+        deadline = time.monotonic() + grace
+        while marked_processes(mark) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+    while survivors := marked_processes(mark):
+        for process in survivors:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(_POLL_SECONDS)

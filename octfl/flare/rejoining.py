@@ -1,4 +1,4 @@
-"""Starting a running job at a site that has lost it, or never had it. NVFlare does so only as a job begins."""
+"""Restarting a running job at a site that has lost it, or never had it. NVFlare deploys a job only as it begins."""
 
 import json
 import time
@@ -19,145 +19,193 @@ from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
 from octfl.common.progress import log
 from octfl.federation.server.attendance import DISCONNECTED, RESTARTED, STOPPED
+from octfl.flare.job_state import Progress, SiteStatus, read_progress, write_site_statuses
 from octfl.flare.names import META_KEY
-from octfl.flare.roster import Progress, Standing, read_progress, write_standings
 
 NO_GPU = "it has no free GPU (declare one in its kit, or lower 'gpus')"
 REFUSED = "its kit refuses the job (run 'octfl site check' there)"
 NOT_STARTED = "the job has not started there (see log.txt in its kit)"
-GRACE_SECONDS = 20
-"""How long a site whose connection has closed is still waited for. NVFlare tries to connect again every 10 s."""
-_QUICK_TRIES = 3
-_LONGEST_PAUSE, _STEADY_SECONDS = 300, 300
+
+_GRACE_SECONDS = 20  # the wait for a site whose connection has closed; NVFlare reconnects every 10 s
+_TRANSIENT_FAILURES = 3  # after more failures in a row, the coordinator stops waiting for the site
+_MAX_BACKOFF_SECONDS = 300
+_STABLE_SECONDS = 300  # a job process that has run this long resets the backoff
 
 
 @dataclass
-class Seat:
-    """One site in one job. Times are those of `time.monotonic`.
+class SiteTracker:
+    """The server's record of one site in one job. Times are from `time.monotonic` unless stated.
 
     Attributes:
-        token: The site's login, which is new each time that it restarts.
-        why: The reason that no job process runs under that login, or None if one does.
-        due: Until when the site is waited for while it is not connected.
-        dropped: When its connection was last seen closed, by the clock of `time.time`.
-        work: The answer that is awaited from the site: a new `why`.
+        token: The site's login token, which is new each time that the site restarts.
+        absence: The reason that no job process runs under that login, or None if one does.
+        wait_until: The time until which a disconnected site is waited for.
+        disconnected_at: When its connection was last seen closed, from `time.time` like NVFlare's heartbeats.
+        process: A counter that rises whenever the site's job process is lost.
+        failures: How many times in a row the job process has died or failed to start.
+        next_start: The earliest time of the next attempt to start it.
+        started_at: When it last started.
+        needs_check: Whether there is a sign that it has ended.
+        request: The pending request to the site. Its result is the new `absence`.
     """
 
     token: str | None = None
-    why: str | None = NOT_STARTED
-    due: float = 0
-    dropped: float = 0
+    absence: str | None = NOT_STARTED
+    wait_until: float = 0
+    disconnected_at: float = 0
     process: int = 0
     failures: int = 0
-    next_try: float = 0
-    started: float = 0
-    doubted: bool = False
-    work: Future[str | None] | None = None
+    next_start: float = 0
+    started_at: float = 0
+    needs_check: bool = False
+    request: Future[str | None] | None = None
 
-    def heard(self, heartbeat: float | None, now: float) -> bool:
-        """Whether the site is connected, given its last heartbeat, or None if its connection is closed.
+    def record_heartbeat(self, heartbeat: float | None, now: float) -> bool:
+        """Record the time of the last heartbeat, or None for a closed connection. Returns whether it is connected.
 
         A new connection counts only from its first heartbeat or login, which shows whether the site has restarted.
         """
         if heartbeat is None:
-            self.dropped = time.time()
+            self.disconnected_at = time.time()
             return False
-        confirmed = heartbeat > self.dropped
-        if confirmed or time.time() < self.dropped + GRACE_SECONDS:
-            self.due = now + GRACE_SECONDS
-        return confirmed
+        connected = heartbeat > self.disconnected_at
+        if connected or time.time() < self.disconnected_at + _GRACE_SECONDS:
+            self.wait_until = now + _GRACE_SECONDS
+        return connected
 
-    def log_in(self, token: str) -> None:
-        """Note a new login, under which nothing runs yet."""
-        self.why = RESTARTED if self.token else NOT_STARTED
-        self.token, self.process, self.failures, self.next_try, self.work = token, self.process + 1, 0, 0, None
+    def record_login(self, token: str) -> None:
+        """Record a new login, under which no job process runs yet."""
+        self.absence = RESTARTED if self.token else NOT_STARTED
+        self.token = token
+        self.process += 1
+        self.failures = 0
+        self.next_start = 0
+        self.request = None
 
-    def learn(self, why: str | None, now: float) -> None:
-        """Take in whether the job runs there. The pause before the next start doubles with each failure in a row."""
-        if why is None:
-            self.started = now if self.why else self.started
-        else:
-            if self.why is None:
-                self.process += 1
-                self.failures = 0 if now - self.started > _STEADY_SECONDS else self.failures
-            self.next_try, self.failures = now + min(2**self.failures, _LONGEST_PAUSE), self.failures + 1
-        self.why = why
+    def record_outcome(self, absence: str | None, now: float) -> None:
+        """Record why the job does not run at the site, or None if it does. Restarts back off exponentially."""
+        was_running = self.absence is None
+        self.absence = absence
+        if absence is None:
+            if not was_running:
+                self.started_at = now
+            return
+        if was_running:
+            self.process += 1
+            if now - self.started_at > _STABLE_SECONDS:
+                self.failures = 0
+        self.next_start = now + min(2**self.failures, _MAX_BACKOFF_SECONDS)
+        self.failures += 1
 
-    def standing(self, connected: bool, now: float) -> Standing:
-        """What the coordinator is told."""
+    def status(self, connected: bool, now: float) -> SiteStatus:
+        """The site's status, for the coordinator."""
         if not connected:
-            return Standing(process=self.process, why=DISCONNECTED, expected=now < self.due)
-        passing = self.why in (RESTARTED, STOPPED, NOT_STARTED) and self.failures <= _QUICK_TRIES
-        return Standing(process=self.process, why=self.why, expected=passing)
+            return SiteStatus(process=self.process, absence=DISCONNECTED, transient=now < self.wait_until)
+        transient = self.absence in (RESTARTED, STOPPED, NOT_STARTED) and self.failures <= _TRANSIENT_FAILURES
+        return SiteStatus(process=self.process, absence=self.absence, transient=transient)
 
 
-class JobWatch:
-    """The server's watch over the sites of one job. Sites that it has not yet heard from are waited for until `due`."""
+class JobMonitor:
+    """Tracks the sites of one running job, and starts the job wherever the run lacks it."""
 
-    def __init__(self, engine: Any, job: str, folder: Path, workers: Executor, due: float) -> None:
-        self._engine, self._id, self._folder, self._workers, self._due = engine, job, folder, workers, due
-        self._process, now = engine.run_processes[job], time.monotonic()
-        self._seats = {
-            client.name: Seat(token, why=None, due=now + GRACE_SECONDS, started=now)
-            for token, client in self._process[RunProcessKey.PARTICIPANTS].items()
+    def __init__(self, engine: Any, job_id: str, job_folder: Path, workers: Executor, wait_until: float) -> None:
+        """A site that has not connected since the server started is waited for until `wait_until`."""
+        self._engine = engine
+        self._job_id = job_id
+        self._job_folder = job_folder
+        self._workers = workers
+        self._wait_until = wait_until
+        self._run_process = engine.run_processes[job_id]
+        self._published_statuses: dict[str, SiteStatus] = {}
+        self._stored_progress: Progress | None = None
+        now = time.monotonic()
+        self._trackers = {
+            client.name: SiteTracker(token, absence=None, wait_until=now + _GRACE_SECONDS, started_at=now)
+            for token, client in self._run_process[RunProcessKey.PARTICIPANTS].items()
         }
-        self._first = set(self._seats)
-        for site in self._seats:  # else the end of one site's process would fail the job, or hold up its end
-            engine.job_runner.resolve_client_outcome(job, site)
-        self._told: dict[str, Standing] = {}
-        self._progress: Progress | None = None
+        self._initial_sites = set(self._trackers)
+        for site in self._trackers:  # else the end of one site's process would fail the job, or delay its end
+            engine.job_runner.resolve_client_outcome(job_id, site)
 
-    def doubt(self, token: str) -> None:
-        """Have the site with this login asked whether it still runs the job."""
-        for seat in list(self._seats.values()):
-            if seat.token == token and seat.why is None:
-                seat.doubted = True
+    def schedule_check(self, token: str) -> None:
+        """At the next `tick`, ask the site with this login token whether it still runs the job."""
+        for tracker in list(self._trackers.values()):
+            if tracker.token == token and tracker.absence is None:
+                tracker.needs_check = True
 
     def tick(self) -> None:
-        """Bring the job's metadata and the coordinator up to date, and start the job wherever the run lacks it."""
-        if (progress := read_progress(self._folder)) and progress != self._progress:
-            with self._engine.new_context() as fl_ctx:
-                jobs = self._engine.get_component(SystemComponents.JOB_MANAGER)
-                jobs.update_meta(self._id, {META_KEY: progress.model_dump()}, fl_ctx)
-            self._progress = progress
-        job = self._engine.job_runner.running_jobs.get(self._id)
+        """Update the job's metadata and the sites' statuses, and send any request that is due."""
+        progress = read_progress(self._job_folder)
+        if progress and progress != self._stored_progress:
+            self._store_progress(progress)
+        job = self._engine.job_runner.running_jobs.get(self._job_id)
         if not job or job.run_aborted or (progress and progress.ended):
             return
-        wanted, now = set(progress.sites if progress else []) or self._first, time.monotonic()
-        clients = {c.name: c for c in self._engine.get_clients() if self._connected(c) and _app_for(job, c.name)}
-        standings = {}
-        for site in sorted(wanted | clients.keys()):
-            seat = self._seats.setdefault(site, Seat(due=self._due))
-            connected = seat.heard(clients[site].last_connect_time if site in clients else None, now)
+        run_sites = set(progress.sites) if progress and progress.sites else self._initial_sites
+        statuses = self._update_sites(job, run_sites)
+        if statuses != self._published_statuses:
+            write_site_statuses(self._job_folder, statuses)
+            self._published_statuses = statuses
+
+    def _store_progress(self, progress: Progress) -> None:
+        with self._engine.new_context() as fl_ctx:
+            job_manager = self._engine.get_component(SystemComponents.JOB_MANAGER)
+            job_manager.update_meta(self._job_id, {META_KEY: progress.model_dump()}, fl_ctx)
+        self._stored_progress = progress
+
+    def _update_sites(self, job: Job, run_sites: set[str]) -> dict[str, SiteStatus]:
+        now = time.monotonic()
+        clients = {
+            client.name: client
+            for client in self._engine.get_clients()
+            if self._is_connected(client) and _app_for(job, client.name)
+        }
+        statuses = {}
+        for site in sorted(run_sites | clients.keys()):
+            tracker = self._trackers.setdefault(site, SiteTracker(wait_until=self._wait_until))
+            heartbeat = clients[site].last_connect_time if site in clients else None
+            connected = tracker.record_heartbeat(heartbeat, now)
             if connected:
-                self._attend(job, clients[site], seat, now, wanted=site in wanted)
-            standings[site] = seat.standing(connected, now)
-        if standings != self._told:
-            write_standings(self._folder, standings)
-            self._told = standings
+                self._collect_outcome(clients[site], tracker, now)
+                if site in run_sites and tracker.request is None:
+                    self._submit_due_request(job, clients[site], tracker, now)
+            statuses[site] = tracker.status(connected, now)
+        return statuses
 
-    def _connected(self, client: Client) -> bool:
+    def _is_connected(self, client: Client) -> bool:
         """A site behind a relay counts as connected while the relay is, until its heartbeats are missed."""
-        return self._engine.get_cell().core_cell.is_cell_connected(client.get_fqcn().partition(".")[0])
+        first_hop = client.get_fqcn().partition(".")[0]
+        return self._engine.get_cell().core_cell.is_cell_connected(first_hop)
 
-    def _attend(self, job: Job, client: Client, seat: Seat, now: float, *, wanted: bool) -> None:
-        if seat.token != client.token:
-            seat.log_in(client.token)
-        if seat.work and seat.work.done():
-            work, seat.work = seat.work, None
-            if error := work.exception():
-                log.warning("Job %s could not be started at %s: %r", self._id, client.name, error)
-            seat.learn(seat.why if error else work.result(), now)
-        if seat.work or not wanted:
+    def _collect_outcome(self, client: Client, tracker: SiteTracker, now: float) -> None:
+        """Record a new login, or the result of a request that has finished."""
+        if tracker.token != client.token:
+            tracker.record_login(client.token)
+        request = tracker.request
+        if request is None or not request.done():
             return
-        if seat.why is None and seat.doubted:
-            seat.doubted, seat.work = False, self._workers.submit(self._check, client)
-        elif seat.why and now >= seat.next_try:
-            others = self._process[RunProcessKey.PARTICIPANTS].values()
-            members = [*(other for other in others if other.name != client.name), client]
-            self._process[RunProcessKey.PARTICIPANTS] = {member.token: member for member in members}
-            job.meta[JobMetaKey.JOB_CLIENTS] = [member.to_dict() for member in members]
-            seat.work = self._workers.submit(self._start, job, client, seat.why)
+        tracker.request = None
+        if error := request.exception():
+            log.warning("Job %s could not be started at %s: %r", self._job_id, client.name, error)
+            tracker.record_outcome(tracker.absence, now)
+        else:
+            tracker.record_outcome(request.result(), now)
+
+    def _submit_due_request(self, job: Job, client: Client, tracker: SiteTracker, now: float) -> None:
+        if tracker.absence is None and tracker.needs_check:
+            tracker.needs_check = False
+            tracker.request = self._workers.submit(self._check_job, client)
+        elif tracker.absence and now >= tracker.next_start:
+            self._add_participant(job, client)
+            tracker.request = self._workers.submit(self._start_job, job, client, tracker.absence)
+
+    def _add_participant(self, job: Job, client: Client) -> None:
+        """List the site among the job's participants, under its current login."""
+        others = self._run_process[RunProcessKey.PARTICIPANTS].values()
+        participants = [other for other in others if other.name != client.name]
+        participants.append(client)
+        self._run_process[RunProcessKey.PARTICIPANTS] = {member.token: member for member in participants}
+        job.meta[JobMetaKey.JOB_CLIENTS] = [member.to_dict() for member in participants]
 
     def _send(self, client: Client, message: Message) -> Message | None:
         server = self._engine.server.admin_server
@@ -166,56 +214,59 @@ class JobWatch:
         return replies[0].reply if replies else None
 
     def _runs_job(self, client: Client) -> bool | None:
-        """Whether the site has a process for the job, or None if it does not say."""
+        """Whether the site has a process for the job, or None if it does not answer."""
         reply = self._send(client, Message(TrainingTopic.CHECK_STATUS, ""))
-        if not (reply and _succeeded(reply)):
+        if not reply or not _succeeded(reply):
             return None
-        running = json.loads(reply.body)[ClientStatusKey.RUNNING_JOBS]
-        return any(found[ClientStatusKey.JOB_ID] == self._id for found in running)
+        running_jobs = json.loads(reply.body)[ClientStatusKey.RUNNING_JOBS]
+        return any(running[ClientStatusKey.JOB_ID] == self._job_id for running in running_jobs)
 
-    def _check(self, client: Client) -> str | None:
+    def _check_job(self, client: Client) -> str | None:
         return STOPPED if self._runs_job(client) is False else None
 
-    def _start(self, job: Job, client: Client, why: str) -> str | None:
-        """Deploy, reserve and start as NVFlare does, so that the site applies its own policy again.
+    def _start_job(self, job: Job, client: Client, absence: str) -> str | None:
+        """Deploy the job, reserve resources and start it as NVFlare does, so that the site applies its policy again.
 
-        Returns None if the job then runs there, and else the reason, which stays `why` if the site is silent.
+        Returns None if the job then runs, and else the reason. That stays `absence` if the site does not answer.
         """
-        if (runs := self._runs_job(client)) is not False:
-            return None if runs else why
-        site, app = client.name, _app_for(job, client.name)
+        running = self._runs_job(client)
+        if running is None:
+            return absence
+        if running:
+            return None
+        site = client.name
+        app = _app_for(job, site)
         with self._engine.new_context() as fl_ctx:
             content = job.get_application(app, fl_ctx)
+            # NVFlare has no public call that deploys to one site.
             reply = self._send(client, self._engine.job_runner._make_deploy_message(job, content, app, fl_ctx))
-            if not (reply and _succeeded(reply)):
-                return REFUSED if reply else why
-            needs = get_resource_manager_spec(job.meta, site)
-            enough, token = self._engine.check_client_resources(job, {site: needs}, fl_ctx).get(site, (False, ""))
-            if not enough:
-                return NO_GPU if needs else why
-            replies = self._engine.start_client_job(job, {site: DispatchInfo(app, needs, token)}, fl_ctx)
-        if not (replies and replies[0].reply):
-            return why
+            if not reply:
+                return absence
+            if not _succeeded(reply):
+                return REFUSED
+            resources = get_resource_manager_spec(job.meta, site)
+            reservations = self._engine.check_client_resources(job, {site: resources}, fl_ctx)
+            reserved, token = reservations.get(site, (False, ""))
+            if not reserved:
+                return NO_GPU if resources else absence
+            replies = self._engine.start_client_job(job, {site: DispatchInfo(app, resources, token)}, fl_ctx)
+        if not replies or not replies[0].reply:
+            return absence
         return None if _succeeded(replies[0].reply) else NOT_STARTED
 
 
 def _succeeded(reply: Message) -> bool:
-    refused = reply.get_header(MsgHeader.RETURN_CODE, ReturnCode.OK) != ReturnCode.OK
-    return not (refused or str(reply.body).startswith(ERROR_MSG_PREFIX))
+    return_code = reply.get_header(MsgHeader.RETURN_CODE, ReturnCode.OK)
+    return return_code == ReturnCode.OK and not str(reply.body).startswith(ERROR_MSG_PREFIX)
 
 
 def _app_for(job: Job, site: str) -> str | None:
-    """The app that the job has for a site, if the job is meant for it."""
+    """The name of the app that the job deploys to a site, or None if the job is not meant for it."""
     registry = StudyRegistryService.get_registry()
     enrolled = registry.get_sites(get_job_meta_study(job.meta)) if registry else None
     if enrolled is not None and site not in enrolled:
         return None
-    apps = job.get_deployment().items()
-    return next(
-        (
-            app
-            for app, to in apps
-            if any(name == site or name.upper() == ALL_SITES for name in extract_participants(to))
-        ),
-        None,
-    )
+    for app, targets in job.get_deployment().items():
+        if any(name == site or name.upper() == ALL_SITES for name in extract_participants(targets)):
+            return app
+    return None

@@ -1,4 +1,4 @@
-"""A simulation on NVFlare's simulator."""
+"""Running a simulated federation on NVFlare's simulator, in a child process."""
 
 import json
 import shutil
@@ -17,16 +17,16 @@ from octfl.federation.settings import Settings
 from octfl.flare.executor import simulated_site_file
 from octfl.flare.jobs import write_job
 from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOLDER
-from octfl.flare.outcome import raise_failure, relay
-from octfl.flare.processes import marked_environment, plain_python, plain_temporary_folder, stop_marked
+from octfl.flare.outcome import raise_stored_failure, relay_log
+from octfl.flare.processes import marked_environment, safe_python, safe_temporary_folder, stop_marked
 from octfl.reporting.stored import SUMMARY
 from octfl.runs.runner import RUN_LOG
 
 _BYTES_PER_SITE = 700 * 2**20
-_RESUME = "Pass --resume to go on from the last finished round."
+_RESUME_ADVICE = "Pass --resume to continue from the last finished round."
 
 
-def _lay_out(
+def _write_workspace(
     scratch: Path,
     run: Path,
     method: str,
@@ -35,26 +35,26 @@ def _lay_out(
     coordinator: CoordinatorConfig,
 ) -> None:
     """Write the job and workspace. The simulator wipes its workspace, so the job reaches the run through a link."""
-    run_id, local = Checkpoint.load(run).run, scratch / "workspace" / "local"
+    run_id = Checkpoint.load(run).run
+    local = scratch / "workspace" / "local"
     write_job(scratch / "job", method, settings.model_copy(update={"resume_from": run_id, "gpus": 0}))
     (scratch / "runs").mkdir()
     (scratch / "runs" / run_id).symlink_to(run)
     coordinator.model_copy(update={"runs": scratch / "runs"}).write(local / COORDINATOR_FILE)
     for name, site in sites.items():
         site.model_copy(update={"turns": scratch / "turns"}).write(simulated_site_file(local, name))
-    (local / "resources.json").write_text(json.dumps({"format_version": 2, "class_allow_list": [CONTROLLER, EXECUTOR]}))
+    resources = {"format_version": 2, "class_allow_list": [CONTROLLER, EXECUTOR]}
+    (local / "resources.json").write_text(json.dumps(resources))
 
 
-def _follow(process: subprocess.Popen[bytes], path: Path) -> None:
-    path.touch()
-    with path.open(encoding="utf-8") as progress:
-        progress.read()
-        while True:
-            ended = process.poll() is not None
-            relay(progress.read().splitlines())
-            if ended:
-                return
+def _relay_until_exit(process: subprocess.Popen[bytes], run_log: Path) -> None:
+    run_log.touch()
+    with run_log.open(encoding="utf-8") as stream:
+        stream.read()  # skips the lines of earlier attempts
+        while process.poll() is None:
+            relay_log(stream.read().splitlines())
             time.sleep(0.2)
+        relay_log(stream.read().splitlines())
 
 
 def run_simulator(
@@ -65,10 +65,10 @@ def run_simulator(
         log.warning(
             "The simulator starts a process for each site, and memory may not suffice. --engine local needs less."
         )
-    scratch = plain_temporary_folder()
+    scratch = safe_temporary_folder()
     try:
-        _lay_out(scratch, run, method, settings, sites, coordinator)
-        python = plain_python(scratch)
+        _write_workspace(scratch, run, method, settings, sites, coordinator)
+        python = safe_python(scratch)
         command = [str(python), "-m", "octfl.flare.simulator_main", str(scratch), *sites]
         log.info("Starting NVFlare's simulator with %d sites", len(sites))
         with (
@@ -83,11 +83,11 @@ def run_simulator(
                 start_new_session=True,
             ) as process,
         ):
-            _follow(process, run / RUN_LOG)
-        result = scratch / "workspace" / "server" / "simulate_job" / RESULT_FOLDER
-        raise_failure(result, _RESUME)
-        if not (result / SUMMARY).exists():
-            raise RunError(f"NVFlare's simulator ended before the run did; see {run / 'nvflare.log'}. {_RESUME}")
+            _relay_until_exit(process, run / RUN_LOG)
+        results = scratch / "workspace" / "server" / "simulate_job" / RESULT_FOLDER
+        raise_stored_failure(results, _RESUME_ADVICE)
+        if not (results / SUMMARY).exists():
+            raise RunError(f"NVFlare's simulator ended before the run did; see {run / 'nvflare.log'}. {_RESUME_ADVICE}")
     finally:
         stop_marked(scratch.name, grace=0)
         shutil.rmtree(scratch, ignore_errors=True)

@@ -27,5 +27,5 @@ if __name__ == "__main__":
         f"{folder}/job", f"{folder}/workspace", ",".join(sites), threads=len(sites), max_clients=len(sites)
     )
     status = runner.run()
-    gc.freeze()  # spares the exit a search of every loaded library for garbage
+    gc.freeze()  # skips the slow garbage collection of every loaded library at exit
     sys.exit(status)

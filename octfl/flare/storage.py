@@ -10,14 +10,13 @@ from nvflare.app_common.storages.filesystem_storage import FilesystemStorage
 
 from octfl.flare.supervisor import Supervisor
 
-_UPDATING = threading.Lock()
+_META_LOCK = threading.Lock()
 
 
 class KitStorage(FilesystemStorage, FLComponent):
     """Storage in a folder of the kit, which is the server's working directory.
 
-    It is the one class of ours that the server's own process loads, in kits of every release. So it also passes that
-    process's events to the supervisor.
+    Kits name no other octfl class for the server's own process to load, so this one also hosts the `Supervisor`.
     """
 
     def __init__(self, folder: str) -> None:
@@ -30,5 +29,5 @@ class KitStorage(FilesystemStorage, FLComponent):
 
     def update_meta(self, uri: str, meta: dict[str, Any], replace: bool) -> None:
         """Update a job's metadata in one thread at a time, since NVFlare reads the file and writes it back."""
-        with _UPDATING:
+        with _META_LOCK:
             super().update_meta(uri, meta, replace)

@@ -1,4 +1,4 @@
-"""What runs in the server's own process: it ends dead jobs, keeps waiting ones alive, and watches running ones."""
+"""The part of octfl in the NVFlare server's own process: it ends dead jobs, and monitors queued and running ones."""
 
 import threading
 import time
@@ -15,25 +15,26 @@ from nvflare.fuel.f3.message import Message
 from nvflare.private.defs import CellChannel, CellChannelTopic, CellMessageHeaderKeys
 
 from octfl.common.progress import log
+from octfl.flare.job_state import is_supervised, write_site_statuses
 from octfl.flare.names import JOB_SETTINGS
-from octfl.flare.rejoining import JobWatch
-from octfl.flare.roster import is_supervised, write_standings
+from octfl.flare.rejoining import JobMonitor
 
 _TICK_SECONDS = 0.5
 _RECONNECT_SECONDS = 45  # after the server starts; a site tries every 10 s, and then sends a heartbeat every 10 s
-_SCHEDULING_SECONDS = 5
-_TRIES_KEPT = 2  # NVFlare then tries again 20 s later
+_QUEUE_CHECK_SECONDS = 5
+_SCHEDULING_ATTEMPTS_KEPT = 2  # NVFlare then tries again 20 s later
+_MAX_WORKERS = 16
 
 
 class Supervisor:
-    """The handler of the server's events. In any other process, none of them comes."""
+    """Handles the server's events. It stays idle in any other process, where those events never fire."""
 
     def __init__(self) -> None:
         self._engine: Any = None
-        self._watches: dict[str, JobWatch] = {}
+        self._monitors: dict[str, JobMonitor] = {}
         self._stopping = threading.Event()
-        self._workers = ThreadPoolExecutor(16, thread_name_prefix="octfl-rejoin")
-        self._sites_due = 0.0
+        self._workers = ThreadPoolExecutor(_MAX_WORKERS, thread_name_prefix="octfl-rejoin")
+        self._reconnect_deadline = 0.0
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         """Act on one of NVFlare's events."""
@@ -42,59 +43,75 @@ class Supervisor:
         elif event_type == EventType.SYSTEM_END:
             self._stopping.set()
         elif event_type == EventType.JOB_DEPLOYED:
-            job = fl_ctx.get_prop(FLContextKey.JOB_RUN_NUMBER)
-            if Path(self._engine.get_workspace().get_app_dir(job), "config", JOB_SETTINGS).exists():
-                write_standings(self._folder(job), {})
-        elif event_type == EventType.JOB_STARTED and is_supervised(self._folder(job := get_event_job_id(fl_ctx))):
-            self._watches[job] = JobWatch(self._engine, job, self._folder(job), self._workers, self._sites_due)
+            self._mark_supervised(fl_ctx.get_prop(FLContextKey.JOB_RUN_NUMBER))
+        elif event_type == EventType.JOB_STARTED:
+            self._start_monitor(get_event_job_id(fl_ctx))
 
-    def _folder(self, job: str) -> Path:
-        return Path(self._engine.get_workspace().get_run_dir(job))
+    def _job_folder(self, job_id: str) -> Path:
+        return Path(self._engine.get_workspace().get_run_dir(job_id))
+
+    def _mark_supervised(self, job_id: str) -> None:
+        is_octfl_job = Path(self._engine.get_workspace().get_app_dir(job_id), "config", JOB_SETTINGS).exists()
+        if is_octfl_job:
+            write_site_statuses(self._job_folder(job_id), {})
+
+    def _start_monitor(self, job_id: str) -> None:
+        folder = self._job_folder(job_id)
+        if is_supervised(folder):
+            self._monitors[job_id] = JobMonitor(self._engine, job_id, folder, self._workers, self._reconnect_deadline)
 
     def _start(self, fl_ctx: FLContext) -> None:
-        self._engine, self._sites_due = fl_ctx.get_engine(), time.monotonic() + _RECONNECT_SECONDS
+        self._engine = fl_ctx.get_engine()
+        self._reconnect_deadline = time.monotonic() + _RECONNECT_SECONDS
+        cell = self._engine.get_cell().core_cell
         for topic in (CellChannelTopic.HEART_BEAT, CellChannelTopic.REPORT_JOB_FAILURE):
-            self._engine.get_cell().core_cell.add_incoming_request_filter(
-                CellChannel.SERVER_MAIN, topic, self._overhear
-            )
+            cell.add_incoming_request_filter(CellChannel.SERVER_MAIN, topic, self._on_site_message)
         threading.Thread(target=self._run, name="octfl-supervisor", daemon=True).start()
-        self._end_dead_jobs(fl_ctx)
+        self._abandon_dead_jobs(fl_ctx)
 
-    def _end_dead_jobs(self, fl_ctx: FLContext) -> None:
-        """End the jobs that ran when the server last stopped, and store their logs as for any job that ends."""
-        jobs = self._engine.get_component(SystemComponents.JOB_MANAGER)
-        for job in jobs.get_jobs_by_status([RunStatus.RUNNING, RunStatus.DISPATCHED], fl_ctx):
-            jobs.set_status(job.job_id, RunStatus.ABANDONED, fl_ctx)
-            self._engine.job_runner._save_workspace(fl_ctx, job_id=job.job_id)
+    def _abandon_dead_jobs(self, fl_ctx: FLContext) -> None:
+        """End the jobs that were running when the server last stopped, and store their logs as for any other job."""
+        job_manager = self._engine.get_component(SystemComponents.JOB_MANAGER)
+        for job in job_manager.get_jobs_by_status([RunStatus.RUNNING, RunStatus.DISPATCHED], fl_ctx):
+            job_manager.set_status(job.job_id, RunStatus.ABANDONED, fl_ctx)
+            self._engine.job_runner._save_workspace(fl_ctx, job_id=job.job_id)  # NVFlare has no public call for it
 
-    def _overhear(self, message: Message) -> None:
-        """A heartbeat lists a site's jobs, and the report of a process's end lists none. Either is only a hint."""
-        running = message.get_header(CellMessageHeaderKeys.JOB_IDS) or []
-        for job, watch in list(self._watches.items()):
-            if job not in running:
-                watch.doubt(message.get_header(CellMessageHeaderKeys.TOKEN))
+    def _on_site_message(self, message: Message) -> None:
+        """Have the site asked about each job that its message does not list.
+
+        A heartbeat lists the site's running jobs, and the report of a job's end lists none. Either may be out of date.
+        """
+        listed_jobs = message.get_header(CellMessageHeaderKeys.JOB_IDS) or []
+        for job_id, monitor in list(self._monitors.items()):
+            if job_id not in listed_jobs:
+                monitor.schedule_check(message.get_header(CellMessageHeaderKeys.TOKEN))
+
+    def _tick_monitors(self) -> None:
+        for job_id, monitor in list(self._monitors.items()):
+            if job_id in self._engine.run_processes:
+                monitor.tick()
+            else:
+                del self._monitors[job_id]
 
     def _run(self) -> None:
-        next_look = 0.0
+        next_queue_check = 0.0
         while not self._stopping.wait(_TICK_SECONDS):
             try:
-                if time.monotonic() > next_look:
-                    next_look = time.monotonic() + _SCHEDULING_SECONDS
+                if time.monotonic() > next_queue_check:
+                    next_queue_check = time.monotonic() + _QUEUE_CHECK_SECONDS
                     with self._engine.new_context() as fl_ctx:
-                        keep_waiting(self._engine.get_component(SystemComponents.JOB_MANAGER), fl_ctx)
-                for job, watch in list(self._watches.items()):
-                    if job in self._engine.run_processes:
-                        watch.tick()
-                    else:
-                        del self._watches[job]
+                        keep_jobs_queued(self._engine.get_component(SystemComponents.JOB_MANAGER), fl_ctx)
+                self._tick_monitors()
             except Exception:
-                log.exception("The server could not look after its jobs just now.")
-                self._stopping.wait(_SCHEDULING_SECONDS)
+                log.exception("Monitoring the server's jobs failed, and will be retried.")
+                self._stopping.wait(_QUEUE_CHECK_SECONDS)
 
 
-def keep_waiting(jobs: Any, fl_ctx: FLContext) -> None:
-    """Forget the older tries to start each waiting job. NVFlare doubles the pause after each, and stops at ten."""
-    count, history = JobMetaKey.SCHEDULE_COUNT.value, JobMetaKey.SCHEDULE_HISTORY.value
-    for job in jobs.get_jobs_to_schedule(fl_ctx):
-        if job.meta.get(count, 0) > _TRIES_KEPT:
-            jobs.update_meta(job.job_id, {count: _TRIES_KEPT, history: job.meta[history][-_TRIES_KEPT:]}, fl_ctx)
+def keep_jobs_queued(job_manager: Any, fl_ctx: FLContext) -> None:
+    """Trim each queued job's scheduling history. NVFlare doubles its pause after each attempt, and stops at ten."""
+    count_key = JobMetaKey.SCHEDULE_COUNT.value
+    history_key = JobMetaKey.SCHEDULE_HISTORY.value
+    for job in job_manager.get_jobs_to_schedule(fl_ctx):
+        if job.meta.get(count_key, 0) > _SCHEDULING_ATTEMPTS_KEPT:
+            history = job.meta[history_key][-_SCHEDULING_ATTEMPTS_KEPT:]
+            job_manager.update_meta(job.job_id, {count_key: _SCHEDULING_ATTEMPTS_KEPT, history_key: history}, fl_ctx)

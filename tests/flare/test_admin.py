@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 from nvflare.fuel.flare_api.api_spec import NoConnection
 
-from octfl.flare.admin import _follow, _latest
-from octfl.flare.status import deployed_to, describe_status, status_from
+from octfl.flare.admin import _current_job_of_run, _follow_job
+from octfl.flare.status import deployed_sites, describe_status, status_from
 
 
 def unanswered(*arguments):
@@ -14,11 +14,11 @@ def unanswered(*arguments):
 def test_a_job_is_followed_past_a_late_progress_report_until_the_session_breaks():
     statuses = ["FINISHED:COMPLETED", "RUNNING"]
     session = SimpleNamespace(get_job_meta=lambda job: {"status": statuses.pop()}, show_stats=unanswered)
-    assert _follow(session, "job") == {"status": "FINISHED:COMPLETED"}
+    assert _follow_job(session, "job", set()) == {"status": "FINISHED:COMPLETED"}
 
     session.get_job_meta = unanswered
     with pytest.raises(NoConnection):
-        _follow(session, "job")
+        _follow_job(session, "job", set())
 
 
 def test_the_status_gives_the_round_and_each_sites_part():
@@ -67,11 +67,11 @@ def test_a_job_that_was_refused_does_not_hide_the_one_that_has_the_run(second, t
         for time, (job, status, progress) in enumerate(listed)
     }
     session = SimpleNamespace(get_job_meta=jobs.get, list_jobs=lambda detailed: jobs.values())
-    assert {_latest(session, job)["job_id"] for job in ("first", "second", "third")} == {expected}
+    assert {_current_job_of_run(session, job)["job_id"] for job in ("first", "second", "third")} == {expected}
 
 
 def test_the_sites_of_a_job_that_died_as_it_began_are_those_that_took_it():
-    assert deployed_to({"job_deploy_detail": ["server: OK", "c: OK", "b: not authorized", "a: OK"]}) == ["a", "c"]
+    assert deployed_sites({"job_deploy_detail": ["server: OK", "c: OK", "b: not authorized", "a: OK"]}) == ["a", "c"]
 
 
 @pytest.mark.parametrize(

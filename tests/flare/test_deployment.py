@@ -14,7 +14,7 @@ import pytest
 
 import octfl
 from benchmarks.fault_drill import hit
-from octfl.flare.admin import _await, _holds_unfinished
+from octfl.flare.admin import _holds_failed_run, _wait_for_job
 from octfl.flare.poc import free_port
 from octfl.flare.processes import marked_environment, stop_marked
 from octfl.flare.session import admin_session, connected_sites
@@ -144,8 +144,8 @@ def test_a_site_without_the_gpu_is_named_and_the_other_rejoins_and_stops_at_an_a
     with admin_session(consortium.admin) as session:
         session.abort_job(job_id)
     with pytest.raises(octfl.RunError, match="The job was stopped"):
-        _await(consortium.admin, job_id, tmp_path / "run")
-    assert (_holds_unfinished(tmp_path / "run", job_id), _holds_unfinished(tmp_path / "run", "other")) == (True, False)
+        _wait_for_job(consortium.admin, job_id, tmp_path / "run")
+    assert (_holds_failed_run(tmp_path / "run", job_id), _holds_failed_run(tmp_path / "run", "other")) == (True, False)
 
     assert "no free GPU" in octfl.job_status(job_id, kit=consortium.admin).missing[SITES[1]]
     assert "hospital-a is back for round 1" in (tmp_path / "run/run.log").read_text()

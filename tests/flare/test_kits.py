@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 import octfl
 from octfl.federation.config import CoordinatorConfig, SiteConfig
-from octfl.flare.access import try_server
+from octfl.flare.kit_checks import check_server
 from tests.support import ROOT, fingerprint
 
 PROJECT = ROOT / "site_templates/project.yml"
@@ -138,13 +138,13 @@ def answer_to_handshake(hospital, server_kit):
         config["servers"][0]["service"]["target"] = f"127.0.0.1:{listener.getsockname()[1]}"
         path.write_text(json.dumps(config))
         (thread := threading.Thread(target=serve, daemon=True)).start()
-        ((status, text),) = try_server(hospital)
+        ((status, text),) = check_server(hospital)
         thread.join()
     return status, text
 
 
 def test_the_check_tells_the_server_from_silence_and_from_another_projects(hospital, kits, project, tmp_path):
-    ((status, text),) = try_server(hospital)
+    ((status, text),) = check_server(hospital)
     assert (status, "does not answer (Connection refused)" in text) == ("warn", True)
     assert answer_to_handshake(hospital, kits / "localhost")[0] == "ok"
     status, text = answer_to_handshake(hospital, octfl.provision(project, out=tmp_path / "other")["localhost"])
@@ -153,7 +153,7 @@ def test_the_check_tells_the_server_from_silence_and_from_another_projects(hospi
 
 def test_another_sites_key_fails_the_check(hospital, kits):
     shutil.copy(kits / "hospital-b/startup/client.key", hospital / "startup")
-    assert [(status, "cannot be used" in text) for status, text in try_server(hospital)] == [("FAIL", True)]
+    assert [(status, "cannot be used" in text) for status, text in check_server(hospital)] == [("FAIL", True)]
 
 
 def test_an_expired_certificate_fails_the_check_until_it_is_renewed(hospital, kits, project):

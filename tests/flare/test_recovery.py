@@ -13,10 +13,10 @@ from octfl.federation.server.attendance import DISCONNECTED, RESTARTED, STOPPED
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.flare.controller import open_run
 from octfl.flare.gpus import device_for, reserves_gpu
-from octfl.flare.rejoining import NO_GPU, Seat
-from octfl.flare.roster import Progress, Resumption
+from octfl.flare.job_state import Progress, Resumption
+from octfl.flare.rejoining import NO_GPU, SiteTracker
 from octfl.flare.storage import KitStorage
-from octfl.flare.supervisor import keep_waiting
+from octfl.flare.supervisor import keep_jobs_queued
 from octfl.methods.configuration import configure
 
 
@@ -45,28 +45,28 @@ def test_a_run_without_a_checkpoint_begins_only_if_its_job_died_before_training(
 
 
 def test_a_process_that_keeps_dying_is_restarted_ever_more_slowly_until_the_site_restarts():
-    seat, pauses, awaited = Seat("login", why=None), [], []
+    tracker, pauses, awaited = SiteTracker("login", absence=None), [], []
     for _ in range(10):
-        seat.learn(STOPPED, 100)
-        pauses.append(seat.next_try - 100)
-        awaited.append(seat.standing(True, 100).expected)
-        seat.learn(None, 100)
+        tracker.record_outcome(STOPPED, 100)
+        pauses.append(tracker.next_start - 100)
+        awaited.append(tracker.status(True, 100).transient)
+        tracker.record_outcome(None, 100)
     assert pauses == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300]
-    assert (awaited, seat.process) == ([True] * 3 + [False] * 7, 10)
+    assert (awaited, tracker.process) == ([True] * 3 + [False] * 7, 10)
 
-    seat.log_in("another")
-    assert (seat.next_try, seat.standing(True, 100).model_dump()) == (
+    tracker.record_login("another")
+    assert (tracker.next_start, tracker.status(True, 100).model_dump()) == (
         0,
-        {"process": 11, "why": RESTARTED, "expected": True},
+        {"process": 11, "absence": RESTARTED, "transient": True},
     )
-    seat.learn(NO_GPU, 100)
-    assert not seat.standing(True, 100).expected
+    tracker.record_outcome(NO_GPU, 100)
+    assert not tracker.status(True, 100).transient
 
 
 def test_a_closed_connection_is_waited_for_briefly_and_keeps_its_process():
-    seat = Seat("login", why=None, due=20)
-    found = [seat.standing(False, 19), seat.standing(False, 21), seat.standing(True, 22)]
-    assert [(s.process, s.why, s.expected) for s in found] == [
+    tracker = SiteTracker("login", absence=None, wait_until=20)
+    found = [tracker.status(False, 19), tracker.status(False, 21), tracker.status(True, 22)]
+    assert [(s.process, s.absence, s.transient) for s in found] == [
         (0, DISCONNECTED, True),
         (0, DISCONNECTED, False),
         (0, None, False),
@@ -74,8 +74,13 @@ def test_a_closed_connection_is_waited_for_briefly_and_keeps_its_process():
 
 
 def test_a_new_connection_counts_only_from_its_first_heartbeat():
-    seat, before = Seat("login", why=None), time.time() - 1
-    assert [seat.heard(heartbeat, 0) for heartbeat in (before, None, before, before + 5)] == [True, False, False, True]
+    tracker, before = SiteTracker("login", absence=None), time.time() - 1
+    assert [tracker.record_heartbeat(heartbeat, 0) for heartbeat in (before, None, before, before + 5)] == [
+        True,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_a_waiting_job_never_reaches_the_schedulers_limit(tmp_path):
@@ -85,7 +90,7 @@ def test_a_waiting_job_never_reaches_the_schedulers_limit(tmp_path):
     context = FLContextManager(SimpleNamespace(), "server", "").new_context()
     job = jobs.create({"schedule_count": 9, "schedule_history": list("123456789")}, b"content", context)["job_id"]
 
-    keep_waiting(jobs, context)
+    keep_jobs_queued(jobs, context)
 
     meta = jobs.get_job(job, context).meta
     assert (meta["status"], meta["schedule_count"], meta["schedule_history"]) == ("SUBMITTED", 2, ["8", "9"])

@@ -16,7 +16,8 @@ from octfl.federation.config import SiteConfig
 from octfl.federation.protocol.messages import Response
 from octfl.federation.protocol.records import decode
 from octfl.flare.executor import SiteExecutor
-from octfl.flare.filters import filter_findings, filters_in_force
+from octfl.flare.filters import job_has_filters
+from octfl.flare.kit_checks import check_filters
 from octfl.flare.names import PAYLOAD, TASK
 from tests.support import ROOT, lay_out
 
@@ -58,7 +59,7 @@ def test_a_job_whose_scope_has_a_filter_is_refused_with_the_reason(kit):
     manager, context = create_privacy_manager(Workspace(str(kit), "hospital-a"), names_only=False), FLContext()
 
     context.set_prop(FLContextKey.SCOPE_OBJECT, manager.get_scope("open"), private=True, sticky=False)
-    assert not filters_in_force(context)
+    assert not job_has_filters(context)
     context.set_prop(FLContextKey.SCOPE_OBJECT, manager.get_scope(None), private=True, sticky=False)
     answer = SiteExecutor().execute(TASK, Shareable(), context, Signal())
 
@@ -77,7 +78,7 @@ def test_a_job_whose_scope_has_a_filter_is_refused_with_the_reason(kit):
 def test_filters_fail_the_check_if_a_job_would_get_them(policy, statuses, kit):
     (kit / "local/privacy.json").write_text(json.dumps(policy))
 
-    assert [status for status, _ in filter_findings(kit)] == statuses
+    assert [status for status, _ in check_filters(kit)] == statuses
 
 
 def test_the_check_reports_the_budget_and_a_malformed_privacy_file(kit, federation):
