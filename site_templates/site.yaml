@@ -5,12 +5,12 @@ format: 1
 # The scans: one folder per class, or any tree with labels.csv. octfl only reads it.
 data: $data
 
-# The audit log, the key behind scan ids, and the cache. Back it up, and keep it as private as the scans.
+# The state folder: the audit log, the key for scan ids, and the cache. Back it up, and keep it as private as the scans.
 state: ../state
 
-# The class names that may leave the site. 'site init' lists those that it found: see that none names a patient.
-# With any other label in its data, the site stays out of jobs. With null, it tells only the names that
-# min_class_count patients share, and scans of another class sit out unless the run has that class anyway.
+# The class names that may leave the site. 'site init' lists those that it found: check that none names a patient.
+# If the data has any other label, the site refuses jobs. With null, the site discloses only the names that at least
+# min_class_count patients share, and scans of other classes are not used unless the run has that class anyway.
 classes: $classes
 
 # What happens when a method wants to change a label. The source labels are never written.
@@ -22,19 +22,18 @@ label_edits: review
 # No statistic over fewer patients than this leaves the site, unless it is masked or noised.
 min_class_count: 5
 
-# With true, the site stays out of any job in which the coordinator would see its own weights or sums.
+# With true, the site refuses any job in which the coordinator would see this site's weights or sums unmasked.
 require_secure_aggregation: false
 
-# The most that all runs together may reveal of one patient, as an epsilon at delta = 1e-5. With a number, the site
-# stays out of any job that would pass it, and of any that is not differentially private.
+# The differential privacy budget for each patient over all runs, as an epsilon at delta = 1e-5. With a number, the
+# site refuses any job that would exceed it, and any job that is not differentially private.
 epsilon_budget: null
 
-# With true, every message is kept as it left, in outbox/ in the state folder. Each round of training adds a model's size.
+# With true, a copy of every outgoing message is kept in STATE/outbox/. Each training round adds the size of a model.
 keep_messages: false
 
-# Whether the site sends its classes' mean features and their scatter: for the head that concord starts from,
-# and when a run ends with a Mahalanobis head.
-# With false it still trains and gets a personal head, from the other sites' statistics and its own.
+# Whether the site sends its class means and feature scatter, from which concord's first head and the Mahalanobis
+# head are fitted. With false the site still trains, and gets a personal head from the other sites' statistics.
 head_statistics: true
 
 # The methods that jobs may run here, such as [label-check, concord]. null allows every installed one.
@@ -49,13 +48,13 @@ threads: null
 # Where decoded scans are kept. With null, in the state folder.
 cache: null
 
-# The cache's size limit in GiB, past which it drops what was used least recently. With null, 20.
+# The cache's size limit in GiB, beyond which the least recently used entries are dropped. With null, 20.
 cache_gib: null
 
-# Sites on one machine that name the same folder here take turns at its cores.
+# A lock folder for sites that share one machine. Sites that name the same folder take turns using the CPU cores.
 turns: null
 
-# How to read the data. These options and 'classes' may also stand in a reading.yaml in the data folder, which
+# How to read the data. These options and 'classes' may also be set in a reading.yaml in the data folder, which
 # applies wherever this file keeps the default. Try them with: octfl data check DATA --reading THIS_FILE
 
 # The label table, if it is not labels.csv in the data folder, and the sheet of a workbook that has several.
@@ -66,18 +65,18 @@ sheet: null
 # {label: Final grade, patient: MRN, eye: null}. With null, a column is not used.
 columns: {}
 
-# Columns that do not say which scans a row means, such as [HbA1c, "lab_*"]. Any other column that varies stops
-# rows from labelling several scans.
+# Columns to ignore when rows are matched to scans, such as [HbA1c, "lab_*"]. If any other column varies, one row
+# cannot label several scans.
 ignore_columns: []
 
-# REDCap's data dictionary, if it does not lie beside the table under its own name.
+# REDCap's data dictionary, if it is not next to the table under its default name.
 dictionary: null
 
 # What the codes of the eye column mean. For example: {1: OD, 2: OS, 3: OU}
 eyes: {}
 
-# Whether 03/04/2024 is in April, where the table's dates leave that open; and how many days a row's date may lie
-# from a scan's.
+# Whether ambiguous dates put the day first, so that 03/04/2024 is in April; and by how many days a row's date may
+# differ from a scan's.
 day_first: null
 visit_within_days: 0
 
@@ -85,7 +84,7 @@ visit_within_days: 0
 # {Drusen: DRUSEN, healthy: NORMAL, ungradable: null}
 spellings: {}
 
-# Without a table: how many folders down the class folders lie, if octfl cannot tell. 2 is for export/CNV/.
+# Without a table: the depth of the class folders, if octfl cannot tell. 2 is for export/CNV/.
 class_level: null
 
 # Where paths hold the patient, eye, volume or visit. For example: "{patient}/{volume}_{eye}/*"
@@ -93,7 +92,7 @@ path_pattern: null
 
 # The pixels to cut from each side of exported pictures, to remove a fundus view or a caption. For example:
 # {left: 496, bottom: 100}, and if only some need it, files: "screens/*". It changes the scans' pixels, so
-# decisions on their labels lapse.
+# earlier decisions on their labels no longer apply.
 crop: null
 
 # Paths to leave out, such as ["*_fundus.jpg"], and words of series descriptions, such as [disc, anterior].
@@ -105,5 +104,5 @@ skip_series: []
 load_burned_in: false
 load_secondary_captures: false
 
-# Circle scans round the optic disc are left out, where the file says that it is one.
+# Whether to load circular scans around the optic disc, where the file identifies them as such.
 load_circle_scans: false

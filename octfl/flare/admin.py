@@ -183,9 +183,9 @@ def _resubmit(session: Session, meta: JobMeta) -> str:
         if not settings_files:
             raise InputError(f"Job {meta['job_id']} is not an octfl job. Give the id of one that is.")
         for path in settings_files:
-            settings = read_mapping(path, Version.SETTINGS)
+            settings = read_mapping(path, Version.JOB)
             settings["resume_from"] = settings.get("resume_from") or resumption.first_job
-            write_yaml(path, settings, Version.SETTINGS)
+            write_yaml(path, settings, Version.JOB)
         folder = settings_files[0].parents[2]
         new_meta = json.loads((folder / "meta.json").read_bytes())
         new_meta.setdefault("custom_props", {})[META_KEY] = resumption.model_dump()

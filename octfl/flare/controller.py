@@ -22,16 +22,15 @@ from octfl.flare.outcome import store_failure
 with importing():
     from octfl.federation.config import CoordinatorConfig
     from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
-    from octfl.federation.settings import Settings
+    from octfl.federation.settings import RunSettings
     from octfl.flare.jobs import read_job
     from octfl.flare.link import FlareLink, SupervisedLink
-    from octfl.methods import find_method
     from octfl.runs.runner import RUN_LOG, finish_run
 
 _PROGRESS_LINES = 50
 
 
-def open_run(runs: Path, job_id: str, method: str, settings: Settings, resumption: Resumption | None) -> Path:
+def open_run(runs: Path, job_id: str, method: str, settings: RunSettings, resumption: Resumption | None) -> Path:
     """Return the folder of a job's run, and create the run unless this job or an earlier one has done so."""
     run_id = settings.resume_from or job_id
     if not (runs / run_id / CHECKPOINT).exists():
@@ -44,10 +43,10 @@ def open_run(runs: Path, job_id: str, method: str, settings: Settings, resumptio
     return runs / job_id
 
 
-def _initial_progress(run_folder: Path, method: str, settings: Settings, resumption: Resumption | None) -> Progress:
+def _initial_progress(run_folder: Path, settings: RunSettings, resumption: Resumption | None) -> Progress:
     progress = resumption.progress.model_copy() if resumption else Progress()
     progress.run = Checkpoint.load(run_folder).run
-    progress.rounds = settings.rounds if find_method(method).trains else 0
+    progress.rounds = settings.planned_rounds
     progress.round = min(progress.round, progress.rounds)
     return progress
 
@@ -87,7 +86,7 @@ class Coordinator(Controller):
         self._folder = open_run(config.runs, job_id, method, settings, resumption)
         job_folder = Path(workspace.get_run_dir(job_id))
         if is_supervised(job_folder):
-            progress = _initial_progress(self._folder, method, settings, resumption)
+            progress = _initial_progress(self._folder, settings, resumption)
             with closing(SupervisedLink(self, fl_ctx, abort_signal, job_folder, progress)) as link:
                 finish_run(self._folder, method, settings, link, config, "nvflare")
         else:

@@ -1,4 +1,4 @@
-"""NVFlare job folders. A job is settings: it names two installed classes, and carries no code or path."""
+"""NVFlare job folders. A job holds settings and names two installed classes. It carries no code and no paths."""
 
 import json
 import re
@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from octfl.common.errors import InputError
-from octfl.federation.settings import BUILT_IN, Settings
+from octfl.federation.settings import BUILT_IN, RunSettings
 from octfl.flare.names import CONTROLLER, EXECUTOR, JOB_SETTINGS, TASK
 from octfl.methods.configuration import configure
-from octfl.storage.files import new_folder, write_atomic, write_yaml
+from octfl.storage.files import new_folder, read_mapping, write_atomic, write_yaml
 from octfl.storage.versions import Version
 
-_POLL_SECONDS = 0.1  # NVFlare's default of 2 would be paid in every exchange
+_POLL_SECONDS = 0.1  # NVFlare's default of 2 would delay every exchange
 
 
-def write_job(folder: Path, method: str, settings: Settings) -> None:
-    """Write the job's files into `folder`. Settings at their defaults are left out: an older octfl may lack them."""
+def write_job(folder: Path, method: str, settings: RunSettings) -> None:
+    """Write a job's files into `folder`. Every setting is stored, so that a new default cannot change the job."""
     no_filters: dict[str, Any] = {"components": [], "task_data_filters": [], "task_result_filters": []}
     files = {
         "meta.json": {
@@ -40,34 +40,39 @@ def write_job(folder: Path, method: str, settings: Settings) -> None:
     }
     for name, content in files.items():
         write_atomic(folder / name, json.dumps(content, indent=2) + "\n")
-    changed = settings.model_dump(exclude_defaults=True)
-    write_yaml(folder / "app/config" / JOB_SETTINGS, {"method": method, **changed}, Version.SETTINGS)
+    stored = {"method": method, **settings.model_dump(mode="json")}
+    write_yaml(folder / "app/config" / JOB_SETTINGS, stored, Version.JOB)
 
 
-def read_job(app: Path) -> tuple[str, Settings]:
-    """The method and settings in a job's `app/` folder. `app_configs/` has no say in the absent ones."""
-    return configure(None, app / "config" / JOB_SETTINGS, {}, base={})
+def read_job(app: Path) -> tuple[str, RunSettings]:
+    """Read the method's name and the settings from a job's `app/` folder."""
+    stored = read_mapping(app / "config" / JOB_SETTINGS, Version.JOB)
+    return configure(None, None, {}, base=stored)
 
 
-def export_job(
-    *, out: str | PathLike[str], method: str | None = None, config: str | PathLike[str] | None = None, **settings: Any
-) -> Path:
-    """Write a job folder that the admin console or `submit_job` takes as it is, and return its path.
-
-    Args:
-        out: The new job folder.
-        method: The method's name. It may come from `config` instead.
-        config: A YAML file of settings, or the name of a preset.
-        **settings: Single settings, which outrank `config`.
-    """
-    name, chosen = configure(method, config, settings)
+def _require_no_paths(settings: RunSettings) -> None:
     for section in BUILT_IN:
-        for key, value in chosen.local_names(section).items():
+        for key, value in settings.local_names(section).items():
             if not re.fullmatch(r"[\w-]+", value):
                 raise InputError(
                     f"A job carries no path, but '{key}' is '{value}'. List it under '{section}' in the server's "
                     "coordinator.yaml, with a name of letters, digits and '-', and give that name here."
                 )
+
+
+def export_job(
+    *, out: str | PathLike[str], method: str | None = None, config: str | PathLike[str] | None = None, **settings: Any
+) -> Path:
+    """Write a job folder for NVFlare's admin console or `submit_job`, and return its path.
+
+    Args:
+        out: The new job folder.
+        method: The method's name. It may come from `config` instead.
+        config: A YAML file of settings, or the name of a preset.
+        **settings: Single settings, which override `config`.
+    """
+    method_name, job_settings = configure(method, config, settings)
+    _require_no_paths(job_settings)
     with new_folder(Path(out)) as folder:
-        write_job(folder, name, chosen)
+        write_job(folder, method_name, job_settings)
     return Path(out)

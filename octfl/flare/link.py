@@ -13,8 +13,8 @@ from nvflare.apis.signal import Signal
 
 from octfl.common.aborting import Aborted
 from octfl.common.progress import log
-from octfl.federation.server.attendance import DISCONNECTED, RESTARTED
-from octfl.federation.server.exchange import Federation as Roster
+from octfl.federation.server.link import DISCONNECTED, RESTARTED
+from octfl.federation.server.roster import Roster
 from octfl.flare.job_state import Progress, SiteStatus, read_site_statuses, write_progress
 from octfl.flare.names import PAYLOAD, TASK
 

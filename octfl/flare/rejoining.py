@@ -18,7 +18,7 @@ from nvflare.security.study_registry import StudyRegistryService
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
 from octfl.common.progress import log
-from octfl.federation.server.attendance import DISCONNECTED, RESTARTED, STOPPED
+from octfl.federation.server.link import DISCONNECTED, RESTARTED, STOPPED
 from octfl.flare.job_state import Progress, SiteStatus, read_progress, write_site_statuses
 from octfl.flare.names import META_KEY
 

@@ -13,7 +13,7 @@ from octfl.common.errors import RunError
 from octfl.common.progress import log
 from octfl.federation.config import CoordinatorConfig, SiteConfig
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 from octfl.flare.executor import simulated_site_file
 from octfl.flare.jobs import write_job
 from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOLDER
@@ -30,7 +30,7 @@ def _write_workspace(
     scratch: Path,
     run: Path,
     method: str,
-    settings: Settings,
+    settings: RunSettings,
     sites: Mapping[str, SiteConfig],
     coordinator: CoordinatorConfig,
 ) -> None:
@@ -58,7 +58,7 @@ def _relay_until_exit(process: subprocess.Popen[bytes], run_log: Path) -> None:
 
 
 def run_simulator(
-    run: Path, method: str, settings: Settings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
+    run: Path, method: str, settings: RunSettings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
 ) -> None:
     """Finish the run in `run` as an NVFlare job. NVFlare's own output goes to `nvflare.log` there."""
     if len(sites) * _BYTES_PER_SITE > psutil.virtual_memory().available:

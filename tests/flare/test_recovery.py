@@ -9,8 +9,8 @@ from nvflare.apis.fl_context import FLContextManager
 from nvflare.apis.impl.job_def_manager import SimpleJobDefManager
 
 import octfl
-from octfl.federation.server.attendance import DISCONNECTED, RESTARTED, STOPPED
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
+from octfl.federation.server.link import DISCONNECTED, RESTARTED, STOPPED
 from octfl.flare.controller import open_run
 from octfl.flare.gpus import device_for, reserves_gpu
 from octfl.flare.job_state import Progress, Resumption

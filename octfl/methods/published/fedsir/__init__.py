@@ -1,1 +1,1 @@
-"""OCT-FedSIR (Gholami et al., arXiv 2609.14734), FedSIR and spectral pruning. See `docs/methods.md`."""
+"""OCT-FedSIR (Gholami et al., arXiv 2609.14734), FedSIR and spectral pruning."""
