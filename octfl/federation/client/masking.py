@@ -53,7 +53,7 @@ class _Round(Record):
     lists: dict[str, list[str]] = {}
 
     def fix_list(self, step: str, sites: list[str], fewest: int) -> None:
-        """Fix the sites that a step is summed over. Two sums over different lists would reveal single sites' replies."""
+        """Fix the sites that a step is summed over. Sums over two different lists would reveal single replies."""
         if len(sites) < fewest:
             raise Refusal("few sites", f"The job asks for a sum over {len(sites)} sites, and {fewest} are the fewest.")
         if self.lists.setdefault(step, sites) != sites:
