@@ -6,7 +6,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # Python compiles the modules that are used and keeps them, which is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint browser generated
+.PHONY: demo quick test lint docs browser generated
 
 demo: .venv/installed
 	$(BIN)/octfl demo
@@ -17,7 +17,7 @@ quick: lint
 
 # Three workers fill two cores, as the NVFlare tests spend time waiting.
 test:
-	$(MAKE) --jobs 2 lint browser
+	$(MAKE) --jobs 2 lint docs browser
 	$(PYTEST) --numprocesses 3
 
 # The pages are tested in Chromium, and the main flow in Firefox if that can be had. This installs Debian's.
@@ -33,7 +33,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites jobs/ and docs/reference.md from app_configs/ and the code.
+# Builds the manual in build/site. A broken link fails it.
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
+# Rewrites jobs/ and the generated pages of docs/reference/ from app_configs/ and the code.
 generated: .venv/installed
 	$(BIN)/python -m tools.generate
 

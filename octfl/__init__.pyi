@@ -6,11 +6,11 @@ from .audit.table_export import export_table as export_table
 from .audit.verify import verify_audit as verify_audit
 from .audit.views import audit_entries as audit_entries
 from .audit.views import export_labels as export_labels
+from .common.errors import InputError as InputError
+from .common.errors import OctflError as OctflError
+from .common.errors import RunError as RunError
 from .data.inventory.check import check_data as check_data
 from .data.inventory.suggesting import suggest_reading as suggest_reading
-from .errors import InputError as InputError
-from .errors import OctflError as OctflError
-from .errors import RunError as RunError
 from .experiments.grid.bench import bench as bench
 from .experiments.simulation.demo import demo as demo
 from .experiments.simulation.simulate import simulate as simulate

@@ -1,4 +1,4 @@
-"""What another package needs to add a method. docs/new-method.md shows how, and lists the members that are public."""
+"""What another package needs to add a method. The manual's page 'Adding a method' lists the public members."""
 
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.site import Site

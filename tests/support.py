@@ -15,7 +15,7 @@ from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import sharing_one_machine, site_folders
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
-from octfl.methods import find_method
+from octfl.methods import find_method, find_settings
 from octfl.methods.configuration import configure
 from octfl.runs.runner import finish_run
 from octfl.storage.files import save_csv
@@ -23,6 +23,11 @@ from octfl.storage.files import save_csv
 ROOT = Path(__file__).parent.parent
 OCTFL = str(Path(sys.executable).with_name("octfl"))
 TINY = {"image_size": 32, "batch_size": 16, "device": "cpu", "threads": 1}
+
+
+def tiny(method):
+    """Those of the settings `TINY` that the method has."""
+    return {name: value for name, value in TINY.items() if name in find_settings(method).model_fields}
 
 
 def picture(seed=0, shape=(24, 32)):
@@ -81,7 +86,7 @@ class Network:
 
 def run_over_network(federation, out, method, *, fault=None, site=None, states=None, **settings):
     """Start or resume a run over `Network`. `site` changes fields of site.yaml, by site or for "all" of them."""
-    name, chosen = configure(method, None, TINY | settings)
+    name, chosen = configure(method, None, tiny(method) | settings)
     configs = sharing_one_machine(site_folders(federation), states or out / "sites", user_cache(), 1)
     for s, config in configs.items():
         changes = (site or {}).get(s, (site or {}).get("all", {}))

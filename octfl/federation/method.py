@@ -8,11 +8,11 @@ from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.server.exchange import Federation
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.federation.step import Step, SummedStep
 from octfl.models.volume_rule import VolumeRule
 
-SettingsT = TypeVar("SettingsT", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
 StateT = TypeVar("StateT", bound="State")
 _TRANSITION = "ConcordFast Concord LabelCheck FedProx Sce FedLsr FedRg Tabasco Sage".split()  # noqa
 Verdict = Literal["clean", "noisy", "undetermined"]
@@ -92,7 +92,7 @@ class Method(Generic[SettingsT, StateT]):
     @classmethod
     def fits_mahalanobis_head(cls, settings: SettingsT) -> bool:
         """Whether the run closes by fitting a Mahalanobis head, for which each site sends its own class means."""
-        return cls.trains and getattr(settings, "mahalanobis_head", False)
+        return isinstance(settings, TrainingSettings) and settings.mahalanobis_head
 
     @classmethod
     def can_mask(cls, settings: SettingsT) -> bool:

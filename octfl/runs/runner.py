@@ -17,7 +17,7 @@ from octfl.federation.server.attendance import Attendance
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.link import Link
 from octfl.federation.server.rounds import Run
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 from octfl.methods import find_method
 from octfl.reporting.report import try_report
 from octfl.reporting.summary import Summary
@@ -28,12 +28,12 @@ from octfl.runs.interruptions import note_interruption
 RUN_LOG = "run.log"
 
 
-def _log_round(settings: Settings, state: State, line: dict[str, Any]) -> None:
+def _log_round(settings: RunSettings, state: State, line: dict[str, Any]) -> None:
     if line["round"] == 0:
         if state.judgements:
             log.info("Noisy sites: %s", ", ".join(state.sites("noisy")) or "none")
         return
-    parts = [f"Round {line['round']} of {settings.rounds}: {line['seconds']:.1f} s"]
+    parts = [f"Round {line['round']} of {settings.planned_rounds}: {line['seconds']:.1f} s"]
     if line.get("loss") is not None:
         parts.append(f"loss {line['loss']:.3f}")
     if line["test"]:
@@ -59,7 +59,7 @@ def _locked(folder: Path) -> Iterator[None]:
             log.removeHandler(handler)
 
 
-def _continued(folder: Path, method: str, settings: Settings) -> Checkpoint:
+def _continued(folder: Path, method: str, settings: RunSettings) -> Checkpoint:
     checkpoint = Checkpoint.load(folder)
     checkpoint.settings = checkpoint.continued_with(method, settings).model_dump()
     return checkpoint
@@ -76,7 +76,7 @@ def _take_up(folder: Path, checkpoint: Checkpoint, engine: str) -> None:
 def finish_run(
     folder: Path,
     method: str,
-    settings: Settings,
+    settings: RunSettings,
     link: Link,
     config: CoordinatorConfig,
     engine: str,

@@ -1,4 +1,4 @@
-"""The example in docs/new-method.md, installed as a package of its own."""
+"""The example in docs/how-to/developer/new-method.md, installed as a package of its own."""
 
 import re
 import subprocess
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("tiny_network")
 
 
 def test_the_example_is_listed_runs_and_obeys_the_sites_policy(federation, tmp_path, monkeypatch):
-    page = (ROOT / "docs/new-method.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/how-to/developer/new-method.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)

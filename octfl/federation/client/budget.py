@@ -15,7 +15,7 @@ from octfl.federation.config import SiteConfig
 from octfl.federation.method import Method
 from octfl.federation.privacy.accounting import DELTA, epsilon_of
 from octfl.federation.protocol.messages import Refusal
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 
 _ROUNDING = 1e-9
 
@@ -68,7 +68,7 @@ def _require_budget(config: SiteConfig, gate: PrivateGate | None) -> None:
 
 @contextmanager
 def within_budget(
-    config: SiteConfig, run: str, method: type[Method[Any, Any]], settings: Settings
+    config: SiteConfig, run: str, method: type[Method[Any, Any]], settings: RunSettings
 ) -> Iterator[PrivateGate | None]:
     """Give a private run's gate, or None. Refuse a run that would exceed the budget, as one without noise does.
 

@@ -11,7 +11,7 @@ from octfl.federation.protocol.messages import HELLO, AuditStatus, Hello, Reques
 from octfl.federation.protocol.records import OtherProtocol, Record, decode, encode
 from octfl.federation.server.attendance import Attendance
 from octfl.federation.server.roster import Roster
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 from octfl.federation.step import ReplyT, RequestT, Step
 
 _LEAST_SECONDS_TO_GREET = 600  # a site first has to start up and read its data
@@ -25,7 +25,7 @@ class Channel:
         audit: Each site's latest audit status.
     """
 
-    def __init__(self, attendance: Attendance, roster: Roster, run: str, method: str, settings: Settings) -> None:
+    def __init__(self, attendance: Attendance, roster: Roster, run: str, method: str, settings: RunSettings) -> None:
         self.attendance = attendance
         self.roster = roster
         self.settings = settings

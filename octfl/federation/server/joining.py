@@ -6,7 +6,7 @@ from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import suggest, two_spellings
 from octfl.federation.server.roster import Roster
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 
 
 def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None) -> list[str]:
@@ -35,7 +35,7 @@ def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None
     return wanted or sorted(holder)
 
 
-def check_sites(settings: Settings, sites: list[str]) -> None:
+def check_sites(settings: RunSettings, sites: list[str]) -> None:
     """Refuse settings that name sites, or more sites, than the run has."""
     for name in settings.trusted_sites:
         if name not in sites:
@@ -44,7 +44,7 @@ def check_sites(settings: Settings, sites: list[str]) -> None:
         raise InputError(f"'min_sites' is {settings.min_sites}, but the run has {len(sites)} sites. Lower it.")
 
 
-def check_labelled(roster: Roster, settings: Settings) -> None:
+def check_labelled(roster: Roster, settings: RunSettings) -> None:
     """Refuse a run that has too few sites with labels, or that trusts a site without."""
     if not roster.sites_with_labels:
         raise InputError("No site has enough labelled scans. Run 'octfl site check' at a site that should have them.")

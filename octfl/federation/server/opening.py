@@ -12,12 +12,12 @@ from octfl.federation.server.channel import Channel
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import agree_on_classes, check_labelled, check_sites
 from octfl.federation.server.masking import MaskedAggregator, require_enough_to_mask
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 
 MethodType = type[Method[Any, Any]]
 
 
-def check_maskable(name: str, kind: MethodType, settings: Settings) -> None:
+def check_maskable(name: str, kind: MethodType, settings: RunSettings) -> None:
     """Refuse settings that demand secure aggregation of a method that needs each site's own replies."""
     if settings.secure_aggregation is not True or kind.can_mask(settings):
         return
@@ -28,7 +28,7 @@ def check_maskable(name: str, kind: MethodType, settings: Settings) -> None:
     raise InputError(f"'secure_aggregation' is true, but {why}, or set 'secure_aggregation' to auto.")
 
 
-def _wants_masks(kind: MethodType, settings: Settings, sites: int, decided: bool | None) -> bool:
+def _wants_masks(kind: MethodType, settings: RunSettings, sites: int, decided: bool | None) -> bool:
     """Whether the run is to be masked. What a run has `decided` before never changes."""
     wanted = settings.secure_aggregation
     if decided and not kind.can_mask(settings):
