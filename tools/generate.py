@@ -1,8 +1,9 @@
-"""Rewrites the files that are derived from others: `jobs/` and `docs/reference.md`."""
+"""Rewrites the files that are derived from others: `jobs/`, and the reference of settings, commands and functions."""
 
 import inspect
 import json
 import shutil
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,86 +12,113 @@ import typer
 
 import octfl
 from octfl.cli import app
-from octfl.methods import find_settings, method_names
+from octfl.federation.settings import RunSettings, TrainingSettings
+from octfl.methods import find_settings, method_names, presets
 
 ROOT = Path(__file__).parent.parent
+
+SETTINGS = """\
+Each source outranks the one before: the default, `app_configs/METHOD.yaml`, `--config`, `--set`, and `--rounds` or
+`--seed`. `--config` takes a YAML file that begins with `format: 2`, or the name of one in `app_configs/`, such as
+`paper-kermany`. Give a list to `--set` with commas: `--set augment=flip,gain`."""
+COMMANDS = """\
+Results go to standard output and progress to standard error. The exit status is 0 when the work is done, also with
+warnings; 1 when a check or a run failed; and 2 for bad usage or input."""
+PYTHON = """\
+Each command calls one of these functions; `help()` describes their arguments. They, their results and the errors
+`InputError` and `RunError` (both kinds of `OctflError`) are the public interface, with
+[`octfl.extend`](../how-to/developer/new-method.md). Other submodules are private. Progress goes to the logger `octfl`,
+at level `INFO`."""
 
 
 def write_jobs(out: Path) -> None:
     """Write a job into `out` for each file of `app_configs/`."""
-    for config in sorted((ROOT / "app_configs").glob("*.yaml")):
-        octfl.export_job(out=out / config.stem, config=config)
+    for name, config in presets().items():
+        octfl.export_job(out=out / name, config=config)
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else "`" + json.dumps(value).replace('"', "") + "`"
+
+
+def _setting_row(name: str, methods: tuple[str, ...]) -> str:
+    """A setting's most common default, then those of the methods that have another."""
+    defaults = {method: _shown(getattr(find_settings(method)(), name)) for method in methods}
+    usual = Counter(defaults.values()).most_common(1)[0][0]
+    others = "".join(f"; {default} for {method}" for method, default in defaults.items() if default != usual)
+    descriptions = [find_settings(method).model_fields[name].description or "" for method in methods]
+    return f"| `{name}` | {usual}{others} | {max(descriptions, key=len)} |"
 
 
 def _settings() -> Iterator[str]:
-    fields = {method: find_settings(method).model_fields for method in method_names()}
-    recommended = {method: find_settings(method)._recommended({}) for method in fields}
-    by_users: dict[tuple[str, ...], list[str]] = {}
-    for name in dict.fromkeys(name for own in fields.values() for name in own):
-        by_users.setdefault(tuple(m for m in fields if name in fields[m]), []).append(name)
-    for users, names in by_users.items():
-        yield f"\n### {'Every method' if len(users) == len(fields) else ', '.join(users)}\n"
-        yield "| setting | default | meaning |\n|---|---|---|"
-        for name in names:
-            field, usual = fields[users[-1]][name], fields[users[-1]][name].default
-            unusual = [f"; `{fields[m][name].default}` for {m}" for m in users if fields[m][name].default != usual]
-            default = "unset" if usual is None else f"`{json.dumps(usual).replace(chr(34), '')}`"
-            advised = {
-                m: f"`{json.dumps(recommended[m][name]).strip(chr(34))}`" for m in users if name in recommended[m]
-            }
-            if len(advised) == len(users):
-                default = f"{advised[users[-1]]}; in a job that leaves it out, {default}"
-            else:
-                unusual += [f"; {value} for a new run of {m}" for m, value in advised.items()]
-            yield f"| `{name}` | {default}{''.join(unusual)} | {field.description} |"
+    """A table for each group of methods that share settings, the largest group first."""
+    users: dict[str, list[str]] = defaultdict(list)
+    for method in method_names():
+        for name in find_settings(method).model_fields:
+            users[name].append(method)
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name, methods in users.items():
+        groups[tuple(methods)].append(name)
+    for group in sorted(groups, key=lambda group: (-len(group), group)):
+        names = groups[group]
+        if names[0] in RunSettings.model_fields:
+            yield "\n## Every method"
+        elif names[0] in TrainingSettings.model_fields:
+            untrained = [method for method in method_names() if method not in group]
+            yield f"\n## Training\n\nEvery method has these, but for {', '.join(untrained)}."
+        else:
+            yield f"\n## {', '.join(group)}"
+        yield "\n| setting | default | meaning |\n|---|---|---|"
+        yield from (_setting_row(name, group) for name in names)
+
+
+def _option_item(option: Any) -> str:
+    usage = " ".join(filter(None, [option.opts[0], option.metavar]))
+    if option.required:
+        return f"- `{usage}` (required): {option.help}"
+    if option.default is None or option.default is False:
+        return f"- `{usage}`: {option.help}"
+    return f"- `{usage}` (default `{option.default}`): {option.help}"
 
 
 def _commands(command: Any, words: str) -> Iterator[str]:
-    for name, child in getattr(command, "commands", {}).items():
-        yield from _commands(child, f"{words} {name}")
-    if not hasattr(command, "commands"):
-        arguments = [p.metavar for p in command.params if p.param_type_name == "argument"]
-        yield f"\n### `{' '.join([words, *arguments])}`\n\n{command.help}"
-        options = [p for p in command.params if p.param_type_name == "option"]
-        if options:
-            yield "\n| option | default | meaning |\n|---|---|---|"
-        for option in options:
-            unset = option.default is None or option.default is False
-            default = "required" if option.required else "" if unset else f"`{option.default}`"
-            yield f"| `{' '.join(filter(None, [option.opts[0], option.metavar]))}` | {default} | {option.help} |"
+    if hasattr(command, "commands"):
+        for name, child in command.commands.items():
+            yield from _commands(child, f"{words} {name}")
+        return
+    arguments = [parameter.metavar for parameter in command.params if parameter.param_type_name == "argument"]
+    yield f"\n## `{' '.join([words, *arguments])}`\n\n{command.help}"
+    options = [_option_item(parameter) for parameter in command.params if parameter.param_type_name == "option"]
+    if options:
+        yield from ["", *options]
 
 
 def _functions() -> Iterator[str]:
-    yield "\n| function | what it does |\n|---|---|"
+    yield ""
     for name in octfl.__all__:
-        if inspect.isfunction(function := getattr(octfl, name)):
-            plain = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-            yield f"| `octfl.{name}{inspect.Signature(plain)}` | {(function.__doc__ or '').splitlines()[0]} |"
+        function = getattr(octfl, name)
+        if inspect.isfunction(function):
+            parameters = inspect.signature(function).parameters.values()
+            signature = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+            yield f"- `octfl.{name}{signature}`: {(function.__doc__ or '').splitlines()[0]}"
 
 
-def reference() -> str:
-    """The text of `docs/reference.md`."""
-    lines = [
-        "# Reference\n\n<!-- Written by `make generated`. -->\n\n## Settings\n",
-        "Each source outranks the one before: the default, `app_configs/METHOD.yaml`, `--config`, `--set`, and",
-        "`--rounds` or `--seed`. `--config` takes a YAML file or the name of one in `app_configs/`, such as",
-        "`paper-kermany`. Give a list to `--set` with commas: `--set augment=flip,gain`.",
-        *_settings(),
-        "\n## Commands\n",
-        "Results go to standard output and progress to standard error. The exit status is 0 when the work is done,",
-        "also with warnings; 1 when a check or a run failed; and 2 for bad usage or input.",
-        *_commands(typer.main.get_command(app), "octfl"),
-        "\n## Python\n",
-        "Each command calls one of these functions; `help()` describes their arguments. They, their results and the",
-        "errors `InputError` and `RunError` (both kinds of `OctflError`) are the public interface, with",
-        "[`octfl.extend`](new-method.md). Other submodules are private.",
-        "Progress goes to the logger `octfl`, at level `INFO`.",
-        *_functions(),
-    ]
-    return "\n".join(lines) + "\n"
+def _page(title: str, introduction: str, lines: Iterator[str]) -> str:
+    return "\n".join([f"# {title}\n\n<!-- Written by `make generated`. -->\n", introduction, *lines]) + "\n"
+
+
+def reference_pages() -> dict[Path, str]:
+    """The text of each generated page of the manual."""
+    folder = ROOT / "docs" / "reference"
+    return {
+        folder / "settings.md": _page("Settings", SETTINGS, _settings()),
+        folder / "commands.md": _page("Commands", COMMANDS, _commands(typer.main.get_command(app), "octfl")),
+        folder / "python.md": _page("Python", PYTHON, _functions()),
+    }
 
 
 if __name__ == "__main__":
     shutil.rmtree(ROOT / "jobs")
     write_jobs(ROOT / "jobs")
-    (ROOT / "docs" / "reference.md").write_text(reference(), encoding="utf-8")
+    for path, text in reference_pages().items():
+        path.write_text(text, encoding="utf-8")

@@ -10,10 +10,14 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="session")
 def fixtures(tmp_path_factory):
-    """What the release wrote (see write_fixtures.py), with its stored paths pointed here. Tests change only copies."""
+    """What the releases wrote, with its stored paths pointed here. 0.2.0's files are in a folder of that name.
+
+    Tests change only copies.
+    """
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(HERE / "0.1.0.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for name in ("0.1.0.tar.xz", "0.2.0.tar.xz"):
+        with tarfile.open(HERE / name) as archive:
+            archive.extractall(folder, filter="data")
     for path in (*folder.rglob("data.json"), *folder.rglob("site.yaml")):
         path.write_text(path.read_text().replace('"/fixtures/', json.dumps(f"{folder}/")[:-1]))
     return folder
@@ -21,7 +25,7 @@ def fixtures(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def answers(fixtures):
-    """What the release read from those files."""
+    """What 0.1.0 read from its files."""
     return json.loads((fixtures / "answers.json").read_text())
 
 

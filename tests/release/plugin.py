@@ -1,4 +1,4 @@
-"""Another package's method, written against the release. It keeps the objects that octfl hands to it."""
+"""Another package's method, written from the manual of 0.1.0."""
 
 from typing import Annotated
 
@@ -7,8 +7,6 @@ from torch.nn.functional import cross_entropy
 
 from octfl import extend
 from octfl.extend import Aggregate, Judgement, Method, Model, Proposal, Record, Settings, Shape, Site, State, Step
-
-SEEN = {}
 
 
 class PluginSettings(Settings):
@@ -24,21 +22,19 @@ def shift_first_label(site: Site[PluginSettings], request: Model) -> Means:
     features, _ = site.score(site.model(request.weights))
     labels = site.labels.given.copy()
     labels[0] = (labels[0] + site.settings.shift) % site.classes
-    SEEN["Proposal"] = Proposal(labels, "It comes first.", {"draw": site.rng("draw").random(len(labels))})
-    site.labels.propose(SEEN["Proposal"])
-    SEEN["Aggregate"] = Aggregate(count=len(features), values=features.mean(axis=0))
-    site.remember("means", Means(by_class={0: SEEN["Aggregate"]}))
+    proposal = Proposal(labels, "It comes first.", {"draw": site.rng("draw").random(len(labels))})
+    site.labels.propose(proposal)
+    mean = Aggregate(count=len(features), values=features.mean(axis=0))
+    site.remember("means", Means(by_class={0: mean}))
     return site.recall("means", Means)
 
 
 @Step
 def train(site: Site[PluginSettings], request: Model) -> extend.Update:
     def loss(model, batch):
-        SEEN.update({"Site": site, "labels": site.labels, "batch": batch, "Model": request})
         return cross_entropy(model(batch.augment(batch.plain)), batch.take(site.labels.current))
 
-    SEEN["Update"] = extend.trained(site, site.model(request.weights), loss)
-    return SEEN["Update"]
+    return extend.trained(site, site.model(request.weights), loss)
 
 
 class Plugin(Method[PluginSettings, State]):
@@ -55,4 +51,3 @@ class Plugin(Method[PluginSettings, State]):
         federation.measures["scans"] = int(np.sum([reply.by_class[0].count for reply in means.values()]))
         state.judgements["site-1"] = Judgement(verdict="noisy", reason="It comes first.")
         state.note("A note.")
-        SEEN.update({"Method": self, "federation": federation, "State": state, "Judgement": state.judgements["site-1"]})

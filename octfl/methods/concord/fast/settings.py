@@ -11,8 +11,8 @@ class FastSettings(PrivacySettings, LabelCheckSettings):
 
     use_unlabelled: bool = Field(
         True,
-        description="Refit the model with [unlabelled scans](../concepts/concord.md#unlabelled-scans) too. A private run "
-        "never does.",
+        description="Refit the model with [unlabelled scans](../concepts/concord.md#unlabelled-scans) too. "
+        "A private run never does.",
     )
 
     @field_validator("use_unlabelled")

@@ -1,4 +1,4 @@
-"""Everything that the release stored still opens, resumes and gives the release's answers."""
+"""Everything that 0.1.0 stored still opens, resumes and gives the release's answers."""
 
 import json
 import pkgutil
@@ -15,6 +15,7 @@ import yaml
 
 import octfl
 from octfl.federation.config import CoordinatorConfig, SiteConfig
+from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.flare.jobs import read_job
 from tests.support import ROOT, lines, run_over_network
 
@@ -162,23 +163,31 @@ def test_a_run_killed_inside_its_check_repeats_it_and_logs_no_edit_twice(copy_of
     assert set(Counter(edits(octfl.audit_entries(run / "sites" / answers["noisy"]))).values()) == {1}
 
 
+def assert_same_settings(stored, method, settings):
+    """Only the settings that had no effect may be gone."""
+    found = {"format": 1, "method": method, **settings.model_dump()}
+    ignored = {"min_evidence_per_scan"}
+    if method == "label-check":
+        ignored |= TrainingSettings.model_fields.keys() - RunSettings.model_fields.keys()
+    kept = {key: value for key, value in stored.items() if key not in ignored}
+    assert {key: found[key] for key in kept} == kept
+
+
 @pytest.mark.parametrize("job", ["job", "job-label-check", "job-concord", "job-oct-fedsir"])
 def test_a_job_keeps_its_settings(job, fixtures):
     stored = yaml.safe_load((fixtures / job / "app/config/octfl.yaml").read_text())
 
-    method, settings = read_job(fixtures / job / "app")
-
-    assert with_keys_of([stored], [{"format": 1, "method": method, **settings.model_dump()}]) == [stored]
+    assert_same_settings(stored, *read_job(fixtures / job / "app"))
 
 
 @pytest.mark.parametrize("run", ["finished", "reviewed", "killed"])
 def test_a_runs_settings_make_a_job_with_the_same_settings(run, fixtures, tmp_path):
-    stored = yaml.safe_load((fixtures / run / "config.yaml").read_text()) | {"weights": "none"}
+    changes = {} if run == "reviewed" else {"weights": "none"}  # a job carries no path
+    stored = yaml.safe_load((fixtures / run / "config.yaml").read_text()) | changes
 
-    job = octfl.export_job(out=tmp_path / "job", config=fixtures / run / "config.yaml", weights="none")
+    job = octfl.export_job(out=tmp_path / "job", config=fixtures / run / "config.yaml", **changes)
 
-    method, settings = read_job(job / "app")
-    assert with_keys_of([stored], [{"format": 1, "method": method, **settings.model_dump()}]) == [stored]
+    assert_same_settings(stored, *read_job(job / "app"))
 
 
 def test_a_job_runs(fixtures, tmp_path):
@@ -216,7 +225,9 @@ def test_a_hospitals_kit_passes_its_check_and_the_servers_finds_its_runs(copy_of
 
 
 def test_a_grids_results_are_tabulated_with_the_settings_that_they_had(tmp_path):
-    out = shutil.copytree(ROOT / "benchmarks/results/kermany", tmp_path / "results")
+    out = tmp_path / "results"
+    out.mkdir()
+    shutil.copy(ROOT / "tests/release/0.1.0-grid-results.jsonl", out / "results.jsonl")
 
     rows = octfl.bench("kermany", out=out, dry_run=True).rows
 

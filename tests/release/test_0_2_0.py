@@ -1,0 +1,152 @@
+"""Everything that 0.2.0 stored still opens, resumes and gives that release's answers."""
+
+import json
+from collections import Counter
+
+import pytest
+from werkzeug.security import check_password_hash
+
+import octfl
+from octfl.federation.client.budget import read_spending
+from octfl.flare.jobs import read_job
+from octfl.methods.configuration import configure
+from octfl.models import sources
+from octfl.review.accounts import read_team
+from octfl.storage.migrations.format_1_defaults import TRAINING
+from tests.release.test_0_1_0 import attributes, edits, resume, with_keys_of
+from tests.support import fingerprint, run_over_network
+
+JOBS = ["private", "concord-fast", "concord", "oct-fedsir", "fedned", "paper-kermany"]
+CONFIGS = ["fast", "named-weights", "private", "concord", "random-weights", "spectral", "confirmed", "ranked", "fedned"]
+
+
+@pytest.fixture(scope="module")
+def recorded(fixtures):
+    """What 0.2.0 read from its files."""
+    return json.loads((fixtures / "0.2.0/answers.json").read_text())
+
+
+def assert_predicts(model, fixtures, expected, tolerance=1e-3):
+    rows = octfl.predict(model, fixtures / "fed/test", device="cpu").rows
+    for row, (file, frame, label, probabilities) in zip(rows, expected, strict=True):
+        assert (row.file, row.frame, row.label) == (file, frame, label)
+        assert row.probabilities == pytest.approx(probabilities, abs=tolerance)
+
+
+def test_a_concord_fast_model_gives_the_same_probabilities(copy_of, fixtures, recorded):
+    run = copy_of("0.2.0/fast")
+    published = sources.download(sources.DINOV2_SMALL, "")
+    with (run / "model/model.safetensors").open("r+b") as file:  # the archive has zeros for the published weights
+        for offset, name in recorded["blanked"].items():
+            file.seek(int(offset))
+            file.write(published[name].numpy().tobytes())
+
+    assert_predicts(run, fixtures, recorded["predictions"]["fast"])
+
+
+def test_a_private_model_gives_the_same_probabilities(fixtures, recorded):
+    assert_predicts(fixtures / "0.2.0/private", fixtures, recorded["predictions"]["private"])
+
+
+@pytest.mark.parametrize("run", ["fast", "private", "masked-killed", "private-killed"])
+def test_a_run_gets_its_report(run, copy_of):
+    assert "concord" in octfl.write_report(copy_of(f"0.2.0/{run}")).read_text(encoding="utf-8")
+
+
+def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_made(copy_of, fixtures, recorded):
+    run = copy_of("0.2.0/masked-killed")
+
+    summary = resume(fixtures, run)
+
+    assert (summary["rounds_completed"], summary["secure_aggregation"]) == (2, True)
+    assert_predicts(run, fixtures, recorded["predictions"]["masked-killed"])
+
+
+@pytest.mark.slow
+def test_a_masked_run_killed_inside_its_check_repeats_it(copy_of, fixtures, answers):
+    run = copy_of("0.2.0/masked-killed-in-check")
+
+    summary = resume(fixtures, run)
+
+    assert summary["secure_aggregation"] is True
+    assert [name for name, site in summary["sites"].items() if site["flagged"]] == [answers["noisy"]]
+    assert set(Counter(edits(octfl.audit_entries(run / "sites" / answers["noisy"]))).values()) == {1}
+
+
+def test_a_private_run_resumes_with_the_noise_that_it_drew_and_no_second_charge(copy_of, fixtures):
+    run = copy_of("0.2.0/private-killed")
+    states = sorted(run.glob("sites/*"))
+    spent = [read_spending(state) for state in states]
+    drawn = {folder: fingerprint(folder) for folder in run.glob("sites/*/runs/*/private")}
+    assert [spending.epsilon() for spending in spent] == pytest.approx([8, 8, 8], abs=1e-3)
+
+    resume(fixtures, run)
+
+    assert [read_spending(state) for state in states] == spent
+    assert len(drawn) == 3
+    for folder, files in drawn.items():
+        assert files.items() < fingerprint(folder).items()
+
+
+def test_a_private_run_still_refuses_to_resume_with_a_larger_budget(copy_of, fixtures):
+    with pytest.raises(octfl.RunError, match="keeps the settings"):
+        octfl.simulate(fixtures / "fed", out=copy_of("0.2.0/private-killed"), resume=True, engine="local", epsilon=9)
+
+
+def test_the_budget_that_a_killed_private_run_spent_counts_against_a_new_one(copy_of, fixtures, tmp_path):
+    states = copy_of("0.2.0/private-killed") / "sites"
+    policy = {"all": {"epsilon_budget": 8}}
+    private = {"epsilon": 1, "classes": ["CNV", "DME", "NORMAL"]}
+
+    with pytest.raises(octfl.RunError, match="would pass its 'epsilon_budget'"):
+        run_over_network(fixtures / "fed", tmp_path / "next", "concord-fast", states=states, site=policy, **private)
+
+
+def test_a_state_keeps_its_accounts_grades_and_withdrawal(copy_of, recorded):
+    state = copy_of("0.2.0/graded")
+    graded = recorded["graded"]
+
+    assert attributes([graded["verified"]], [octfl.verify_audit(state)]) == [graded["verified"]]
+    assert with_keys_of(graded["entries"], octfl.audit_entries(state)) == graded["entries"]
+    assert attributes(graded["labels"], octfl.export_labels(state)) == graded["labels"]
+    roles = {reviewer.name: reviewer.role for reviewer in octfl.list_reviewers(state)}
+    assert roles == {"Ada": "grader", "Ben": "grader", "Cy": "adjudicator"}
+    assert check_password_hash(read_team(state).find("Ada").password, "password of Ada")
+    assert octfl.required_graders(state) == 2
+
+
+def test_a_withdrawn_patient_stays_out_of_a_new_run(copy_of, fixtures, answers, tmp_path):
+    states = tmp_path / "states"
+    states.mkdir()
+    copy_of("0.2.0/graded").rename(states / answers["noisy"])
+    settings = {"rounds": 1, "backbone": "squeezenet1_1", "weights": "none"}
+
+    summary = run_over_network(fixtures / "fed", tmp_path / "next", "fedavg", states=states, **settings)
+
+    held = len(list((fixtures / "fed" / answers["noisy"]).rglob("*.png")))
+    assert summary["sites"][answers["noisy"]]["samples"] == held - 2
+
+
+def with_effect(method, settings):
+    """The release's settings, without those that had no effect."""
+    ignored = {"min_evidence_per_scan"}
+    if method in ("label-check", "concord-fast"):
+        ignored |= TRAINING.keys()
+    if settings.get("identify") == "spectral":
+        ignored |= {"check_backbone", "min_evidence", "min_noise_rate"}
+    return {key: value for key, value in settings.items() if key not in ignored}
+
+
+def assert_same_meaning(released, method, settings):
+    expected = with_effect(method, released)
+    assert settings.model_dump(include=set(expected)) == expected
+
+
+@pytest.mark.parametrize("job", [*(f"0.2.0/job-{name}" for name in JOBS), "job-label-check", "job-concord"])
+def test_a_job_means_what_it_meant(job, fixtures, recorded):
+    assert_same_meaning(recorded["settings"][job], *read_job(fixtures / job / "app"))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_file_means_what_it_meant(name, fixtures, recorded):
+    assert_same_meaning(recorded["settings"][f"{name}.yaml"], *configure(None, fixtures / f"0.2.0/{name}.yaml", {}))
