@@ -13,15 +13,6 @@ from octfl.reporting.summary import Summary
 from octfl.storage.files import read_mapping
 from octfl.storage.versions import Version
 
-UNCALIBRATED = (
-    "The Mahalanobis head's probabilities are uncalibrated: they rank the classes, and are no measure of confidence."
-)
-_HEADS = {
-    "linear": "A linear layer on the pooled features.",
-    "mahalanobis": f"The nearest class mean, over the last three stages' pooled features. **{UNCALIBRATED}**",
-    "prototypes": "The likeness of the pooled features to each class's prototype.",
-    "ridge": "A linear layer on a frozen network's features.",
-}
 _PREPARATIONS = {
     "retina": "White wedges are blanked, the retina is flattened and cropped, and the scan is scaled to a square.",
     "retina-mm": "As `retina`, but DICOM's pixel spacing sizes the crop.",
@@ -36,19 +27,19 @@ Share it only as that site's rules for its data allow.
 _CARD = """\
 # Retinal OCT classifier
 
-{personal}Sorts retinal OCT B-scans into {count} classes. **It is for research. It is not a medical device, has not been
-clinically validated, and must not guide a patient's care.**
+{personal}Classifies retinal OCT B-scans into {count} classes. **It is for research. It is not a medical device, has not
+been clinically validated, and must not guide a patient's care.**
 
 ## The model
 
 | | |
 |---|---|
 | Classes, in the order of the outputs | {classes} |
-| Network | {backbone}, {parameters:,} parameters |
+| Encoder | {backbone}, {parameters:,} parameters |
 | Head | {head} |
 | Input | Float32 of shape (batch, 1, {shape}), from 0 to 1. Depth runs down the rows; tissue is bright. |
 | Preparation | `{prepare}`. {preparation} |
-| A volume's answer | {volumes} |
+| Prediction for a volume | {volumes} |
 | Method | {method} |
 | Run | {run} |
 | SHA-256 of the weights, as the run stored them | {sha256} |
@@ -74,7 +65,7 @@ B-scan, give `--reading FILE`, with a line such as `crop: {{left: 496, bottom: 1
 
 - It gives every picture one of its classes, even a disease that it never saw, a poor scan or no scan at all.
 - Accuracy can fall on another scanner, protocol or population. Test it on your own scans first.
-- Its probabilities {calibration}, and its training labels may have held mistakes.
+- Its probabilities {calibration}, and its training labels may have contained errors.
 """
 
 
@@ -90,31 +81,38 @@ def description(saved: SavedModel) -> dict[str, Any]:
 
 
 def _volumes(saved: SavedModel) -> str:
-    if not (rule := saved.record.get(RECORD_KEY)):
+    rule = saved.record.get(RECORD_KEY)
+    if not rule:
         return "The mean of its B-scans' probabilities."
     return (
         f"Each disease is scored on the {rule['share']:.0%} of its B-scans that show it most, and "
-        f"{_plain(rule['healthy'])} on those that show that least."
+        f"{_plain(rule['healthy'])} on those that look least healthy."
     )
 
 
 def _summary(saved: SavedModel) -> Summary | None:
     """Read the summary beside the model's folder, if it is that model's."""
     path = saved.folder.resolve().parent / SUMMARY
-    beside = read_mapping(path, Version.SUMMARY) if path.is_file() and not saved.record.get("personal") else {}
-    return read_summary(path) if "run" in beside and beside["run"] == saved.record.get("run") else None
+    if saved.record.get("personal") or not path.is_file():
+        return None
+    run = read_mapping(path, Version.SUMMARY).get("run")
+    if run is None or run != saved.record.get("run"):
+        return None
+    return read_summary(path)
 
 
 def _privacy(saved: SavedModel, summary: Summary | None) -> str:
     lines = ["Weights can reveal something of the scans that they were trained on.", ""]
     if summary:
-        found = protections(summary, named=False)
-        lines += [f"- **{name}: {'' if on else 'not '}in force.** {meaning}" for name, on, meaning in found]
+        for protection in protections(summary, named=False):
+            status = "in force" if protection.in_force else "not in force"
+            lines.append(f"- **{protection.name}: {status}.** {protection.meaning}")
     elif "epsilon" in saved.record:
-        epsilon, delta = (_plain(saved.record.get(key)) for key in ("epsilon", "delta"))
+        epsilon = _plain(saved.record["epsilon"])
+        delta = _plain(saved.record.get("delta"))
         lines += [
             f"Its run was differentially private, with ε = {epsilon} and δ = {delta} for one patient at one site. The "
-            "run's report gives the limits of that, which has had no outside audit."
+            "run's report gives the threat model and its limits. The implementation has had no outside audit."
         ]
     else:
         lines += ["No formal privacy guarantee applies."]
@@ -124,7 +122,7 @@ def _privacy(saved: SavedModel, summary: Summary | None) -> str:
 def _training(summary: Summary | None) -> str:
     if not summary:
         return "No scores came with this model. Its run's report has those of the shared model."
-    sites, test = summary.sites.values(), summary.test
+    sites = summary.sites.values()
     samples = sum(site.samples for site in sites)
     size = f"about {samples:,} patients" if summary.private else f"{samples:,} scans"
     lines = [
@@ -136,7 +134,7 @@ def _training(summary: Summary | None) -> str:
         f"- Labels changed: {sum(site.edits or 0 for site in sites):,}.",
     ]
     scored = {
-        "the central test set": test,
+        "the central test set": summary.test,
         "held-back patients, without classes too small to report": (summary.held_back or {}).get("unflagged"),
     }
     scores = [
@@ -149,17 +147,21 @@ def _training(summary: Summary | None) -> str:
 
 def model_card(saved: SavedModel, usage: str) -> str:
     """Write the card's Markdown. `usage` says how to run the export."""
-    record, summary = saved.record, _summary(saved)
+    record = saved.record
+    summary = _summary(saved)
+    head = saved.network.head
+    head_text = f"`{head.kind}`. {head.description}"
+    if head.warning:
+        head_text += f" **{head.warning}**"
+    calibration = "were calibrated on the training sites' patients only" if head.calibrated else "were not calibrated"
     return _CARD.format(
         personal=_PERSONAL if record.get("personal") else "",
         count=len(saved.classes),
         classes=", ".join(map(_plain, saved.classes)),
         parameters=sum(parameter.numel() for parameter in saved.network.parameters()),
-        head=f"`{record['head']}`. {_HEADS[record['head']]}",
+        head=head_text,
         shape=", ".join(map(str, saved.preparation.shape)),
-        calibration="were calibrated on the training sites' patients only"
-        if record["head"] == "ridge" and "epsilon" not in record
-        else "were not calibrated",
+        calibration=calibration,
         prepare=saved.preparation.mode,
         preparation=_PREPARATIONS[saved.preparation.mode],
         octfl=version("octfl"),

@@ -1,7 +1,7 @@
 """`octfl evaluate`: a trained model's scores on labelled scans."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,36 +10,36 @@ import numpy as np
 
 from octfl.common.errors import InputError
 from octfl.common.text import counted, fold, some
-from octfl.data.records import Scan, patient_groups, patient_numbers
-from octfl.inference.measures import measure
+from octfl.data.cases import patient_groups
+from octfl.data.records import Scan, patient_numbers
+from octfl.evaluation.measures import measure
 from octfl.inference.prediction import cases_as_volumes, classify, open_model, volume_rule
-from octfl.inference.results import by_volume
+from octfl.inference.results import group_scans
 from octfl.inference.scans import PreparedScans
+from octfl.models.volume_rule import volume_probabilities
 from octfl.reporting.wording import listed
 
 _MAP_IT = "map it under 'spellings' in the file given to --reading"
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Sample:
-    """A scan or volume: the number of its first scan, and the classes that its scans are labelled with."""
+    """A scan or volume: the numbers of its scans, and the classes that they are labelled with."""
 
     name: str
-    first: int
-    labels: set[str] = field(default_factory=set)
+    scans: list[int]
+    labels: set[str]
 
 
 def _samples(scans: list[Scan], spelling: Mapping[str, str], *, per_volume: bool, healthy: str | None) -> list[_Sample]:
     """Gather the scans into samples, in the order of `predict`'s rows. A finding outranks `healthy`."""
-    samples: dict[object, _Sample] = {}
-    for number, scan in enumerate(scans):
-        volume = scan.volume if per_volume else None
-        sample = samples.setdefault(volume or number, _Sample(volume or scan.file, number))
-        if scan.label is not None:
-            sample.labels.add(spelling[scan.label])
-    for sample in samples.values():
-        sample.labels = sample.labels - {healthy} or sample.labels
-    return list(samples.values())
+    samples = []
+    for row in group_scans(scans, per_volume=per_volume):
+        recorded = (scans[i].label for i in row.scans)
+        labels = {spelling[label] for label in recorded if label is not None}
+        findings = labels - {healthy}
+        samples.append(_Sample(row.file, row.scans, findings or labels))
+    return samples
 
 
 def _mixed(volumes: list[str], healthy: str | None) -> str:
@@ -67,7 +67,8 @@ def _require_something(data: Path, samples: list[_Sample], known: Sequence[str],
 
 
 def _notes_on_classes(found: Mapping[str, Any], spelling: Mapping[str, str]) -> Iterator[str]:
-    unit, sizes = found["unit"], {name: scores["samples"] for name, scores in found["classes"].items()}
+    unit = found["unit"]
+    sizes = {name: scores["samples"] for name, scores in found["classes"].items()}
     if unknown := found["unknown_classes"]:
         yield (
             f"The model does not know {listed(unknown)}, so {counted(sum(sizes[name] for name in unknown), unit)} can "
@@ -77,13 +78,14 @@ def _notes_on_classes(found: Mapping[str, Any], spelling: Mapping[str, str]) -> 
         yield f"Labels were read in the model's spelling: {listed(respelled)}."
     if absent := [name for name, size in sizes.items() if not size]:
         yield f"There is no {unit} of {listed(absent)}. Balanced accuracy covers only the classes that occur."
-    if len(present := [name for name, size in sizes.items() if size]) == 1:
+    present = [name for name, size in sizes.items() if size]
+    if len(present) == 1:
         yield f"Every {unit} is {present[0]}, so a model that always said so would score 100%. AUC needs two classes."
 
 
 def _notes_on_scans(found: Mapping[str, Any], scans: list[Scan], healthy: str | None) -> Iterator[str]:
     if found["unlabelled"]:
-        yield f"Not scored, for want of a label: {counted(found['unlabelled'], found['unit'])}."
+        yield f"Not scored, since they have no label: {counted(found['unlabelled'], found['unit'])}."
     if found["mixed_volumes"]:
         yield _mixed(found["mixed_volumes"], healthy)
     labelled = [scan for scan in scans if scan.label is not None]
@@ -134,10 +136,13 @@ def evaluate(
     """
     saved, compute = open_model(model, device, per_volume=per_volume, healthy=healthy)
     prepared = PreparedScans(Path(data), saved.preparation, reading, labelled=True, labels=labels)
-    inventory, scans = prepared.inventory, prepared.inventory.scans
+    inventory = prepared.inventory
+    scans = inventory.scans
     folded = {fold(name): name for name in saved.classes}
     spelling = {label: folded.get(fold(label), label) for label in inventory.class_counts()}
-    if rule := volume_rule(saved) if per_volume else None:
+    rule = None
+    if per_volume:
+        rule = volume_rule(saved, healthy)
         cases_as_volumes(scans)
     samples = _samples(scans, spelling, per_volume=per_volume, healthy=healthy)
     _require_something(Path(data), samples, saved.classes, healthy)
@@ -145,15 +150,15 @@ def evaluate(
     probabilities = classify(saved, prepared, compute)[0]
     if not np.isfinite(probabilities).all():
         raise InputError(f"{saved.folder} gives probabilities that are not finite. Train the model again.")
-    if per_volume:
-        rows = by_volume(inventory, saved.classes, probabilities, healthy, rule=rule).rows
-        probabilities = np.array([list(row.probabilities.values()) for row in rows])
-    scored = [number for number, sample in enumerate(samples) if len(sample.labels) == 1]
-    names, firsts = [min(samples[i].labels) for i in scored], [samples[i].first for i in scored]
-    patients, groups = patient_numbers(scans)[firsts], patient_groups(scans)[firsts]
+    scored = [sample for sample in samples if len(sample.labels) == 1]
+    answers = np.array([volume_probabilities(probabilities[sample.scans], rule) for sample in scored], np.float64)
+    names = [min(sample.labels) for sample in scored]
+    first_scans = [sample.scans[0] for sample in scored]
+    patients = patient_numbers(scans)[first_scans]
+    groups = patient_groups(scans)[first_scans]
     found = {
         "unit": "volume" if per_volume else "scan",
-        **measure(probabilities[scored].astype(np.float64), names, saved.classes, patients, groups),
+        **measure(answers, names, saved.classes, patients, groups),
         "unlabelled": sum(not sample.labels for sample in samples),
         "mixed_volumes": [sample.name for sample in samples if len(sample.labels) > 1],
         "left_out": {item.file: item.reason for item in inventory.left_out},

@@ -1,6 +1,6 @@
 """`predict --heatmaps`: each original B-scan, tinted where the model finds the evidence for its answer."""
 
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 from octfl.common.progress import in_batches
@@ -15,14 +15,19 @@ from octfl.training.device import Compute
 
 def write_heatmaps(saved: SavedModel, scans: PreparedScans, compute: Compute, out: Path) -> None:
     """Write `FILE-FRAME.png` for each scan into the new folder `out`. Each file is decoded once more."""
-    listed, network = scans.inventory.scans, compute.place(saved.network)
-    files = [list(numbers) for _, numbers in groupby(range(len(listed)), lambda i: listed[i].file)]
+    records = scans.inventory.scans
+    network = compute.place(saved.network)
+    numbers_by_file = [list(numbers) for _, numbers in groupby(range(len(records)), lambda i: records[i].file)]
     with new_folder(out) as folder:
-        for numbers in (numbers for batch in in_batches(files, 64, "Drawing heat maps") for numbers in batch):
-            first, wanted = listed[numbers[0]], {listed[i].frame: i for i in numbers}
+        for numbers in chain.from_iterable(in_batches(numbers_by_file, 64, "Drawing heat maps")):
+            first = records[numbers[0]]
+            number_of_frame = {records[i].frame: i for i in numbers}
             (folder / first.file).parent.mkdir(parents=True, exist_ok=True)
-            frames = loaded_frames(scans.inventory.folder, first.file, first.crop)
-            for number, scan in ((n, frame.scaled()) for n, frame in enumerate(frames, 1) if n in wanted):
-                prepared = evidence(network, compute.tensor(scans[wanted[number]]))
-                heat = unprepare(prepared, scan, saved.preparation, listed[wanted[number]].depth)
-                overlay(scan, heat).save(folder / f"{first.file}-{number}.png", compress_level=1)
+            for frame, decoded in enumerate(loaded_frames(scans.inventory.folder, first.file, first.crop), 1):
+                if frame not in number_of_frame:
+                    continue
+                number = number_of_frame[frame]
+                original = decoded.scaled()
+                on_prepared = evidence(network, compute.tensor(scans[number]))
+                heat = unprepare(on_prepared, original, saved.preparation, records[number].depth)
+                overlay(original, heat).save(folder / f"{first.file}-{frame}.png", compress_level=1)

@@ -16,18 +16,14 @@ from octfl.data.inventory.folder import has_table
 from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Scan
 from octfl.federation.settings import DEVICE
-from octfl.inference.card import UNCALIBRATED
 from octfl.inference.heatmaps import write_heatmaps
 from octfl.inference.results import Doubts, Predictions, by_scan, by_volume
 from octfl.inference.scans import PreparedScans
-from octfl.models.frozen import RidgeHead
 from octfl.models.saved import SavedModel, load_model
-from octfl.models.volume_rule import VolumeRule
+from octfl.models.volume_rule import LeastHealthySlices, VolumeRule
 from octfl.storage.files import require_new, require_outside
 from octfl.training.device import Compute, choose_compute
 from octfl.training.loop import apply
-
-_USUALLY_UNSURE_BELOW = 0.9
 
 
 def open_model(
@@ -38,14 +34,17 @@ def open_model(
         raise InputError(f"There is no device '{device}'. Use auto, cpu or cuda:N.")
     if healthy is not None and not per_volume:
         raise InputError("--healthy says how to combine a volume's scans. Pass --per-volume too, or leave it out.")
-    saved, compute = load_model(Path(model)), choose_compute(device)
+    saved = load_model(Path(model))
+    compute = choose_compute(device)
     if healthy is not None and healthy not in saved.classes:
         raise InputError(f"--healthy is '{healthy}', which the model does not know. {suggest(healthy, saved.classes)}")
     return saved, compute
 
 
-def volume_rule(saved: SavedModel) -> VolumeRule | None:
-    """The rule for volumes that the model was trained with, if any."""
+def volume_rule(saved: SavedModel, healthy: str | None) -> VolumeRule | LeastHealthySlices | None:
+    """The rule that the option `healthy` asks for, or else the one that the model was trained with, if any."""
+    if healthy is not None:
+        return LeastHealthySlices(saved.classes.index(healthy))
     try:
         return VolumeRule.from_record(saved.record)
     except (KeyError, TypeError, ValueError) as error:
@@ -57,9 +56,8 @@ def cases_as_volumes(scans: list[Scan]) -> None:
 
     It has its folder's name or, if that folder is the top one or holds other such pictures, its first picture's.
     """
-    cases = [
-        loose for rows in members(case_numbers(scans)) if (loose := [scans[i] for i in rows if not scans[i].volume])
-    ]
+    loose_pictures = ([scans[i] for i in rows if not scans[i].volume] for rows in members(case_numbers(scans)))
+    cases = [pictures for pictures in loose_pictures if pictures]
     folders = [case[0].file.rpartition("/")[0] for case in cases]
     uses = Counter(folders)
     for case, folder in zip(cases, folders, strict=True):
@@ -68,34 +66,34 @@ def cases_as_volumes(scans: list[Scan]) -> None:
 
 
 def _read_scans(
-    data: Path, saved: SavedModel, reading: str | PathLike[str] | None, wanted: str | None
+    data: Path, saved: SavedModel, reading: str | PathLike[str] | None, option: str | None
 ) -> PreparedScans:
-    """Read the scans, with a label table if the option `wanted` has a use for one and there is one that can be used."""
-    if not (wanted and (has_table(data) or reading_for(data, given_reading(reading)).labels)):
+    """Read the scans, with their label table if a command-line `option` needs it and it can be read."""
+    if not (option and (has_table(data) or reading_for(data, given_reading(reading)).labels)):
         return PreparedScans(data, saved.preparation, reading)
     try:
         return PreparedScans(data, saved.preparation, reading, labelled=True)
     except InputError as error:
         scans = PreparedScans(data, saved.preparation, reading)  # it fails too, unless the table was the cause
-        log.warning("%s goes without the label table. %s", wanted, error)
+        log.warning("%s goes without the label table. %s", option, error)
         return scans
 
 
 def classify(saved: SavedModel, scans: PreparedScans, compute: Compute) -> tuple[np.ndarray, Doubts]:
     """Each scan's probabilities, (N, C), in float32 throughout, and the reasons to doubt them."""
-    network, parts = compute.place(saved.network), in_batches(range(len(scans)), 256, "Classifying scans")
-    head = network.head if isinstance(network.head, RidgeHead) else None
+    network = compute.place(saved.network)
+    head = network.head
+    parts = in_batches(range(len(scans)), 256, "Classifying scans")
 
     def answers(images: torch.Tensor) -> torch.Tensor:
         features, logits = network.outputs(images)
-        unfamiliar = head.unfamiliar(features) if head else logits.new_zeros(len(images))
-        return torch.column_stack([logits.softmax(dim=1), unfamiliar])
+        return torch.column_stack([logits.softmax(dim=1), head.unfamiliar(features)])
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
         found = np.concatenate([apply(answers, scans.images.select(np.array(part)), compute) for part in parts])
-    if saved.record["head"] == "mahalanobis":
-        log.warning(UNCALIBRATED)
-    return found[:, :-1], Doubts(head.unsure_below.item() if head else _USUALLY_UNSURE_BELOW, found[:, -1] > 0)
+    if head.warning:
+        log.warning(head.warning)
+    return found[:, :-1], Doubts(head.unsure_threshold(), found[:, -1] > 0)
 
 
 def predict(
@@ -134,15 +132,20 @@ def predict(
         require_new(Path(heatmaps), "Choose another folder for --heatmaps")
         require_outside(Path(heatmaps), Path(data))
     saved, compute = open_model(model, device, per_volume=per_volume, healthy=healthy)
-    if details and saved.record["head"] != "ridge":
+    if details and not saved.network.head.has_thresholds:
         log.warning(
-            "Only a model of concord-fast knows its own doubts. With this one, 'unsure' marks a top probability "
-            "under %s, and 'unfamiliar' is always 0.",
-            _USUALLY_UNSURE_BELOW,
+            "Only a model of concord-fast stores thresholds for --details. With this one, 'unsure' marks a top "
+            "probability under %s, and 'unfamiliar' is always 0.",
+            saved.network.head.unsure_threshold(),
         )
-    rule = volume_rule(saved) if per_volume else None
-    scans = _read_scans(Path(data), saved, reading, "--details" if details else "--per-volume" if rule else None)
-    if rule:
+    rule = volume_rule(saved, healthy) if per_volume else None
+    needs_table = None
+    if details:
+        needs_table = "--details"
+    elif per_volume:
+        needs_table = "--per-volume"
+    scans = _read_scans(Path(data), saved, reading, needs_table)
+    if per_volume:
         cases_as_volumes(scans.inventory.scans)
     found, doubts = classify(saved, scans, compute)
     if heatmaps is not None:
@@ -155,4 +158,4 @@ def predict(
             "'path_pattern' in the reading options.",
             data,
         )
-    return by_volume(scans.inventory, saved.classes, found, healthy, doubts if details else None, rule)
+    return by_volume(scans.inventory, saved.classes, found, rule, doubts if details else None)

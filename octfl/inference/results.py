@@ -1,17 +1,15 @@
 """A model's predictions for scans and volumes. Exported models carry this module, so it must not need PyTorch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from octfl.data.records import Inventory, Scan, slice_order
-from octfl.models.volume_rule import VolumeRule, most_suspicious, volume_probabilities
+from octfl.models.volume_rule import LeastHealthySlices, VolumeRule, most_suspicious, volume_probabilities
 from octfl.storage.files import write_csv
-
-_TELLING_SCANS = 3
 
 
 @dataclass(frozen=True)
@@ -68,17 +66,18 @@ class Predictions:
 
     def write_csv(self, out: TextIO) -> None:
         """Write `file,frame,label`, then one probability for each class, then any details."""
-        added = ["patient", "eye", "unsure", "unfamiliar"] * any(row.details for row in self.rows)
-        added += ["slice"] * any(row.details.slice for row in self.rows if row.details)
-        rows = (
-            (
-                *(row.file, row.frame, row.label),
-                *(f"{p:.6f}" for p in row.probabilities.values()),
-                *(int(value) if isinstance(value := getattr(row.details, key), bool) else value for key in added),
-            )
-            for row in self.rows
-        )
-        write_csv(out, [("file", "frame", "label", *self.classes, *added), *rows])
+        details = [row.details for row in self.rows if row.details]
+        detail_columns = ["patient", "eye", "unsure", "unfamiliar"] if details else []
+        if any(item.slice for item in details):
+            detail_columns.append("slice")
+
+        def cells(row: Prediction) -> list[object]:
+            probabilities = [f"{p:.6f}" for p in row.probabilities.values()]
+            values = [getattr(row.details, column) for column in detail_columns]
+            as_numbers = [int(value) if isinstance(value, bool) else value for value in values]
+            return [row.file, row.frame, row.label, *probabilities, *as_numbers]
+
+        write_csv(out, [("file", "frame", "label", *self.classes, *detail_columns), *map(cells, self.rows)])
 
 
 def _slice_number(scans: list[Scan], chosen: int) -> int:
@@ -86,59 +85,68 @@ def _slice_number(scans: list[Scan], chosen: int) -> int:
     return scans[chosen].frame if one_file else slice_order(scans).index(chosen) + 1
 
 
+class Row(NamedTuple):
+    """What one prediction is for: a volume, which has no `frame`, or a single scan. `scans` are their numbers."""
+
+    file: str
+    frame: int | None
+    scans: list[int]
+
+
+def group_scans(scans: Sequence[Scan], *, per_volume: bool) -> list[Row]:
+    """Give each scan a row, or with `per_volume` each volume. A scan in no volume keeps its own row."""
+    members: dict[tuple[str, int | None], list[int]] = defaultdict(list)
+    for number, scan in enumerate(scans):
+        if per_volume and scan.volume:
+            members[scan.volume, None].append(number)
+        else:
+            members[scan.file, scan.frame].append(number)
+    return [Row(file, frame, numbers) for (file, frame), numbers in members.items()]
+
+
 def _predictions(
     inventory: Inventory,
     classes: Sequence[str],
     probabilities: np.ndarray,
-    groups: Iterable[tuple[str, int | None, list[int], np.ndarray]],
+    rows: list[Row],
     doubts: Doubts | None,
-    healthy: int | None = None,
+    rule: VolumeRule | LeastHealthySlices | None,
 ) -> Predictions:
-    """`groups` has each row's file, frame, scan numbers and probabilities."""
-    rows = []
-    for file, frame, numbers, values in groups:
-        top, scan, details = int(values.argmax()), inventory.scans[numbers[0]], None
+    predictions = []
+    for row in rows:
+        combined = volume_probabilities(probabilities[row.scans], rule)
+        top = int(combined.argmax())
+        details = None
         if doubts:
-            own, chosen = [inventory.scans[i] for i in numbers], most_suspicious(probabilities[numbers], top, healthy)
+            scans = [inventory.scans[i] for i in row.scans]
+            suspicious = most_suspicious(probabilities[row.scans], top, rule.healthy if rule else None)
             details = Details(
-                patient=scan.patient,
-                eye=scan.eye,
-                unsure=bool(values[top] < doubts.unsure_below),
-                unfamiliar=bool(doubts.unfamiliar[numbers].mean() > 0.5),
-                slice=_slice_number(own, chosen) if frame is None else None,
+                patient=scans[0].patient,
+                eye=scans[0].eye,
+                unsure=bool(combined[top] < doubts.unsure_below),
+                unfamiliar=bool(doubts.unfamiliar[row.scans].mean() > 0.5),
+                slice=_slice_number(scans, suspicious) if row.frame is None else None,
             )
-        rows.append(Prediction(file, frame, classes[top], dict(zip(classes, values.tolist(), strict=True)), details))
-    return Predictions(list(classes), rows, {item.file: item.reason for item in inventory.left_out})
+        by_class = dict(zip(classes, combined.tolist(), strict=True))
+        predictions.append(Prediction(row.file, row.frame, classes[top], by_class, details))
+    return Predictions(list(classes), predictions, {item.file: item.reason for item in inventory.left_out})
 
 
 def by_scan(
     inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray, doubts: Doubts | None = None
 ) -> Predictions:
     """Give each scan a row, from its row of `probabilities`, (N, C)."""
-    found = [(scan.file, scan.frame, [i], probabilities[i]) for i, scan in enumerate(inventory.scans)]
-    return _predictions(inventory, classes, probabilities, found, doubts)
+    rows = group_scans(inventory.scans, per_volume=False)
+    return _predictions(inventory, classes, probabilities, rows, doubts, None)
 
 
 def by_volume(
     inventory: Inventory,
     classes: Sequence[str],
     probabilities: np.ndarray,
-    healthy: str | None,
+    rule: VolumeRule | LeastHealthySlices | None,
     doubts: Doubts | None = None,
-    rule: VolumeRule | None = None,
 ) -> Predictions:
-    """Give each volume a row, by the model's `rule` or else the mean. A scan in no volume keeps its own row.
-
-    If `healthy` is named, the row is the mean of the few scans least likely to be that class, whatever the rule.
-    """
-    normal = classes.index(healthy) if healthy is not None else rule.healthy if rule else None
-    members: dict[tuple[str, int | None], list[int]] = defaultdict(list)
-    for number, scan in enumerate(inventory.scans):
-        members[(scan.volume, None) if scan.volume else (scan.file, scan.frame)].append(number)
-    found = []
-    for (file, frame), numbers in members.items():
-        values = probabilities[numbers]
-        if healthy is not None:
-            values = values[np.argsort(values[:, normal], kind="stable")[:_TELLING_SCANS]]
-        found.append((file, frame, numbers, volume_probabilities(values, rule if healthy is None else None)))
-    return _predictions(inventory, classes, probabilities, found, doubts, normal)
+    """Give each volume a row, by the `rule` or else the mean of its scans."""
+    rows = group_scans(inventory.scans, per_volume=True)
+    return _predictions(inventory, classes, probabilities, rows, doubts, rule)

@@ -11,16 +11,14 @@ import torch
 
 from octfl.inference.card import description, model_card
 from octfl.inference.vendoring import write_scripts
-from octfl.models.frozen import FrozenClassifier
-from octfl.models.heads import head_of
+from octfl.models.backbones import TorchvisionClassifier
+from octfl.models.heads import head_shapes
 from octfl.models.saved import SavedModel
-from octfl.models.timm_networks import TimmClassifier
 from octfl.models.weights import weights_of
 from octfl.storage.files import new_folder, write_atomic, write_json
 from octfl.storage.versions import Version
 
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
-_RUNNERS: dict[type, str] = {FrozenClassifier: "with_monai_frozen", TimmClassifier: "with_monai_timm"}
 _USAGE = """\
 In the bundle's folder:
 
@@ -74,7 +72,8 @@ def _versions(packages: list[str]) -> dict[str, str]:
 
 
 def _metadata(saved: SavedModel, requirements: list[str]) -> dict[str, Any]:
-    shape, versions = list(saved.preparation.shape), _versions(requirements)
+    shape = list(saved.preparation.shape)
+    versions = _versions(requirements)
     common = {"dtype": "float32", "is_patch_data": False}
     image = {"type": "image", "format": "magnitude", "modality": "OCT", "num_channels": 1, "value_range": [0, 1]}
     pred = {"type": "logits", "format": "classes", "num_channels": len(saved.classes), "value_range": []}
@@ -102,12 +101,15 @@ def _metadata(saved: SavedModel, requirements: list[str]) -> dict[str, Any]:
 
 
 def _network(saved: SavedModel) -> dict[str, Any]:
-    name, classes = saved.record["backbone"], len(saved.classes)
-    if isinstance(saved.network, FrozenClassifier):
-        return {"_target_": "scripts.FrozenClassifier", "trunk": name, "classes": classes}
-    head = {key: list(array.shape) for key, array in head_of(weights_of(saved.network)).items()}
-    sized = {"size": saved.preparation.size} if isinstance(saved.network, TimmClassifier) else {}
-    return {"_target_": "scripts.classifier", "backbone": name, "classes": classes, "head": head, **sized}
+    """The arguments of the runner's `classifier`."""
+    return {
+        "_target_": "scripts.classifier",
+        "backbone": saved.record["backbone"],
+        "classes": len(saved.classes),
+        "size": saved.preparation.size,
+        "head": saved.network.head.kind,
+        "shapes": head_shapes(weights_of(saved.network)),
+    }
 
 
 def _inference(saved: SavedModel) -> dict[str, Any]:
@@ -147,9 +149,9 @@ def _inference(saved: SavedModel) -> dict[str, Any]:
 def write_bundle(saved: SavedModel, out: Path) -> Path:
     """Write the bundle's folder. Returns the card's path."""
     with new_folder(out) as folder:
-        write_json(folder / "models/model.json", description(saved), saved.format)
+        write_json(folder / "models/model.json", description(saved), Version.MODEL)
         torch.save(saved.network.state_dict(), folder / "models/model.pt")
-        runner = _RUNNERS.get(type(saved.network), "with_monai")
+        runner = "with_monai" if isinstance(saved.network, TorchvisionClassifier) else "with_monai_timm"
         requirements = write_scripts(folder, f"octfl.inference.runners.{runner}", needs=["fire"])
         write_json(folder / "configs/metadata.json", _metadata(saved, requirements), Version.BUNDLE_METADATA)
         write_atomic(folder / "configs/inference.json", json.dumps(_inference(saved), indent=2) + "\n")

@@ -19,6 +19,7 @@ from octfl.inference.card import description, model_card
 from octfl.inference.vendoring import write_scripts
 from octfl.models.saved import SavedModel
 from octfl.storage.files import new_folder, require_new, write_atomic
+from octfl.storage.versions import Version
 
 _OPSET = 18
 _TOLERANCE = 1e-4
@@ -64,9 +65,10 @@ class _WithSoftmax(torch.nn.Module):
 
 
 def _graph(saved: SavedModel) -> bytes:
-    shape, chatter = saved.preparation.shape, logging.getLogger("torch.onnx")
-    level = chatter.level
-    chatter.setLevel(logging.ERROR)
+    shape = saved.preparation.shape
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # about PyTorch's own internals
             program = torch.onnx.export(
@@ -80,12 +82,12 @@ def _graph(saved: SavedModel) -> bytes:
                 verbose=False,
             )
     finally:
-        chatter.setLevel(level)
+        exporter_log.setLevel(level)
     assert program is not None
     proto = program.model_proto
     for part in (proto.graph, *proto.graph.node):
         del part.metadata_props[:]  # stack traces, with the paths of the exporter's computer
-    proto.metadata_props.add(key="octfl", value=json.dumps({"format": saved.format, **description(saved)}))
+    proto.metadata_props.add(key="octfl", value=json.dumps({"format": Version.MODEL, **description(saved)}))
     return proto.SerializeToString()
 
 
@@ -122,8 +124,9 @@ def write_onnx(saved: SavedModel, out: Path) -> Path:
     """Write the folder `out`, or the file `out` and a folder beside it. Returns the card's path."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(f"Exporting to ONNX needs {', '.join(missing)}. Run: pip install 'octfl[onnx]'")
-    apart = out.suffix.lower() == ".onnx" and not out.is_dir()
-    folder, name = (out.with_name(f"{out.stem}-files"), f"../{out.name}") if apart else (out, "model.onnx")
+    as_file = out.suffix.lower() == ".onnx" and not out.is_dir()
+    folder = out.with_name(f"{out.stem}-files") if as_file else out
+    name = f"../{out.name}" if as_file else "model.onnx"
     require_new(out)
     with new_folder(folder) as partial:
         with _failing_as("This network cannot be written as ONNX"):
@@ -132,5 +135,5 @@ def write_onnx(saved: SavedModel, out: Path) -> Path:
         write_scripts(partial, "octfl.inference.runners.with_onnx")
         write_atomic(partial / "predict.py", _COMMAND.format(graph=name))
         write_atomic(partial / "README.md", model_card(saved, _USAGE.format(graph=name, opset=_OPSET)))
-        write_atomic(out if apart else partial / name, graph)
+        write_atomic(out if as_file else partial / name, graph)
     return folder / "README.md"

@@ -15,7 +15,7 @@ from octfl.storage.files import write_atomic
 _PACKAGE = Path(__file__).parents[1]
 _DISTRIBUTIONS = {"bs4": "beautifulsoup4", "PIL": "pillow", "yaml": "pyyaml"}
 _DICOM_DECODERS = ("pyjpegls", "pylibjpeg", "pylibjpeg-openjpeg", "python-gdcm")  # pydicom finds them itself
-_NOT_REQUIRED = {"octfl", "openpyxl"}  # an export reads no label table
+_NOT_REQUIRED = {"octfl", "openpyxl", "tabulate"}  # an export reads no label table, and prints no table
 _INIT = '''\
 """Copied from octfl, under its licence."""
 
@@ -37,7 +37,8 @@ def write_scripts(folder: Path, runner: str, *, needs: Iterable[str] = ()) -> li
     finder = ModuleFinder(path=[])  # other packages are then listed as missing, and not searched
     finder.add_module("octfl").__path__ = [str(_PACKAGE)]  # type: ignore[attr-defined]
     finder.import_hook(runner)
-    files = [Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])]
+    locations = (vars(module)["__file__"] for module in finder.modules.values())
+    files = [Path(location) for location in locations if location]
     sources = {file.relative_to(_PACKAGE): file.read_text(encoding="utf-8") for file in files}
     sources[Path("__init__.py")] = _INIT.format(runner=runner.removeprefix("octfl"))
     for name, source in sources.items():

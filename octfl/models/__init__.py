@@ -1,1 +1,1 @@
-"""Backbones, their weights, and the saved model."""
+"""A model is an encoder and a head: their networks, their weights, and the saved model."""

@@ -1,4 +1,4 @@
-"""The networks. Each takes one grey channel and is a list of stages with a head."""
+"""The base of every network, and the light CNNs from torchvision."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +7,7 @@ import torch
 import torchvision
 from torch import nn
 
-from octfl.models.heads import MahalanobisHead
-
-POOLED_STAGES = 3
+from octfl.models.heads import POOLED_STAGES, Head, LinearHead, Shapes
 
 
 @dataclass(frozen=True)
@@ -59,50 +57,43 @@ def torchvision_tensors(backbone: str) -> dict[str, torch.Tensor]:
 
 
 class Classifier(nn.Module):
-    """A backbone and a head, which map images, (B, 1, H, W) from 0 to 1, to logits."""
+    """An encoder and a head, which map images, (B, 1, H, W) from 0 to 1, to logits. A subclass adds the encoder.
 
-    def __init__(self, backbone: str, classes: int, pretrained: Mapping[str, torch.Tensor] | None = None) -> None:
-        """Build the network. `pretrained` is as `torchvision_tensors`; summing its RGB filters is exact for grey."""
+    Attributes:
+        widths: The number of pooled features of each of the encoder's last stages.
+    """
+
+    head: Head
+
+    def __init__(self, classes: int, widths: tuple[int, ...]) -> None:
         super().__init__()
-        spec = BACKBONES[backbone]
-        network = torchvision.models.get_model(spec.network)
-        if pretrained is not None:
-            network.load_state_dict(pretrained, strict=False)
-        stem = network.get_submodule(spec.stem)
-        stem.weight, stem.in_channels = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True)), 1
-        self.stages = nn.ModuleList(nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages)
-        self.head: nn.Module = nn.Linear(spec.features, classes)
         self.classes = classes
-        self.widths: tuple[int, ...] = spec.widths
-
-    def freeze(self, stages: int) -> None:
-        """Have just that many first stages keep their weights and their batch statistics. Call it after `train`."""
-        self.requires_grad_(True)
-        for stage in self.stages[:stages]:
-            stage.requires_grad_(False).eval()
+        self.widths = widths
 
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
-        """The output of every stage, each (B, D, H, W)."""
-        # With one channel, only this spelling makes the convolutions pick the channels-last kernels.
-        current = (images[:, 0] * 2 - 1).unsqueeze(3).permute(0, 3, 1, 2)
-        outputs = []
-        for stage in self.stages:
-            current = stage(current)
-            outputs.append(current)
-        return outputs
+        """The encoder's feature maps, each (B, D, H, W), from its earlier stages to its last."""
+        raise NotImplementedError
+
+    def freeze(self, stages: int) -> None:
+        """Freeze the weights and batch statistics of that many first stages only. Call it after `train`."""
+        raise NotImplementedError
+
+    def replace_head(self, head: type[Head], shapes: Shapes) -> None:
+        """Put on an untrained head of that kind, for tensors of those shapes."""
+        features = sum(self.widths[-head.stages_read :])
+        self.head = head.sized(features, self.classes, shapes)
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
         """The last stage's output, (B, D), pooled in float32."""
-        return self.maps(images)[-1].mean(dim=(2, 3), dtype=torch.float32)
+        return _average_pooled(self.maps(images)[-1])
 
     def pooled(self, images: torch.Tensor) -> list[torch.Tensor]:
         """The last three stages, each pooled in float32."""
-        return [maps.mean(dim=(2, 3), dtype=torch.float32) for maps in self.maps(images)[-POOLED_STAGES:]]
+        return [_average_pooled(stage) for stage in self.maps(images)[-POOLED_STAGES:]]
 
     def read(self, maps: list[torch.Tensor]) -> torch.Tensor:
-        """The features that the head reads from the stages' `maps`."""
-        stages = POOLED_STAGES if isinstance(self.head, MahalanobisHead) else 1
-        return torch.cat([part.mean(dim=(2, 3), dtype=torch.float32) for part in maps[-stages:]], dim=1)
+        """The features that the head reads from the encoder's `maps`."""
+        return torch.cat([_average_pooled(stage) for stage in maps[-self.head.stages_read :]], dim=1)
 
     def outputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The features that the head reads, and its logits."""
@@ -111,3 +102,38 @@ class Classifier(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.outputs(images)[1]
+
+
+def _average_pooled(maps: torch.Tensor) -> torch.Tensor:
+    return maps.mean(dim=(2, 3), dtype=torch.float32)
+
+
+class TorchvisionClassifier(Classifier):
+    """One of `BACKBONES`, with a stem that takes one grey channel."""
+
+    def __init__(self, backbone: str, classes: int, pretrained: Mapping[str, torch.Tensor] | None = None) -> None:
+        """Build the network. `pretrained` is as `torchvision_tensors`; summing its RGB filters is exact for grey."""
+        spec = BACKBONES[backbone]
+        super().__init__(classes, spec.widths)
+        network = torchvision.models.get_model(spec.network)
+        if pretrained is not None:
+            network.load_state_dict(pretrained, strict=False)
+        stem = network.get_submodule(spec.stem)
+        stem.weight = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True))
+        stem.in_channels = 1
+        self.stages = nn.ModuleList(nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages)
+        self.head = LinearHead(spec.features, classes)
+
+    def freeze(self, stages: int) -> None:
+        self.requires_grad_(True)
+        for stage in self.stages[:stages]:
+            stage.requires_grad_(False).eval()
+
+    def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
+        # With one channel, only this spelling makes the convolutions pick the channels-last kernels.
+        current = (images[:, 0] * 2 - 1).unsqueeze(3).permute(0, 3, 1, 2)
+        outputs = []
+        for stage in self.stages:
+            current = stage(current)
+            outputs.append(current)
+        return outputs

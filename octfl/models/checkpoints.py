@@ -73,7 +73,8 @@ def _resampled(positions: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     if positions.ndim != 3 or len(shape) != 3:
         return positions
     for tokens in range(min(positions.shape[1], shape[1], 9)):
-        old, new = (math.isqrt(count - tokens) for count in (positions.shape[1], shape[1]))
+        old = math.isqrt(positions.shape[1] - tokens)
+        new = math.isqrt(shape[1] - tokens)
         if (old**2 + tokens, new**2 + tokens) == (positions.shape[1], shape[1]):
             return resample_abs_pos_embed(positions.float(), [new, new], [old, old], num_prefix_tokens=tokens)
     return positions
@@ -88,8 +89,28 @@ def _of_a_larger_network(extra: list[str], uncut: Collection[str]) -> list[str]:
 
 def _warn_of_unused(extra: list[str], uncut: Collection[str], source: str | Path, name: str) -> None:
     parts = {key.partition(".")[0] for key in uncut}
-    if unused := printable(some([key for key in extra if key.partition(".")[0] in parts], 3)):
-        log.warning("%s has no place for some tensors of %s: %s. Is it the right network?", name, source, unused)
+    unused = [key for key in extra if key.partition(".")[0] in parts]
+    if unused:
+        shown = printable(some(unused, 3))
+        log.warning("%s has no place for some tensors of %s: %s. Is it the right network?", name, source, shown)
+
+
+def _misfit(found: Tensors, wanted: Mapping[str, torch.Tensor], surplus: list[str], setting: str) -> str | None:
+    """The cause and the remedy, if the tensors `found` are not those of the network."""
+    remedy = f"Set '{setting}' to the network that they are for, or rename the keys"
+    missing = [key for key in wanted if key not in found]
+    if missing:
+        others = printable(some([key for key in found if key not in wanted], 3)) or "nothing else"
+        return f"{len(missing)} of its {len(wanted)} keys are missing: {some(missing)}. The file has {others}. {remedy}"
+    misshapen = [key for key in wanted if found[key].shape != wanted[key].shape]
+    if misshapen:
+        if all("relative_position" in key for key in misshapen):
+            remedy = "Set 'image_size' to the size that they were trained at, which is often in the network's name"
+        shapes = [f"{key} is {list(found[key].shape)} and not {list(wanted[key].shape)}" for key in misshapen]
+        return f"{some(shapes, 3)}. {remedy}"
+    if surplus:
+        return f"they are for a larger network, which also has {printable(some(surplus, 3))}. {remedy}"
+    return None
 
 
 def fitted(
@@ -121,19 +142,13 @@ def fitted(
     if _POSITIONS in wanted.keys() & found.keys() and found[_POSITIONS].shape != wanted[_POSITIONS].shape:
         found[_POSITIONS] = _resampled(found[_POSITIONS], wanted[_POSITIONS].shape)
     extra = [key for key in found if uncut and key not in uncut and not key.endswith("num_batches_tracked")]
-    remedy = f"Set '{setting}' to the network that they are for, or rename the keys"
-    if missing := [key for key in wanted if key not in found]:
-        others = printable(some([key for key in found if key not in wanted], 3)) or "nothing else"
-        cause = f"{len(missing)} of its {len(wanted)} keys are missing: {some(missing)}. The file has {others}"
-    elif odd := [key for key in wanted if found[key].shape != wanted[key].shape]:
-        cause = some([f"{key} is {list(found[key].shape)} and not {list(wanted[key].shape)}" for key in odd], 3)
-        if all("relative_position" in key for key in odd):
-            remedy = "Set 'image_size' to the size that they were trained at, which is often in the network's name"
-    elif odd := _of_a_larger_network(extra, uncut):
-        cause = f"they are for a larger network, which also has {printable(some(odd, 3))}"
-    elif odd := [key for key in wanted if not found[key].isfinite().all()]:
-        raise InputError(f"{source} holds numbers that are not finite, in {some(odd, 3)}. Use another checkpoint.")
-    else:
-        _warn_of_unused(extra, uncut, source, name)
-        return {key: found[key] for key in wanted} | {key: found.get(key, count) for key, count in counters.items()}
-    raise InputError(f"The weights in {source} do not fit {name}: {cause}. {remedy}.")
+    misfit = _misfit(found, wanted, _of_a_larger_network(extra, uncut), setting)
+    if misfit:
+        raise InputError(f"The weights in {source} do not fit {name}: {misfit}.")
+    not_finite = [key for key in wanted if not found[key].isfinite().all()]
+    if not_finite:
+        raise InputError(
+            f"{source} holds numbers that are not finite, in {some(not_finite, 3)}. Use another checkpoint."
+        )
+    _warn_of_unused(extra, uncut, source, name)
+    return {key: found[key] for key in wanted} | {key: found.get(key, count) for key, count in counters.items()}

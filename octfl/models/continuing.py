@@ -1,19 +1,16 @@
-"""Going on from the model of an earlier run."""
+"""Starting training from the model of an earlier run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from octfl.common.errors import InputError
 from octfl.common.text import fold, printable, some
 from octfl.data.records import Preparation
-from octfl.models.heads import head_name, head_of, with_head
-from octfl.models.saved import load_model, model_folder
-from octfl.models.weights import Weights, build, load_body, refuse_ridge, weights_of
-from octfl.storage.files import read_mapping
-from octfl.storage.versions import Version
+from octfl.models.frozen import FROZEN
+from octfl.models.heads import LinearHead, head_of, with_head
+from octfl.models.saved import SavedModel, load_model, model_folder, read_record
+from octfl.models.weights import Weights, build, load_encoder, weights_of
 
 
 @dataclass(frozen=True)
@@ -41,55 +38,71 @@ def matched_head(old: Weights, names: Sequence[str], new: Weights, classes: Sequ
     The other rows are those of `new` plus the mean old row, since only the differences between rows count.
     """
     rows = {fold(name): row for row, name in enumerate(names)}
-    return {
-        part: np.stack(
-            [
-                array[rows[fold(name)]] if fold(name) in rows else new[part][c] + array.mean(axis=0)
-                for c, name in enumerate(classes)
-            ]
-        )
-        for part, array in old.items()
-    }
+    head = {part: new[part] + array.mean(axis=0) for part, array in old.items()}
+    for c, name in enumerate(classes):
+        if fold(name) in rows:
+            for part, array in old.items():
+                head[part][c] = array[rows[fold(name)]]
+    return head
 
 
-def _check_trainable(folder: Path, backbone: str) -> None:
-    record = read_mapping(folder / "model.json", Version.MODEL)
-    refuse_ridge(record.get("head"), folder)
-    if (theirs := record.get("backbone", backbone)) != backbone:
-        theirs = printable(str(theirs))
+def _check_backbone(folder: Path, backbone: str) -> None:
+    stored = printable(str(read_record(folder).get("backbone", backbone)))
+    if stored == backbone:
+        return
+    if stored.startswith(FROZEN):
         raise InputError(
-            f"The weights in {folder} do not fit {backbone}: they are for {theirs}. Set 'backbone' to {theirs}."
+            f"{folder} holds a frozen trunk, as concord-fast makes, which is no start for fine-tuning. Set 'weights' "
+            "to imagenet, or to the model of a run that trains a backbone."
         )
+    raise InputError(
+        f"The weights in {folder} do not fit {backbone}: they are for {stored}. Set 'backbone' to {stored}."
+    )
+
+
+def _why_a_new_head(saved: SavedModel, classes: Sequence[str], keep_head: bool) -> str | None:
+    """The reason that the earlier model's head cannot be kept, or None if it can."""
+    if not keep_head:
+        return "without its head, since this method has a head of its own"
+    if not isinstance(saved.network.head, LinearHead):
+        return f"with a new head, since only a linear one can be kept and its head is '{saved.network.head.kind}'"
+    if set(map(fold, classes)).isdisjoint(map(fold, saved.classes)):
+        return f"with a new head, since it has none of this run's classes (it has {some(saved.classes)})"
+    return None
+
+
+def _describe_kept_head(old_classes: Sequence[str], classes: Sequence[str]) -> str:
+    added = [name for name in classes if fold(name) not in map(fold, old_classes)]
+    dropped = [name for name in old_classes if fold(name) not in map(fold, classes)]
+    text = "and kept its head"
+    if added:
+        text += f", with new rows for {some(added)}"
+    if dropped:
+        text += f", without the rows for {some(dropped)}"
+    return text
 
 
 def continued(
     folder: Path, backbone: str, classes: Sequence[str], preparation: Preparation, seed: int, *, keep_head: bool
 ) -> Start:
     """Start from the model in `folder`. A linear head is kept for the classes of the same name, if `keep_head`."""
-    _check_trainable(folder, backbone)
+    _check_backbone(folder, backbone)
     saved = load_model(folder)
-    old, model = weights_of(saved.network), build(backbone, len(classes), seed, size=preparation.size)
-    load_body(model, saved.network.state_dict(), folder, backbone, "backbone")  # it may be for another image size
-    head = head_of(new := weights_of(model))
-    known, wanted = {fold(name) for name in saved.classes}, {fold(name) for name in classes}
-    kept = False
-    if not keep_head:
-        outcome = "without its head, since this method has a head of its own"
-    elif head_name(old) != "linear":
-        outcome = f"with a new head, since only a linear one can be kept and its head is '{head_name(old)}'"
-    elif not known & wanted:
-        outcome = f"with a new head, since it has none of this run's classes (it has {some(saved.classes)})"
-    else:
-        kept, head = True, matched_head(head_of(old), saved.classes, head, classes)
-        outcome = "and kept its head"
-        if added := [name for name in classes if fold(name) not in known]:
-            outcome += f", with new rows for {some(added)}"
-        if dropped := [name for name in saved.classes if fold(name) not in wanted]:
-            outcome += f", without the rows for {some(dropped)}"
+    model = build(backbone, len(classes), seed, size=preparation.size)
+    load_encoder(model, saved.network.state_dict(), folder, backbone, "backbone")  # it may be for another image size
+    weights = weights_of(model)
+
+    reason = _why_a_new_head(saved, classes, keep_head)
+    if reason is None:
+        head = matched_head(weights_of(saved.network.head), saved.classes, head_of(weights), classes)
+        weights = with_head(weights, head)
+
+    outcome = reason or _describe_kept_head(saved.classes, classes)
     notes = [f"Training went on from the model of run {saved.record.get('run', 'unknown')}, {outcome}."]
-    if (then := saved.preparation) != preparation:
+    if saved.preparation != preparation:
         notes.append(
-            f"That model was trained with prepare={then.mode} and image_size={then.size}, and this run has "
-            f"prepare={preparation.mode} and image_size={preparation.size}, so it may score less at first."
+            f"That model was trained with prepare={saved.preparation.mode} and image_size={saved.preparation.size}, "
+            f"and this run has prepare={preparation.mode} and image_size={preparation.size}, so it may score less at "
+            "first."
         )
-    return Start(with_head(new, head), kept, notes)
+    return Start(weights, kept_head=reason is None, notes=notes)

@@ -7,16 +7,17 @@ from torch.nn import functional
 
 from octfl.models.backbones import Classifier
 
-_COLOUR, _OPACITY = np.array([255, 96, 0], dtype=np.float32), 0.55
+_COLOUR = np.array([255, 96, 0], dtype=np.float32)
+_OPACITY = 0.55
 
 
 def evidence(network: Classifier, image: torch.Tensor, label: int | None = None) -> np.ndarray:
-    """Each place's share in the lead of a class's logit over the mean logit, in the shape of `image`.
+    """Each pixel's contribution to a class's logit less the mean logit, in the shape of `image`.
 
     The class is `label`, or else the likeliest.
 
     It is the gradient times the feature maps (HiResCAM; Draelos and Carin, 2020), which is exact for a linear head.
-    The maps are taken from their mean over all places, which tells nothing of where.
+    Each map's spatial mean is subtracted first, since it says nothing about position.
     """
     with torch.no_grad():
         maps = network.maps(image[None])

@@ -1,63 +1,53 @@
-"""The model of `concord-fast`: a frozen trunk, and one linear layer on its standardised features."""
+"""Models whose encoder is a frozen trunk, named `frozen:TRUNK`. Only the rest of such a model is trained."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
-from torch import nn
-from torch.nn import functional
+from numpy.typing import ArrayLike
 
 from octfl.models.backbones import Classifier
+from octfl.models.heads import LinearHead, RidgeHead, with_head  # noqa: F401
 from octfl.models.trunks import feature_count, new_trunk, pool_all
 
+FROZEN = "frozen:"
 TRUNK = "trunk."
-
-
-class RidgeHead(nn.Module):
-    """A linear layer on x = (features, 1) · scale + shift, with what is needed to doubt its answer.
-
-    Attributes:
-        coefficients: Shape (C, D + 1).
-        inverse: Shape (D + 1, D + 1). That of the fit's second moments, so that x·inverse·x is a scan's leverage.
-        unfamiliar_above: The leverage that few of the training scans passed.
-        unsure_below: The top probability below which an answer is unsure.
-    """
-
-    scale: torch.Tensor
-    shift: torch.Tensor
-    coefficients: torch.Tensor
-    inverse: torch.Tensor
-    unfamiliar_above: torch.Tensor
-    unsure_below: torch.Tensor
-
-    def __init__(self, features: int, classes: int) -> None:
-        super().__init__()
-        inputs = features + 1
-        shapes = {"scale": [inputs], "shift": [inputs], "coefficients": [classes, inputs], "inverse": [inputs] * 2}
-        for name, shape in (shapes | {"unfamiliar_above": [1], "unsure_below": [1]}).items():
-            self.register_buffer(name, torch.zeros(shape))
-
-    def _inputs(self, features: torch.Tensor) -> torch.Tensor:
-        return functional.pad(features, (0, 1), value=1) * self.scale + self.shift
-
-    def unfamiliar(self, features: torch.Tensor) -> torch.Tensor:
-        """Shape (B,). Whether each scan is unlike those that the head was fitted to."""
-        x = self._inputs(features)
-        return (x @ self.inverse * x).sum(dim=1) > self.unfamiliar_above
-
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(features.device.type, enabled=False):  # its many terms nearly cancel
-            return functional.linear(self._inputs(features), self.coefficients)
+"""The prefix of the trunk's tensors among a model's weights."""
 
 
 class FrozenClassifier(Classifier):
-    """A trunk and a `RidgeHead`, which map images, (B, 1, H, W) as `BAND` prepares them, to logits."""
+    """A trunk and a head, for images as `BAND` prepares them."""
 
-    def __init__(self, trunk: str, classes: int) -> None:
-        nn.Module.__init__(self)  # it has a trunk in place of a backbone's stages
-        self.trunk, self.head, self.classes = new_trunk(trunk), RidgeHead(feature_count(trunk), classes), classes
+    def __init__(self, backbone: str, classes: int) -> None:
+        name = backbone.removeprefix(FROZEN)
+        super().__init__(classes, widths=(feature_count(name),))
+        self.trunk = new_trunk(name)
+        self.head = LinearHead(self.widths[-1], classes)
+
+    def freeze(self, stages: int) -> None:
+        """Freeze the whole trunk, whatever `stages` says."""
+        self.trunk.requires_grad_(False).eval()
 
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
-        """The trunk's feature maps, each (B, D, H, W)."""
         return self.trunk(images)
 
     def read(self, maps: list[torch.Tensor]) -> torch.Tensor:
-        """The features that the head reads from those maps."""
         return pool_all(maps)
+
+
+def with_trunk(trunk: Mapping[str, np.ndarray], trainable: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A whole model's weights, from the two parts that `split_trunk` gives."""
+    return {TRUNK + name: array for name, array in trunk.items()} | dict(trainable)
+
+
+def split_trunk(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The frozen trunk's tensors, named as in its own module, and the trainable ones. The first may be empty."""
+    trunk = {name.removeprefix(TRUNK): array for name, array in weights.items() if name.startswith(TRUNK)}
+    trainable = {name: array for name, array in weights.items() if not name.startswith(TRUNK)}
+    return trunk, trainable
+
+
+def frozen_model_weights(trunk: Mapping[str, np.ndarray], head: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """A whole model's weights, from a trunk's and a head's. The head's are stored as float32."""
+    tensors = {name: np.ascontiguousarray(values, dtype=np.float32) for name, values in head.items()}
+    return with_trunk(trunk, with_head({}, tensors))

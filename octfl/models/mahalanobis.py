@@ -9,7 +9,7 @@ from scipy.linalg import solve
 ClassMeans = Mapping[int, tuple[float, np.ndarray]]
 """One site's number of scans and mean features, for each class that it reports."""
 
-_NEVER = -1e9
+_IMPOSSIBLE_LOGIT = -1e9
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ClassGaussians:
         for c, (count, mean) in (own or {}).items():
             means[c] += count / (count + halfway) * (mean / self.scales - means[c])
         weights = solve(self.covariance, means.T, assume_a="pos").T * self.known[:, None]
-        offsets = np.where(self.known, -0.5 * (means * weights).sum(axis=1), _NEVER)
+        offsets = np.where(self.known, -0.5 * (means * weights).sum(axis=1), _IMPOSSIBLE_LOGIT)
         return {"discriminants": (weights / self.scales).astype(np.float32), "offsets": offsets.astype(np.float32)}
 
 
@@ -42,13 +42,13 @@ def pool(sites: Sequence[ClassMeans], scatter: np.ndarray, classes: int) -> tupl
 
     `scatter` is the sum of each site's scatter about its own class means.
     """
-    labels, counts, parts = map(
-        np.array, zip(*((c, n, m) for site in sites for c, (n, m) in site.items()), strict=True)
-    )
+    labels = np.array([c for site in sites for c in site])
+    counts = np.array([count for site in sites for count, _ in site.values()])
+    site_means = np.array([mean for site in sites for _, mean in site.values()])
     weights = (labels == np.arange(classes)[:, None]) * counts
     totals = weights.sum(axis=1)
-    means = weights @ parts / np.maximum(totals, 1)[:, None]
-    between = parts - means[labels]
+    means = weights @ site_means / np.maximum(totals, 1)[:, None]
+    between = site_means - means[labels]
     return totals, means, (scatter + (between.T * counts) @ between) / totals.sum()
 
 

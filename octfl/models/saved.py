@@ -1,4 +1,4 @@
-"""The model folder of a run: weights, and what is needed to use them."""
+"""The model folder of a run: the weights, and in `model.json` their description."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,11 @@ from safetensors.numpy import load, save
 from octfl.common.errors import InputError
 from octfl.data.records import BAND, Preparation
 from octfl.models.backbones import Classifier
-from octfl.models.frozen import FrozenClassifier
-from octfl.models.heads import head_name
-from octfl.models.timm_networks import TIMM
+from octfl.models.frozen import FROZEN
+from octfl.models.heads import HEADS, head_name
 from octfl.models.weights import Weights, network_of
 from octfl.storage.files import read_mapping, write_atomic, write_json
+from octfl.storage.migrations.model import upgrade_tensors
 from octfl.storage.versions import Version
 
 
@@ -30,35 +30,38 @@ def model_hash(weights: Weights) -> str:
     return hashlib.sha256(_stored(weights)).hexdigest()
 
 
-def _format(backbone: str, head: object, prepare: str) -> int:
-    """The oldest format whose readers can build the model."""
-    return 2 if head == "ridge" or backbone.startswith(TIMM) or prepare == "retina-mm" else 1
-
-
 def save_model(
     folder: Path,
     weights: Weights,
     *,
     backbone: str,
+    head: str | None = None,
     classes: Sequence[str],
     preparation: Preparation,
     origin: Mapping[str, Any],
 ) -> None:
-    """Write `model.safetensors` and `model.json`. `origin` says which run and labels gave the model."""
-    write_atomic(folder / "model.safetensors", content := _stored(weights))
-    write_json(
-        folder / "model.json",
-        {
-            "classes": list(classes),
-            "backbone": backbone,
-            "head": head_name(weights),
-            "prepare": preparation.mode,
-            "image_size": preparation.size,
-            "sha256": hashlib.sha256(content).hexdigest(),
-            **origin,
-        },
-        _format(backbone, head_name(weights), preparation.mode),
-    )
+    """Write `model.safetensors` and `model.json`.
+
+    Args:
+        backbone: The encoder's name: one of `BACKBONES`, `timm:NAME` or `frozen:TRUNK`.
+        head: The head's kind, a key of `HEADS`.
+        origin: Which run and labels gave the model.
+    """
+    head = head or head_name(weights)  # MOVING
+    if HEADS[head].has_thresholds and not backbone.startswith(FROZEN):  # MOVING
+        backbone = FROZEN + backbone  # MOVING
+    content = _stored(weights)
+    record = {
+        "classes": list(classes),
+        "backbone": backbone,
+        "head": head,
+        "prepare": preparation.mode,
+        "image_size": preparation.size,
+        "sha256": hashlib.sha256(content).hexdigest(),
+        **origin,
+    }
+    write_atomic(folder / "model.safetensors", content)
+    write_json(folder / "model.json", record, Version.MODEL)
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,6 @@ class SavedModel:
     record: dict[str, Any]
     folder: Path
 
-    @property
-    def format(self) -> int:
-        """The model's format version, which its exports carry too."""
-        return _format(self.record["backbone"], self.record.get("head"), self.preparation.mode)
-
 
 def model_folder(source: Path) -> Path:
     """`source` if it is a model folder, or else the one inside that run's folder."""
@@ -87,18 +85,30 @@ def model_folder(source: Path) -> Path:
     return folder
 
 
+def read_record(folder: Path) -> dict[str, Any]:
+    """The content of a model folder's `model.json`, in today's format."""
+    return read_mapping(folder / "model.json", Version.MODEL)
+
+
+def _suits(preparation: Preparation, backbone: str) -> bool:
+    if backbone.startswith(FROZEN):
+        return preparation == BAND
+    return preparation.mode in ("retina", "retina-mm", "paper") and preparation.size in range(32, 1025)
+
+
 def load_model(source: Path) -> SavedModel:
     """Read a model folder, or the one inside a run's folder."""
     folder = model_folder(source)
-    record, content = read_mapping(folder / "model.json", Version.MODEL), (folder / "model.safetensors").read_bytes()
+    record = read_record(folder)
+    content = (folder / "model.safetensors").read_bytes()
     if hashlib.sha256(content).hexdigest() != record.get("sha256"):
         raise InputError(f"{folder / 'model.safetensors'} does not match the hash in model.json. Copy both again.")
     try:
-        network = network_of(record["backbone"], len(record["classes"]), load(content))
         preparation = Preparation(record["prepare"], record["image_size"])
-        usual = preparation.mode in ("retina", "retina-mm", "paper") and preparation.size in range(32, 1025)
-        if not (preparation == BAND if isinstance(network, FrozenClassifier) else usual):
+        if not _suits(preparation, record["backbone"]):
             raise ValueError(preparation)
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        weights = upgrade_tensors(record["head"], load(content))
+        network = network_of(record["backbone"], len(record["classes"]), weights, HEADS[record["head"]])
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{folder / 'model.json'} does not describe the weights beside it. Restore it.") from error
     return SavedModel(network.eval(), record["classes"], preparation, record, folder)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from octfl.common.errors import InputError
-from octfl.models.backbones import POOLED_STAGES, Classifier
+from octfl.models.backbones import Classifier
+from octfl.models.heads import POOLED_STAGES, LinearHead
 
 TIMM = "timm:"
 IMAGE_SIZE = "image_size"
@@ -52,7 +53,7 @@ class TimmClassifier(Classifier):
 
     def __init__(self, backbone: str, classes: int, size: int) -> None:
         """Build the network for images of that side, and try it on one."""
-        nn.Module.__init__(self)  # it has timm's network in place of a list of stages
+        super().__init__(classes, widths=())
         try:
             self.network: Any = _create(backbone.removeprefix(TIMM), size)
             self._ends = stage_ends(list(self.network.feature_info))
@@ -66,7 +67,7 @@ class TimmClassifier(Classifier):
                 f"{backbone} gives no feature maps for images of {size} pixels ({type(error).__name__}: {error}). "
                 "Choose another 'backbone' or 'image_size'."
             ) from error
-        self.head, self.classes = nn.Linear(self.widths[-1], classes), classes
+        self.head = LinearHead(self.widths[-1], classes)
         self.train()
 
     def _as_maps(self, output: torch.Tensor) -> torch.Tensor:

@@ -21,9 +21,10 @@ def trunk_weights(name: str, source: str | Path) -> Weights:
         raise InputError(f"The label check needs pretrained features. Set 'check_weights' to a file of {name}'s.")
     if name == RESNET:
         return with_head(initial_weights(name, 2, source, 0, remedy=_OFFLINE, setting="check_backbone"), {})
-    tensors = (
-        sources.read_tensors(source) if isinstance(source, Path) else sources.download(sources.DINOV2_SMALL, _OFFLINE)
-    )
+    if isinstance(source, Path):
+        tensors = sources.read_tensors(source)
+    else:
+        tensors = sources.download(sources.DINOV2_SMALL, _OFFLINE)
     with seeded(0):
         trunk = TimmTrunk(name)
     wanted = trunk.network.state_dict()

@@ -8,12 +8,14 @@ from torch import nn
 
 from octfl.common.errors import InputError
 from octfl.data.records import BAND
-from octfl.models.backbones import BACKBONES, Classifier
+from octfl.models.backbones import BACKBONES, TorchvisionClassifier
 
-DINOV2, RESNET = "dinov2-small", "resnet18-lite"
+DINOV2 = "dinov2-small"
+RESNET = "resnet18-lite"
 _INNER_SHARE = 5 / 8
 _STATISTICS = 4
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
 def pool(maps: torch.Tensor) -> torch.Tensor:
@@ -23,10 +25,12 @@ def pool(maps: torch.Tensor) -> torch.Tensor:
     for more towards the middle, where a macular scan has the fovea.
     """
     window = torch.sin(torch.pi * (torch.arange(maps.shape[3], device=maps.device) + 0.5) / maps.shape[3]) ** 2
-    window, statistics = window / window.sum(), []
+    window = window / window.sum()
+    statistics = []
     for part in maps.float().tensor_split([round(_INNER_SHARE * maps.shape[2])], dim=2):
         mean = part.mean(dim=2) @ window
-        statistics += [mean, ((part - mean[:, :, None, None]).square().mean(dim=2) @ window).sqrt()]
+        variance = (part - mean[:, :, None, None]).square().mean(dim=2) @ window
+        statistics += [mean, variance.sqrt()]
     return torch.cat(statistics, dim=1)
 
 
@@ -68,17 +72,18 @@ class TimmTrunk(nn.Module):
         return self
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
-        mean, deviation = (images.new_tensor(v).view(1, 3, 1, 1) for v in (_IMAGENET_MEAN, _IMAGENET_DEVIATION))
+        mean = images.new_tensor(_IMAGENET_MEAN).view(1, 3, 1, 1)
+        deviation = images.new_tensor(_IMAGENET_DEVIATION).view(1, 3, 1, 1)
         options = {"norm": True, "stop_early": True, "intermediates_only": True}
         return self.network.forward_intermediates((images - mean) / deviation, indices=[self._layer], **options)
 
 
-class _ResNetTrunk(Classifier):
+class _ResNetTrunk(TorchvisionClassifier):
     """The second and third stage of `resnet18-lite`."""
 
     def __init__(self) -> None:
         super().__init__(RESNET, 2)
-        self.head = nn.Identity()
+        del self.head
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:  # type: ignore[override]
         return self.maps(images)[1:]

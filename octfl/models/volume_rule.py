@@ -1,4 +1,4 @@
-"""One answer for a volume, from its most suspicious slices. Exports carry this module, so it needs no PyTorch."""
+"""One answer for a volume, from those of its slices. Exports carry this module, so it needs no PyTorch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -13,6 +13,7 @@ RECORD_KEY = "volume_rule"
 SUSPICIOUS_SHARE = 0.2
 _HEALTHY_SLICES = 0.5
 _FLOOR = 1e-3
+_LEAST_HEALTHY_SLICES = 3
 
 
 def most_suspicious(probabilities: np.ndarray, label: int, healthy: int | None) -> int:
@@ -37,7 +38,7 @@ class VolumeRule:
         healthy: The number of the class that means no finding.
         offsets: Shape (C,). Added to each slice's logits, to give them the class shares of a volume's slices.
         calibration: Shape (C + 2,). The weights of the `terms`, whose sum is the volume's logits.
-        share: Of the slices, for each score.
+        share: The share of the slices that each score averages over.
     """
 
     healthy: int
@@ -78,6 +79,10 @@ class VolumeRule:
         scores = self._scores(shifted)
         return np.column_stack([np.log(scores + _FLOOR), self._shortfalls(shifted), np.diag(scores)])
 
+    def combine(self, probabilities: np.ndarray) -> np.ndarray:
+        """The volume's probabilities, (C,), from those of its slices, (n, C)."""
+        return softmax(self.terms(probabilities) @ self.calibration)
+
     def as_record(self, classes: Sequence[str]) -> dict[str, Any]:
         """The rule as `model.json` stores it."""
         return {RECORD_KEY: asdict(self) | {"healthy": classes[self.healthy]}}
@@ -85,22 +90,40 @@ class VolumeRule:
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> "VolumeRule | None":
         """The rule in a model's record, if it has one. Raises KeyError, TypeError or ValueError for a damaged one."""
-        if (stored := record.get(RECORD_KEY)) is None:
+        stored = record.get(RECORD_KEY)
+        if stored is None:
             return None
         classes = record["classes"]
         rule = VolumeRule(**stored | {"healthy": classes.index(stored["healthy"])})
-        numbers = np.array([rule.offsets, rule.calibration[2:]], dtype=float), np.array(rule.calibration, dtype=float)
-        finite = all(np.isfinite(array).all() for array in numbers)
-        if numbers[0].shape != (2, len(classes)) or not finite or not 0 < rule.share <= 1:
+        offsets = np.array(rule.offsets, dtype=float)
+        calibration = np.array(rule.calibration, dtype=float)
+        fits = offsets.shape == (len(classes),) and calibration.shape == (len(classes) + 2,)
+        finite = np.isfinite(offsets).all() and np.isfinite(calibration).all()
+        if not (fits and finite and 0 < rule.share <= 1):
             raise ValueError(stored)
         return rule
 
 
-def volume_probabilities(probabilities: np.ndarray, rule: VolumeRule | None) -> np.ndarray:
-    """Shape (C,), from those of one volume's slices, (n, C): by the rule, or without one their mean."""
+@dataclass(frozen=True)
+class LeastHealthySlices:
+    """The rule that `--healthy` puts in place of a model's own: the mean of the three slices least like that class."""
+
+    healthy: int
+
+    def combine(self, probabilities: np.ndarray) -> np.ndarray:
+        """The volume's probabilities, (C,), from those of its slices, (n, C)."""
+        order = np.argsort(probabilities[:, self.healthy], kind="stable")
+        return probabilities[order[:_LEAST_HEALTHY_SLICES]].mean(axis=0)
+
+
+def volume_probabilities(probabilities: np.ndarray, rule: VolumeRule | LeastHealthySlices | None) -> np.ndarray:
+    """Shape (C,), from those of one volume's slices, (n, C): by the rule, or without one their mean.
+
+    Training, the sites' scores, the central test set, prediction and the exports all combine slices here.
+    """
     if rule is None or len(probabilities) == 1:
         return probabilities.mean(axis=0)
-    return softmax(rule.terms(probabilities) @ rule.calibration)
+    return rule.combine(probabilities)
 
 
 def by_case(probabilities: np.ndarray, cases: Sequence[np.ndarray], rule: VolumeRule | None) -> np.ndarray:

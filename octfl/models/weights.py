@@ -13,10 +13,10 @@ import torchvision
 
 from octfl.common.errors import InputError
 from octfl.models import sources
-from octfl.models.backbones import BACKBONES, Classifier, torchvision_tensors
+from octfl.models.backbones import BACKBONES, Classifier, TorchvisionClassifier, torchvision_tensors
 from octfl.models.checkpoints import fitted
-from octfl.models.frozen import FrozenClassifier
-from octfl.models.heads import head_for, head_name
+from octfl.models.frozen import FROZEN, FrozenClassifier
+from octfl.models.heads import Head, LinearHead, head_shapes
 from octfl.models.timm_networks import IMAGE_SIZE, TIMM, TimmClassifier
 
 Weights = dict[str, np.ndarray]
@@ -49,7 +49,9 @@ def build(
     with seeded(seed):
         if backbone.startswith(TIMM):
             return TimmClassifier(backbone, classes, size)
-        return Classifier(backbone, classes, source)
+        if backbone.startswith(FROZEN):
+            return FrozenClassifier(backbone, classes)
+        return TorchvisionClassifier(backbone, classes, source)
 
 
 @cache
@@ -68,16 +70,16 @@ def _template(backbone: str, classes: int, size: int) -> Classifier:
     return build(backbone, classes, size=size)
 
 
-def network_of(backbone: str, classes: int, weights: Weights) -> Classifier:
-    """A network that holds `weights`, with whichever head they have."""
-    model: Classifier
-    if head_name(weights) == "ridge":
-        with seeded(0):
-            model = FrozenClassifier(backbone, classes)
+def network_of(backbone: str, classes: int, weights: Weights, head: type[Head] = LinearHead) -> Classifier:
+    """A network with that encoder and kind of head, which holds `weights`."""
+    if head.has_thresholds and not backbone.startswith(FROZEN):  # MOVING
+        backbone = FROZEN + backbone  # MOVING
+    if backbone.startswith(FROZEN):  # a trunk is large and needed once, so no copy is kept
+        model = build(backbone, classes)
     else:
         model = deepcopy(_template(backbone, classes, int(weights.get(IMAGE_SIZE, _ANY_SIZE))))
-        with seeded(0):
-            model.head = head_for(weights, model.widths[-1], sum(model.widths), classes)
+    with seeded(0):
+        model.replace_head(head, head_shapes(weights))
     load_weights(model, weights)
     return model
 
@@ -93,16 +95,7 @@ def _download(network: str, remedy: str) -> sources.Tensors:
         ) from error
 
 
-def refuse_ridge(head: object, source: str | Path) -> None:
-    """Refuse the model of `concord-fast` as a source of weights."""
-    if head == "ridge":
-        raise InputError(
-            f"{source} holds a frozen trunk with a ridge head, as concord-fast makes, which is no start for "
-            "fine-tuning. Set 'weights' to imagenet, or to the model of a run that trains a backbone."
-        )
-
-
-def load_body(model: Classifier, tensors: sources.Tensors, source: str | Path, backbone: str, setting: str) -> None:
+def load_encoder(model: Classifier, tensors: sources.Tensors, source: str | Path, backbone: str, setting: str) -> None:
     """Load all but the head from a checkpoint: for timm's networks in any layout, and for the rest in octfl's own."""
     if isinstance(model, TimmClassifier):
         wanted = model.network.state_dict()
@@ -127,7 +120,7 @@ def initial_weights(
     Args:
         source: `imagenet`, `none`, or a checkpoint file, which may be in octfl's own layout.
         remedy: What to tell the user if the download fails.
-        setting: The one that names the backbone.
+        setting: The name of the setting that chose the backbone, for error messages.
         size: The side of the images.
     """
     from_timm = backbone.startswith(TIMM)
@@ -135,13 +128,13 @@ def initial_weights(
         raise InputError(f"octfl downloads no weights for {backbone}. {remedy}")
     if source == "none":
         return weights_of(build(backbone, classes, seed, size=size))
-    tensors = (
-        sources.read_tensors(source) if isinstance(source, Path) else _download(BACKBONES[backbone].network, remedy)
-    )
-    if setting == "backbone":
-        refuse_ridge(head_name(tensors), source)
+    if isinstance(source, Path):
+        tensors = sources.read_tensors(source)
+    else:
+        tensors = _download(BACKBONES[backbone].network, remedy)
     if from_timm or any(name.startswith("stages.") for name in tensors):
-        load_body(model := build(backbone, classes, seed, size=size), tensors, source, backbone, setting)
+        model = build(backbone, classes, seed, size=size)
+        load_encoder(model, tensors, source, backbone, setting)
         return weights_of(model)
     with seeded(0):
         wanted = torchvision_tensors(backbone)

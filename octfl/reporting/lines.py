@@ -7,7 +7,7 @@ from typing import Any
 
 from octfl.common.errors import InputError
 from octfl.storage.files import write_atomic
-from octfl.storage.versions import check_version
+from octfl.storage.versions import upgraded
 
 
 def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], version: int) -> None:
@@ -16,7 +16,7 @@ def write_lines(path: Path, lines: Iterable[Mapping[str, Any]], version: int) ->
 
 
 def read_lines(path: Path, newest: int) -> list[dict[str, Any]]:
-    """Read the objects, checking and removing their format version. Blank lines are skipped."""
+    """Read the objects, upgraded to the format `newest` and without their version. Blank lines are skipped."""
     found = []
     for number, text in enumerate(path.read_bytes().splitlines(), 1):
         if text.strip():
@@ -24,6 +24,6 @@ def read_lines(path: Path, newest: int) -> list[dict[str, Any]]:
                 line = dict(json.loads(text))
             except (ValueError, TypeError):
                 raise InputError(f"{path}, line {number}, is not a JSON object. Restore or delete the line.") from None
-            check_version(line.pop("format", 1), newest, path)
-            found.append(line)
+            version = line.pop("format", 1)
+            found.append(upgraded(line, version, newest, path))
     return found

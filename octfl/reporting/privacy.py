@@ -7,8 +7,6 @@ from octfl.common.text import counted
 from octfl.reporting.summary import Privacy, Summary
 from octfl.reporting.wording import listed
 
-_NONE = Privacy(secure_aggregation=False, epsilon=None, delta=None)
-
 
 class Protection(NamedTuple):
     """One layer of protection, and what its presence or absence means."""
@@ -19,12 +17,12 @@ class Protection(NamedTuple):
 
 
 def _gate(summary: Summary, named: bool) -> Protection:
-    meaning = "No scan, path or patient id left a site, and each withheld statistics over too few patients."
+    unit = summary.privacy.small_groups_by
+    meaning = f"No scan, path or patient id left a site, and each site withheld statistics over too few {unit}."
     if summary.private:
         meaning = "No scan, path, patient id, class name or exact count left a site."
-    if summary.privacy is None:
-        meaning = meaning.replace("patients", "scans")
-    if without := [name for name, site in summary.sites.items() if not site.patient_ids]:
+    without = [name for name, site in summary.sites.items() if not site.patient_ids]
+    if without:
         where = listed(without) if named else counted(len(without), "site")
         meaning += f" At {where}, some or all scans had no patient id, so each such file counted as a patient."
     return Protection("Data minimisation", True, f"{meaning} This is no formal guarantee.")
@@ -62,7 +60,7 @@ def _differential_privacy(privacy: Privacy) -> Protection:
 
 def in_plain_words(summary: Summary) -> list[str]:
     """Say the gist of `protections`, for the top of the report."""
-    privacy = summary.privacy or _NONE
+    privacy = summary.privacy
     learnt = "The coordinator saw what each site learnt from its scans."
     if privacy.secure_aggregation:
         learnt = (
@@ -80,5 +78,5 @@ def in_plain_words(summary: Summary) -> list[str]:
 
 def protections(summary: Summary, *, named: bool = True) -> list[Protection]:
     """List each layer, whether it was in force or not. Unless `named`, the words name no site."""
-    privacy = summary.privacy or _NONE
+    privacy = summary.privacy
     return [_gate(summary, named), _secure_aggregation(privacy), _differential_privacy(privacy)]

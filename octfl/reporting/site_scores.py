@@ -12,14 +12,8 @@ BASES: dict[Basis, str] = {
 
 
 def site_scores(summary: Summary) -> dict[str, SiteScore]:
-    """The sites that have a score. An unfinished run, an older run or an older site may have held-back counts alone."""
-    found = {}
-    for name, site in summary.sites.items():
-        if site.score:
-            found[name] = site.score
-        elif site.held_back:
-            found[name] = SiteScore(basis="held_back", withheld=None, **site.held_back.model_dump(exclude={"macro_f1"}))
-    return found
+    """The score of each site that has one."""
+    return {name: site.score for name, site in summary.sites.items() if site.score}
 
 
 def lowest(scores: dict[str, SiteScore]) -> str:

@@ -7,13 +7,18 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from octfl.common.errors import InputError
+from octfl.evaluation.scores import Scores
 from octfl.reporting.lines import read_lines
-from octfl.reporting.summary import Scores, Summary
+from octfl.reporting.summary import Summary
 from octfl.storage.files import read_mapping
 from octfl.storage.versions import Version
 
-SUMMARY, PROGRESS, REPORT = "summary.json", "progress.json", "report.html"
-CONFIG, METRICS, HEADS = "config.yaml", "metrics.jsonl", "audit-heads.jsonl"
+SUMMARY = "summary.json"
+PROGRESS = "progress.json"
+REPORT = "report.html"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+HEADS = "audit-heads.jsonl"
 INTERRUPTIONS = "interruptions.jsonl"
 _IN_A_DOWNLOAD = (".", "run", "workspace/run")
 ModelT = TypeVar("ModelT", bound=BaseModel)

@@ -5,50 +5,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
+from octfl.evaluation.scores import DetailedScores, Scores
+
 Basis = Literal["held_back", "training", "left_out"]
-
-
-class Scores(BaseModel):
-    """A model's scores. Those of held-back scans come with their counts."""
-
-    accuracy: float
-    macro_f1: float
-    samples: int = 0
-    confusion: list[list[int]] = []
-
-
-class Estimate(BaseModel):
-    """A measure and its 95% interval, which needs two patients."""
-
-    value: float
-    low: float | None
-    high: float | None
-
-
-class ClassScores(BaseModel):
-    """The scores of one class against the rest."""
-
-    samples: int
-    patients: int
-    sensitivity: Estimate | None
-    specificity: Estimate | None
-    auroc: Estimate | None
-
-
-class DetailedScores(BaseModel):
-    """The final model's scores on the central test set, with intervals."""
-
-    samples: int
-    patients: int
-    accuracy: Estimate
-    classes: dict[str, ClassScores]
 
 
 class SiteScore(BaseModel):
     """The final model's accuracy at one site, against that site's labels.
 
-    It is over `samples` scans, and leaves out `withheld` more, or an unknown number if that is None. Classes that are
-    too small to report have zeros in `confusion`, even where they count in `accuracy`.
+    It is over `samples` scans or whole cases, and leaves out `withheld` more, or an unknown number if that is None.
+    Classes that are too small to report have zeros in `confusion`, even where they count in `accuracy`.
     """
 
     basis: Basis
@@ -112,6 +78,8 @@ class Privacy(BaseModel):
     delta: float | None
     epsilon_against_a_site: float | None = None
     """The weaker ε against one of the run's sites, which knows its own part of the noise."""
+    small_groups_by: Literal["patients", "scans"] = "patients"
+    """What the sites counted to decide that a group is too small to report."""
 
 
 class Stage(BaseModel):
@@ -131,6 +99,7 @@ class Summary(BaseModel):
     classes: list[str]
     rounds_completed: int
     rounds_planned: int | None = None
+    trains_in_rounds: bool = True
     sites: dict[str, SiteSummary]
     test: Scores | None
     test_confusion: list[list[int]] | None = None
@@ -141,14 +110,15 @@ class Summary(BaseModel):
     closing: Stage = Stage()
     missing: list[Absence] = []
     notes: list[str] = []
-    unused_settings: list[str] = []
-    privacy: Privacy | None = None
+    privacy: Privacy
     truth: Truth | None = None
 
     @model_validator(mode="after")
     def _matrices_fit(self) -> "Summary":
-        at_sites = [found.confusion for site in self.sites.values() for found in (site.held_back, site.score) if found]
-        for table in filter(None, [self.test_confusion, *at_sites]):
+        tables = [self.test_confusion]
+        for site in self.sites.values():
+            tables += [scores.confusion for scores in (site.held_back, site.score) if scores]
+        for table in filter(None, tables):
             if {len(table), *map(len, table)} != {len(self.classes)}:
                 raise ValueError("a table does not fit the classes")
         return self
@@ -156,7 +126,7 @@ class Summary(BaseModel):
     @property
     def private(self) -> bool:
         """Whether the run was differentially private."""
-        return bool(self.privacy and self.privacy.epsilon)
+        return bool(self.privacy.epsilon)
 
     def with_verdict(self, verdict: str | None) -> list[str]:
         """List the sites that have this verdict."""

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from octfl.common.text import printable, some, table
+from octfl.evaluation.scores import Scores
 from octfl.reporting.evidence import largest_confusions
 from octfl.reporting.privacy import protections
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
-from octfl.reporting.summary import Scores, SiteSummary, Summary
+from octfl.reporting.summary import SiteSummary, Summary
 from octfl.reporting.wording import percent
 
 

@@ -6,32 +6,36 @@ from typing import Any
 
 import numpy as np
 
+from octfl.evaluation.cases import Answers
+from octfl.evaluation.counts import no_better_than_majority_class, pooled, scores
+from octfl.evaluation.measures import by_class
+from octfl.evaluation.scores import Scores
 from octfl.federation.client.private_gate import noise_sharers
 from octfl.federation.method import State
 from octfl.federation.privacy.accounting import epsilon_against_a_site
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.methods import find_method
 from octfl.models.saved import save_model
-from octfl.reporting.intervals import by_class
 from octfl.reporting.lines import write_lines
-from octfl.reporting.metrics import against_commonest_class, scores
 from octfl.reporting.report import try_report
 from octfl.reporting.site_scores import lowest, site_scores
 from octfl.reporting.stored import CONFIG, HEADS, METRICS, PROGRESS, REPORT, SUMMARY, Round
-from octfl.reporting.summary import Absence, Privacy, Scores, SiteScore, SiteSummary, Stage, Summary, WorstSite
+from octfl.reporting.summary import Absence, Basis, Privacy, SiteScore, SiteSummary, Stage, Summary, WorstSite
+from octfl.reporting.wording import percent
 from octfl.storage.files import write_json, write_yaml
 from octfl.storage.versions import Version
 
 
 def _held_back_scores(record: RoundRecord, state: State) -> dict[str, Scores | None] | None:
-    """Score the held-back scans in two pools: the sites whose labels are in no doubt, and the others."""
+    """Score the held-back cases in two pools: the sites whose labels are in no doubt, and the others."""
     if not record.held_back:
         return None
-    doubted = {*state.sites("noisy"), *(s for s, j in state.judgements.items() if j.evidence.get("table_needed"))}
-    pools = {"unflagged": record.held_back.keys() - doubted, "flagged": record.held_back.keys() & doubted}
-    tables = {name: np.sum([record.held_back[s] for s in sites], axis=0) for name, sites in pools.items()}
-    return {name: scores(table, with_counts=True) for name, table in tables.items()}
+    doubted = {site for site, judgement in state.judgements.items() if judgement.labels_doubted}
+    doubted.update(state.sites("noisy"))
+    unflagged = pooled(table for site, table in record.held_back.items() if site not in doubted)
+    flagged = pooled(table for site, table in record.held_back.items() if site in doubted)
+    return {"unflagged": scores(unflagged, with_counts=True), "flagged": scores(flagged, with_counts=True)}
 
 
 def metrics_line(record: RoundRecord, state: State) -> dict[str, Any]:
@@ -58,7 +62,8 @@ def _heads(records: Iterable[RoundRecord]) -> Iterator[dict[str, Any]]:
 
 
 def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) -> SiteSummary:
-    judgement, status = state.judgements.get(site), latest.audit.get(site)
+    judgement = state.judgements.get(site)
+    status = latest.audit.get(site)
     return SiteSummary(
         samples=samples,
         verdict=judgement.verdict if judgement else None,
@@ -69,24 +74,35 @@ def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) ->
         reason=judgement.reason if judgement else None,
         evidence=judgement.evidence if judgement else None,
         held_back=scores(latest.held_back.get(site), with_counts=True),
+        score=_site_score(site, latest),
     )
 
 
-def _site_score(site: str, closing: RoundRecord) -> SiteScore | None:
-    counts = closing.site_counts.get(site)
-    if not counts or not counts.counted:
+def _site_score(site: str, record: RoundRecord) -> SiteScore | None:
+    """The site's score from the run's last step or, without that, from the round's held-back cases."""
+    counts = record.site_counts.get(site)
+    if counts and counts.counted:
+        basis: Basis = "training"
+        if counts.held_back:
+            basis = "held_back"
+        elif record.left_out:
+            basis = "left_out"
+        return SiteScore(
+            basis=basis,
+            accuracy=counts.right / counts.counted,
+            samples=counts.counted,
+            withheld=counts.scans - counts.counted,
+            confusion=counts.table.rows.tolist(),
+        )
+    held_back = scores(record.held_back.get(site), with_counts=True)
+    if held_back is None:
         return None
-    return SiteScore(
-        basis="held_back" if counts.held_back else "left_out" if closing.left_out else "training",
-        accuracy=counts.right / counts.counted,
-        samples=counts.counted,
-        withheld=counts.scans - counts.counted,
-        confusion=counts.table.rows.tolist(),
-    )
+    return SiteScore(basis="held_back", withheld=None, **held_back.model_dump(exclude={"macro_f1"}))
 
 
 def _worst_site(summary: Summary) -> WorstSite | None:
-    if not (found := site_scores(summary)):
+    found = site_scores(summary)
+    if not found:
         return None
     site = lowest(found)
     return WorstSite(site=site, accuracy=found[site].accuracy, basis=found[site].basis)
@@ -97,7 +113,7 @@ def _stage(record: RoundRecord) -> Stage:
     return Stage(edits=edits, measures=record.measures)
 
 
-def _privacy(checkpoint: Checkpoint, settings: Settings) -> Privacy:
+def _privacy(checkpoint: Checkpoint, settings: RunSettings) -> Privacy:
     masked = bool(checkpoint.masked)
     if not settings.privacy_budget:
         return Privacy(secure_aggregation=masked, epsilon=None, delta=None)
@@ -106,14 +122,36 @@ def _privacy(checkpoint: Checkpoint, settings: Settings) -> Privacy:
     return Privacy(secure_aggregation=masked, epsilon=epsilon, delta=delta, epsilon_against_a_site=weaker)
 
 
+def _majority_class_notes(test: np.ndarray | None, closing: RoundRecord, classes: list[str]) -> list[str]:
+    """A note, if the model does no better than always predicting the commonest class."""
+    table = test
+    scans = "the test scans"
+    if table is None:
+        table = pooled(counts.table.rows for counts in closing.site_counts.values())
+        scans = "the scans that the sites scored"
+    if table is None or not no_better_than_majority_class(table):
+        return []
+    class_sizes = table.sum(axis=1)
+    return [
+        f"The model is no better than always saying {classes[class_sizes.argmax()]}, which is right on "
+        f"{percent(class_sizes.max() / class_sizes.sum())} of {scans}. Train for more rounds, or check 'learning_rate' "
+        "and the labels."
+    ]
+
+
 def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRecord | None) -> Summary:
-    records = [*checkpoint.history, *filter(None, [closing])] or [RoundRecord(round=0, seconds=0, missing={}, audit={})]
-    kind, classes, latest = find_method(checkpoint.method), checkpoint.settings["classes"] or [], records[-1]
-    table, detail = latest.test, None
-    if found := latest.test_scores:  # the probabilities that prediction gives, not those of training's lower precision
-        table = np.zeros((len(classes), len(classes)), dtype=int)
-        np.add.at(table, (found.labels, found.probabilities.argmax(axis=1)), 1)
-        detail = by_class(found.probabilities, found.labels, found.patients, classes)
+    kind = find_method(checkpoint.method)
+    settings = kind.settings_type.model_validate(checkpoint.settings)
+    classes = settings.classes or []
+    records = [*checkpoint.history, closing] if closing else checkpoint.history
+    records = records or [RoundRecord(round=0, seconds=0, missing={}, audit={})]
+    latest = records[-1]
+    table = latest.test
+    detail = None
+    if latest.test_scores:  # the probabilities that prediction gives, not those of training's lower precision
+        answers = Answers(**dict(latest.test_scores))
+        table = answers.confusion()
+        detail = by_class(answers, classes)
     summary = Summary(
         run=checkpoint.run,
         method=checkpoint.method,
@@ -121,7 +159,8 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         engine=engine,
         classes=classes,
         rounds_completed=len(checkpoint.history[1:]),
-        rounds_planned=checkpoint.settings["rounds"] if kind.trains else 0,
+        rounds_planned=settings.planned_rounds if kind.trains else 0,
+        trains_in_rounds=isinstance(settings, TrainingSettings),
         sites={site: _site_summary(site, n, state, latest) for site, n in checkpoint.samples.items()},
         test=scores(table),
         test_confusion=None if table is None else table.tolist(),
@@ -130,20 +169,14 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         opening=_stage(records[0]),
         missing=[Absence(round=r.round, site=site, reason=why) for r in records for site, why in r.missing.items()],
         notes=state.notes,
-        unused_settings=sorted(kind.settings_type._unused()),
-        privacy=_privacy(checkpoint, kind.settings_type.model_validate(checkpoint.settings)),
+        privacy=_privacy(checkpoint, settings),
     )
     for name in checkpoint.without_patient_ids:
         summary.sites[name].patient_ids = False
     if closing:
-        for name, site in summary.sites.items():
-            site.score = _site_score(name, closing)
-        summary.closing, summary.worst_site = _stage(closing), _worst_site(summary)
-        if table is not None:
-            summary.notes = against_commonest_class(table, classes, "the test scans") + summary.notes
-        elif at_sites := [counts.table.rows for counts in closing.site_counts.values()]:
-            pooled = np.sum(at_sites, axis=0)
-            summary.notes = against_commonest_class(pooled, classes, "the scans that the sites scored") + summary.notes
+        summary.closing = _stage(closing)
+        summary.worst_site = _worst_site(summary)
+        summary.notes = _majority_class_notes(table, closing, classes) + summary.notes
     return summary
 
 
@@ -162,23 +195,36 @@ def write_progress(folder: Path, checkpoint: Checkpoint, state: State, engine: s
     write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None).as_json(), Version.SUMMARY)
 
 
+def _save_model(folder: Path, checkpoint: Checkpoint, settings: RunSettings, state: State) -> None:
+    classes = settings.classes or []
+    origin: dict[str, Any] = {
+        "run": checkpoint.run,
+        "method": checkpoint.method,
+        "audit": list(_heads(checkpoint.history[-1:])),
+    }
+    if settings.privacy_budget:
+        origin["epsilon"], origin["delta"] = settings.privacy_budget
+    rule = state.volume_rule()
+    if rule:
+        origin |= rule.as_record(classes)
+    save_model(
+        folder,
+        state.weights,
+        backbone=settings.network,
+        head=state.head_kind,
+        classes=classes,
+        preparation=settings.preparation,
+        origin=origin,
+    )
+
+
 def write_results(
-    folder: Path, checkpoint: Checkpoint, settings: Settings, state: State, closing: RoundRecord, engine: str
+    folder: Path, checkpoint: Checkpoint, settings: RunSettings, state: State, closing: RoundRecord, engine: str
 ) -> Summary:
     """Write the model and the last audit heads, and return the summary for `publish_summary`."""
     _write_history(folder, checkpoint, state, closing)
     if state.weights:
-        privacy = dict(zip(("epsilon", "delta"), settings.privacy_budget or (), strict=False))
-        origin = {"run": checkpoint.run, "method": checkpoint.method, "audit": list(_heads(checkpoint.history[-1:]))}
-        rule = state._volume_rule()
-        save_model(
-            folder / "model",
-            state.weights,
-            backbone=settings.network,
-            classes=settings.classes or [],
-            preparation=settings.preparation,
-            origin=origin | privacy | (rule.as_record(settings.classes or []) if rule else {}),
-        )
+        _save_model(folder / "model", checkpoint, settings, state)
     return _summary(checkpoint, state, engine, closing)
 
 

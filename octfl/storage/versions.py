@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from octfl.common.errors import InputError
-from octfl.storage.migrations import settings
+from octfl.storage.migrations import model, settings, summary
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -50,9 +50,9 @@ class Version:
     MASKING = 1
     INTERRUPTIONS = 1
     METRICS = 1
-    MODEL = 2  # written only for a model that a reader of format 1 cannot build
+    MODEL = Format(model.upgrade_1_to_2, model.upgrade_2_to_3)
     REPORT = 1
-    SUMMARY = 1
+    SUMMARY = Format(summary.upgrade_1_to_2)
 
     # Files that people write
     COORDINATOR_CONFIG = 1

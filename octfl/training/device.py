@@ -1,12 +1,10 @@
 """Choosing the device, the precision and the number of threads."""
 
 import ctypes
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -19,12 +17,9 @@ from octfl.storage.files import usable_cores
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 _MOST_BYTES_ON_DEVICE = 2**30
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_TOP_PAD = -1, -3, -2
-
-
-def has_native_bf16(cpu_info: str) -> bool:
-    """Whether `/proc/cpuinfo` lists bf16 instructions. Emulated bf16 is far slower than float32."""
-    return re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu_info) is not None
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 
 
 @cache
@@ -119,15 +114,17 @@ def gpu_count() -> int:
 def _fault_of(gpu: torch.device) -> str | None:
     """Why a GPU cannot run a convolution, if it cannot. PyTorch also counts those that it has no kernels for."""
     try:
-        torch.nn.functional.conv2d(ones := torch.ones(1, 1, 3, 3, device=gpu), ones).item()
+        ones = torch.ones(1, 1, 3, 3, device=gpu)
+        torch.nn.functional.conv2d(ones, ones).item()
     except (RuntimeError, AssertionError) as error:  # a build without CUDA raises the second
         return str(error).strip().partition("\n")[0]
     return None
 
 
 def _on_cpu() -> Compute:
-    cpu_info = Path("/proc/cpuinfo")
-    native = cpu_info.exists() and has_native_bf16(cpu_info.read_text())
+    """Use bf16 only where the CPU has instructions for it. Emulated bf16 is far slower than float32."""
+    capabilities = torch.cpu.get_capabilities()
+    native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
     return Compute(torch.device("cpu"), torch.bfloat16 if native else None)
 
 
@@ -141,10 +138,12 @@ def choose_compute(device: str) -> Compute:
     if gpu.index >= gpus:
         raise InputError(f"The device is '{device}', but PyTorch finds {gpus} GPUs. Set 'device' to auto or cpu.")
     if fault := _fault_of(gpu):
-        cause, remedy = f"This PyTorch cannot use {gpu} ({fault})", "Install a build of PyTorch for that GPU and driver"
+        cause = f"This PyTorch cannot use {gpu} ({fault})"
+        remedy = "Install a build of PyTorch for that GPU and driver"
         if device != "auto":
             raise InputError(f"{cause}. {remedy}, or set 'device' to cpu.")
         log.warning("%s, so the CPU does the work. %s.", cause, remedy)
         return _on_cpu()
-    native = torch.cuda.get_device_capability(gpu) >= (8, 0)
+    with torch.cuda.device(gpu):
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
     return Compute(gpu, torch.bfloat16 if native else torch.float16)

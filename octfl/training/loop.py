@@ -61,7 +61,7 @@ class Recipe:
     """The hyperparameters of one call of `fit`, in which the optimiser starts afresh.
 
     Attributes:
-        clip_norm: The longest gradient.
+        clip_norm: The norm at which the gradient is clipped.
         frozen_stages: How many of the backbone's first stages keep their weights and batch norm's statistics.
         keep_statistics: Batch norm uses its stored statistics, and leaves them as they are.
         private: More tensors to train, by SGD at `private_rate` and without weight decay.
@@ -104,13 +104,19 @@ def _prepare_model(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
 
 def _optimisers(model: torch.nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     """Make the model's optimiser, then that of the private tensors if there are any."""
-    parameters, rate, decay = model.parameters(), recipe.learning_rate, recipe.weight_decay
-    first = (
-        torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay)
-        if recipe.optimiser == "sgd"
-        else torch.optim.Adam(parameters, rate, (recipe.momentum, 0.999), weight_decay=decay, fused=True)
-    )
-    return [first, torch.optim.SGD(recipe.private, recipe.private_rate, recipe.momentum)] if recipe.private else [first]
+    optimiser: torch.optim.Optimizer
+    if recipe.optimiser == "sgd":
+        optimiser = torch.optim.SGD(
+            model.parameters(), recipe.learning_rate, recipe.momentum, weight_decay=recipe.weight_decay
+        )
+    else:
+        betas = (recipe.momentum, 0.999)
+        optimiser = torch.optim.Adam(
+            model.parameters(), recipe.learning_rate, betas, weight_decay=recipe.weight_decay, fused=True
+        )
+    if not recipe.private:
+        return [optimiser]
+    return [optimiser, torch.optim.SGD(recipe.private, recipe.private_rate, recipe.momentum)]
 
 
 def fit(
@@ -125,16 +131,20 @@ def fit(
     """Train `model` in place on the rows `scans` of `images`, and return the last epoch's mean loss."""
     from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and scoring does without it
 
-    augment, optimisers = augmenter(recipe.augment, draw_seed(rng)), _optimisers(model, recipe)
+    augment = augmenter(recipe.augment, draw_seed(rng))
+    optimisers = _optimisers(model, recipe)
     _prepare_model(model, recipe, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
-    mean, scaler = 0.0, compute.scaler
+    mean = 0.0
+    scaler = compute.scaler
     for epoch in range(recipe.epochs):
-        total, parts = torch.zeros((), device=compute.device), batches(scans, recipe.batch_size, rng)
+        total = torch.zeros((), device=compute.device)
+        parts = batches(scans, recipe.batch_size, rng)
         for step, part in enumerate(parts):
             stop_if_aborted()
             progress = (epoch + step / len(parts)) / recipe.epochs
             with compute.autocast():
-                value = loss(model, Batch(part, compute.images(images[part]), augment, compute, epoch, progress)).mean()
+                batch = Batch(part, compute.images(images[part]), augment, compute, epoch, progress)
+                value = loss(model, batch).mean()
             scaler.scale(value).backward()
             if recipe.clip_norm:
                 scaler.unscale_(optimisers[0])
@@ -154,12 +164,14 @@ def fit(
 
 def apply(function: Callable[[torch.Tensor], torch.Tensor], images: Images, compute: Compute) -> np.ndarray:
     """Apply `function` to every scan, in batches and without gradients."""
-    size, parts = _SCORING_BATCH[compute.device.type], []
+    size = _SCORING_BATCH[compute.device.type]
+    parts = []
     with torch.inference_mode():
         for start in range(0, len(images), size):
             stop_if_aborted()
             parts.append(function(compute.images(images[start : start + size])))
-    if not np.isfinite(found := torch.cat(parts).float().cpu().numpy()).all():
+    found = torch.cat(parts).float().cpu().numpy()
+    if not np.isfinite(found).all():
         raise Diverged("The model's outputs are not finite, as its training diverged. Lower 'learning_rate'.")
     return found
 
@@ -173,7 +185,8 @@ def training_features(
     model: Classifier, images: Images, scans: np.ndarray, recipe: Recipe, compute: Compute, rng: np.random.Generator
 ) -> np.ndarray:
     """The pooled features of at least two `scans` as `fit` would meet them, with batch norm on shuffled batches."""
-    parts, found = batches(np.arange(len(scans)), recipe.batch_size, rng), []
+    parts = batches(np.arange(len(scans)), recipe.batch_size, rng)
+    found = []
     _prepare_model(model, recipe, len(parts))
     with torch.no_grad(), compute.autocast():
         for part in parts:
@@ -194,14 +207,3 @@ def probabilities(model: Classifier, images: Images, compute: Compute) -> np.nda
     """Class probabilities, (N, C), in evaluation mode, without augmentation, in float32 throughout."""
     model.eval()
     return apply(lambda batch: model(batch).softmax(dim=1), images, compute)
-
-
-def count_table(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
-    """The confusion matrix, (C, C): counts of scans by label (rows) and by prediction (columns)."""
-    return np.bincount(labels * classes + predictions, minlength=classes**2).reshape(classes, classes)
-
-
-def confusion(model: Classifier, images: Images, labels: np.ndarray, compute: Compute) -> np.ndarray:
-    """The confusion matrix of the model's predictions, as `count_table` gives it."""
-    predictions = outputs(model, images, compute)[1].argmax(axis=1) if len(images) else labels
-    return count_table(labels, predictions, model.classes)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-_LOG_OF_NOTHING = -1e4
+_LOG_OF_ZERO = -1e4
 _REVERSE_FLOOR = math.log(1e-4)
 
 
@@ -15,7 +15,7 @@ def log_prior(counts: np.ndarray, *, drop_absent: bool = False) -> np.ndarray:
     """The offset of logit adjustment, (C,). An absent class counts as one scan, or drops out of the softmax."""
     floored = np.maximum(counts, 1)
     if drop_absent:
-        return np.where(counts > 0, np.log(floored / max(counts.sum(), 1)), _LOG_OF_NOTHING)
+        return np.where(counts > 0, np.log(floored / max(counts.sum(), 1)), _LOG_OF_ZERO)
     return np.log(floored / floored.sum())
 
 
@@ -49,7 +49,11 @@ def distillation(
 def jensen_shannon(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """The Jensen-Shannon divergence between rows of probabilities."""
     middle = ((first + second) / 2 + 1e-10).log()
-    return sum((p * ((p + 1e-10).log() - middle)).sum(dim=1) for p in (first, second)) / 2  # type: ignore[return-value]
+
+    def from_middle(rows: torch.Tensor) -> torch.Tensor:
+        return (rows * ((rows + 1e-10).log() - middle)).sum(dim=1)
+
+    return (from_middle(first) + from_middle(second)) / 2
 
 
 def sharpen(probabilities: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -67,7 +71,7 @@ def dots(rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
 def contrastive(units: torch.Tensor, groups: torch.Tensor, temperature: float) -> torch.Tensor:
     """The contrastive loss, which draws each unit vector to the others of its group. It must have at least one."""
     itself = torch.eye(len(units), dtype=torch.bool, device=units.device)
-    logs = (dots(units, units) / temperature).masked_fill(itself, _LOG_OF_NOTHING).log_softmax(dim=1)
+    logs = (dots(units, units) / temperature).masked_fill(itself, _LOG_OF_ZERO).log_softmax(dim=1)
     partners = (groups[:, None] == groups) & ~itself
     return -(logs * partners).sum(dim=1) / partners.sum(dim=1)
 

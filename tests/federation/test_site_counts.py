@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import octfl
-from octfl.federation.client.counting import count_answers
+from octfl.evaluation.cases import answers_by_case
+from octfl.federation.client.scoring import count_cases
 from octfl.federation.client.site import Site
 from octfl.federation.privacy.gate import Gate
 from octfl.federation.protocol.messages import Request, Response
@@ -25,6 +26,12 @@ pytestmark = pytest.mark.usefixtures("tiny_network")
 def fed(phantoms, tmp_path_factory):
     sites = {"a": {"CNV": 12, "NORMAL": 12}, "b": {"CNV": 8, "DME": 2, "NORMAL": 6}}
     return lay_out(phantoms, tmp_path_factory.mktemp("fed"), sites)
+
+
+def always_the_first_class(site, labels, *, held_back):
+    probabilities = np.eye(site.classes)[np.zeros_like(labels)]
+    answers = answers_by_case(probabilities, labels, np.arange(len(labels)), site.groups, None)
+    return count_cases(site, answers, held_back=held_back)
 
 
 def steps(run, site):
@@ -46,9 +53,8 @@ def steps(run, site):
 def test_small_classes_count_in_the_score_but_never_alone(sizes, held_back, rows, right, counted):
     labels = np.repeat([0, 1, 2, 3, -1], [*sizes, 3])
     site = SimpleNamespace(classes=4, min_class_count=5, groups=np.arange(len(labels)))
-    site.held_back_groups = site.groups
 
-    sent = Gate({"classes": 4}, {}, 5).release(count_answers(site, labels, np.zeros_like(labels), held_back=held_back))
+    sent = Gate({"classes": 4}, {}, 5).apply(always_the_first_class(site, labels, held_back=held_back))
 
     assert (sent.table.rows.sum(axis=1).tolist(), sent.right, sent.counted) == (rows, right, counted)
     assert sent.scans == sum(sizes)
@@ -82,26 +88,26 @@ def test_held_back_patients_are_used_where_enough_of_their_scans_may_be_counted(
 def test_a_site_that_fails_at_its_score_has_none_and_fails_no_run(fed, tmp_path, spoilt):
     def spoil(site, message, deliver):
         response = decode(deliver(message), Response)
-        if (site, decode(message, Request).step) != ("b", "octfl.score_site"):
+        if (site, decode(message, Request).step) != ("b", "score_site"):
             return encode(response)
         return spoilt and encode(response.model_copy(update={"body": response.body | spoilt}))
 
     summary = run_over_network(fed, tmp_path / "run", "fedavg", fault=spoil, rounds=1, min_sites=2)
 
     assert (summary["missing"], summary["sites"]["b"]["score"], summary["worst_site"]["site"]) == ([], None, "a")
-    assert "without the step octfl.score_site at b" in (tmp_path / "run/run.log").read_text()
+    assert "without the step score_site at b" in (tmp_path / "run/run.log").read_text()
 
 
 @Step
 def say_cnv(site: Site[Any], request: Empty) -> SiteCounts:
-    return count_answers(site, site.labels.current, np.zeros_like(site.labels.current), held_back=False)
+    return always_the_first_class(site, site.labels.current, held_back=False)
 
 
 def test_a_method_that_supplies_the_counts_is_spared_the_pass(fed, tmp_path, monkeypatch):
     monkeypatch.setattr(FedAvg, "steps", (*FedAvg.steps, say_cnv))
-    monkeypatch.setattr(FedAvg, "_site_counts", lambda self, state: self.federation.ask_all(say_cnv, Empty()))
+    monkeypatch.setattr(FedAvg, "site_counts", lambda self, state: self.federation.ask_all(say_cnv, Empty()))
 
     summary = run_over_network(fed, tmp_path / "run", "fedavg", rounds=1)
 
     assert summary["worst_site"] == {"site": "a", "accuracy": 0.5, "basis": "left_out"}
-    assert "octfl.score_site" not in steps(tmp_path / "run", "a")
+    assert "score_site" not in steps(tmp_path / "run", "a")

@@ -82,11 +82,12 @@ def models(scans, fast_run, tmp_path_factory):
             found[head],
             with_head(weights_of(network), tensors),
             backbone="resnet18-lite",
+            head=head,
             classes=AWKWARD_CLASSES if head == "prototypes" else CLASSES,
             preparation=preparation,
             origin={"run": "run-1", "method": "test", **({"personal": True, "site": "st-odilia"} if personal else {})},
         )
     found["timm"], vit = folder / "timm", weights_of(build("timm:test_vit", 4, size=32))
     described = {"classes": CLASSES, "preparation": Preparation("retina", 32), "origin": {}}
-    save_model(found["timm"], vit, backbone="timm:test_vit", **described)
+    save_model(found["timm"], vit, backbone="timm:test_vit", head="linear", **described)
     return found

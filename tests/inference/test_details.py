@@ -13,6 +13,7 @@ from octfl.data.preprocess.retina import prepare, unprepare
 from octfl.data.records import BAND, Preparation
 from octfl.inference.heatmaps import evidence
 from octfl.models.frozen import FrozenClassifier
+from octfl.models.heads import RidgeHead
 from tests.support import dicom, picture, save_pictures
 
 
@@ -39,7 +40,8 @@ def test_details_take_the_patient_from_a_label_table(models, tmp_path):
 
 
 def test_a_channel_that_never_varies_does_not_spoil_the_evidence():
-    network = FrozenClassifier("resnet18-lite", 2).eval()
+    network = FrozenClassifier("frozen:resnet18-lite", 2).eval()
+    network.replace_head(RidgeHead, {})
     network.head.scale += 1
     network.head.coefficients[0] += 1
     network.trunk.stages[2][0][1].bn2.bias.data[0] = -1e3

@@ -8,7 +8,7 @@ from sklearn import metrics
 
 import octfl
 from octfl.data.phantoms import CLASSES
-from octfl.inference.measures import measure
+from octfl.evaluation.measures import measure
 from tests.support import fingerprint
 
 # The models take these for CNV, DME, DRUSEN and NORMAL, and the volume's first four frames likewise.

@@ -136,7 +136,7 @@ def test_the_graph_is_valid_and_describes_itself_without_any_path(graphs):
     shape = [size.dim_param or size.dim_value for size in graph.graph.input[0].type.tensor_type.shape.dim]
 
     assert shape == ["batch", 1, 48, 48]
-    assert (described["format"], described["prepare"], described["classes"][0]) == (1, "retina", "CNV")
+    assert (described["format"], described["prepare"], described["classes"][0]) == (3, "retina", "CNV")
     assert b".py" not in path.read_bytes()[:20_000]
     assert b"site-packages" not in path.read_bytes()
 

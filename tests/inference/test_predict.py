@@ -13,6 +13,7 @@ import octfl
 from octfl.data.phantoms import CLASSES
 from octfl.data.records import Inventory, Scan
 from octfl.inference.results import by_volume
+from octfl.models.volume_rule import LeastHealthySlices
 from tests.support import TINY, fingerprint
 
 
@@ -95,8 +96,9 @@ def test_a_small_lesion_is_not_outvoted_when_the_healthy_class_is_named():
     inventory = Inventory(Path(), scans=[Scan("v.dcm", frame, "", volume="v.dcm") for frame in range(1, 11)])
     ill = np.array([0, 0, 0, 0, 0.9, 0.8, 0.4, 0, 0, 0])
     found = np.stack([ill, 1 - ill], axis=1)
+    rules = (None, LeastHealthySlices(healthy=1))
 
-    (mean,), (worst,) = (by_volume(inventory, ["DME", "NORMAL"], found, healthy).rows for healthy in (None, "NORMAL"))
+    (mean,), (worst,) = (by_volume(inventory, ["DME", "NORMAL"], found, rule).rows for rule in rules)
 
     assert (mean.label, mean.probabilities["DME"]) == ("NORMAL", pytest.approx(0.21))
     assert (worst.label, worst.probabilities["DME"]) == ("DME", pytest.approx(0.7))
@@ -127,6 +129,7 @@ def test_bad_input_is_refused_with_its_cause(cli, models, scans, tmp_path, argum
         ({"format": 99}, "format version 99"),
         ({"sha256": "0"}, "does not match"),
         ({"classes": ["CNV", "DME"]}, "does not describe"),
+        ({"head": "mahalanobis"}, "does not describe"),
         ({"prepare": "retna"}, "does not describe"),
         ({"image_size": "48"}, "does not describe"),
     ],

@@ -11,24 +11,24 @@ import octfl
 from octfl.data.phantoms import CLASSES
 from octfl.data.records import Inventory, Scan
 from octfl.inference.results import Doubts, by_volume
-from octfl.models.volume_rule import VolumeRule
+from octfl.models.volume_rule import LeastHealthySlices, VolumeRule
 from tests.support import save_pictures
 
 RULE = VolumeRule.of(1, np.log([0.5, 0.5]))
 
 
-def answer(ill, healthy=None, rule=None):
+def answer(ill, rule=None):
     inventory = Inventory(Path(), scans=[Scan("v", frame, "", volume="v") for frame in range(1, len(ill) + 1)])
     found, doubts = np.column_stack([ill, 1 - np.array(ill)]), Doubts(0.5, np.zeros(len(ill)))
-    (row,) = by_volume(inventory, ["DME", "NORMAL"], found, healthy, doubts, rule).rows
+    (row,) = by_volume(inventory, ["DME", "NORMAL"], found, rule, doubts).rows
     return row.label, round(row.probabilities["DME"], 2), row.details.slice
 
 
-def test_the_models_rule_replaces_the_mean_and_healthy_replaces_both():
+def test_the_models_rule_the_mean_and_healthy_each_give_their_own_answer():
     ill = [0, 0, 0, 0, 0.8, 0.9, 0.4, 0, 0, 0]
     assert answer(ill)[:2] == ("NORMAL", 0.21)
     assert answer(ill, rule=RULE) == ("DME", 0.85, 6)
-    assert answer(ill, "NORMAL", RULE) == ("DME", 0.7, 6)
+    assert answer(ill, LeastHealthySlices(healthy=1)) == ("DME", 0.7, 6)
 
 
 def test_the_slice_named_in_a_healthy_volume_is_the_most_suspicious():
@@ -40,7 +40,7 @@ def test_the_slice_is_named_by_its_frame_in_one_file_and_by_its_place_in_a_serie
     series = [Scan(name, 1, "", volume="s", position=place) for name, place in zip("abc", (7, 9, 8), strict=True)]
     found, doubts = np.array([[0.1, 0.9], [0.9, 0.1], [0.2, 0.8]] * 2), Doubts(0.5, np.zeros(6))
     found[:3] = found[[1, 0, 2]]
-    rows = by_volume(Inventory(Path(), scans=frames + series), ["DME", "NORMAL"], found, None, doubts, RULE).rows
+    rows = by_volume(Inventory(Path(), scans=frames + series), ["DME", "NORMAL"], found, RULE, doubts).rows
     assert [row.details.slice for row in rows] == [2, 3]
 
 
@@ -64,6 +64,10 @@ def test_predict_and_evaluate_read_the_rule_from_the_model(with_rule, models, sc
     for model, label, accuracy in ((with_rule, "DME", 1), (models["linear"], by_mean, 0)):
         assert [row.label for row in octfl.predict(model, tmp_path / "data", per_volume=True).rows] == [label]
         assert octfl.evaluate(model, tmp_path / "data", per_volume=True)["accuracy"] == accuracy
+    overruled, plain = (
+        octfl.predict(m, scans, per_volume=True, healthy="NORMAL") for m in (with_rule, models["linear"])
+    )
+    assert overruled.rows == plain.rows
 
 
 def test_a_damaged_rule_is_named(with_rule, scans, cli):

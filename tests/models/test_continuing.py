@@ -8,7 +8,7 @@ import octfl
 from octfl.data.records import Preparation
 from octfl.federation.config import CoordinatorConfig
 from octfl.models.continuing import continued, earlier_model, matched_head
-from octfl.models.heads import MahalanobisHead, head_name, with_head
+from octfl.models.heads import MahalanobisHead, head_of, with_head
 from octfl.models.saved import save_model
 from octfl.models.weights import build, weights_of
 from tests.support import TINY
@@ -20,7 +20,10 @@ SMALL = Preparation("retina", 32)
 def saved(folder, classes=("CNV", "DME", "NORMAL"), head=None):
     weights = weights_of(build("resnet18", len(classes), seed=1))
     weights = with_head(weights, weights_of(head)) if head else weights
-    save_model(folder, weights, backbone="resnet18", classes=classes, preparation=SMALL, origin={"run": "first"})
+    kind = head.kind if head else "linear"
+    save_model(
+        folder, weights, backbone="resnet18", head=kind, classes=classes, preparation=SMALL, origin={"run": "first"}
+    )
     return weights
 
 
@@ -63,7 +66,11 @@ def test_the_notes_name_new_and_dropped_classes_and_another_preparation(tmp_path
 def test_a_head_that_cannot_be_kept_is_replaced_and_the_backbone_stays(earlier, keep, why, tmp_path):
     weights = saved(tmp_path, **earlier)
     start = continued(tmp_path, "resnet18", ["CNV", "DME"], SMALL, 0, keep_head=keep)
-    assert (start.kept_head, head_name(start.weights), len(start.weights["head.bias"])) == (False, "linear", 2)
+    assert (start.kept_head, list(head_of(start.weights)), len(start.weights["head.bias"])) == (
+        False,
+        ["weight", "bias"],
+        2,
+    )
     np.testing.assert_equal(with_head(start.weights, {}), with_head(weights, {}))
     assert why in start.notes[0]
 
@@ -73,7 +80,7 @@ def test_another_backbone_and_a_ridge_model_are_refused(tmp_path):
     with pytest.raises(octfl.InputError, match="Set 'backbone' to resnet18"):
         continued(tmp_path, "squeezenet1_1", ["CNV", "DME"], SMALL, 0, keep_head=True)
     record = json.loads((tmp_path / "model.json").read_text())
-    (tmp_path / "model.json").write_text(json.dumps(record | {"head": "ridge", "backbone": "dinov2-small"}))
+    (tmp_path / "model.json").write_text(json.dumps(record | {"head": "ridge", "backbone": "frozen:dinov2-small"}))
     with pytest.raises(octfl.InputError, match="no start for fine-tuning"):
         continued(tmp_path, "resnet18", ["CNV", "DME"], SMALL, 0, keep_head=True)
 

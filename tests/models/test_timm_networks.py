@@ -50,7 +50,13 @@ def test_one_frozen_stage_is_the_stem_and_the_first_quarter(name, frozen):
 def test_a_vits_model_goes_on_at_another_image_size(tmp_path):
     old, classes = weights_of(build("timm:test_vit", 2, seed=1, size=32)), ["A", "B"]
     save_model(
-        tmp_path, old, backbone="timm:test_vit", classes=classes, preparation=Preparation("paper", 32), origin={}
+        tmp_path,
+        old,
+        backbone="timm:test_vit",
+        head="linear",
+        classes=classes,
+        preparation=Preparation("paper", 32),
+        origin={},
     )
     new = continued(tmp_path, "timm:test_vit", classes, Preparation("paper", 48), 0, keep_head=True).weights
     assert {key for key in old if not np.array_equal(old[key], new[key])} == {"image_size", "network.pos_embed"}
@@ -71,12 +77,12 @@ def test_an_unknown_network_and_a_download_are_refused(name, source, message):
 
 @pytest.mark.parametrize(("method", "name"), [("fedgrc", "test_vit"), ("fedrg", "test_resnet")])
 @pytest.mark.slow
-def test_a_method_trains_a_timm_network_into_a_model_of_format_2(method, name, federation, tmp_path):
+def test_a_method_trains_a_timm_network_into_a_model_that_predicts(method, name, federation, tmp_path):
     torch.save({"model": timm.create_model(name).state_dict()}, file := tmp_path / "weights.pth")
     settings = TINY | {"backbone": f"timm:{name}", "weights": str(file), "rounds": 2}
 
     summary = octfl.simulate(federation, out=tmp_path / "run", method=method, engine="local", **settings)
 
     assert not summary["missing"]
-    assert json.loads((tmp_path / "run/model/model.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "run/model/model.json").read_text())["backbone"] == f"timm:{name}"
     assert len(octfl.predict(tmp_path / "run", federation / "test").rows) == len(list(federation.glob("test/*/*")))

@@ -230,7 +230,7 @@ def test_users_text_stays_text(tmp_path):
     [
         ("summary.json", None, "has no summary.json"),
         ("summary.json", "{", "not valid JSON"),
-        ("summary.json", {"format": 2}, "format version 2"),
+        ("summary.json", {"format": 99}, "format version 99"),
         ("summary.json", {"sites": {"a": {}}}, "damaged at sites.a.samples"),
         ("summary.json", {"test_confusion": [[1]]}, "damaged at its tables"),
         ("metrics.jsonl", '{"round": 1, "sec', "metrics.jsonl, line 1"),

@@ -27,6 +27,13 @@ def test_the_summary_and_the_metrics_hold_only_what_was_measured(tmp_path):
     assert summary["sites"]["a"] == {
         **{"samples": 10, "verdict": "noisy", "flagged": True, "edits": 0, "proposals": 0, "suspects": 0},
         **{"reason": "why", "evidence": {"sizes": [0, 1]}, "held_back": counted},
+        "score": {
+            "basis": "held_back",
+            "accuracy": 0.75,
+            "samples": 8,
+            "withheld": None,
+            "confusion": [[3, 1], [1, 3]],
+        },
     }
     assert (summary["sites"]["b"]["verdict"], summary["sites"]["b"]["flagged"]) == (None, False)
     assert summary["opening"] == {"edits": {}, "measures": {"gain": None}}

@@ -7,8 +7,8 @@ from octfl.common.errors import InputError
 from octfl.data.cache.store import Rows
 from octfl.data.preprocess.augment import AUGMENTATIONS
 from octfl.models.weights import build, weights_of
-from octfl.training.device import Compute, choose_compute, has_native_bf16
-from octfl.training.loop import Diverged, Recipe, batches, confusion, features, fit
+from octfl.training.device import Compute, choose_compute
+from octfl.training.loop import Diverged, Recipe, batches, features, fit, probabilities
 from octfl.training.losses import cross_entropy, distillation, log_prior
 
 LABELS = np.arange(24) % 2
@@ -45,7 +45,7 @@ def train(compute, rate=1e-3):
 def test_the_loop_learns_in_every_precision_and_features_stay_float32(device, precision):
     compute = Compute(torch.device(device), precision)
     model = train(compute)
-    assert np.trace(confusion(model, IMAGES, LABELS, compute)) >= 23
+    assert (probabilities(model, IMAGES, compute).argmax(axis=1) == LABELS).sum() >= 23
     assert features(model, IMAGES, compute).dtype == np.float32
 
 
@@ -93,9 +93,10 @@ def test_no_batch_holds_a_single_scan(scans, size, expected):
     assert [len(batch) for batch in batches(np.arange(scans), size, np.random.default_rng(0))] == expected
 
 
-def test_bf16_counts_only_where_the_cpu_has_the_instructions():
-    assert has_native_bf16("flags : avx2 avx512f avx512_bf16")
-    assert not has_native_bf16("flags : avx2 avx512f f16c")
+@pytest.mark.parametrize(("capability", "precision"), [("avx512_bf16", torch.bfloat16), ("avx512_f", None)])
+def test_bf16_counts_only_where_the_cpu_has_the_instructions(capability, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, capability: True})
+    assert choose_compute("cpu").autocast_type == precision
 
 
 def test_logit_adjustment_and_distillation_give_the_worked_values():

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from octfl.audit.store import NO_LABEL
+from octfl.evaluation.counts import count_table
 from octfl.federation.client.patients import patients_by_class, patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.privacy.gate import Aggregate, CountTable
 from octfl.federation.protocol.site_counts import SiteCounts
-from octfl.training.loop import count_table
 
 
 def has_held_back(site: Site[Any]) -> bool:

@@ -14,6 +14,7 @@ from octfl.audit.log import require_entry
 from octfl.common.errors import InputError
 from octfl.common.startup import importing
 from octfl.data.records import BAND, Inventory
+from octfl.federation.client import scoring
 from octfl.federation.client.budget import require_patient_ids, within_budget
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error, response_to
@@ -24,7 +25,6 @@ from octfl.federation.client.outbox import log_message
 from octfl.federation.client.session import Session
 from octfl.federation.client.turns import turn
 from octfl.federation.config import SiteConfig
-from octfl.federation.evaluation import evaluate, score_site
 from octfl.federation.method import Method
 from octfl.federation.personalization import heads
 from octfl.federation.protocol.messages import HELLO, Greeting, Hello, Refusal, Request, Response
@@ -51,7 +51,7 @@ def _read_request(message: bytes) -> Request:
 
 def _find_step(method: MethodType, settings: Settings, request: Request) -> Step[Any, Any]:
     head_steps = heads.STEPS if method.fits_mahalanobis_head(settings) else ()
-    for step in (*method.steps, *head_steps, evaluate, score_site, close):
+    for step in (*method.steps, *head_steps, *scoring.STEPS, close):
         if step.name == request.step:
             return step
     raise Failed("version") from InputError(

@@ -132,11 +132,12 @@ class Session:
             log_error(config.state, InputError(warning))
         return labels
 
-    def _keep_model(self, weights: Weights, notes: dict[str, Any]) -> None:
+    def _keep_model(self, weights: Weights, head_kind: str, notes: dict[str, Any]) -> None:
         save_model(
             self._config.state / "models" / self._run,
             weights,
-            backbone=self._settings.backbone,
+            backbone=self._settings.network,
+            head=head_kind,
             classes=self._classes,
             preparation=self._settings.preparation,
             origin={"run": self._run, "method": self._method_name, **notes},

@@ -35,7 +35,7 @@ class Site(Generic[SettingsT]):
         images: The prepared scans.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
         model: Gives the network with some weights loaded. There is one for each role.
-        keep_model: Stores a model of the site's own, with notes for its record. It never leaves.
+        keep_model: Stores a model of the site's own, given its kind of head and notes. It never leaves.
         embed: Gives some scans' features under a frozen trunk.
         memory: What `remember` has stored. It is saved with each round.
         scratch: For values that the steps of one round share. It is emptied when the next begins.
@@ -56,7 +56,7 @@ class Site(Generic[SettingsT]):
     labels: LabelStore
     compute: Compute
     model: Networks
-    keep_model: Callable[[Weights, dict[str, Any]], None]
+    keep_model: Callable[[Weights, str, dict[str, Any]], None]
     embed: Embedder
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from octfl.federation.evaluation import CentralTest
+from octfl.federation.method import State
 from octfl.federation.personalization.heads import HeadEvaluations, Heads
-from octfl.models.mahalanobis import ClassMeans
-from octfl.models.weights import Weights
+from octfl.federation.server.central_test import CentralTest
 
 
 def site_scores(local: np.ndarray, test: np.ndarray | None, counts: Mapping[int, float]) -> dict[str, float | None]:
@@ -43,28 +42,34 @@ def worst_quarter(floors: Iterable[float | None]) -> float | None:
     return float(np.mean(known[: math.ceil(len(known) / 4)])) if known else None
 
 
+def _over_sites(heads: Heads, local: Mapping[str, np.ndarray], on_test_set: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """One kind of head's measures, from its confusion matrices at each site and on the central test set."""
+    sites = {}
+    for site, table in local.items():
+        counts = {c: count for c, (count, _) in heads.sites[site].items()}
+        sites[site] = site_scores(table, on_test_set.get(site), counts)
+    return {"sites": sites, "floor_at_25": worst_quarter(scores["floor"] for scores in sites.values())}
+
+
 def compare_heads(
-    heads: Heads, local: Mapping[str, HeadEvaluations], test: CentralTest | None, weights: Weights, halfway: float
+    heads: Heads, replies: Mapping[str, HeadEvaluations], test: CentralTest | None, state: State
 ) -> dict[str, Any]:
     """Both heads' measures at each site.
 
     A personal head never leaves, so it is rebuilt from what its site reported. A site that reported no class has only
     the local measure.
     """
-    tables = test.under_heads(weights) if test else lambda head: None
-    shared, found = tables(heads.gaussians.head()), {}
-
-    def tested(kind: str, own: ClassMeans) -> np.ndarray | None:
-        return None if not own else shared if kind == "shared" else tables(heads.gaussians.head(own, halfway))
-
-    for kind in ("shared", "personal"):
-        sites = {
-            site: site_scores(
-                getattr(reply, kind).table.rows,
-                tested(kind, heads.sites[site]),
-                {c: count for c, (count, _) in heads.sites[site].items()},
-            )
-            for site, reply in local.items()
-        }
-        found[f"{kind}_heads"] = {"sites": sites, "floor_at_25": worst_quarter(s["floor"] for s in sites.values())}
-    return found
+    shared_test: dict[str, np.ndarray] = {}
+    personal_test: dict[str, np.ndarray] = {}
+    if test:
+        score = test.under_heads(state)
+        reporting = [site for site in replies if heads.sites[site]]
+        shared_test = dict.fromkeys(reporting, score(heads.gaussians.head()))
+        for site in reporting:
+            personal_test[site] = score(heads.gaussians.head(heads.sites[site], heads.personal_scans))
+    shared = {site: reply.shared.table.rows for site, reply in replies.items()}
+    personal = {site: reply.personal.table.rows for site, reply in replies.items()}
+    return {
+        "shared_heads": _over_sites(heads, shared, shared_test),
+        "personal_heads": _over_sites(heads, personal, personal_test),
+    }

@@ -4,18 +4,18 @@ from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from octfl.federation.privacy.gate import Aggregate, CountTable, Shape
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import Aggregate, CountTable, Shape
 
 
 class SiteCounts(Record):
-    """How the final model does on one site's labelled scans.
+    """How the final model does on one site's labelled cases. A scan with a label of its own is a case of one.
 
     Attributes:
-        held_back: Whether they are the scans of held-back patients.
+        held_back: Whether they are the cases of held-back patients.
         scans: How many there are.
         table: Counts by label (rows) and prediction (columns), for the classes that may be reported.
-        rest: The scans of the other classes together, and how many of them the model got right.
+        rest: The cases of the other classes together, and how many of them the model got right.
     """
 
     held_back: bool
@@ -25,7 +25,7 @@ class SiteCounts(Record):
 
     @property
     def counted(self) -> int:
-        """The number of scans that the gate let through."""
+        """The number of cases that the gate let through."""
         return int(self.table.rows.sum() + (self.rest.count if self.rest else 0))
 
     @property
@@ -35,8 +35,9 @@ class SiteCounts(Record):
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
-        rows, rest = self.table.rows, self.rest
-        sound = rows.dtype.kind == "i" and (rows >= 0).all()
-        if not sound or (rest and not 0 <= rest.values.sum() <= rest.count <= self.scans) or self.counted > self.scans:
+        rows = self.table.rows
+        are_counts = rows.dtype.kind == "i" and (rows >= 0).all()
+        rest_fits = not self.rest or 0 <= self.rest.values.sum() <= self.rest.count <= self.scans
+        if not (are_counts and rest_fits and self.counted <= self.scans):
             raise ValueError("the counts do not add up")
         return self

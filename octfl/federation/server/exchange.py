@@ -14,6 +14,7 @@ from octfl.federation.protocol.statistics import Census
 from octfl.federation.server.aggregation import Aggregator, Sum
 from octfl.federation.server.channel import Channel
 from octfl.federation.server.public_images import public_images
+from octfl.federation.settings import TrainingSettings
 from octfl.federation.step import ReplyT, RequestT, Step
 from octfl.models.continuing import Start, continued, earlier_model
 from octfl.models.weights import Weights, initial_weights
@@ -119,7 +120,7 @@ class Federation:
     @cached_property
     def model(self) -> Networks:
         """A function from weights to the network that holds them, on the coordinator's device."""
-        return Networks(self.settings.backbone, len(self.classes), self.compute)
+        return Networks(self.settings.network, len(self.classes), self.compute)
 
     def weights_source(self, name: str) -> str | Path:
         """The file that a job's name for some weights stands for, or the name itself if it is built in."""
@@ -128,6 +129,7 @@ class Federation:
     def starting_model(self, *, keep_head: bool = True) -> Start:
         """Load what the setting `weights` stands for. A method that brings its own head turns `keep_head` off."""
         settings = self.settings
+        assert isinstance(settings, TrainingSettings), "Only a method with training settings has starting weights."
         source = self.weights_source(settings.weights)
         seed = draw_seed(stream(settings.seed, "weights"))
         folder = earlier_model(source)

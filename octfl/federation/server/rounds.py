@@ -8,18 +8,20 @@ from typing import Any
 from octfl.common.progress import log
 from octfl.federation.client.closing import close
 from octfl.federation.config import CoordinatorConfig
-from octfl.federation.evaluation import CentralTest, Model, evaluate, require_finite_outputs, score_site
 from octfl.federation.method import Method, State
 from octfl.federation.personalization.heads import fit_heads, install_heads
 from octfl.federation.personalization.scores import compare_heads
 from octfl.federation.protocol.messages import Closing
 from octfl.federation.server.attendance import Attendance
+from octfl.federation.server.central_test import CentralTest, require_finite_outputs
 from octfl.federation.server.channel import Channel
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.server.exchange import Federation
 from octfl.federation.server.joining import note_on_labels
 from octfl.federation.server.opening import open_run
 from octfl.federation.server.roster import Roster
+from octfl.federation.server.site_scores import can_be_scored, final_counts, held_back_tables
+from octfl.federation.settings import TrainingSettings
 from octfl.models.heads import head_name
 from octfl.models.saved import model_hash
 
@@ -56,7 +58,7 @@ class Run:
         self._federation = Federation(self._channel, aggregator, config)
         self._settings = self._federation.settings
         self._method = kind(self._federation, self._settings)
-        self._rounds = self._settings.rounds if kind.trains else 0
+        self._rounds = self._settings.planned_rounds if kind.trains else 0
         self._test = CentralTest(config.test, config, self._settings) if config.test and self._rounds else None
 
     def finish(self, observe: Observer) -> tuple[State, RoundRecord]:
@@ -69,9 +71,12 @@ class Run:
         for number in range(len(self._checkpoint.history), self._rounds + 1):
             self._begin_round(number)
             self._method.round(state, number - 1)
-            scored = number == self._rounds or number % self._settings.evaluate_every == 0
-            self._save(self._record(state, scored=scored), state, observe)
+            self._save(self._record(state, scored=self._is_scored(number)), state, observe)
         return state, self._close(state)
+
+    def _is_scored(self, number: int) -> bool:
+        interval = self._settings.evaluate_every if isinstance(self._settings, TrainingSettings) else 1
+        return number == self._rounds or number % interval == 0
 
     def _start(self) -> State:
         """Do the work before training, and note for the report what limits the run."""
@@ -110,11 +115,11 @@ class Run:
     def _record(self, state: State, *, scored: bool) -> RoundRecord:
         federation = self._federation
         held_back = {}
-        scored = scored and head_name(state.weights) != "projector"
+        state.head_kind = head_name(state.weights)  # MOVING
+        scored = scored and can_be_scored(state)
         if scored and self._settings.holdback:
-            replies = federation.ask_all(evaluate, Model(weights=state.weights))
-            held_back = {site: reply.table.rows for site, reply in replies.items()}
-        test = self._test.score(state.weights, state.volume_rule()) if scored and self._test else None
+            held_back = held_back_tables(federation, state)
+        test = self._test.score(state) if scored and self._test else None
         if self._roster.missing:
             log.warning("Left out of round %d: %s", self._roster.round, self._roster.describe_missing())
         began = self._clock
@@ -141,7 +146,7 @@ class Run:
         federation = self._federation
         self._begin_round(self._rounds + 1)
         if self._rounds:
-            require_finite_outputs(federation.model, federation.compute, state.weights, self._settings)
+            require_finite_outputs(federation, state)
         trained = model_hash(state.weights)
         self._close_method(state)
         final = model_hash(state.weights)
@@ -152,7 +157,7 @@ class Run:
             closing.test = self._checkpoint.history[-1].test
             closing.held_back = self._checkpoint.history[-1].held_back
         if self._test:
-            closing.test_scores = self._test.in_detail(state.weights, state.volume_rule())
+            closing.test_scores = self._test.in_detail(state)
         self._score_sites(state, closing)
         return closing
 
@@ -163,8 +168,7 @@ class Run:
         self._method.close(state)
         if heads:
             personal = install_heads(federation, state, heads)
-            halfway = self._settings.personal_scans
-            federation.measures |= compare_heads(heads, personal, self._test, state.weights, halfway)
+            federation.measures |= compare_heads(heads, personal, self._test, state)
 
     def _score_sites(self, state: State, closing: RoundRecord) -> None:
         """Add each site's own score. It comes last, so that a site which fails at it has still closed its log."""
@@ -172,8 +176,5 @@ class Run:
         if supplied is not None:
             closing.site_counts = supplied
             closing.left_out = True
-        elif self._rounds and state.weights and head_name(state.weights) != "projector":
-            request = Model(weights=state.weights)
-            closing.site_counts = self._federation.ask_optional(
-                score_site, dict.fromkeys(self._federation.sites, request)
-            )
+        elif self._rounds and can_be_scored(state):
+            closing.site_counts = final_counts(self._federation, state)

@@ -1,10 +1,9 @@
 """The components that an exported MONAI bundle's `inference.json` names."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from monai.inferers import Inferer
 
@@ -12,8 +11,8 @@ from octfl.data.preprocess.transforms import PrepareScan
 from octfl.data.records import Preparation
 from octfl.inference.results import by_scan, by_volume
 from octfl.inference.scans import PreparedScans
-from octfl.models.backbones import Classifier
-from octfl.models.heads import head_for, with_head
+from octfl.models.backbones import Classifier, TorchvisionClassifier
+from octfl.models.heads import HEADS, Shapes
 from octfl.models.volume_rule import VolumeRule
 from octfl.storage.files import read_mapping, require_new
 from octfl.storage.versions import Version
@@ -21,16 +20,11 @@ from octfl.storage.versions import Version
 __all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "classifier"]
 
 
-def with_shaped_head(network: Classifier, head: Mapping[str, Sequence[int]]) -> Classifier:
-    """Give the network an untrained head with tensors of these names and shapes."""
-    shaped = with_head({}, {name: np.empty(shape) for name, shape in head.items()})
-    network.head = head_for(shaped, network.widths[-1], sum(network.widths), network.classes)
+def classifier(backbone: str, classes: int, size: int, head: str, shapes: Shapes) -> Classifier:
+    """Build an untrained network, with a head of that kind for tensors of those shapes. It takes any `size`."""
+    network = TorchvisionClassifier(backbone, classes)
+    network.replace_head(HEADS[head], shapes)
     return network
-
-
-def classifier(backbone: str, classes: int, head: Mapping[str, Sequence[int]]) -> Classifier:
-    """Build an untrained network, whose head has tensors of these names and shapes."""
-    return with_shaped_head(Classifier(backbone, classes), head)
 
 
 @dataclass
@@ -50,7 +44,8 @@ class CsvEvaluator:
 
     def run(self) -> None:
         """Write `predictions.csv`, which must be new, in `output_dir`."""
-        out, inventory = Path(self.output_dir, "predictions.csv"), self.dataset.inventory
+        out = Path(self.output_dir, "predictions.csv")
+        inventory = self.dataset.inventory
         require_new(out, "Choose another --output_dir")
         self.network.load_state_dict(self.weights)
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -58,7 +53,7 @@ class CsvEvaluator:
             found = self.postprocessing(logits).cpu().numpy()
         record = read_mapping(Path(self.description), Version.MODEL)
         if self.per_volume:
-            rows = by_volume(inventory, record["classes"], found, None, rule=VolumeRule.from_record(record))
+            rows = by_volume(inventory, record["classes"], found, VolumeRule.from_record(record))
         else:
             rows = by_scan(inventory, record["classes"], found)
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,20 @@
-"""The components of a MONAI bundle whose backbone is one of timm's. Such a bundle needs timm."""
+"""The components of a MONAI bundle whose encoder is one of timm's or a frozen trunk. Only these need timm."""
 
-from collections.abc import Mapping, Sequence
-
-from octfl.inference.runners.with_monai import CsvEvaluator, Preparation, PreparedScans, PrepareScan, with_shaped_head
+from octfl.inference.runners.with_monai import CsvEvaluator, Preparation, PreparedScans, PrepareScan
 from octfl.models.backbones import Classifier
+from octfl.models.frozen import FROZEN, FrozenClassifier
+from octfl.models.heads import HEADS, Shapes
 from octfl.models.timm_networks import TimmClassifier
 
 __all__ = ["CsvEvaluator", "Preparation", "PrepareScan", "PreparedScans", "classifier"]
 
 
-def classifier(backbone: str, classes: int, head: Mapping[str, Sequence[int]], size: int) -> Classifier:
-    """Build an untrained network for images of that side, whose head has tensors of these names and shapes."""
-    return with_shaped_head(TimmClassifier(backbone, classes, size), head)
+def classifier(backbone: str, classes: int, size: int, head: str, shapes: Shapes) -> Classifier:
+    """Build an untrained network for images of that side, with a head of that kind for tensors of those shapes."""
+    network: Classifier
+    if backbone.startswith(FROZEN):
+        network = FrozenClassifier(backbone, classes)
+    else:
+        network = TimmClassifier(backbone, classes, size)
+    network.replace_head(HEADS[head], shapes)
+    return network

@@ -46,7 +46,7 @@ class OnnxModel:
         parts = in_batches(range(len(scans)), 16, "Classifying scans")
         found = [self.probabilities(np.stack([scans[i] for i in part])) for part in parts]
         if per_volume:
-            return by_volume(scans.inventory, self.classes, np.concatenate(found), None, rule=self.volume_rule)
+            return by_volume(scans.inventory, self.classes, np.concatenate(found), self.volume_rule)
         return by_scan(scans.inventory, self.classes, np.concatenate(found))
 
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
 
-from octfl.reporting.intervals import auroc, by_class, mean_of, proportion
-from octfl.reporting.summary import Estimate
-from octfl.reporting.wilson import wilson
+from octfl.evaluation.cases import Answers
+from octfl.evaluation.intervals import auc, mean_of, proportion
+from octfl.evaluation.measures import by_class
+from octfl.evaluation.scores import Estimate
+from octfl.evaluation.wilson import wilson
 
 
 def ends(estimate):
@@ -30,11 +31,9 @@ def test_a_perfect_score_keeps_its_doubt_and_one_patient_gives_no_interval():
     assert ends(proportion(perfect, np.zeros(60, dtype=int))) == (None, None)
 
 
-def test_auroc_agrees_with_scikit_learn_despite_ties():
-    rng = np.random.default_rng(0)
-    positive = rng.random(200) < 0.3
-    scores = (rng.normal(size=200) + positive).round()
-    assert auroc(scores, positive, np.arange(200)).value == pytest.approx(roc_auc_score(positive, scores))
+def test_auc_counts_a_tie_as_half():
+    # Of the four pairs of a positive and a negative, three are in order and one is tied.
+    assert auc(np.array([2.0, 1, 1, 0]), np.array([True, True, False, False]), np.arange(4)).value == 3.5 / 4
 
 
 def test_intervals_cover_the_truth_when_a_patients_scans_are_alike():
@@ -42,15 +41,15 @@ def test_intervals_cover_the_truth_when_a_patients_scans_are_alike():
     positive = patients < 25
     for _ in range(1500):
         scores = positive + 0.8**0.5 * rng.normal(size=60)[patients] + 0.2**0.5 * rng.normal(size=360)
-        # Unit normals that lie 1 apart: AUROC is Φ(1/√2), and Φ(1) of the positives exceed 0.
-        found = auroc(scores, positive, patients), proportion(scores[positive] > 0, patients[positive])
+        # Unit normals that lie 1 apart: AUC is Φ(1/√2), and Φ(1) of the positives exceed 0.
+        found = auc(scores, positive, patients), proportion(scores[positive] > 0, patients[positive])
         covered.append([e.low <= truth <= e.high for e, truth in zip(found, (0.7602, 0.8413), strict=True)])
     assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.02)
 
 
 def test_each_class_is_scored_against_the_rest():
     probabilities = np.array([[0.9, 0.1, 0], [0.4, 0.6, 0], [0.45, 0.55, 0], [0.2, 0.8, 0], [0.1, 0.9, 0]])
-    found = by_class(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2]), "abc").model_dump()
+    found = by_class(Answers(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2])), "abc").model_dump()
     values = {
         name: [row[key] and row[key]["value"] for key in ("sensitivity", "specificity", "auroc")]
         for name, row in found["classes"].items()

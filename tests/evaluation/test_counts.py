@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from octfl.reporting.metrics import scores
+from octfl.evaluation.counts import scores
 
 
 def test_macro_f1_leaves_out_a_class_that_never_occurs():

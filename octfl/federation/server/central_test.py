@@ -1,0 +1,112 @@
+"""Scoring the model at the coordinator, on its own test set."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from octfl.common.errors import InputError
+from octfl.data.cache.decoding import prepared_images
+from octfl.data.cache.store import Cache, Rows
+from octfl.data.cases import case_numbers, members, patient_groups
+from octfl.data.inventory.folder import take_inventory
+from octfl.evaluation.cases import Answers, answers_by_case
+from octfl.federation.config import CoordinatorConfig
+from octfl.federation.method import State
+from octfl.federation.server.checkpoint import TestScores
+from octfl.federation.server.exchange import Federation
+from octfl.federation.settings import RunSettings
+from octfl.models.backbones import Classifier
+from octfl.models.frozen import FROZEN
+from octfl.models.heads import HEADS
+from octfl.models.weights import Weights
+from octfl.training.device import choose_compute, on_all_cores
+from octfl.training.embedding import Embedder
+from octfl.training.loop import outputs, probabilities
+from octfl.training.networks import Networks
+
+
+def require_finite_outputs(federation: Federation, state: State) -> None:
+    """Try a trained encoder on a ramp of grey, since one huge last step leaves its weights and its loss finite."""
+    settings = federation.settings
+    if HEADS[state.head_kind].has_thresholds:  # MOVING
+        return  # MOVING
+    if not state.weights or settings.network.startswith(FROZEN):
+        return
+    rows, columns = settings.preparation.shape
+    ramp = np.linspace(0, 255, rows * columns).astype(np.uint8).reshape(1, rows, columns)
+    network = federation.model(state.weights, head=HEADS[state.head_kind])
+    probabilities(network, Rows(ramp, np.arange(1)), federation.compute)
+
+
+def check_test_classes(folder: Path, held: Sequence[str], classes: Sequence[str]) -> None:
+    """Refuse a test set without labels, or with a class that the run does not learn."""
+    if not held:
+        raise InputError(f"The test set {folder} has no labels. Put its scans in class folders, or add labels.csv.")
+    unknown = [name for name in held if name not in classes]
+    if unknown:
+        raise InputError(
+            f"The test set {folder} has the class '{unknown[0]}', but the run's classes are {', '.join(classes)}. "
+            "Correct its spelling, or list it in 'classes'."
+        )
+
+
+class CentralTest:
+    """The coordinator's own test set. Only the round loop holds it; no method can reach it.
+
+    Attributes:
+        cases: The scans of each case of several slices, which is scored once.
+    """
+
+    def __init__(self, folder: Path, config: CoordinatorConfig, settings: RunSettings) -> None:
+        cache = Cache(config.cache_folder)
+        self._classes = settings.classes or []
+        inventory = take_inventory(folder, cache, preparation=settings.preparation)
+        check_test_classes(folder, list(inventory.class_counts()), self._classes)
+        scans = [scan for scan in inventory.scans if scan.label is not None]
+        self._labels = np.array([self._classes.index(scan.label or "") for scan in scans])
+        self._patients = patient_groups(scans)
+        self._case_numbers = case_numbers(scans)
+        self.cases = members(self._case_numbers)
+        self._compute = choose_compute(config.device)
+        self._images = self._compute.hold(prepared_images(cache, settings.preparation, scans))
+        self._backbone = settings.network
+        self._networks = Networks(settings.network, len(self._classes), self._compute)
+        self._embed = Embedder(folder, scans, cache, self._compute)
+
+    def _network(self, state: State) -> Classifier:
+        return self._networks(state.weights, head=HEADS[state.head_kind])
+
+    def _answers(self, by_scan: np.ndarray, state: State) -> Answers:
+        return answers_by_case(by_scan, self._labels, self._case_numbers, self._patients, state.volume_rule())
+
+    def _probabilities(self, state: State, *, exact: bool) -> np.ndarray:
+        """Shape (N, C). Unless `exact`, a trained encoder runs at the lower precision of training."""
+        if HEADS[state.head_kind].has_thresholds and not self._backbone.startswith(FROZEN):  # MOVING
+            self._backbone = FROZEN + self._backbone  # MOVING
+        if self._backbone.startswith(FROZEN):  # its features are cached, so all scores take one pass
+            with on_all_cores():
+                return self._embed.classify(self._backbone, state.weights, HEADS[state.head_kind], len(self._classes))
+        if exact:
+            return probabilities(self._network(state), self._images, self._compute)
+        _, logits = outputs(self._network(state), self._images, self._compute)
+        return softmax(logits, axis=1)
+
+    def score(self, state: State) -> np.ndarray:
+        """The confusion matrix, (C, C), by label (rows) and prediction (columns)."""
+        return self._answers(self._probabilities(state, exact=False), state).confusion()
+
+    def in_detail(self, state: State) -> TestScores:
+        """Each case's probabilities, as prediction gives them."""
+        return TestScores(**vars(self._answers(self._probabilities(state, exact=True), state)))
+
+    def under_heads(self, state: State) -> Callable[[Weights], np.ndarray]:
+        """Make a `score` for any Mahalanobis head on the encoder of the state, which must have such a head itself."""
+        features, _ = outputs(self._network(state), self._images, self._compute)
+
+        def score(head: Weights) -> np.ndarray:
+            logits = features @ head["discriminants"].T + head["offsets"]
+            return self._answers(softmax(logits, axis=1), state).confusion()
+
+        return score

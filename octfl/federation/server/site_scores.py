@@ -1,0 +1,41 @@
+"""Asking the sites to score the shared model. A frozen encoder is sent only to a site that lacks it."""
+
+import numpy as np
+
+from octfl.federation.client.scoring import EncoderOffer, ScoredModel, evaluate, hold_encoder, score_site
+from octfl.federation.method import State
+from octfl.federation.protocol.site_counts import SiteCounts
+from octfl.federation.server.exchange import Federation
+from octfl.models.frozen import split_trunk
+from octfl.models.heads import HEADS
+from octfl.models.saved import model_hash
+
+
+def can_be_scored(state: State) -> bool:
+    """Whether the state holds a model that gives classes. One that is being pre-trained does not."""
+    return bool(state.weights) and HEADS[state.head_kind].classifies
+
+
+def scored_model(federation: Federation, state: State, *, optional: bool = False) -> ScoredModel:
+    """Describe the model for the sites, and see that they hold its frozen encoder if it has one."""
+    trunk, trainable = split_trunk(state.weights)
+    request = ScoredModel(weights=trainable, head_kind=state.head_kind, rule=state.volume_rule())
+    if trunk:
+        request.encoder = model_hash(trunk)
+        ask = federation.ask_optional if optional else federation.ask
+        replies = ask(hold_encoder, dict.fromkeys(federation.sites, EncoderOffer(sha256=request.encoder)))
+        lacking = [site for site, reply in replies.items() if not reply.held]
+        ask(hold_encoder, dict.fromkeys(lacking, EncoderOffer(sha256=request.encoder, weights=trunk)))
+    return request
+
+
+def held_back_tables(federation: Federation, state: State) -> dict[str, np.ndarray]:
+    """Each site's confusion matrix of its held-back cases."""
+    replies = federation.ask_all(evaluate, scored_model(federation, state))
+    return {site: reply.table.rows for site, reply in replies.items()}
+
+
+def final_counts(federation: Federation, state: State) -> dict[str, SiteCounts]:
+    """The counts behind each site's own score. A site that fails at this last step only goes without one."""
+    request = scored_model(federation, state, optional=True)
+    return federation.ask_optional(score_site, dict.fromkeys(federation.sites, request))
