@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from octfl import InputError
-from octfl.cli.common import 
+from octfl.cli.common import collect_settings
 from octfl.experiments.grid.file import read_grid
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.methods import find_settings, method_names
@@ -42,12 +42,12 @@ def test_every_setting_can_be_given_by_set(method, examples):
     wanted = kind(**{key: value for key, value in examples.items() if key in kind.model_fields})
     typed = [f"{key}={as_typed(value)}" for key, value in wanted.model_dump().items()]
 
-    assert configure(method, None, (typed))[1] == wanted
+    assert configure(method, None, collect_settings(typed))[1] == wanted
 
 
 @pytest.mark.parametrize(("text", "expected"), [("true", True), ("False", False), ("auto", "auto")])
 def test_secure_aggregation_can_be_given_by_set(text, expected):
-    assert configure("fedavg", None, ([f"secure_aggregation={text}"]))[1].secure_aggregation == expected
+    assert configure("fedavg", None, collect_settings([f"secure_aggregation={text}"]))[1].secure_aggregation == expected
 
 
 @pytest.mark.parametrize("method", method_names())
