@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from octfl.common.text import counted
-from octfl.reporting.evidence import largest_confusions
+from octfl.reporting.evidence import is_number, largest_confusions
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.stored import StoredRun
-from octfl.reporting.summary import Summary
+from octfl.reporting.summary import Summary, Truth
 from octfl.reporting.wording import listed, percent
 
-_SPLITS = {"mean_similarity", "split_score"}  # evidence that only ranks a site against the others
+_RELATIVE_EVIDENCE = {"mean_similarity", "split_score"}  # it only ranks a site against the others
+_MOST_SITES_IN_HEADLINE = 3
+_LABELS = "Which sites have doubtful labels?"
+_CHANGES = "How many labels were changed?"
 _MODEL = "How good is the model?"
 
 
@@ -29,113 +32,157 @@ def _of_sites(names: list[str], summary: Summary) -> str:
     return f"{len(names)} of {counted(len(summary.sites), 'site')}"
 
 
-def _about_noisy(name: str, summary: Summary) -> list[str]:
+def _noise_estimate(name: str, summary: Summary) -> list[str]:
     evidence = summary.sites[name].evidence or {}
-    if not isinstance(rate := evidence.get("noise_rate"), int | float):
+    rate = evidence.get("noise_rate")
+    if not is_number(rate):
         return []
-    most = [f", most often {true} recorded as {said}" for _, true, said in largest_confusions(evidence)[:1]]
-    return [f"{name}: about {rate:.0%} look wrong{''.join(most)}."]
+    text = f"{name}: about {rate:.0%} of the labels look wrong"
+    confusions = largest_confusions(evidence)
+    if confusions:
+        text += f", most often {confusions[0].likely} recorded as {confusions[0].recorded}"
+    return [f"{text}."]
+
+
+def _noisy_sites(summary: Summary, notes: list[str]) -> Answer:
+    noisy = summary.with_verdict("noisy")
+    verb = "has" if len(noisy) == 1 else "have"
+    headline = f"{_of_sites(noisy, summary)} {verb} doubtful labels"
+    if len(noisy) <= _MOST_SITES_IN_HEADLINE:
+        headline += f": {listed(noisy)}"
+        details = [line for name in noisy for line in _noise_estimate(name, summary)]
+    else:
+        details = [f"They are {listed(noisy, 12)}."]
+    details += notes
+    if any(_RELATIVE_EVIDENCE & (summary.sites[name].evidence or {}).keys() for name in noisy):
+        details.append("This method splits the sites in two, so it can flag some even when every label is right.")
+    details.append("This is a statistical estimate. A clinician should review the scans.")
+    return Answer(_LABELS, f"{headline}.", details, "noisy")
+
+
+def _no_verdicts(run: StoredRun) -> Answer:
+    if not run.finished:
+        return Answer(_LABELS, "No site has been judged.", ["The run has not ended."])
+    why = f"{run.summary.method} gave no verdicts, so this run does not say whether any site's labels are right."
+    return Answer(_LABELS, "No site was judged.", [why, "The method label-check judges them, without training."])
 
 
 def _labels(run: StoredRun) -> Answer:
-    summary, question = run.summary, "Which sites have doubtful labels?"
-    noisy, unsure, clean = map(summary.with_verdict, ("noisy", "undetermined", "clean"))
+    summary = run.summary
     if summary.private:
         where = "Each site can see in its own review page where the model disagrees with its labels."
-        return Answer(question, "In a private run, no site is judged.", [where])
-    if not (noisy or unsure or clean):
-        if not run.finished:
-            return Answer(question, "No site has been judged.", ["The run has not ended."])
-        why = f"{summary.method} gave no verdicts, so this run does not say whether any site's labels are right."
-        return Answer(question, "No site was judged.", [why, "The method label-check does, without training."])
-    details = [f"No verdict could be reached on {listed(unsure)}."] if unsure else []
-    if noisy:
-        named, about = "", [f"They are {listed(noisy, 12)}."]
-        if len(noisy) <= 3:
-            named, about = f": {listed(noisy)}", [line for name in noisy for line in _about_noisy(name, summary)]
-        if any(_SPLITS & (summary.sites[name].evidence or {}).keys() for name in noisy):
-            details.append("This method splits the sites in two, so it can doubt some even when every label is right.")
-        details.append("That is a reason to look at the scans, not proof.")
-        verb = "has" if len(noisy) == 1 else "have"
-        headline = f"{_of_sites(noisy, summary)} {verb} doubtful labels{named}."
-        return Answer(question, headline, about + details, "noisy")
+        return Answer(_LABELS, "In a private run, no site is judged.", [where])
+    undetermined = summary.with_verdict("undetermined")
+    clean = summary.with_verdict("clean")
+    details = [f"No verdict could be reached on {listed(undetermined)}."] if undetermined else []
+    if summary.with_verdict("noisy"):
+        return _noisy_sites(summary, details)
+    if not clean and not undetermined:
+        return _no_verdicts(run)
     if not clean:
-        return Answer(question, "The run could not tell.", [*details, "The reasons are below."], "undetermined")
-    details.append("That is not proof: a few wrong labels, or mistakes on look-alike scans, can go unseen.")
-    if unsure:
+        return Answer(_LABELS, "The run could not tell.", [*details, "The reasons are below."], "undetermined")
+    details.append("A few wrong labels, or mistakes between similar classes, can still go undetected.")
+    if undetermined:
         headline = f"None looks doubtful, but only {_of_sites(clean, summary)} could be judged."
-        return Answer(question, headline, details, "undetermined")
-    return Answer(question, "No site's labels look doubtful.", details, "clean")
+        return Answer(_LABELS, headline, details, "undetermined")
+    return Answer(_LABELS, "No site's labels look doubtful.", details, "clean")
+
+
+def _against_truth(truth: Truth) -> str:
+    text = "none was wrong"
+    if truth.wrong:
+        text = f"{truth.corrected:,} of {counted(truth.wrong, 'wrong label')} corrected"
+    if truth.precision is not None:
+        text += f", with a precision of {percent(truth.precision)}"
+    return f"Against this simulation's true labels: {text}."
 
 
 def _changes(run: StoredRun) -> Answer:
-    sites, truth, details = run.summary.sites, run.summary.truth, []
     if run.summary.private:
-        why = "It used the labels as recorded, with any that people corrected. How many those are stays at each site."
-        return Answer("How many labels were changed?", "The run changed none.", [why])
-    edits, scans = sum(site.edits or 0 for site in sites.values()), sum(site.samples for site in sites.values())
+        why = "It used the recorded labels, with any corrections by reviewers. The sites do not report how many."
+        return Answer(_CHANGES, "The run changed none.", [why])
+    sites = run.summary.sites
+    edits = sum(site.edits or 0 for site in sites.values())
+    most_in_a_round = max((sum(line.edits.values()) for line in run.rounds), default=0)
     headline = "No label was changed."
+    details = []
     if edits:
-        headline = f"{edits:,} of {counted(scans, 'label')} {'was' if edits == 1 else 'were'} changed."
-        shares = [f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits]
-        where = listed(shares) if len(shares) <= 4 else f"They are at {len(shares)} sites"
-        details.append(f"{where}. Each site has a log of its changes. Its own records are untouched.")
-    elif most := max((sum(line.edits.values()) for line in run.rounds), default=0):
-        details.append(f"Training changed or set aside up to {counted(most, 'label')} at a time, but none stays so.")
+        scans = sum(site.samples for site in sites.values())
+        verb = "was" if edits == 1 else "were"
+        headline = f"{edits:,} of {counted(scans, 'label')} {verb} changed."
+        by_site = [f"{site.edits:,} at {name}" for name, site in sites.items() if site.edits]
+        where = listed(by_site) if len(by_site) <= 4 else f"They are at {len(by_site)} sites"
+        details.append(f"{where}. Each site has an audit log of its changes. Its source records are untouched.")
+    elif most_in_a_round:
+        details.append(
+            f"Training changed or withheld up to {counted(most_in_a_round, 'label')} at a time, and restored them all."
+        )
     proposals = sum(site.proposals or 0 for site in sites.values())
-    suspects = sum(site.suspects or 0 for site in sites.values())
     if proposals:
         details.append(f"Waiting for a person's decision: {counted(proposals, 'proposed change')}.")
+    suspects = sum(site.suspects or 0 for site in sites.values())
     if suspects:
         details.append(f"Left as recorded, but worth a look: {counted(suspects, 'suspect label')}.")
-    if truth:
-        scored = f"{truth.corrected:,} of {counted(truth.wrong, 'wrong label')} put right"
-        parts = [scored if truth.wrong else "none was wrong"]
-        parts += [f"{percent(truth.precision)} of the changes right"] if truth.precision is not None else []
-        details.append(f"Against this simulation's true labels: {', and '.join(parts)}.")
-    return Answer("How many labels were changed?", headline, details)
+    if run.summary.truth:
+        details.append(_against_truth(run.summary.truth))
+    return Answer(_CHANGES, headline, details)
+
+
+def _on_test_set_so_far(run: StoredRun) -> Answer | None:
+    for line in reversed(run.rounds):
+        if line.test:
+            headline = f"It was right on {percent(line.test.accuracy)} of the test scans after round {line.round}."
+            return Answer(_MODEL, headline, [])
+    return None
 
 
 def _on_test_set(run: StoredRun) -> Answer | None:
     detail = run.summary.test_detail
     if not detail:
-        scored = [(line.round, line.test) for line in run.rounds if line.test]
-        if not scored:
-            return None
-        number, test = scored[-1]
-        return Answer(_MODEL, f"It was right on {percent(test.accuracy)} of the test scans after round {number}.", [])
-    accuracy, more = detail.accuracy, []
-    details = [f"Those are {counted(detail.samples, 'scan')} of {counted(detail.patients, 'patient')}."]
+        return _on_test_set_so_far(run)
+    accuracy = detail.accuracy
+    details = [f"The test set has {counted(detail.samples, 'scan')} of {counted(detail.patients, 'patient')}."]
+    more = []
     if accuracy.low is not None:
-        details[0] += f" On many more like them, expect from {percent(accuracy.low)} to {percent(accuracy.high)}."
-        more.append("That range is a 95% interval over patients. It does not cover other hospitals or scanners.")
-    found = {name: scores.sensitivity.value for name, scores in detail.classes.items() if scores.sensitivity}
-    if len(set(found.values())) > 1:
-        weakest = min(found, key=lambda name: found[name])
+        details[0] += f" The 95% confidence interval is from {percent(accuracy.low)} to {percent(accuracy.high)}."
+        more.append("The interval is computed by patient. It does not cover other hospitals or scanners.")
+    sensitivities = {name: scores.sensitivity.value for name, scores in detail.classes.items() if scores.sensitivity}
+    if len(set(sensitivities.values())) > 1:
+        weakest = min(sensitivities, key=lambda name: sensitivities[name])
         scans = counted(detail.classes[weakest].samples, "scan")
-        details.append(f"It is weakest on {weakest}, where it finds {percent(found[weakest])} of {scans}.")
-    if untested := [name for name in detail.classes if name not in found]:
+        details.append(f"Sensitivity is lowest for {weakest}: {percent(sensitivities[weakest])} of {scans}.")
+    untested = [name for name in detail.classes if name not in sensitivities]
+    if untested:
         details.append(f"No test scan shows {listed(untested)}.")
     return Answer(_MODEL, f"It is right on {percent(accuracy.value)} of the test scans.", details, more=more)
 
 
 def _on_held_back(run: StoredRun) -> Answer | None:
     pools = run.summary.held_back or next((line.held_back for line in run.rounds[::-1] if line.held_back), {})
-    sound, doubted = pools.get("unflagged"), pools.get("flagged")
-    if not (scores := sound or doubted):
+    unflagged = pools.get("unflagged")
+    flagged = pools.get("flagged")
+    scores = unflagged or flagged
+    if not scores:
         return None
-    where = "the sites" if not doubted else f"sites whose labels are {'not ' * bool(sound)}in doubt"
-    scans = counted(scores.samples, "scan")
-    details = [f"That is {scans} kept out of training at {where}. Their recorded labels may be wrong too."]
-    details[0] += " It leaves out each site's rare diagnoses, which can flatter it."
-    if sound and doubted:
-        details.append(f"At the other sites it agrees on {percent(doubted.accuracy)}.")
+    if not flagged:
+        where = "the sites"
+    elif unflagged:
+        where = "sites whose labels are not in doubt"
+    else:
+        where = "sites whose labels are in doubt"
+    details = [
+        f"That is {counted(scores.samples, 'scan')} kept out of training at {where}. Their recorded labels may be "
+        "wrong too. Each site's rare classes are left out, so the score may be optimistic."
+    ]
+    if unflagged and flagged:
+        details.append(f"At the other sites it agrees on {percent(flagged.accuracy)}.")
     headline = f"It agrees with {percent(scores.accuracy)} of the labels of scans that it has not seen."
     return Answer(_MODEL, headline, details, more=["There was no central test set."])
 
 
 def _at_sites(summary: Summary) -> Answer | None:
-    if not (scores := site_scores(summary)):
+    scores = site_scores(summary)
+    if not scores:
         return None
     worst = lowest(scores)
     headline = f"Its lowest score at a site is {percent(scores[worst].accuracy)}, at {worst}."
@@ -148,15 +195,17 @@ def _model(run: StoredRun) -> Answer:
     remedy = "Give the coordinator a test set, or set holdback so that each site keeps some patients for scoring."
     if run.summary.private:
         remedy = "Give the coordinator a test set. In a private run, no site's own score can leave."
-    overall, at_sites = _on_test_set(run) or _on_held_back(run), _at_sites(run.summary)
+    overall = _on_test_set(run) or _on_held_back(run)
+    at_sites = _at_sites(run.summary)
     if overall and at_sites:
         headline = f"{overall.headline} {at_sites.headline}"
         return Answer(_MODEL, headline, overall.details + at_sites.details, more=overall.more)
     if at_sites and all(score.basis == "training" for score in site_scores(run.summary).values()):
         headline = f"Its accuracy on new patients was not measured. {at_sites.headline}"
         return Answer(_MODEL, headline, at_sites.details, more=[remedy])
-    if found := overall or at_sites:
-        return found
+    answer = overall or at_sites
+    if answer:
+        return answer
     if run.summary.rounds_planned == 0:
         return Answer(_MODEL, "No model was trained.", [f"{run.summary.method} only examines the labels."])
     if not run.finished:

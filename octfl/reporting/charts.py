@@ -54,10 +54,11 @@ class Axis:
 
 def ticks(values: Sequence[float], *, whole: bool = False) -> list[float]:
     """Choose two to seven round numbers that span the values."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if high - low <= 1e-6 * abs(high):
         low, high = (min(low, 0), max(high, 0)) if high else (0, 1)
-    rough = max((high - low) / 5, whole)
+    rough = max((high - low) / 5, 1 if whole else 0)
     unit = 10 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * (1 - 1e-9))
     return [i * step for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from octfl.reporting.wording import percent, plain
 
 _SHARES = {"noise_rate", "agreement", "estimated_noise"}
 _NAMES = {
     "noise_rate": "Estimated share of wrong labels",
-    "agreement": "Scans that look like their label",
+    "agreement": "Agreement of the classifier with the labels",
     "log_likelihood_gain": "Log-likelihood gain",
-    "table_needed": "Flagged by the test",
+    "table_needed": "Flagged by the likelihood test",
     "flagged": "Scans flagged",
     "withheld": "Labels withheld",
     "synthetic": "Synthetic scans",
@@ -70,10 +70,10 @@ def _matrix(key: str, rows: Mapping[str, Mapping[str, Any]]) -> Matrix:
     if key == "recorded_as":
         return count_matrix("Estimated noise matrix, in scans", "recorded as", "probably is", rows)
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    if key == "class_similarity":  # features share much, so all lie near 1 and a power tells them apart
-        alike = {
-            a: [Cell("–") if a == b else Cell(f"{row[b]:.2f}", row[b] ** 6) for b in row] for a, row in rows.items()
-        }
+    if key == "class_similarity":  # all similarities lie near 1, so the colour is a high power of them
+        alike = {}
+        for name, row in rows.items():
+            alike[name] = [Cell("–") if other == name else Cell(f"{s:.2f}", s**6) for other, s in row.items()]
         return Matrix("Class similarity, from 0 to 1", "", "", columns, alike)
     cells = {name: [Cell(plain(row.get(column))) for column in columns] for name, row in rows.items()}
     return Matrix(name_of(key), "", "", columns, cells)
@@ -81,7 +81,8 @@ def _matrix(key: str, rows: Mapping[str, Mapping[str, Any]]) -> Matrix:
 
 def lay_out(found: Mapping[str, Any]) -> tuple[dict[str, str], list[Matrix]]:
     """Sort measures into single values, by name, and matrices."""
-    facts, matrices = {}, []
+    facts = {}
+    matrices = []
     for key, value in found.items():
         if isinstance(value, dict) and value and all(isinstance(row, dict) for row in value.values()):
             matrices.append(_matrix(key, value))
@@ -90,8 +91,20 @@ def lay_out(found: Mapping[str, Any]) -> tuple[dict[str, str], list[Matrix]]:
     return facts, matrices
 
 
-def largest_confusions(evidence: Mapping[str, Any]) -> list[tuple[float, str, str]]:
-    """List (scans, true class, recorded label) off the estimated noise matrix's diagonal, largest first."""
-    counts = evidence.get("recorded_as", {})
-    pairs = [(n, true, said) for said, row in counts.items() for true, n in row.items() if true != said and n >= 1.5]
-    return sorted(pairs, reverse=True)
+class Confusion(NamedTuple):
+    """An estimated number of scans that are `likely` of one class, and `recorded` as another."""
+
+    scans: float
+    likely: str
+    recorded: str
+
+
+def largest_confusions(evidence: Mapping[str, Any]) -> list[Confusion]:
+    """List the estimated noise matrix's cells off the diagonal that round to two scans or more, largest first."""
+    confusions = [
+        Confusion(scans, likely, recorded)
+        for recorded, row in evidence.get("recorded_as", {}).items()
+        for likely, scans in row.items()
+        if likely != recorded and scans >= 1.5
+    ]
+    return sorted(confusions, reverse=True)

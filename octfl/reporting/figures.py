@@ -20,7 +20,7 @@ def _points(pairs: Iterable[tuple[float, Any]]) -> list[Point]:
 def relabelling_rounds(run: StoredRun) -> list[int]:
     """List the rounds in which a method relabelled, or the number of changed labels moved. 0 is before training."""
     before = run.summary.opening.edits
-    found = [0] * any(before.values())
+    found = [0] if any(before.values()) else []
     for line in run.rounds:
         if line.relabelled or any(edits != before.get(site, 0) for site, edits in line.edits.items()):
             found.append(line.round)
@@ -35,13 +35,18 @@ class Figures:
     """
 
     def __init__(self, run: StoredRun) -> None:
-        self._run, self._sites, self._marks = run, run.summary.sites, relabelling_rounds(run)
+        self._run = run
+        self._sites = run.summary.sites
+        self._marks = relabelling_rounds(run)
 
     def _of_site(self, site: str, points: list[Point]) -> Series:
         verdict = self._sites[site].verdict
-        number, name = 0, f"{verdict} sites" if verdict else "sites without a verdict"
         if len(self._sites) <= len(_PALETTE):
-            number, name = list(self._sites).index(site), f"{site} ({verdict})" if verdict else site
+            number = list(self._sites).index(site)
+            name = f"{site} ({verdict})" if verdict else site
+        else:
+            number = 0
+            name = f"{verdict} sites" if verdict else "sites without a verdict"
         colour = f"var(--{verdict})" if verdict else _PALETTE[number]
         return Series(name, points, colour, dashed=verdict == "noisy", gaps=True, marker=number)
 
@@ -56,7 +61,8 @@ class Figures:
 
     def _chart(self, title: str, caption: str, series: list[Series], *reach: float, **y: bool) -> list[Chart]:
         """Build a chart over the rounds whose axis also covers `reach`, or none if there is nothing to draw."""
-        if not (series := [line for line in series if line.points]):
+        series = [line for line in series if line.points]
+        if not series:
             return []
         x = x_axis([0, self._run.rounds[-1].round], whole=True)
         values = [*reach, *(value for line in series for _, value in line.points)]
@@ -73,12 +79,13 @@ class Figures:
             Series(f"held back{where}", held_back("unflagged"), _PALETTE[0], marker=1),
             Series("held back at flagged sites", held_back("flagged"), f"var(--{doubt})", dashed=True, marker=2),
         ]
-        final, last = self._run.summary.test, self._run.rounds[-1]
+        final = self._run.summary.test
+        last = self._run.rounds[-1]
         if final and self._run.summary.closing.measures:
             series.append(
                 Series("test set, after the closing step", [(last.round, final.accuracy)], _PALETTE[1], marker=3)
             )
-        return self._chart("Accuracy", "Of the shared model, after each round.", series, 1, shares=True)
+        return self._chart("Accuracy", "The shared model's accuracy after each round.", series, 1, shares=True)
 
     def training(self) -> list[Chart]:
         """Chart accuracy, loss, changed labels and aggregation weights."""
@@ -92,8 +99,10 @@ class Figures:
         shares = {line.round: dict.fromkeys(self._sites, 0) | line.site_share for line in rounds if line.site_share}
         return [
             *self._accuracy(),
-            *self._chart("Training loss", "At each site, and the mean over their scans.", losses, 0),
-            *self._chart("Changed labels", "Those changed or withheld after each round.", edits, 0, whole=True),
+            *self._chart("Training loss", "Each site's loss, and the mean over all scans.", losses, 0),
+            *self._chart(
+                "Changed labels", "The number of labels changed or withheld after each round.", edits, 0, whole=True
+            ),
             *self._chart(
                 "Aggregation weights", "Each site's share in the averaged model.", self._by_site(shares), 0, shares=True
             ),
@@ -102,7 +111,8 @@ class Figures:
     def method_measures(self) -> tuple[list[Chart], dict[str, Any]]:
         """Chart each other measure that is a number, or one per site or class; give the last value of the rest."""
         uncharted = {}
-        extras, charts = {line.round: line.model_extra or {} for line in self._run.rounds}, []
+        charts = []
+        extras = {line.round: line.model_extra or {} for line in self._run.rounds}
         for key in dict.fromkeys(key for extra in extras.values() for key in extra):
             parts = {number: extra[key] for number, extra in extras.items() if isinstance(extra.get(key), dict)}
             names = list(dict.fromkeys(name for part in parts.values() for name in part))
@@ -121,7 +131,8 @@ class Figures:
 
     def descriptors(self) -> Chart | None:
         """Plot the sites by two of their spectral descriptors."""
-        described = {name: e for name, site in self._sites.items() if "mean_similarity" in (e := site.evidence or {})}
+        by_site = {name: site.evidence or {} for name, site in self._sites.items()}
+        described = {name: evidence for name, evidence in by_site.items() if "mean_similarity" in evidence}
         if not described:
             return None
         up = "max_similarity" if all("max_similarity" in e for e in described.values()) else "mean_square_similarity"
@@ -129,7 +140,7 @@ class Figures:
         across, upward = zip(*points.values(), strict=True)
         return Chart(
             "Spectral descriptors",
-            f"{name_of(up)} against the mean. Where labels are mixed up, the classes look alike: up and to the right.",
+            f"{name_of(up)} against the mean. Label noise makes a site's classes more similar: up and to the right.",
             [self._of_site(name, [point]) for name, point in points.items()],
             x_axis(across),
             y_axis(upward),

@@ -11,18 +11,26 @@ _MOST_SITES = 4
 
 def when(rounds: list[int], completed: int) -> str:
     """Name some rounds, of which 0 is the work before training and one past those `completed` is the closing."""
-    during = [number for number in rounds if 0 < number <= completed]
-    parts = [f"{'rounds' if len(set(during)) > 1 else 'round'} {spans(set(during))}"] * bool(during)
-    return "; ".join(["before training"] * (0 in rounds) + parts + ["closing"] * (max(rounds) > completed))
+    during = {number for number in rounds if 0 < number <= completed}
+    parts = []
+    if 0 in rounds:
+        parts.append("before training")
+    if during:
+        noun = "rounds" if len(during) > 1 else "round"
+        parts.append(f"{noun} {spans(during)}")
+    if max(rounds) > completed:
+        parts.append("closing")
+    return "; ".join(parts)
 
 
 def _absences(run: StoredRun) -> list[str]:
-    summary, rounds = run.summary, defaultdict(list)
+    summary = run.summary
+    rounds = defaultdict(list)
     for absence in summary.missing:
         rounds[absence.site].append(absence.round)
     outside = [site for site in rounds if site not in summary.sites]
     inside = [site for site in rounds if site in summary.sites]
-    lines = [f"{listed(outside)} could not take part at all."] * bool(outside)
+    lines = [f"{listed(outside)} could not take part at all."] if outside else []
     if len(inside) > _MOST_SITES:
         return [*lines, f"{listed(inside)} missed part of the run."]
     return lines + [
@@ -33,7 +41,8 @@ def _absences(run: StoredRun) -> list[str]:
 def gaps(run: StoredRun) -> list[str]:
     """Sentences on the sites that were left out, and on the times that the run stopped and was resumed."""
     lines = _absences(run)
-    if stops := [stop.round for stop in run.interruptions]:
+    stops = [stop.round for stop in run.interruptions]
+    if stops:
         times = "once" if len(stops) == 1 else counted(len(stops), "time")
         planned = run.summary.rounds_planned or run.summary.rounds_completed
         lines.append(

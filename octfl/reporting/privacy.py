@@ -35,45 +35,47 @@ def _secure_aggregation(privacy: Privacy) -> Protection:
         "Secure aggregation",
         True,
         "The coordinator got weights and feature statistics only as sums over three or more sites. That holds if it "
-        "followed the protocol, which has had no outside audit. It hides neither the sums, nor what can be worked out "
-        "from them, nor a site's own verdict and scores.",
+        "followed the protocol, which has had no outside audit. It does not hide the sums, anything that can be "
+        "derived from them, or a site's own verdict and scores.",
     )
 
 
 def _differential_privacy(privacy: Privacy) -> Protection:
     if privacy.epsilon is None:
-        return Protection("Differential privacy", False, "Nothing bounds what the results can reveal of one patient.")
+        return Protection(
+            "Differential privacy", False, "Nothing bounds what the results can reveal about one patient."
+        )
     weaker = ""
     if privacy.secure_aggregation and privacy.epsilon_against_a_site:
         weaker = (
-            " The sites shared the noise, so that needs a coordinator and sites that followed the protocol. Against "
+            " Each site added a part of the noise, so this assumes that all parties followed the protocol. Against "
             f"one of the other sites, ε = {math.ceil(privacy.epsilon_against_a_site * 100) / 100:g}."
         )
     return Protection(
         "Differential privacy",
         True,
         f"ε = {privacy.epsilon:g} and δ = {privacy.delta:g} bound what the model and all that the sites sent can "
-        f"reveal of one patient at one site.{weaker} It does not cover the central test set, other runs, whether a "
+        f"reveal about one patient at one site.{weaker} It does not cover the central test set, other runs, whether a "
         "site failed or how long it took, and has had no outside audit.",
     )
 
 
 def in_plain_words(summary: Summary) -> list[str]:
-    """Say the gist of `protections`, for the top of the report."""
+    """Summarise `protections`, for the top of the report."""
     privacy = summary.privacy
-    learnt = "The coordinator saw what each site learnt from its scans."
+    aggregation = "Secure aggregation was off: the coordinator saw each site's own weights or sums."
     if privacy.secure_aggregation:
-        learnt = (
-            "Beyond the figures for each site, the coordinator saw what the sites learnt from their scans only added "
-            "together, if it kept to the rules."
+        aggregation = (
+            "Secure aggregation was on: apart from each site's figures in this report, a coordinator that followed "
+            "the protocol saw only sums over the sites."
         )
-    revealed = "The results could still reveal something of a patient."
+    revealed = "Without differential privacy, the results could still reveal information about a patient."
     if privacy.epsilon:
         revealed = (
-            "Random noise was added to limit what the results can reveal of any one patient. The limit is "
-            f"ε = {privacy.epsilon:g}; the larger it is, the less it protects."
+            "Differential privacy limits what the results can reveal about any one patient. The limit is "
+            f"ε = {privacy.epsilon:g}; a larger ε protects less."
         )
-    return ["No scan, file name or patient id left a site.", learnt, revealed]
+    return ["No scan, file name or patient id left a site.", aggregation, revealed]
 
 
 def protections(summary: Summary, *, named: bool = True) -> list[Protection]:

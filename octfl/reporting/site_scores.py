@@ -31,32 +31,45 @@ def bounds(score: SiteScore) -> str:
     return f"{percent(_accuracy_with(score, 0))} to {percent(_accuracy_with(score, score.withheld or 0))}"
 
 
+def _about_the_lowest(summary: Summary, scores: dict[str, SiteScore]) -> list[str]:
+    worst = lowest(scores)
+    score = scores[worst]
+    scans = counted(score.samples, "scan")
+    scored_on = {
+        "held_back": f"{scans} of patients kept out of training.",
+        "training": f"{scans} that the model was trained on, so it is optimistic.",
+        "left_out": f"{scans}, each judged by a model that had not seen its patient.",
+    }[score.basis]
+    line = f"The score at {worst} is against its own labels, on {scored_on}"
+    site = summary.sites[worst]
+    if site.verdict != "noisy":
+        return [line]
+    line += " Those labels are in doubt."
+    if site.edits and score.basis != "held_back":
+        line += f" The run changed {site.edits:,} of them, which inflates the score."
+    others = {name: other for name, other in scores.items() if summary.sites[name].verdict != "noisy"}
+    if not others:
+        return [line]
+    name = lowest(others)
+    return [line, f"Of the sites not in doubt, the lowest is {name}, with {percent(others[name].accuracy)}."]
+
+
 def qualifications(summary: Summary) -> list[str]:
     """Say what the lowest score rests on, and how it may mislead. Some site must have a score."""
     scores = site_scores(summary)
-    score = scores[worst := lowest(scores)]
-    scans = counted(score.samples, "scan")
-    on = {
-        "held_back": f"{scans} of patients kept out of training.",
-        "training": f"{scans} that the model was trained on, which flatters it.",
-        "left_out": f"{scans}, each judged by a model that had not seen its patient.",
-    }[score.basis]
-    lines = [f"The score at {worst} is against its own labels, on {on}"]
-    if summary.sites[worst].verdict == "noisy":
-        lines[0] += " Those labels are in doubt."
-        if edits := (summary.sites[worst].edits or 0) * (score.basis != "held_back"):
-            lines[0] += f" The run changed {edits:,} of them, which flatters the score."
-        if others := {name: found for name, found in scores.items() if summary.sites[name].verdict != "noisy"}:
-            name = lowest(others)
-            lines.append(f"Of the sites not in doubt, the lowest is {name}, with {percent(others[name].accuracy)}.")
-    if score.basis != "training" and (flattered := [name for name in scores if scores[name].basis == "training"]):
-        lines.append(f"At {listed(flattered)} the score is on training scans, which flatters it.")
-    for name, found in scores.items():
-        if found.withheld and _accuracy_with(found, 0) <= score.accuracy:
-            withheld = counted(found.withheld, "scan")
-            lines.append(f"Counting the {withheld} that {name} withheld, its score is {bounds(found)}.")
-    if partial := [name for name, found in scores.items() if found.withheld is None]:
+    worst = scores[lowest(scores)]
+    lines = _about_the_lowest(summary, scores)
+    on_training = [name for name, score in scores.items() if score.basis == "training"]
+    if on_training and worst.basis != "training":
+        lines.append(f"At {listed(on_training)} the score is on training scans, so it is optimistic.")
+    for name, score in scores.items():
+        if score.withheld and _accuracy_with(score, 0) <= worst.accuracy:
+            withheld = counted(score.withheld, "scan")
+            lines.append(f"Counting the {withheld} that {name} withheld, its score is {bounds(score)}.")
+    partial = [name for name, score in scores.items() if score.withheld is None]
+    if partial:
         lines.append(f"The score at {listed(partial)} leaves out any class with too few scans to report.")
-    if unscored := [name for name in summary.sites if name not in scores]:
+    unscored = [name for name in summary.sites if name not in scores]
+    if unscored:
         lines.append(f"There is no score from {listed(unscored)}, where it may be lower.")
     return lines

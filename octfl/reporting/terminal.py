@@ -18,9 +18,10 @@ def _model_line(name: str, found: Scores) -> str:
 
 
 def _site_table(summary: Summary) -> str:
-    sites, scores = summary.sites, site_scores(summary)
+    sites = summary.sites
+    scores = site_scores(summary)
     if summary.private:
-        return table([["site", "patients, with noise"], *([name, site.samples] for name, site in sites.items())])
+        return table([["site", "patients (noised count)"], *([name, site.samples] for name, site in sites.items())])
     columns: dict[str, list[Any]] = {
         "scans": [site.samples for site in sites.values()],
         "verdict": [site.verdict or "–" for site in sites.values()],
@@ -28,24 +29,22 @@ def _site_table(summary: Summary) -> str:
         **{name: [getattr(site, name) for site in sites.values()] for name in ("edits", "proposals", "suspects")},
         "score": [percent(scores[name].accuracy if name in scores else None) for name in sites],
     }
-    shown = {
-        name: cells
-        for name, cells in columns.items()
-        if name in ("verdict", "edits") or set(cells) - {0, percent(None)}
-    }
+    empty = {0, percent(None)}
+    shown = {name: cells for name, cells in columns.items() if name in ("verdict", "edits") or set(cells) - empty}
     return table([["site", *shown], *zip(sites, *shown.values(), strict=True)])
 
 
 def _noise_lines(name: str, site: SiteSummary) -> list[str]:
-    worst = [f"{true} recorded as {said} (about {n:.0f})" for n, true, said in largest_confusions(site.evidence or {})]
+    confusions = largest_confusions(site.evidence or {})
+    worst = [f"{item.likely} recorded as {item.recorded} (about {item.scans:.0f})" for item in confusions]
     return [f"{name}: {some(worst, 3)}"] if site.flagged and worst else []
 
 
 def describe(content: Mapping[str, Any]) -> str:
     """Put a run's summary into words: the sites' verdicts and edits, the model's scores, and what went wrong."""
     summary = Summary.model_validate(content)
-    sites, lines = summary.sites, []
-    for name, site in sites.items():
+    lines = []
+    for name, site in summary.sites.items():
         lines += [f"{name}: {site.reason}"] if site.verdict == "undetermined" else _noise_lines(name, site)
     if summary.private:
         lines.append(f"Differential privacy: {protections(summary)[-1].meaning}")
@@ -55,11 +54,13 @@ def describe(content: Mapping[str, Any]) -> str:
         if found:
             doubt = " (whose labels are suspect)" if pool == "flagged" else ""
             lines.append(_model_line(f"Held-back patients at {pool} sites{doubt}, without small classes", found))
-    if scores := site_scores(summary):
+    scores = site_scores(summary)
+    if scores:
         worst = lowest(scores)
         lines.append(f"Lowest score at a site: {percent(scores[worst].accuracy)}, at {worst}")
         lines += [f"  {line}" for line in qualifications(summary)]
-    if truth := summary.truth:
+    truth = summary.truth
+    if truth:
         lines.append(
             f"Against truth.csv: {truth.corrected} of {truth.wrong} wrong labels corrected; recovery "
             f"{percent(truth.recovery)}, precision {percent(truth.precision)}, false corrections "

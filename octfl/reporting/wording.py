@@ -1,7 +1,6 @@
 """Formatting numbers, times and lists for readers."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
 from octfl.common.text import some
 
@@ -29,7 +28,12 @@ def listed(names: Sequence[object], most: int = 6) -> str:
 
 def spans(numbers: Iterable[int]) -> str:
     """Format numbers as ranges, such as `1–3, 7`."""
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 

@@ -17,6 +17,7 @@ from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import FedAvg
 from octfl.reporting.terminal import describe
+from octfl.training.embedding import Embedder
 from tests.support import lay_out, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -73,7 +74,7 @@ def test_by_default_each_site_is_scored_on_all_its_scans_as_evaluate_would(fed, 
     worst = summary["worst_site"]
     assert worst["accuracy"] == min(site["score"]["accuracy"] for site in summary["sites"].values())
     assert f"Lowest score at a site: {worst['accuracy']:.1%}, at {worst['site']}" in describe(summary)
-    assert "flatters" in describe(summary)
+    assert "optimistic" in describe(summary)
 
 
 def test_held_back_patients_are_used_where_enough_of_their_scans_may_be_counted(fed, tmp_path):
@@ -111,3 +112,35 @@ def test_a_method_that_supplies_the_counts_is_spared_the_pass(fed, tmp_path, mon
 
     assert summary["worst_site"] == {"site": "a", "accuracy": 0.5, "basis": "left_out"}
     assert "score_site" not in steps(tmp_path / "run", "a")
+
+
+@pytest.mark.slow
+def test_a_frozen_trunk_reaches_a_site_once_unless_the_site_has_lost_it(federation, tmp_path, monkeypatch):
+    def trunks_sent(run):
+        steps_with_trunk = []
+
+        def watch(site, message, deliver):
+            request = decode(message, Request)
+            if site == "site-1" and sum(array.size for array in request.body.get("weights", {}).values()) > 5e6:
+                steps_with_trunk.append(request.step)
+            return deliver(message)
+
+        summary = run_over_network(federation, run, "concord-fast", fault=watch, holdback=0.3)
+        return steps_with_trunk, summary["sites"]["site-1"]["score"]
+
+    first, score = trunks_sent(tmp_path / "kept")
+
+    embed = Embedder.__call__
+
+    def embed_and_forget(self, *arguments, **options):
+        features = embed(self, *arguments, **options)
+        self.trunks.clear()
+        return features
+
+    monkeypatch.setattr(Embedder, "__call__", embed_and_forget)
+    second, same_score = trunks_sent(tmp_path / "lost")
+
+    assert len(first) == 1
+    assert second == [*first, "hold_encoder"]
+    assert score == same_score
+    assert score["basis"] == "held_back"

@@ -65,7 +65,7 @@ def test_a_run_opens_with_its_answers_and_goes_on_to_the_evidence(finished):
     for answer in (
         f"1 of 3 sites has doubtful labels: {noisy}.",
         f"{summary['sites'][noisy]['edits']} of {scans} labels were changed.",
-        f"{summary['truth']['corrected']} of {summary['truth']['wrong']} wrong labels put right",
+        f"{summary['truth']['corrected']} of {summary['truth']['wrong']} wrong labels corrected",
         f"right on {summary['test']['accuracy']:.1%} of the test scans",
         f"at a site is {summary['worst_site']['accuracy']:.1%}, at {summary['worst_site']['site']}.",
         f"from {detail['accuracy']['low']:.1%} to {detail['accuracy']['high']:.1%}",
@@ -164,7 +164,7 @@ def scored(accuracy, basis="training", verdict=None, withheld=0):
     [
         ({"a": scored(0.9), "b": scored(0.206)}, "was not measured. Its lowest score at a site is 20.6%, at b."),
         ({"a": scored(1), "b": scored(1)}, "100.0% at every site. The score at a is against its own labels, on 16"),
-        ({"a": scored(1)}, "that the model was trained on, which flatters it."),
+        ({"a": scored(1)}, "that the model was trained on, so it is optimistic."),
         ({"a": scored(1), "old": site()}, "There is no score from old, where it may be lower."),
         ({"a": scored(0.5, "left_out")}, "16 scans, each judged by a model that had not seen its patient."),
         ({"a": scored(0.5, "held_back", withheld=4)}, "the 4 scans that a withheld, its score is 40.0% to 60.0%."),
@@ -177,7 +177,9 @@ def scored(accuracy, basis="training", verdict=None, withheld=0):
 def test_the_lowest_site_is_named_with_what_its_score_rests_on(tmp_path, sites, answer):
     page = stored(tmp_path, sites=sites)
     assert answer in page.sections["answers"]
-    assert ("flatters:" in page.sections["site-scores"]) == any("training" in str(found) for found in sites.values())
+    assert ("is optimistic:" in page.sections["site-scores"]) == any(
+        "training" in str(found) for found in sites.values()
+    )
 
 
 def test_relabelling_absences_and_a_methods_own_measures_are_shown(tmp_path):
@@ -188,16 +190,22 @@ def test_relabelling_absences_and_a_methods_own_measures_are_shown(tmp_path):
     for text in ("their labels withheld, in rounds 2–3, 5.", "Labels withheld", "Confidence A a 0.25"):
         assert text in page.sections["training"]
     assert "a before training; rounds 1–2, 4; closing it was late" in page.sections["missed"]
-    assert "up to 4 labels at a time, but none stays so" in page.sections["answers"]
+    assert "up to 4 labels at a time, and restored them all" in page.sections["answers"]
     assert "a missed part of the run" in page.text
 
 
 @pytest.mark.parametrize(
     ("privacy", "words"),
     [
-        (None, ["saw what each site learnt", "could still reveal"]),
-        ({"secure_aggregation": True, "epsilon": None, "delta": None}, ["only added together", "could still reveal"]),
-        ({"secure_aggregation": False, "epsilon": 3, "delta": 1e-5}, ["saw what each site learnt", "limit is ε = 3;"]),
+        (None, ["saw each site's own weights", "could still reveal"]),
+        (
+            {"secure_aggregation": True, "epsilon": None, "delta": None},
+            ["only sums over the sites", "could still reveal"],
+        ),
+        (
+            {"secure_aggregation": False, "epsilon": 3, "delta": 1e-5},
+            ["saw each site's own weights", "limit is ε = 3;"],
+        ),
     ],
 )
 def test_the_top_says_what_was_shared(tmp_path, privacy, words):
