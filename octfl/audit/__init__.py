@@ -1,1 +1,1 @@
-"""The label store and its log. `docs/audit.md` gives the format."""
+"""The label store and its log. `docs/reference/audit-format.md` gives the format."""

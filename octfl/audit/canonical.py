@@ -12,8 +12,8 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 import rfc8785
 
-LARGEST = 2**53 - 1
-_Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST)]
+MAX_NUMBER = 2**53 - 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
 
 
 class Fields(TypedDict):
@@ -39,9 +39,11 @@ class Fields(TypedDict):
     detail: dict[str, Any]
 
 
-_decode, _encode = msgspec.json.Decoder(Fields).decode, msgspec.json.Encoder(order="sorted").encode
+_decode = msgspec.json.Decoder(Fields).decode
+_encode = msgspec.json.Encoder(order="sorted").encode
 _MAYBE_HUGE = re.compile(rb"[:,\[]-?(?:[0-9]{16}|[0-9.]+e\+)")
 _SHORT_DECIMALS = re.compile(rb'\{(?:"[a-z][a-z0-9_ ]*":-?[0-9]{1,9}(?:\.[0-9]{0,5}[1-9])?[,}])+')
+"""A flat object of short decimal numbers, such as an entry's scores, which both encoders write alike."""
 
 
 def huge_as_text(value: Any) -> Any:
@@ -52,7 +54,9 @@ def huge_as_text(value: Any) -> Any:
         return [huge_as_text(item) for item in value]
     if isinstance(value, tuple):
         return tuple(map(huge_as_text, value))
-    return repr(value) if isinstance(value, int | float) and LARGEST < abs(value) < math.inf else value
+    if isinstance(value, int | float) and MAX_NUMBER < abs(value) < math.inf:
+        return repr(value)
+    return value
 
 
 def canonical(value: Any) -> bytes:

@@ -10,7 +10,7 @@ from octfl.audit.entries import DECISIONS, Draft, Entry
 from octfl.audit.identity import read_cases, site_name
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import AuditLog
-from octfl.audit.people import PeoplesEntries
+from octfl.audit.reviewer_entries import ReviewerEntries
 from octfl.audit.selection import find_scans
 from octfl.common.errors import InputError
 from octfl.common.text import fold, suggest
@@ -18,14 +18,15 @@ from octfl.common.text import fold, suggest
 Decision = Literal["accept", "keep", "relabel", "exclude", "undo"]
 
 
-def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -> str | None:
+def _new_label(ledger: Ledger, scan: str, decision: Decision, label: str | None) -> str | None:
+    """Work out the label that a decision gives the scan, or refuse the decision."""
     if decision == "accept":
         if scan not in ledger.findings:
             raise InputError("The run proposes nothing for this scan. Use relabel to choose a class yourself.")
         if ledger.policy == "never":
             raise InputError("The run was under 'label_edits: never'. Use relabel to choose the class yourself.")
         proposed = ledger.findings[scan].label
-        if fold(label or "") != fold(proposed or ""):  # a running job may have changed its mind since the person looked
+        if fold(label or "") != fold(proposed or ""):  # a running job may have changed it since the person looked
             raise InputError(f"The run now proposes {proposed} for this scan. To accept that, pass it as --label.")
         return proposed
     if decision == "relabel":
@@ -36,16 +37,10 @@ def _outcome(ledger: Ledger, scan: str, decision: Decision, label: str | None) -
     if decision == "undo":
         if scan not in ledger.decisions:
             raise InputError("Nobody has decided on this scan. Use keep to overrule a method's edit.")
-        without = ledger.copy()
-        del without.decisions[scan]
-        return without.label(scan)
+        undone = ledger.copy()
+        del undone.decisions[scan]
+        return undone.label(scan)
     return ledger.sources[scan].label if decision == "keep" else None
-
-
-def still_held(ledger: Ledger, scan: str) -> bool:
-    """Tell whether the site still holds the picture that the run saw."""
-    now, then = ledger.imported.get(scan), ledger.sources.get(scan)
-    return now is not None and then is not None and now.image == then.image
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class ReviewerDecision:
 
     Attributes:
         blind: The person had never been shown the scan's labels.
-        role: That of their account, if they were signed in.
+        role: The role of the person's account, if they were signed in.
     """
 
     decision: Decision
@@ -72,13 +67,14 @@ class ReviewerDecision:
         if self.label is not None and self.decision not in ("accept", "relabel"):
             raise InputError(f"--label goes with accept or relabel, not with {self.decision}. Drop it.")
 
-    def drafts(self, ledger: Ledger, people: PeoplesEntries, scans: Sequence[str], case: str | None) -> list[Draft]:
-        """Build the entry for one scan, or for each slice of a `case`. `ledger` and `people` must be up to date."""
-        if not (held := [scan for scan in scans if still_held(ledger, scan)]):
+    def drafts(self, ledger: Ledger, reviews: ReviewerEntries, scans: Sequence[str], case: str | None) -> list[Draft]:
+        """Build the entry for one scan, or for each slice of a `case`. `ledger` and `reviews` must be up to date."""
+        held = [scan for scan in scans if ledger.still_held(scan)]
+        if not held:
             raise InputError("This scan was removed or replaced after that run. Decide on a later run's scans.")
-        return [self._draft(ledger, people, scan, case) for scan in held]
+        return [self._draft(ledger, reviews, scan, case) for scan in held]
 
-    def _draft(self, ledger: Ledger, people: PeoplesEntries, scan: str, case: str | None) -> Draft:
+    def _draft(self, ledger: Ledger, reviews: ReviewerEntries, scan: str, case: str | None) -> Draft:
         detail = {"blind": self.blind, "role": self.role, "case": case}
         draft = Draft(
             self.decision,
@@ -88,23 +84,23 @@ class ReviewerDecision:
             scan=scan,
             image=ledger.imported[scan].image,
             old=ledger.label(scan),
-            new=_outcome(ledger, scan, self.decision, self.label),
+            new=_new_label(ledger, scan, self.decision, self.label),
             reason=self.reason,
             detail={name: value for name, value in detail.items() if value},
         )
-        if self.decision != "undo" or len(people.decisions[scan]) < 2:
+        if self.decision != "undo" or len(reviews.decisions[scan]) < 2:
             return draft
-        earlier = people.decisions[scan][-2]
+        earlier = reviews.decisions[scan][-2]  # the decision that the undone one had overruled
         restored = {"entry": earlier["seq"], "action": earlier["action"], "by": earlier["actor"]}
         return replace(draft, action="restore", new=earlier["new"], detail=draft.detail | restored)
 
 
-def _whole_case(state: Path, name: str, named: Sequence[str], people: PeoplesEntries) -> tuple[list[str], str]:
+def _whole_case(state: Path, name: str, named: Sequence[str], reviews: ReviewerEntries) -> tuple[list[str], str]:
     """Find the case that the `named` scans are in, and its slices, less any that a person has decided on apart."""
     for case, slices in read_cases(state).items():
         if named[0] in slices and set(named) <= set(slices):
-            apart = {scan for scan in slices if (made := people.decisions[scan]) and "case" not in made[-1]["detail"]}
-            return [scan for scan in slices if scan not in apart] or slices, case
+            together = [scan for scan in slices if not reviews.decided_apart_from_case(scan)]
+            return together or slices, case
     raise InputError(f"'{name}' fits {len(named)} scans. Give one id, as 'octfl audit show' prints them.")
 
 
@@ -132,18 +128,20 @@ def decide(
     """
     given = ReviewerDecision(decision, by, reason, label)
     folder = Path(state)
-    ledger, people, named = Ledger(find_run(folder, run)), PeoplesEntries(), find_scans(folder, scan, folders=True)
+    ledger = Ledger(find_run(folder, run))
+    reviews = ReviewerEntries()
+    named = find_scans(folder, scan, folders=True)
 
-    def take_in(entry: Entry) -> None:
+    def on_entry(entry: Entry) -> None:
         ledger.apply(entry)
-        people.apply(entry)
+        reviews.apply(entry)
 
     def compose() -> list[Draft]:
         found = [i for i in named if i in ledger.imported] or named  # a name can pass from a scan that is gone
-        scans, case = _whole_case(folder, scan, found, people) if len(found) > 1 else (found, None)
-        logged.extend(given.drafts(ledger, people, scans, case))
-        return logged
+        if len(found) == 1:
+            return given.drafts(ledger, reviews, found, case=None)
+        slices, case = _whole_case(folder, scan, found, reviews)
+        return given.drafts(ledger, reviews, slices, case)
 
-    logged: list[Draft] = []
-    AuditLog(folder, site_name(folder), take_in).append(compose)
+    logged = AuditLog(folder, site_name(folder), on_entry).append(compose)
     return ledger.label(str(logged[0].scan))

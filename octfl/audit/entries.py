@@ -15,8 +15,8 @@ Policy = Literal["apply", "review", "never"]
 FINDINGS = ("edit", "propose", "suspect")
 DECISIONS = ("accept", "keep", "relabel", "exclude")
 PATIENT_WITHDRAWN = "withdraw_patient"
-_HASH_FIRST = b'{"hash":"%s",'
-_REST = len(_HASH_FIRST % (b"0" * 64))
+_HASH_PREFIX = b'{"hash":"%s",'
+_PREFIX_LENGTH = len(_HASH_PREFIX % (b"0" * 64))
 
 
 class Head(NamedTuple):
@@ -65,10 +65,11 @@ def hashed_line(draft: Draft, site: str, previous: Head) -> tuple[bytes, Head]:
         if isinstance(error.__cause__, UnicodeError):
             raise InputError("A name or reason is not valid UTF-8 text, so nothing was logged. Retype it.") from None
         raise
-    if cause := schema_mismatch(fields):  # once written, it would stop every reader
+    cause = schema_mismatch(fields)
+    if cause:  # once written, such an entry would stop every reader
         raise ValueError(cause)
     head = Head(previous.length + 1, sha256(body))
-    return _HASH_FIRST % head.hash.encode() + body[1:] + b"\n", head
+    return _HASH_PREFIX % head.hash.encode() + body[1:] + b"\n", head
 
 
 def parse_hashed(line: bytes) -> Entry | None:
@@ -76,22 +77,22 @@ def parse_hashed(line: bytes) -> Entry | None:
 
     Any other line gives None, and needs `parse` and `entry_error`.
     """
-    body = b"{" + line[_REST:-1]
-    stated = sha256(body)
-    if not line.startswith(_HASH_FIRST % stated.encode()) or not line.endswith(b"\n"):
+    body = b"{" + line[_PREFIX_LENGTH:-1]
+    digest = sha256(body)
+    if not line.startswith(_HASH_PREFIX % digest.encode()) or not line.endswith(b"\n"):
         return None
     fields = read_if_canonical(body)
-    return {"hash": stated, **fields} if fields and fields["format"] == Version.AUDIT_LOG else None
+    return {"hash": digest, **fields} if fields and fields["format"] == Version.AUDIT_LOG else None
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) != len(pairs):
         raise ValueError("a key is repeated")
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_no_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
 
 
 def parse(line: bytes) -> Entry | None:
@@ -112,7 +113,8 @@ def entry_error(entry: Entry, where: object) -> str | None:
     except (ValueError, RecursionError):
         return "it holds a value that the format forbids, so it was altered"
     check_version(entry.get("format", 1), Version.AUDIT_LOG, where)
-    return (cause := schema_mismatch(fields)) and f"octfl did not write it ({cause})"
+    cause = schema_mismatch(fields)
+    return f"octfl did not write it ({cause})" if cause else None
 
 
 def chain_error(entry: Entry, previous: Head) -> str | None:

@@ -21,6 +21,7 @@ from octfl.storage.files import write_csv
 from octfl.storage.versions import Version
 
 Files = Mapping[str, dict[str, Any]] | None
+"""Each scan id's file and frame, or None if the export is to name no file."""
 _COLUMNS = (
     *("seq", "time", "site", "action", "actor", "actor_type", "run", "round", "scan", "file", "frame", "old", "new"),
     *("reason", "scores", "model", "image", "detail", "prev", "hash", "format"),
@@ -35,12 +36,15 @@ def _with_files(entries: Iterable[Entry], files: Files) -> Iterable[Entry]:
     return entries if files is None else (entry | files.get(entry["scan"], {}) for entry in entries)
 
 
+def _csv_cell(value: object) -> object:
+    if isinstance(value, dict):
+        return _json(value) if value else None
+    return value
+
+
 def _write_csv(out: TextIO, entries: Iterable[Entry], files: Files) -> None:
     columns = [name for name in _COLUMNS if files is not None or name not in ("file", "frame")]
-    rows = (
-        [(_json(cell) if cell else None) if isinstance(cell, dict) else cell for cell in map(entry.get, columns)]
-        for entry in _with_files(entries, files)
-    )
+    rows = ([_csv_cell(entry.get(name)) for name in columns] for entry in _with_files(entries, files))
     write_csv(out, chain([columns], rows))
 
 
@@ -53,20 +57,24 @@ def _write_json(out: TextIO, entries: Iterable[Entry], files: Files) -> None:
     """Write the JSON export. File names go beside the entries, whose hashes would not cover them."""
     used = {}
 
-    def noted(entry: Entry) -> Entry:
+    def note_file(entry: Entry) -> Entry:
         if files and entry["scan"] in files:
             used[entry["scan"]] = files[entry["scan"]]
         return entry
 
     out.write(f'{{"format":{Version.AUDIT_EXPORT},"entries":[')
-    _write_items(out, map(noted, entries))
-    out.write("\n]" + ("" if files is None else f',"files":{_json(used)}') + "}\n")
+    _write_items(out, map(note_file, entries))
+    out.write("\n]")
+    if files is not None:
+        out.write(f',"files":{_json(used)}')
+    out.write("}\n")
 
 
 def _write_fhir(out: TextIO, entries: Iterable[Entry], files: Files) -> None:
     items = chain.from_iterable(map(bundle_entries, _with_files(entries, files)))
     out.write('{"resourceType":"Bundle","type":"collection"')
-    if first := next(items, None):  # FHIR forbids an empty list
+    first = next(items, None)
+    if first:  # FHIR forbids an empty list
         out.write(',"entry":[')
         _write_items(out, chain([first], items))
         out.write("\n]")
@@ -116,9 +124,9 @@ def export_audit(
         raise InputError(f"'{format}' is not an export format. {suggest(format, _WRITERS)}")
     folder = Path(state)
     entries = selected(folder, scan=scan, run=run, actor=actor, since=since, until=until)
-    names = (
-        {i: {"file": file, "frame": frame} for i, (file, frame, *_) in read_index(folder).items()} if files else None
-    )
+    names = None
+    if files:
+        names = {scan_id: {"file": row.file, "frame": row.frame} for scan_id, row in read_index(folder).items()}
     count = 0
 
     def counted(entry: Entry) -> Entry:

@@ -23,7 +23,7 @@ def _text(value: object) -> str:
     return printable(text) if text.strip() else json.dumps(text)
 
 
-def _named(kind: str, value: str) -> Json:
+def _reference(kind: str, value: str) -> Json:
     return {"identifier": {"system": f"urn:octfl:{kind}", "value": _text(value)}}
 
 
@@ -38,7 +38,7 @@ def _action(entry: Entry) -> str:
     return "D" if entry["action"] == "remove" else "U"
 
 
-def _own_code(entry: Entry) -> Json:
+def _action_coding(entry: Entry) -> Json:
     return {"system": "urn:octfl:action", "code": entry["action"]}
 
 
@@ -52,8 +52,11 @@ def _site(entry: Entry) -> Json:
 
 def _subject(entry: Entry) -> Json:
     if entry["scan"] is None:
-        return _named("run", entry["run"]) if entry["run"] else _named("log", entry["site"])
-    return _named("scan", entry["scan"]) | ({"display": _text(entry["file"])} if entry.get("file") else {})
+        return _reference("run", entry["run"]) if entry["run"] else _reference("log", entry["site"])
+    scan = _reference("scan", entry["scan"])
+    if entry.get("file"):
+        scan["display"] = _text(entry["file"])
+    return scan
 
 
 def _audit_event(entry: Entry) -> Json:
@@ -61,7 +64,7 @@ def _audit_event(entry: Entry) -> Json:
     return {
         "resourceType": "AuditEvent",
         "type": _PATIENT_RECORD if entry["scan"] else _APPLICATION,
-        "subtype": [_own_code(entry)],
+        "subtype": [_action_coding(entry)],
         "action": _action(entry),
         "recorded": entry["time"],
         "outcome": "0",
@@ -76,14 +79,14 @@ def _provenance(entry: Entry, event_url: str) -> Json:
     operation = _OPERATIONS.get(_action(entry))
     codes = [{"system": _HL7 + "v3-DataOperation", "code": operation}] if operation else []
     role = "verifier" if entry["action"] in ("accept", "keep") else "author"
-    sources = [{"reference": event_url}, *(_named(name, entry[name]) for name in ("image", "model") if entry[name])]
+    sources = [{"reference": event_url}, *(_reference(name, entry[name]) for name in ("image", "model") if entry[name])]
     return {
         "resourceType": "Provenance",
         "target": [_subject(entry)],
         "recorded": entry["time"],
         **({"reason": [{"text": _text(entry["reason"])}]} if entry["reason"] else {}),
         "activity": {
-            "coding": [*codes, _own_code(entry)],
+            "coding": [*codes, _action_coding(entry)],
             "text": _text(f"{entry['action']}: {entry['old'] or '(none)'} -> {entry['new'] or '(none)'}"),
         },
         "agent": [
@@ -104,6 +107,7 @@ def _bundled(entry: Entry, resource: Json) -> Json:
 
 def bundle_entries(entry: Entry) -> Iterator[Json]:
     """Build a Bundle's items for one entry. Their ids come from its hash, so a second export repeats them."""
-    yield (event := _bundled(entry, _audit_event(entry)))
+    event = _bundled(entry, _audit_event(entry))
+    yield event
     if entry["scan"]:
         yield _bundled(entry, _provenance(entry, event["fullUrl"]))

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from octfl.audit.decisions import still_held
 from octfl.audit.identity import read_index
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import read_log, require_log
 
 GRADING_RANK = "grading_rank"
-"""The score, from 1, that puts a `suspect` entry on the list."""
+"""The name of the score that marks a `suspect` entry as a request for grading. Rank 1 is the most useful."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class ScanToGrade:
 
 
 def scans_to_grade(state: str | PathLike[str], *, run: str | None = None) -> list[ScanToGrade]:
-    """The unlabelled scans whose grading would help `concord-fast` most, best first, less those decided on since.
+    """List the undecided, unlabelled scans whose grading would help `concord-fast` most, best first.
 
     Args:
         state: The site's state folder.
@@ -32,14 +31,15 @@ def scans_to_grade(state: str | PathLike[str], *, run: str | None = None) -> lis
     """
     folder = Path(state)
     require_log(folder)
-    ledger, ranks = Ledger(find_run(folder, run)), {}
+    ledger = Ledger(find_run(folder, run))
+    ranks = {}
     for entry in read_log(folder):
         ledger.apply(entry)
-        if (entry["action"], entry["run"]) == ("suspect", ledger.run) and GRADING_RANK in (entry["scores"] or {}):
+        if entry["action"] == "suspect" and entry["run"] == ledger.run and GRADING_RANK in (entry["scores"] or {}):
             ranks[entry["scan"]] = int(entry["scores"][GRADING_RANK])
     index = read_index(folder)
     return [
-        ScanToGrade(ranks[scan], index[scan][0], index[scan][1], scan)
-        for scan in sorted(ranks, key=ranks.__getitem__)
-        if scan in index and scan not in ledger.decisions and still_held(ledger, scan)
+        ScanToGrade(rank, index[scan].file, index[scan].frame, scan)
+        for scan, rank in sorted(ranks.items(), key=lambda item: item[1])
+        if scan in index and scan not in ledger.decisions and ledger.still_held(scan)
     ]

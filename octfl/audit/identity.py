@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -23,7 +24,35 @@ from octfl.storage.files import read_mapping, write_json
 from octfl.storage.validation import validated
 from octfl.storage.versions import Version
 
-_KEY_FILE, _INDEX_FILE, _SOURCE_FILE = "site.json", "index.json", "data.json"
+INDEX_FILE = "index.json"
+_KEY_FILE = "site.json"
+_SOURCE_FILE = "data.json"
+_PIXEL_HASH_DIGITS = 16
+
+
+class IndexRow(NamedTuple):
+    """What the index holds about a scan id, as of the latest run that had the scan.
+
+    Attributes:
+        pixels: The first 16 digits of the pixel hash.
+        path_id: The `scan_id` of the scan's present path. It differs from the scan's id once the file has moved.
+    """
+
+    file: str
+    frame: int
+    patient: str | None
+    pixels: str
+    path_id: str
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """The scan's file and frame."""
+        return self.file, self.frame
+
+
+Index = dict[str, IndexRow]
+Cases = dict[str, list[str]]
+"""The scan ids of each case of several slices, in slice order. The first is also the case's id."""
 
 
 def site_name(state: Path) -> str:
@@ -34,9 +63,9 @@ def site_name(state: Path) -> str:
 def claim_state(state: Path, site: str) -> None:
     """Give a new state folder its key and an empty index, or refuse one that is another site's."""
     with FileLock(state / "index.lock"):
-        _key(state, site)
-        if not (state / _INDEX_FILE).exists() and not (state / LOG_NAME).exists():
-            write_json(state / _INDEX_FILE, {"scans": {}}, Version.SCAN_INDEX, mode=0o600)
+        _read_or_create_key(state, site)
+        if not has_index(state) and not (state / LOG_NAME).exists():
+            _write_index(state, {}, {})
 
 
 def has_key(state: Path) -> bool:
@@ -46,10 +75,10 @@ def has_key(state: Path) -> bool:
 
 def site_key(state: Path) -> bytes:
     """Read the key behind the site's scan ids."""
-    return _key(state, site_name(state))
+    return _read_or_create_key(state, site_name(state))
 
 
-def _key(state: Path, site: str) -> bytes:
+def _read_or_create_key(state: Path, site: str) -> bytes:
     if not (state / _KEY_FILE).exists():
         if (state / LOG_NAME).exists():
             raise BrokenLog(f"{state / _KEY_FILE} is missing, so the log's scan ids have no key. Restore it.")
@@ -66,96 +95,128 @@ def scan_id(key: bytes, scan: Scan) -> str:
     return hmac.digest(key, json.dumps([*source, scan.frame]).encode(), "sha256").hex()[:32]
 
 
-def read_index(state: Path) -> dict[str, list]:
-    """Read each scan id's latest file, frame and patient, then the two fields that `register` uses."""
-    return read_mapping(state / _INDEX_FILE, Version.SCAN_INDEX)["scans"]
+def has_index(state: Path) -> bool:
+    """Tell whether the folder has an index. An auditor's copy of the log has none."""
+    return (state / INDEX_FILE).exists()
 
 
-def read_cases(state: Path) -> dict[str, list[str]]:
-    """Read the scan ids of each of the latest run's cases of several slices, in order. The first is the case's id."""
-    return read_mapping(state / _INDEX_FILE, Version.SCAN_INDEX).get("cases", {})
+def _read_index_file(state: Path) -> tuple[Index, Cases]:
+    stored = read_mapping(state / INDEX_FILE, Version.SCAN_INDEX)
+    return {scan: IndexRow(*row) for scan, row in stored["scans"].items()}, stored.get("cases", {})
 
 
-def case_ids(scans: Sequence[Scan], ids: Sequence[str]) -> dict[str, list[str]]:
-    """List the cases of `scans`, which have those `ids`, as `read_cases` does."""
-    cases = ([ids[i] for i in in_slice_order(scans, numbers)] for numbers in members(case_numbers(scans)))
-    return {slices[0]: slices for slices in cases}
+def _write_index(state: Path, index: Index, cases: Cases) -> None:
+    content: dict[str, Any] = {"scans": index}
+    if cases:
+        content["cases"] = cases
+    write_json(state / INDEX_FILE, content, Version.SCAN_INDEX, mode=0o600)
 
 
-def _follow_moves(ids: list[str | None], scans: Sequence[Scan], known: dict[str, list]) -> None:
-    """Give a scan at a new path the id of one that has gone, if pixels, or pixels and name, pair only those two."""
-    for by_name in (True, False):
-        taken = set(ids)
-        pairs: dict[tuple[str, str], tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
-        for number, scan in enumerate(scans):
-            if ids[number] is None:
-                pairs[scan.pixel_hash[:16], scan.file.rpartition("/")[2] * by_name][0].append(number)
-        for old, (file, _, _, pixels, _) in known.items():
-            if old not in taken:
-                pairs[pixels, file.rpartition("/")[2] * by_name][1].append(old)
-        for arrived, gone in pairs.values():
-            if len(arrived) == len(gone) == 1:
-                ids[arrived[0]] = gone[0]
+def read_index(state: Path) -> Index:
+    """Read the row of each scan id."""
+    index, _ = _read_index_file(state)
+    return index
 
 
-def _identify(path_ids: list[str], scans: Sequence[Scan], known: dict[str, list]) -> list[str]:
+def read_cases(state: Path) -> Cases:
+    """Read the latest run's cases."""
+    return read_mapping(state / INDEX_FILE, Version.SCAN_INDEX).get("cases", {})
+
+
+def case_ids(scans: Sequence[Scan], ids: Sequence[str]) -> Cases:
+    """List the cases of `scans`, which have those `ids`."""
+    cases = {}
+    for numbers in members(case_numbers(scans)):
+        slices = [ids[i] for i in in_slice_order(scans, numbers)]
+        cases[slices[0]] = slices
+    return cases
+
+
+def _follow_moves(ids: list[str | None], rows: Sequence[IndexRow], known: Index, *, by_name: bool) -> None:
+    """Fill in the id of each moved scan: the only new one that has the pixels of just one scan that has gone."""
+
+    def signature(row: IndexRow) -> tuple[str, str]:
+        return row.pixels, row.file.rpartition("/")[2] if by_name else ""
+
+    arrived = defaultdict(list)
+    for number, row in enumerate(rows):
+        if ids[number] is None:
+            arrived[signature(row)].append(number)
+    gone = defaultdict(list)
+    for old_id in known.keys() - ids:
+        gone[signature(known[old_id])].append(old_id)
+    for key, numbers in arrived.items():
+        if len(numbers) == len(gone[key]) == 1:
+            ids[numbers[0]] = gone[key][0]
+
+
+def _identify(rows: Sequence[IndexRow], known: Index) -> list[str]:
     """Give each scan the id of the path where it was first seen, unless a scan that moved away took that along.
 
     Pixels outrank paths, since files can take each other's names. A path alone counts only for a changed picture.
     """
-    unmoved = {(entry[4], entry[3]): old for old, entry in known.items()}
-    ids = [unmoved.get((path_id, scan.pixel_hash[:16])) for path_id, scan in zip(path_ids, scans, strict=True)]
+    unchanged = {(row.path_id, row.pixels): old_id for old_id, row in known.items()}
+    ids = [unchanged.get((row.path_id, row.pixels)) for row in rows]
     if known and None in ids:
-        _follow_moves(ids, scans, known)
+        _follow_moves(ids, rows, known, by_name=True)
+        _follow_moves(ids, rows, known, by_name=False)
         taken = set(ids)
-        by_path_id = {entry[4]: old for old, entry in known.items() if old not in taken}
-        ids = [i or by_path_id.get(path_id) for i, path_id in zip(ids, path_ids, strict=True)]
-    return [i or (secrets.token_hex(16) if own in known else own) for i, own in zip(ids, path_ids, strict=True)]
+        by_path = {row.path_id: old_id for old_id, row in known.items() if old_id not in taken}
+        ids = [found or by_path.get(row.path_id) for found, row in zip(ids, rows, strict=True)]
+
+    def new_id(row: IndexRow) -> str:
+        return secrets.token_hex(16) if row.path_id in known else row.path_id
+
+    return [found or new_id(row) for found, row in zip(ids, rows, strict=True)]
 
 
-def regrouped(state: Path, scans: Sequence[Scan]) -> bool:
-    """Tell whether the scans now fall into other patients than the index has them in. New names alone do not count."""
-    rows = read_index(state).values() if (state / _INDEX_FILE).exists() else ()
-    before = {(file, frame): patient for file, frame, patient, *_ in rows}
-    pairs = {(before[s.file, s.frame] or s.file, s.patient or s.file) for s in scans if (s.file, s.frame) in before}
-    return not len(pairs) == len({old for old, _ in pairs}) == len({new for _, new in pairs})
+def patients_changed(state: Path, scans: Sequence[Scan]) -> bool:
+    """Tell whether the scans are now grouped into other patients than in the index. Renaming does not count."""
+    if not has_index(state):
+        return False
+    before = {row.place: row.patient or row.file for row in read_index(state).values()}
+    indexed = [scan for scan in scans if (scan.file, scan.frame) in before]
+    pairs = {(before[scan.file, scan.frame], scan.patient or scan.file) for scan in indexed}
+    one_to_one = len(pairs) == len({old for old, _ in pairs}) == len({new for _, new in pairs})
+    return not one_to_one
 
 
 def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:
     """Add `scans` to the index and return their ids. The first call sets up the state folder."""
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(state / "index.lock"):
-        key = _key(state, site)
-        path_ids = [scan_id(key, scan) for scan in scans]
-        stored = read_mapping(state / _INDEX_FILE, Version.SCAN_INDEX) if (state / _INDEX_FILE).exists() else {}
-        known = stored.get("scans", {})
-        ids = _identify(path_ids, scans, known)
-        index = known | {
-            i: [scan.file, scan.frame, scan.patient, scan.pixel_hash[:16], path_id]
-            for i, scan, path_id in zip(ids, scans, path_ids, strict=True)
-        }
+        key = _read_or_create_key(state, site)
+        known, known_cases = _read_index_file(state) if has_index(state) else ({}, {})
+        rows = [
+            IndexRow(scan.file, scan.frame, scan.patient, scan.pixel_hash[:_PIXEL_HASH_DIGITS], scan_id(key, scan))
+            for scan in scans
+        ]
+        ids = _identify(rows, known)
+        index = known | dict(zip(ids, rows, strict=True))
         cases = case_ids(scans, ids)
-        if index != known or cases != stored.get("cases", {}):
-            content = {"scans": index} | ({"cases": cases} if cases else {})
-            write_json(state / _INDEX_FILE, content, Version.SCAN_INDEX, mode=0o600)
+        if index != known or cases != known_cases:
+            _write_index(state, index, cases)
     return ids
 
 
 @contextmanager
-def editing_index(state: Path) -> Iterator[dict[str, list]]:
-    """Give the index's rows, with no other writer at work, and store those that are left. A case needs all its rows."""
+def editing_index(state: Path) -> Iterator[Index]:
+    """Lock and yield the index, then store the rows that are left. A case that has lost a row is dropped."""
     with FileLock(state / "index.lock"):
-        yield (rows := read_index(state))
-        cases = {case: slices for case, slices in read_cases(state).items() if rows.keys() >= set(slices)}
-        content = {"scans": rows} | ({"cases": cases} if cases else {})
-        write_json(state / _INDEX_FILE, content, Version.SCAN_INDEX, mode=0o600)
+        index, cases = _read_index_file(state)
+        yield index
+        _write_index(state, index, {case: slices for case, slices in cases.items() if index.keys() >= set(slices)})
+
+
+def _read_source(state: Path) -> dict[str, Any]:
+    path = state / _SOURCE_FILE
+    return read_mapping(path, Version.DATA_SOURCE) if path.exists() else {}
 
 
 def recorded_caches(state: Path) -> list[Path]:
     """List the caches that can hold the site's scans. Where no job recorded one, a simulation used the user's."""
-    path = state / _SOURCE_FILE
-    recorded = read_mapping(path, Version.DATA_SOURCE).get("caches") if path.exists() else None
-    return [folder for folder in {state / "cache", *map(Path, recorded or [user_cache()])} if folder.is_dir()]
+    recorded = _read_source(state).get("caches") or [user_cache()]
+    return [folder for folder in {state / "cache", *map(Path, recorded)} if folder.is_dir()]
 
 
 def record_source(state: Path, inventory: Inventory, cache: Path | None = None) -> None:
@@ -163,23 +224,32 @@ def record_source(state: Path, inventory: Inventory, cache: Path | None = None) 
 
     Every `cache` is remembered too, so that a withdrawal finds it.
     """
-    path = state / _SOURCE_FILE
-    earlier = read_mapping(path, Version.DATA_SOURCE).get("caches", []) if path.exists() else []
-    caches = sorted({*earlier, *([str(cache.absolute())] if cache else [])})
-    crop = inventory.crop and asdict(inventory.crop)
-    source = {"folder": str(inventory.folder.absolute()), "crop": crop, "caches": caches, "reading": inventory.options}
-    write_json(path, source, Version.DATA_SOURCE)
+    caches = set(_read_source(state).get("caches", []))
+    if cache:
+        caches.add(str(cache.absolute()))
+    source = {
+        "folder": str(inventory.folder.absolute()),
+        "crop": asdict(inventory.crop) if inventory.crop else None,
+        "caches": sorted(caches),
+        "reading": inventory.options,
+    }
+    write_json(state / _SOURCE_FILE, source, Version.DATA_SOURCE)
+
+
+def record_data_folder(state: Path, folder: Path) -> None:
+    """Note that the site's scans have moved to `folder`."""
+    write_json(state / _SOURCE_FILE, _read_source(state) | {"folder": str(folder.absolute())}, Version.DATA_SOURCE)
 
 
 def recorded_reading(state: Path) -> Reading:
-    """Read the reading options of the latest job. Release 0.1.0 recorded only the crop."""
-    source = read_mapping(path := state / _SOURCE_FILE, Version.DATA_SOURCE)
-    return validated(Reading, source.get("reading", {"crop": source.get("crop")}), path)
+    """Read the reading options of the latest job."""
+    return validated(Reading, _read_source(state)["reading"], state / _SOURCE_FILE)
 
 
 def recorded_source(state: Path) -> tuple[Path | None, Crop | None]:
     """Read the data folder and the crop of the latest job, if there was one."""
-    if not (state / _SOURCE_FILE).exists():
+    source = _read_source(state)
+    if not source:
         return None, None
-    source = read_mapping(state / _SOURCE_FILE, Version.DATA_SOURCE)
-    return Path(source["folder"]), Crop(**source["crop"]) if source.get("crop") else None
+    crop = Crop(**source["crop"]) if source.get("crop") else None
+    return Path(source["folder"]), crop

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from octfl.audit.entries import DECISIONS, FINDINGS, Entry, Policy, sha256
-from octfl.audit.log import skim
+from octfl.audit.entries import DECISIONS, FINDINGS, PATIENT_WITHDRAWN, Entry, Policy, sha256
+from octfl.audit.log import skim_action
 from octfl.common.errors import InputError
 from octfl.common.text import fold, some
 
-_OTHER_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "begin", "close", "recover"}
-_OTHER_ACTIONS |= {"grade", "retract", "withdraw_patient"}
+_RUN_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "close"}
+_ACTIONS_WITHOUT_EFFECT = {"begin", "recover", "grade", "retract", PATIENT_WITHDRAWN}
 
 
 class Source(NamedTuple):
@@ -36,9 +36,11 @@ class Ledger:
     run: str | None
     policy: Policy = "apply"
     imported: dict[str, Source] = field(default_factory=dict)
+    """The scans that the site holds now."""
     images: dict[str, str] = field(default_factory=dict)
     """The last pixel hash of every scan ever imported, since a removed scan can come back."""
     at_opening: dict[str, Source] | None = None
+    """The scans that the site held when the run opened. None until then."""
     decisions: dict[str, LabelAction] = field(default_factory=dict)
     findings: dict[str, LabelAction] = field(default_factory=dict)
     targets: str | None = None
@@ -64,7 +66,8 @@ class Ledger:
 
     def apply(self, entry: Entry) -> None:
         """Take in the next entry."""
-        action, scan = entry["action"], entry["scan"]
+        action = entry["action"]
+        scan = entry["scan"]
         if action == "import":
             if entry["detail"].get("pixels_changed"):  # a decision was about the old picture
                 self.decisions.pop(scan, None)
@@ -78,7 +81,7 @@ class Ledger:
             self.decisions.pop(scan, None)
         elif action == "restore":
             self.decisions[scan] = LabelAction(entry["detail"]["action"], entry["new"])
-        elif action not in _OTHER_ACTIONS:
+        elif action not in _RUN_ACTIONS and action not in _ACTIONS_WITHOUT_EFFECT:
             raise InputError(f"Entry {entry['seq']} of the log is a '{action}', which is unknown here. Upgrade octfl.")
         if self.run is not None and entry["run"] == self.run:
             self._apply_to_run(entry)
@@ -86,8 +89,10 @@ class Ledger:
     def _apply_to_run(self, entry: Entry) -> None:
         action = entry["action"]
         if action == "open":
-            self.policy, self.keep_is_fixed = entry["detail"]["policy"], bool(entry["detail"].get("keep_is_fixed"))
-            self.at_opening, self.closed = dict(self.sources), False
+            self.policy = entry["detail"]["policy"]
+            self.keep_is_fixed = bool(entry["detail"].get("keep_is_fixed"))
+            self.at_opening = dict(self.sources)
+            self.closed = False
             self.classes = {fold(name): name for name in entry["detail"]["classes"]}
         elif action == "close":
             self.closed = True
@@ -99,6 +104,12 @@ class Ledger:
             self.reverted.add(entry["scan"])
         elif action == "targets":
             self.targets = entry["detail"]["sha256"]
+
+    def still_held(self, scan: str) -> bool:
+        """Tell whether the site still holds the picture that the run saw."""
+        if scan not in self.imported or scan not in self.sources:
+            return False
+        return self.imported[scan].image == self.sources[scan].image
 
     def decided(self, scan: str) -> bool:
         """Tell whether a person's decision fixes the label. Under `never`, accepting a method's edit does not."""
@@ -114,9 +125,12 @@ class Ledger:
 
         A person's class is taken in this run's spelling. If the run lacks that class, the scan has no label in it.
         """
-        if not self.decided(scan) or (self.decisions[scan].action == "keep" and not self.keep_is_fixed):
+        if not self.decided(scan):
             return self.sources[scan].label
-        return self.classes.get(fold(self.decisions[scan].label or ""))
+        decision = self.decisions[scan]
+        if decision.action == "keep" and not self.keep_is_fixed:
+            return self.sources[scan].label
+        return self.classes.get(fold(decision.label or ""))
 
     def origin(self, scan: str) -> Literal["original", "method", "reviewer"]:
         """Say who set the label in force."""
@@ -132,8 +146,8 @@ class Ledger:
     def changes(self) -> dict[str, str | None]:
         """Return the labels in force that differ from the source's."""
         sources = self.sources
-        marked = (scan for scan in self.findings.keys() | self.decisions.keys() if scan in sources)
-        return {scan: label for scan in marked if (label := self.label(scan)) != sources[scan].label}
+        labels = {scan: self.label(scan) for scan in self.findings.keys() | self.decisions.keys() if scan in sources}
+        return {scan: label for scan, label in labels.items() if label != sources[scan].label}
 
     def tally(self) -> dict[str, int]:
         """Count the labels that differ from the source, and the proposals and suspects that await a person.
@@ -153,7 +167,7 @@ class Ledger:
         def line(scan: str, label: str | None) -> str:
             return f"{scan} {self.sources[scan].image} {label or ''}\n"
 
-        lines = {} if self.at_opening is None else self._source_lines
+        lines = {} if self.at_opening is None else self._source_lines  # the sources are fixed only once the run opens
         if not lines:
             lines.update({scan: line(scan, self.sources[scan].label) for scan in sorted(self.sources)})
         changed = {scan: line(scan, label) for scan, label in self.changes().items()}
@@ -170,7 +184,7 @@ def replay(entries: Iterable[Entry], run: str | None) -> Ledger:
 
 def opened_runs(state: Path) -> list[tuple[int, str]]:
     """List the number and run of each opening entry. It only skims the log, so verify that afterwards."""
-    return [(entry["seq"], str(entry["run"])) for entry in skim(state, "open") if entry["action"] == "open"]
+    return [(entry["seq"], str(entry["run"])) for entry in skim_action(state, "open")]
 
 
 def find_run(state: Path, run: str | None) -> str | None:

@@ -15,8 +15,8 @@ from octfl.common.errors import InputError, RunError
 from octfl.storage.files import sync_folder
 
 LOG_NAME = "audit.jsonl"
-_READ_UNDER_LOCK = 2**20
-_MOST_TORN_LINES = 100  # each takes another crash, during the recovery from the one before
+_BYTES_READ_UNDER_LOCK = 2**20
+_MAX_TORN_LINES = 100  # each takes another crash, during the recovery from the one before
 
 
 class BrokenLog(RunError):
@@ -24,12 +24,14 @@ class BrokenLog(RunError):
 
 
 class LogReader:
-    """A reader that verifies entries, and goes on from where it stopped. It needs no write access."""
+    """A reader that verifies entries, and goes on from where it stopped. It needs no write access.
 
-    def __init__(self, state: Path) -> None:
+    A caller that has verified the log up to some head and byte offset can go on from `after` them.
+    """
+
+    def __init__(self, state: Path, after: tuple[Head, int] | None = None) -> None:
         self.path = state / LOG_NAME
-        self.head = Head()
-        self.offset = 0
+        self.head, self.offset = after or (Head(), 0)
         self.torn = b""
         """The bytes after the last entry, if a crash cut a write short."""
 
@@ -44,22 +46,27 @@ class LogReader:
         """Return the file's length in bytes."""
         return self.path.stat().st_size if self.path.exists() else 0
 
-    def _take(self, line: bytes) -> Entry | None:
-        entry, cause = parse_hashed(line), None
+    def _read_line(self, line: bytes) -> Entry | None:
+        """Verify the next line and move past it. A line that is not JSON is added to `torn`, and gives None."""
+        entry = parse_hashed(line)
+        cause = None
         if entry is None:
             if line == b"\n" and not self.torn:  # ends an entry that was first read without its newline
                 self.offset += 1
                 return None
-            if (entry := parse(line)) is None:
+            entry = parse(line)
+            if entry is None:
                 self.torn += line
                 return None
             cause = entry_error(entry, self.path)
-        if self.torn and not (entry.get("action") == "recover" and entry.get("detail") == _torn_detail(self.torn)):
+        if self.torn and not _accounts_for(entry, self.torn):
             raise self.broken("it is not valid JSON")
-        if cause := cause or chain_error(entry, self.head):
+        cause = cause or chain_error(entry, self.head)
+        if cause:
             raise self.broken(cause)
         self.offset += len(self.torn) + len(line)
-        self.head, self.torn = Head(entry["seq"], entry["hash"]), b""
+        self.head = Head(entry["seq"], entry["hash"])
+        self.torn = b""
         return entry
 
     def entries(self) -> Iterator[Entry]:
@@ -72,9 +79,10 @@ class LogReader:
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
-                if entry := self._take(line):
+                entry = self._read_line(line)
+                if entry:
                     yield entry
-                elif self.torn.count(b"\n") > _MOST_TORN_LINES:
+                elif self.torn.count(b"\n") > _MAX_TORN_LINES:
                     raise self.broken("it is not valid JSON")
                 if not line.endswith(b"\n"):  # reading on could take the rest of a write under way for a new line
                     break
@@ -97,6 +105,11 @@ def _torn_detail(torn: bytes) -> dict[str, object]:
     return {"bytes": len(torn), "sha256": sha256(torn)}
 
 
+def _accounts_for(entry: Entry, torn: bytes) -> bool:
+    """Tell whether `entry` is the `recover` entry that records these torn bytes."""
+    return entry.get("action") == "recover" and entry.get("detail") == _torn_detail(torn)
+
+
 def read_log(state: Path) -> Iterator[Entry]:
     """Yield every entry of a site's log, verified."""
     require_log(state)
@@ -109,9 +122,15 @@ def skim(state: Path, word: str) -> Iterator[Entry]:
     wanted = json.dumps(word).encode()
     with (state / LOG_NAME).open("rb", buffering=2**20) as file:
         for line in file:
-            entry = (parse_hashed(line) or parse(line)) if wanted in line else None
-            if entry and "hash" in entry and not schema_mismatch(entry):
-                yield entry
+            if wanted in line:
+                entry = parse_hashed(line) or parse(line)
+                if entry and "hash" in entry and not schema_mismatch(entry):
+                    yield entry
+
+
+def skim_action(state: Path, action: str) -> Iterator[Entry]:
+    """Yield the entries that have this action. Like `skim`, it does not verify the chain."""
+    return (entry for entry in skim(state, action) if entry["action"] == action)
 
 
 def require_entry(state: Path, entry_hash: str | None) -> None:
@@ -137,16 +156,17 @@ def require_log(state: Path) -> None:
 class AuditLog:
     """A writer of a site's log, safe beside other writers. `listener` is given every entry once, in order.
 
-    A caller that has verified the log up to some head and byte offset can go on from `after` them.
+    With `after`, it is given only the entries that follow that head and byte offset.
     """
 
     def __init__(
         self, state: Path, site: str, listener: Callable[[Entry], None], after: tuple[Head, int] | None = None
     ) -> None:
-        self._reader, self._site, self._listener = LogReader(state), site, listener
-        if after:
-            self._reader.head, self._reader.offset = after
-        self._lock, self._threads = FileLock(state / "audit.lock"), threading.RLock()
+        self._reader = LogReader(state, after)
+        self._site = site
+        self._listener = listener
+        self._file_lock = FileLock(state / "audit.lock")
+        self._thread_lock = threading.RLock()
 
     @property
     def head(self) -> Head:
@@ -155,45 +175,50 @@ class AuditLog:
 
     def _read_without_lock(self) -> None:
         """Read the bulk without the lock, so that a long log keeps no other writer waiting."""
-        with self._lock:
+        with self._file_lock:
             settled = self._reader.size()
-        if settled - self._reader.offset > 2 * _READ_UNDER_LOCK:
+        if settled - self._reader.offset > 2 * _BYTES_READ_UNDER_LOCK:
             for entry in self._reader.entries():
                 self._listener(entry)
-                if self._reader.offset > settled - _READ_UNDER_LOCK:
+                if self._reader.offset > settled - _BYTES_READ_UNDER_LOCK:
                     break
 
     def catch_up(self) -> None:
         """Give the listener what others have written."""
-        self.append(list)
+        self.append(lambda: [])
 
-    def append(self, compose: Callable[[], Iterable[Draft]]) -> None:
-        """Write the drafts that `compose` gives once the listener is up to date, and sync them to disk.
+    def append(self, compose: Callable[[], Iterable[Draft]]) -> list[Draft]:
+        """Write the drafts that `compose` gives once the listener is up to date, sync them to disk, and return them.
 
         If the write fails, as on a full disk, the file is as it was before.
         """
-        with self._threads:
+        with self._thread_lock:
             self._read_without_lock()
-            with self._lock:
+            with self._file_lock:
                 for entry in self._reader.entries():
                     self._listener(entry)
-                if drafts := list(compose()):
+                drafts = list(compose())
+                if drafts:
                     self._add(drafts)
+        return drafts
 
     def _add(self, drafts: list[Draft]) -> None:
         if self._reader.torn:
             detail = _torn_detail(self._reader.torn + b"\n")
-            drafts.insert(0, Draft("recover", reason="a write was cut short", detail=detail))
-        head, lines = self.head, []
+            drafts = [Draft("recover", reason="a write was cut short", detail=detail), *drafts]
+        head = self.head
+        lines = []
         for draft in drafts:
             line, head = hashed_line(draft, self._site, head)
             lines.append(line)
         self._reader.offset = self._write(b"".join(lines))
-        self._reader.head, self._reader.torn = head, b""
+        self._reader.head = head
+        self._reader.torn = b""
         for line in lines:
             self._listener(msgspec.json.decode(line))
 
     def _write(self, content: bytes) -> int:
+        """Append `content` on a new line, whole or not at all, and return the file's new size."""
         with self._reader.path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":

@@ -27,18 +27,30 @@ class _Edits:
     """A run's ledger, the entry behind each of its edits, and the case that the edit is part of."""
 
     def __init__(self, run: str) -> None:
-        self.ledger, self.numbers = Ledger(run), dict[str, int]()
-        self.cases: dict[str, str] = {}
+        self.ledger = Ledger(run)
+        self._entry_of: dict[str, int] = {}
+        self._case_of: dict[str, str] = {}
 
     def apply(self, entry: Entry) -> None:
+        """Take in the next entry."""
         self.ledger.apply(entry)
         if entry["action"] == "edit" and entry["run"] == self.ledger.run:
-            self.numbers[entry["scan"]] = entry["seq"]
-            self.cases[entry["scan"]] = entry["detail"].get("case", entry["scan"])
+            self._entry_of[entry["scan"]] = entry["seq"]
+            self._case_of[entry["scan"]] = entry["detail"].get("case", entry["scan"])
 
-    def standing(self) -> dict[str, int]:
-        found, reverted = self.ledger.findings, self.ledger.reverted
-        return {scan: self.numbers[scan] for scan in found if found[scan].action == "edit" and scan not in reverted}
+    def standing(self, scans: set[str] | None, entry: int | None) -> dict[str, int]:
+        """Select the standing edits of these `scans` or this `entry`, with their whole cases. None selects all.
+
+        Returns each edit's entry number, by scan.
+        """
+        edits = {
+            scan: self._entry_of[scan]
+            for scan, finding in self.ledger.findings.items()
+            if finding.action == "edit" and scan not in self.ledger.reverted
+        }
+        named = [scan for scan, number in edits.items() if entry in (None, number) and (scans is None or scan in scans)]
+        cases = {self._case_of[scan] for scan in named}
+        return {scan: number for scan, number in edits.items() if self._case_of[scan] in cases}
 
 
 def _run_of_edit(state: Path, number: int) -> str:
@@ -83,32 +95,28 @@ def revert_edits(
     if run is None:
         raise InputError(f"The log in {state} has no run yet, so there is no edit to revert.")
     scans = None if scan is None else set(find_scans(folder, scan))
-    edits, chosen = _Edits(run), dict[str, int]()
+    edits = _Edits(run)
     ledger = edits.ledger
 
     def compose() -> Iterator[Draft]:
-        standing = edits.standing()
-        named = {edits.cases[i] for i, n in standing.items() if entry in (None, n) and (scans is None or i in scans)}
-        for scan_id, number in standing.items():
-            if edits.cases[scan_id] in named:
-                chosen[scan_id] = number
-                yield Draft(
-                    "revert",
-                    by.strip(),
-                    "person",
-                    run,
-                    scan=scan_id,
-                    image=ledger.sources[scan_id].image,
-                    old=ledger.label(scan_id),
-                    new=ledger.given(scan_id),
-                    reason=reason,
-                    detail={"edit": number},
-                )
+        for scan_id, number in edits.standing(scans, entry).items():
+            yield Draft(
+                "revert",
+                by.strip(),
+                "person",
+                run,
+                scan=scan_id,
+                image=ledger.sources[scan_id].image,
+                old=ledger.label(scan_id),
+                new=ledger.given(scan_id),
+                reason=reason,
+                detail={"edit": number},
+            )
 
-    AuditLog(folder, site_name(folder), edits.apply).append(compose)
-    if not chosen and (entry is not None or scan is not None):
+    logged = AuditLog(folder, site_name(folder), edits.apply).append(compose)
+    if not logged and (entry is not None or scan is not None):
         what = f"Run {run} has no standing edit of '{scan}'" if entry is None else f"Edit {entry} no longer stands"
         raise InputError(f"{what}, so nothing was logged. 'octfl audit show --scan' prints a scan's history.")
     if not ledger.closed:
         log.warning("Run %s has not finished here. This counts from its next round, and it can edit other scans.", run)
-    return Reverted(run, len(chosen), sum(map(ledger.decided, chosen)))
+    return Reverted(run, edits=len(logged), decided=sum(ledger.decided(str(draft.scan)) for draft in logged))

@@ -9,11 +9,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from octfl.audit.entries import Entry
-from octfl.audit.identity import read_index
+from octfl.audit.identity import has_index, read_index
 from octfl.audit.ledger import find_run
 from octfl.audit.log import read_log
 from octfl.common.errors import InputError
 from octfl.common.text import fold
+
+_ID_PREFIX = re.compile(r"[0-9a-f]{6,32}")
 
 
 def _plain_path(name: str) -> str:
@@ -25,18 +27,20 @@ def find_scans(state: Path, name: str, *, folders: bool = False) -> list[str]:
 
     With `folders`, it may also be the path of a folder of several scans.
     """
-    index, path = read_index(state), _plain_path(name)
-    found = [scan for scan, (file, *_) in index.items() if _plain_path(file) == path]
-    found = found or [scan for scan in index if len(name) >= 6 and scan.startswith(name)]
+    paths = {scan: _plain_path(row.file) for scan, row in read_index(state).items()}
+    wanted = _plain_path(name)
+    found = [scan for scan, path in paths.items() if path == wanted]
+    if not found and _ID_PREFIX.fullmatch(name):
+        found = [scan for scan in paths if scan.startswith(name)]
     if folders and not found:
-        inside = [scan for scan, (file, *_) in index.items() if _plain_path(file).startswith(f"{path.rstrip('/')}/")]
+        inside = [scan for scan, path in paths.items() if path.startswith(f"{wanted.rstrip('/')}/")]
         found = inside if len(inside) > 1 else []
     if not found:
         raise InputError(f"{state} knows no scan '{name}'. Give its id, or its path from the data folder.")
     return found
 
 
-def _stamp(given: str | date, option: str, time_of_day: time) -> str:
+def _timestamp(given: str | date, option: str, time_of_day: time) -> str:
     """Convert a bound to the form of the log's times, which sort as text. A bare day takes `time_of_day`."""
     text = str(given).strip()
     try:
@@ -61,7 +65,7 @@ def selected(
 ) -> Iterator[Entry]:
     """Yield the verified entries that match every filter. It reads to the end, since a clock can step back."""
     entries = read_log(state)
-    if scan is not None and re.fullmatch(r"[0-9a-f]{6,32}", scan) and not (state / "index.json").exists():
+    if scan is not None and _ID_PREFIX.fullmatch(scan) and not has_index(state):
         entries = (entry for entry in entries if (entry["scan"] or "").startswith(scan))
     elif scan is not None:
         scans = set(find_scans(state, scan))
@@ -69,8 +73,8 @@ def selected(
     if run is not None:
         find_run(state, run)
         entries = (entry for entry in entries if entry["run"] == run)
-    first = "" if since is None else _stamp(since, "--since", time.min)
-    last = "~" if until is None else _stamp(until, "--until", time.max)
+    first = "" if since is None else _timestamp(since, "--since", time.min)
+    last = "~" if until is None else _timestamp(until, "--until", time.max)  # "~" sorts after every time
     if first > last:
         raise InputError(f"--since {since} is later than --until {until}. Swap them.")
     entries = (entry for entry in entries if first <= entry["time"] <= last)

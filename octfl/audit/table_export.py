@@ -11,10 +11,10 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from octfl.audit.entries import DECISIONS
 from octfl.audit.identity import read_index, recorded_caches, recorded_reading, recorded_source
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import read_log, require_log
+from octfl.audit.reviewer_entries import ReviewerEntries
 from octfl.audit.withdrawn import read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.progress import log
@@ -31,9 +31,12 @@ _SUFFIXES = {None: "", "R": "_od", "L": "_os"}
 _NUMBER = re.compile(r"[+-][0-9]*[.,]?[0-9]+")
 Additions = dict[tuple[int, int], str]
 """New cells, by row number from 1 and column from 0."""
+_SOURCES_BY_PRIORITY = ("original", "method", "reviewer")
 
 
 class _Outcome(NamedTuple):
+    """A scan's label in force, the kind of its source, and who set it when."""
+
     label: str | None
     source: str
     by: str = ""
@@ -42,45 +45,51 @@ class _Outcome(NamedTuple):
 
 def _outcomes(state: Path, run: str | None) -> dict[tuple[str, int], _Outcome]:
     """Find, by file and frame, each label that a person or a method has set."""
-    ledger, latest, decisions = Ledger(find_run(state, run)), {}, {}
+    ledger = Ledger(find_run(state, run))
+    reviews = ReviewerEntries()
+    edits = {}
     for entry in read_log(state):
         ledger.apply(entry)
-        if entry["action"] in DECISIONS:
-            latest[entry["scan"], "reviewer"] = decisions[entry["seq"]] = entry
-        elif entry["action"] == "restore":
-            latest[entry["scan"], "reviewer"] = decisions[entry["detail"]["entry"]]
-        elif entry["action"] == "edit" and entry["run"] == ledger.run:
-            latest[entry["scan"], "method"] = entry
-    index, found = read_index(state), {}
+        reviews.apply(entry)
+        if entry["action"] == "edit" and entry["run"] == ledger.run:
+            edits[entry["scan"]] = entry
+    index = read_index(state)
+    found = {}
     for scan in ledger.sources.keys() & index.keys():
-        if last := latest.get((scan, source := ledger.origin(scan))):
-            file, frame, *_ = index[scan]
-            found[file, frame] = _Outcome(ledger.label(scan), source, last["actor"], last["time"][:19] + "Z")
+        source = ledger.origin(scan)
+        if source != "original":
+            entry = edits[scan] if source == "method" else reviews.decisions[scan][-1]
+            to_the_second = entry["time"][:19] + "Z"
+            found[index[scan].place] = _Outcome(ledger.label(scan), source, entry["actor"], to_the_second)
     return found
 
 
 def _cells(scans: list[Scan], outcomes: dict[tuple[str, int], _Outcome]) -> list[str]:
     """Fill one row's new cells. Where its scans no longer share a label, the note counts them instead."""
     own = [outcomes.get((scan.file, scan.frame)) or _Outcome(scan.label, "original") for scan in scans]
-    labels, changed = Counter(outcome.label for outcome in own), [o for o in own if o.source != "original"]
-    source = max((outcome.source for outcome in own), key=["original", "method", "reviewer"].index)
+    changed = [outcome for outcome in own if outcome.source != "original"]
+    labels = Counter(outcome.label for outcome in own)
+    label = own[0].label
+    note = ""
     if len(labels) > 1:
-        label, note = (
-            None,
-            "Its scans differ: " + ", ".join(f"{name or 'no label'} {n}" for name, n in labels.most_common()),
-        )
-    elif (label := own[0].label) is None:
-        note = "Left out of training" if changed else ""
-    else:
-        note = f"Decided for {len(changed)} of {len(own)} scans" if 0 < len(changed) < len(own) else ""
+        label = None
+        note = "Its scans differ: " + ", ".join(f"{name or 'no label'} {count}" for name, count in labels.most_common())
+    elif changed and label is None:
+        note = "Left out of training"
+    elif 0 < len(changed) < len(own):
+        note = f"Decided for {len(changed)} of {len(own)} scans"
+    source = max((outcome.source for outcome in own), key=_SOURCES_BY_PRIORITY.index)
     people = "; ".join(dict.fromkeys(outcome.by for outcome in changed))
-    return [label or "", source, people, max((outcome.time for outcome in changed), default=""), note]
+    time = max((outcome.time for outcome in changed), default="")
+    return [label or "", source, people, time, note]
 
 
 def _additions(table: Table, inventory: Inventory, outcomes: dict[tuple[str, int], _Outcome]) -> Additions:
     """Place the new cells after the table's own, or over those of an earlier export."""
-    header, added = list(table.header.cells), Additions()
-    header += [""] * (max((len(row) for _, row in table.cells()), default=0) - len(header))
+    header = list(table.header.cells)
+    widest_row = max((len(row) for _, row in table.cells()), default=0)
+    header += [""] * (widest_row - len(header))
+    added: Additions = {}
     places = {}
     for side in table.header.by_eye or [None]:
         names = [name + _SUFFIXES[side] for name in _COLUMNS]
@@ -90,7 +99,8 @@ def _additions(table: Table, inventory: Inventory, outcomes: dict[tuple[str, int
     known: dict[tuple[int, ...], list[str]] = {}
     for row in table.rows:
         groups = inventory.scans_of_rows.get((row.number, row.side), [])
-        if groups and (key := tuple(map(id, groups))) not in known:  # repeated rows share their groups
+        key = tuple(map(id, groups))  # repeated rows share their groups
+        if groups and key not in known:
             known[key] = _cells([scan for group in groups for scan in group], outcomes)
         cells = known[key] if groups else [""] * len(_COLUMNS)
         added |= {(row.number, place): cell for place, cell in zip(places[row.side], cells, strict=True)}
@@ -98,13 +108,14 @@ def _additions(table: Table, inventory: Inventory, outcomes: dict[tuple[str, int
 
 
 def _rows(table: Table, added: Additions) -> Iterator[list[str]]:
-    width = max(place for _, place in added) + 1
-    new = sorted({place for _, place in added})
+    """Yield the table's rows with the new cells in place. Empty rows and those above the header get none."""
+    new_columns = sorted({place for _, place in added})
     for number, row in enumerate(table.sheet.rows(), 1):
-        cells = [plain_cell(cell) for cell in row] + [""] * (width - len(row) if row and number >= table.top else 0)
-        for place in new if row else ():
-            if (number, place) in added:
-                cells[place] = added[number, place]
+        cells = [plain_cell(cell) for cell in row]
+        if row and number >= table.top:
+            cells += [""] * (new_columns[-1] + 1 - len(cells))
+            for place in new_columns:
+                cells[place] = added.get((number, place), cells[place])
         yield cells
 
 
@@ -120,7 +131,8 @@ class _Number:
 
 def _as_csv(table: Table, added: Additions) -> str:
     rows = ([_Number(cell) if _NUMBER.fullmatch(cell) else cell for cell in row] for row in _rows(table, added))
-    write_csv(out := io.StringIO(), rows, table.sheet.separator)
+    out = io.StringIO()
+    write_csv(out, rows, table.sheet.separator)
     return out.getvalue()
 
 
@@ -133,14 +145,17 @@ def _as_workbook(table: Table, added: Additions, source: Path) -> bytes:
         book = openpyxl.load_workbook(io.BytesIO(source.read_bytes()))
         sheet = book[table.sheet.name]
     else:
-        sheet = (book := openpyxl.Workbook()).active
+        book = openpyxl.Workbook()
+        sheet = book.active
         added = {(n, place): cell for n, row in enumerate(_rows(table, added), 1) for place, cell in enumerate(row)}
     for (number, place), text in added.items():
         cell = sheet.cell(number, place + 1)
         cell.value = ILLEGAL_CHARACTERS_RE.sub(" ", text) or None
         if text:
-            cell.data_type, cell.number_format = "s", "@"
-    book.save(out := io.BytesIO())
+            cell.data_type = "s"
+            cell.number_format = "@"
+    out = io.BytesIO()
+    book.save(out)
     return out.getvalue()
 
 
@@ -175,13 +190,15 @@ def export_table(
         out: A new `.csv` or `.xlsx` file. By default, CSV goes to standard output.
         run: The run whose edits count. By default, the latest.
         labels: The label table, if it has moved.
-        reading: Reading options, or the `site.yaml`, if no job has run since octfl began to record them.
+        reading: Reading options, or the `site.yaml`, which outrank those that the latest job recorded.
     """
-    folder, target = Path(state), Path(out) if out else None
+    folder = Path(state)
+    target = Path(out) if out else None
     require_log(folder)
     if target and (target.exists() or target.suffix.lower() not in (".csv", ".tsv", ".xlsx")):
         raise InputError(f"Cannot write {target}. Give the name of a new .csv or .xlsx file.")
-    outcomes, inventory = _outcomes(folder, run), _inventory(folder, given_reading(reading, labels))
+    outcomes = _outcomes(folder, run)
+    inventory = _inventory(folder, given_reading(reading, labels))
     source = inventory.table or Path()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
@@ -191,13 +208,16 @@ def export_table(
             sys.stdout.write(_as_csv(table, added))
         else:
             require_outside(target, inventory.folder)
-            is_book = target.suffix.lower() == ".xlsx"
-            write_atomic(target, _as_workbook(table, added, source) if is_book else "\ufeff" + _as_csv(table, added))
+            if target.suffix.lower() == ".xlsx":
+                write_atomic(target, _as_workbook(table, added, source))
+            else:
+                write_atomic(target, _as_csv(table, added).encode("utf-8-sig"))
     groups = {id(group): group for groups in inventory.scans_of_rows.values() for group in groups}
-    if homeless := outcomes.keys() - {(scan.file, scan.frame) for group in groups.values() for scan in group}:
+    without_row = outcomes.keys() - {(scan.file, scan.frame) for group in groups.values() for scan in group}
+    if without_row:
         log.warning(
             "The table has no row for %s with a new or confirmed label: %s. 'octfl labels export' lists every scan.",
-            counted(len(homeless), "scan"),
-            some(sorted({file for file, _ in homeless})),
+            counted(len(without_row), "scan"),
+            some(sorted({file for file, _ in without_row})),
         )
     return len(outcomes)

@@ -21,7 +21,8 @@ def write_targets(state: Path, scans: Sequence[str], targets: np.ndarray) -> str
     ids = np.frombuffer(bytes.fromhex("".join(scans)), np.uint8).reshape(-1, 16)
     arrays: dict[str, np.ndarray] = {"targets": np.ascontiguousarray(targets, dtype=np.float32), "scans": ids}
     content = save(arrays, metadata={"format": str(Version.SOFT_TARGETS)})
-    write_atomic(_path(state, file_hash := sha256(content)), content)
+    file_hash = sha256(content)
+    write_atomic(_path(state, file_hash), content)
     return file_hash
 
 

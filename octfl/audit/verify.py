@@ -16,10 +16,10 @@ class Verified:
     """The result of `verify_audit`, for a log that passed.
 
     Attributes:
-        entries: How many it has.
-        hash: That of the last.
+        entries: The number of entries.
+        hash: The hash of the last entry.
         heads: How many heads were checked.
-        anchored: The last entry that they vouch for.
+        anchored: The number of the last entry that a head covers.
         torn_bytes: The length of an unfinished write after the last entry.
         recoveries: How many earlier crashes the log records.
     """
@@ -60,4 +60,11 @@ def verify_audit(
             if ledger.targets:
                 read_targets(folder, ledger.targets)
     anchored = max((anchor.length for anchor in anchors), default=0)
-    return Verified(*reader.head, len(anchors), anchored, len(reader.torn), recoveries)
+    return Verified(
+        entries=reader.head.length,
+        hash=reader.head.hash,
+        heads=len(anchors),
+        anchored=anchored,
+        torn_bytes=len(reader.torn),
+        recoveries=recoveries,
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from octfl.audit.heads import read_anchors
-from octfl.audit.identity import read_index
+from octfl.audit.identity import has_index, read_index
 from octfl.audit.ledger import Ledger, find_run, opened_runs, replay
 from octfl.audit.log import BrokenLog, LogReader, read_log, require_log
 from octfl.audit.rebuild import rebuild, round_anchor
@@ -43,14 +43,16 @@ def _at_entry(state: Path, run: str | None, entry: int) -> Ledger:
     opened = [name for seq, name in opened_runs(state) if seq <= entry]
     if run and find_run(state, run) not in opened:
         raise InputError(f"Run {run} had not begun by entry {entry}. Choose a later entry.")
+    if not run and opened:
+        run = opened[-1]
     reader = LogReader(state)
-    ledger = replay(islice(reader.entries(), max(entry, 0)), run or (opened[-1] if opened else None))
+    ledger = replay(islice(reader.entries(), max(entry, 0)), run)
     if entry < 1 or reader.head.length != entry:
         raise InputError(f"The log in {state} has no entry {entry}. 'octfl audit show' prints their numbers.")
     return ledger
 
 
-def _on_record(state: Path, run: str | None, number: int | None, heads: Path) -> Ledger:
+def _at_head(state: Path, run: str | None, number: int | None, heads: Path) -> Ledger:
     anchors = read_anchors(heads, state)
     fitting = [anchor for anchor in anchors if number in (None, anchor.round) and anchor.labels]
     if not fitting:
@@ -70,10 +72,11 @@ def _ledger(state: Path, run: str | None, number: int | None, entry: int | None,
             raise InputError("--entry goes with neither --round nor --heads. Give one or the other.")
         return _at_entry(state, run, entry)
     if heads:
-        return _on_record(state, run, number, heads)
+        return _at_head(state, run, number, heads)
     if number is None:
         return _latest(state, run)
-    if (run := find_run(state, run)) is None:
+    run = find_run(state, run)
+    if run is None:
         raise InputError(f"The log in {state} has no run yet. Drop --round.")
     (ledger,) = rebuild(state, [round_anchor(state, run, number)])
     return ledger
@@ -87,7 +90,7 @@ def export_labels(
     entry: int | None = None,
     heads: str | PathLike[str] | None = None,
 ) -> list[LabelRow]:
-    """A run's final labels with people's decisions on top, or its labels at an earlier moment, in path order.
+    """List a run's final labels with people's decisions on top, or its labels at an earlier moment, in path order.
 
     The scans of patients who have withdrawn are left out.
 
@@ -105,15 +108,16 @@ def export_labels(
     folder = Path(state)
     require_log(folder)
     ledger = _ledger(folder, run, round, entry, Path(heads) if heads else None)
-    index, rows = read_index(folder), []
+    index = read_index(folder)
+    rows = []
     erased = read_withdrawn(folder).scans - index.keys()
     for scan, source in ledger.sources.items():
         if scan in erased:
             continue
         if scan not in index:
             raise BrokenLog(f"The index in {folder} lacks the file of scan {scan}. Restore index.json from a backup.")
-        file, frame, patient, *_ = index[scan]
-        rows.append(LabelRow(file, frame, source.label, ledger.label(scan), ledger.origin(scan), patient))
+        row = index[scan]
+        rows.append(LabelRow(row.file, row.frame, source.label, ledger.label(scan), ledger.origin(scan), row.patient))
     return sorted(rows, key=lambda row: (natural(row.file), row.frame))
 
 
@@ -126,7 +130,7 @@ def audit_entries(
     since: str | date | None = None,
     until: str | date | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """The verified entries that match every filter given, each with its scan's `file` and `frame` added.
+    """Yield the verified entries that match every filter given, each with its scan's `file` and `frame` added.
 
     Args:
         state: The site's state folder. Where it holds the log alone, `file` and `frame` are None.
@@ -138,10 +142,11 @@ def audit_entries(
     """
     folder = Path(state)
     entries = selected(folder, scan=scan, run=run, actor=actor, since=since, until=until)
-    index = read_index(folder) if (folder / "index.json").exists() else {}
+    index = read_index(folder) if has_index(folder) else {}
 
     def with_file(entry: dict[str, Any]) -> dict[str, Any]:
-        file, frame, *_ = index.get(entry["scan"], (None, None))
+        row = index.get(entry["scan"])
+        file, frame = row.place if row else (None, None)
         return entry | {"file": file, "frame": frame}
 
     return map(with_file, entries)

@@ -19,7 +19,9 @@ from octfl.storage.files import read_mapping, write_json
 from octfl.storage.versions import Version
 
 Role = Literal["grader", "adjudicator", "reader"]
-LONGEST_NAME, SHORTEST_PASSWORD, LONGEST_PASSWORD = 200, 8, 1000
+LONGEST_NAME = 200
+SHORTEST_PASSWORD = 8
+LONGEST_PASSWORD = 1000
 _FILE = "reviewers.json"
 
 
@@ -49,16 +51,21 @@ class Team(BaseModel):
         """Look up an account, whatever the name's case and spacing."""
         return next((account for account in self.accounts if fold(account.name) == fold(name)), None)
 
-    def lacks(self) -> str | None:
-        """Say whom the team needs in order to grade every scan twice, if anyone."""
+    def missing_roles(self) -> str:
+        """Name the accounts that the team lacks in order to grade every scan twice. Empty if it lacks none."""
         roles = [account.role for account in self.accounts]
-        wanted = {"two graders": roles.count("grader") < 2, "an adjudicator": "adjudicator" not in roles}
-        return " and ".join(who for who, missing in wanted.items() if missing) or None
+        missing = []
+        if roles.count("grader") < 2:
+            missing.append("two graders")
+        if "adjudicator" not in roles:
+            missing.append("an adjudicator")
+        return " and ".join(missing)
 
 
 def read_team(state: Path) -> Team:
     """Read the accounts. A site without the file has none."""
-    if not (path := state / _FILE).exists():
+    path = state / _FILE
+    if not path.exists():
         return Team()
     try:
         return Team.model_validate(read_mapping(path, Version.REVIEWERS))
@@ -67,13 +74,16 @@ def read_team(state: Path) -> Team:
 
 
 @contextmanager
-def _changing(state: str | PathLike[str]) -> Iterator[Team]:
-    require_log(folder := Path(state))
+def _editing_team(state: str | PathLike[str]) -> Iterator[Team]:
+    """Lock and yield the accounts, then store them."""
+    folder = Path(state)
+    require_log(folder)
     with FileLock(folder / "reviewers.lock"):
-        yield (team := read_team(folder))
+        team = read_team(folder)
+        yield team
         write_json(folder / _FILE, team.model_dump(), Version.REVIEWERS, mode=0o600)
-    if team.graders == 2 and (lacking := team.lacks()):
-        log.warning("Each scan needs two graders here, and the site now lacks %s.", lacking)
+    if team.graders == 2 and team.missing_roles():
+        log.warning("Each scan needs two graders here, and the site now lacks %s.", team.missing_roles())
 
 
 def add_reviewer(
@@ -97,8 +107,9 @@ def add_reviewer(
         raise InputError(
             f"A password needs {SHORTEST_PASSWORD} to {LONGEST_PASSWORD:,} printable characters. Choose another."
         )
-    with _changing(state) as team:
-        if (known := team.find(name)) and not replace:
+    with _editing_team(state) as team:
+        known = team.find(name)
+        if known and not replace:
             raise InputError(f"{known.name} already has an account. Pass --replace to set a new password and role.")
         team.accounts = [account for account in team.accounts if account is not known]
         team.accounts.append(Account(name=name, role=role, password=generate_password_hash(password, "scrypt")))
@@ -106,8 +117,9 @@ def add_reviewer(
 
 def remove_reviewer(state: str | PathLike[str], name: str) -> None:
     """Close an account, and end its sessions. The person's decisions and grades stand."""
-    with _changing(state) as team:
-        if not (account := team.find(name)):
+    with _editing_team(state) as team:
+        account = team.find(name)
+        if account is None:
             advice = suggest(name, (known.name for known in team.accounts)) if team.accounts else "It has none."
             raise InputError(f"{state} has no reviewer '{name}'. {advice}")
         team.accounts.remove(account)
@@ -118,8 +130,9 @@ def remove_reviewer(state: str | PathLike[str], name: str) -> None:
 
 def list_reviewers(state: str | PathLike[str]) -> list[Reviewer]:
     """List the site's accounts, by name."""
-    require_log(folder := Path(state))
-    return sorted((Reviewer(known.name, known.role) for known in read_team(folder).accounts), key=lambda r: r.name)
+    require_log(Path(state))
+    accounts = sorted(read_team(Path(state)).accounts, key=lambda account: account.name)
+    return [Reviewer(account.name, account.role) for account in accounts]
 
 
 def required_graders(state: str | PathLike[str], number: int | None = None) -> int:
@@ -132,8 +145,10 @@ def required_graders(state: str | PathLike[str], number: int | None = None) -> i
         return read_team(Path(state)).graders
     if number not in (1, 2):
         raise InputError(f"A scan can have 1 or 2 graders, not {number}. Choose one of those.")
-    with _changing(state) as team:
-        if number == 2 and (lacking := team.lacks()):
-            raise InputError(f"{state} lacks {lacking}. Add the accounts first, with 'octfl reviewers add'.")
+    with _editing_team(state) as team:
+        if number == 2 and team.missing_roles():
+            raise InputError(
+                f"{state} lacks {team.missing_roles()}. Add the accounts first, with 'octfl reviewers add'."
+            )
         team.graders = 2 if number == 2 else 1
     return number

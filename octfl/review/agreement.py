@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import numpy as np
 
-from octfl.reporting.wilson import Z, wilson
+from octfl.evaluation.wilson import Z, wilson
 
 SAMPLE_SIZE = 100
 
@@ -27,16 +27,22 @@ class Agreement:
 
 
 def estimate(outcomes: Sequence[str | None], population: int, counts: Sequence[bool] | None = None) -> Agreement:
-    """Estimate from the sample's outcomes, in the order drawn, and if `counts` is given only from those that it marks.
+    """Estimate the agreement from the sample's outcomes, in the order drawn. `counts` marks the ones to use.
 
     Only those before the first undecided scan count. Otherwise skipping the hard scans, or working down the
     queue by confidence, would bias the estimate.
     """
-    reviewed = [outcome for i, outcome in enumerate(takewhile(bool, outcomes)) if counts is None or counts[i]]
-    graded, agreed = len(reviewed) - reviewed.count("excluded"), reviewed.count("accepted")
-    interval = None
-    if graded:
-        interval = (agreed / graded,) * 2 if len(reviewed) == population else wilson(agreed / graded, graded)
+    reviewed = list(takewhile(bool, outcomes))
+    if counts is not None:
+        reviewed = list(compress(reviewed, counts))
+    graded = len(reviewed) - reviewed.count("excluded")
+    agreed = reviewed.count("accepted")
+    if not graded:
+        interval = None
+    elif len(reviewed) == population:  # no sampling error is left
+        interval = agreed / graded, agreed / graded
+    else:
+        interval = wilson(agreed / graded, graded)
     return Agreement(population, len(outcomes), len(reviewed), graded, agreed, interval)
 
 
@@ -59,21 +65,26 @@ def cohen_kappa(counts: Mapping[tuple[Hashable, Hashable], int]) -> Kappa:
     The interval is the large-sample one of Fleiss, Cohen and Everitt (1969). At perfect agreement, where it would
     have no width, Wilson's interval of the share agreed is put on κ's scale instead.
     """
-    number = {answer: i for i, answer in enumerate(dict.fromkeys(answer for pair in counts for answer in pair))}
+    answers = dict.fromkeys(answer for pair in counts for answer in pair)
+    number = {answer: i for i, answer in enumerate(answers)}
     table = np.zeros((len(number), len(number)))
     for (first, second), count in counts.items():
         table[number[first], number[second]] += count
-    n, agreed = int(table.sum()), int(np.trace(table))
+    n = int(table.sum())
+    agreed = int(np.trace(table))
     if len(number) < 2:
         return Kappa(n, agreed, None, None)
     shares = table / n
-    rows, columns, observed = shares.sum(axis=1), shares.sum(axis=0), agreed / n
+    rows = shares.sum(axis=1)
+    columns = shares.sum(axis=0)
+    observed = agreed / n
     chance = float(rows @ columns)
     value = (observed - chance) / (1 - chance)
     if np.count_nonzero(rows) < 2 or np.count_nonzero(columns) < 2:
         return Kappa(n, agreed, value, None)
     influence = np.eye(len(number)) - (1 - value) * (columns[:, None] + rows[None, :])
-    variance = float((shares * (influence - (shares * influence).sum()) ** 2).sum()) / (n * (1 - chance) ** 2)
+    centred = influence - (shares * influence).sum()
+    variance = float((shares * centred**2).sum()) / (n * (1 - chance) ** 2)
     if variance > 1e-12:
         low, high = value - Z * variance**0.5, value + Z * variance**0.5
     else:

@@ -46,7 +46,8 @@ def _delete(path: Path) -> None:
 
 def erase_scans(state: Path, scans: Iterable[str]) -> None:
     """Erase every byte of some scans' file names and patient ids from the index, even while the page is open."""
-    if not (path := _path(state)).exists():
+    path = _path(state)
+    if not path.exists():
         return
     with FileLock(path.with_suffix(".lock")):
         try:
@@ -66,11 +67,12 @@ class Database:
     """The SQLite file, with a connection for each thread. Servers on one state folder take turns to write."""
 
     def __init__(self, state: Path) -> None:
-        self._path, self._local = _path(state), threading.local()
+        self._path = _path(state)
+        self._local = threading.local()
         self._path.parent.mkdir(mode=0o700, exist_ok=True)
-        self._turn = FileLock(self._path.with_suffix(".lock"))
+        self._write_lock = FileLock(self._path.with_suffix(".lock"))
         if not self._usable():
-            with self._turn:
+            with self._write_lock:
                 if not self._usable():
                     self._create()
 
@@ -120,7 +122,7 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """Open a transaction, with no other writer at work from its first read to its end."""
-        with self._turn, self._connection as connection:
+        with self._write_lock, self._connection as connection:
             yield connection
 
     def clear(self) -> None:

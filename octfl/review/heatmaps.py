@@ -30,7 +30,8 @@ def given_model(source: Path) -> Path:
 def run_model(state: Path, run: str) -> Path:
     """Find a run's model: the site's personal one, or after a simulation the one in the run's folder."""
     for folder in (state / "models" / run, state.resolve().parent.parent / "model"):
-        if (folder / "model.json").is_file() and read_mapping(folder / "model.json", Version.MODEL).get("run") == run:
+        description = folder / "model.json"
+        if description.is_file() and read_mapping(description, Version.MODEL).get("run") == run:
             return folder
     raise InputError(
         "A heat map needs this run's model, and this site has no copy. Ask the consortium's lead for the run's "
@@ -46,7 +47,7 @@ def _loaded(folder: Path) -> "SavedModel":
 
 
 def heatmap(folder: Path, scan: np.ndarray, depth: float | None, label: str | None) -> tuple[Image.Image, str, str]:
-    """Tint a scan, from 0 to 1, where the model finds signs of `label`, or if it lacks that class, of its own answer.
+    """Tint a scan (values 0 to 1) where the model finds signs of `label`, or of its answer if it lacks that class.
 
     Returns the picture, the class that it is for, and the model's answer.
     """

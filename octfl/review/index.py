@@ -4,6 +4,7 @@ import json
 import threading
 import time
 import unicodedata
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import groupby
@@ -11,7 +12,7 @@ from operator import itemgetter
 from pathlib import Path
 from sqlite3 import Connection
 
-from octfl.audit.identity import read_cases, read_index
+from octfl.audit.identity import INDEX_FILE, Cases, read_cases, read_index
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import natural
@@ -19,8 +20,8 @@ from octfl.review.database import Database
 from octfl.review.items import ReviewQueue
 from octfl.review.log_index import LogIndex, Outdated
 
-_SCANS_AT_ONCE = 2000
-_CHECKED_AT_ONCE = 1 << 25
+_SCANS_PER_BATCH = 2000
+_MAX_BYTES_CHECKED_AT_START = 1 << 25
 """The size in bytes above which a log is compared with its index in the background."""
 
 
@@ -29,27 +30,45 @@ def searchable(text: str) -> str:
     return unicodedata.normalize("NFKC", text.encode(errors="replace").decode()).casefold().replace("\\", "/")
 
 
+def _batches(cases: list[list[str]]) -> Iterator[list[list[str]]]:
+    """Divide cases into batches of about `_SCANS_PER_BATCH` scans."""
+    batch = []
+    scans = 0
+    for case in cases:
+        batch.append(case)
+        scans += len(case)
+        if scans >= _SCANS_PER_BATCH:
+            yield batch
+            batch = []
+            scans = 0
+    if batch:
+        yield batch
+
+
 class Busy(Exception):
     """The index is not up to date with the log yet."""
 
     def __init__(self, doing: str, share: float) -> None:
-        self.doing, self.share = doing, share
+        self.doing = doing
+        self.share = share
 
 
 class ReviewIndex:
     """The index of the log, the scans' files, and the items of each run that someone has opened."""
 
     def __init__(self, state: Path) -> None:
-        self._state, self.database = state, Database(state)
+        self._state = state
+        self.database = Database(state)
         self.log_index = LogIndex(state, self.database)
         self._worker = ThreadPoolExecutor(1, "octfl-review")
-        self._progress, self._said, self._closed = ("Reading the audit log", 0.0), time.monotonic(), False
-        if self.log_index.path.stat().st_size <= _CHECKED_AT_ONCE:
-            self._compare()
+        self._closed = False
+        self._reset_progress()
+        if self.log_index.path.stat().st_size <= _MAX_BYTES_CHECKED_AT_START:
+            self._start_over_if_log_changed()
         else:
-            threading.Thread(target=self._compare, daemon=True).start()
+            threading.Thread(target=self._start_over_if_log_changed, daemon=True).start()
 
-    def _compare(self) -> None:
+    def _start_over_if_log_changed(self) -> None:
         if not self.log_index.unchanged():
             self.start_over()
 
@@ -86,25 +105,29 @@ class ReviewIndex:
 
     def review_queue(self, run: str, scans: list[str]) -> ReviewQueue:
         """Replay some scans' items from the log itself, as far as it is indexed."""
-        return ReviewQueue(run, self.log_index.entries(scans, run, self.log_index.position()[0].length))
+        return ReviewQueue(run, self.log_index.entries(scans, run, self.log_index.head().length))
 
-    def _report(self, doing: str, share: float) -> None:
+    def _reset_progress(self) -> None:
+        self._progress = "Reading the audit log", 0.0
+        self._last_logged = time.monotonic()
+
+    def _report_progress(self, doing: str, share: float) -> None:
         if self._closed:
             raise CancelledError
         self._progress = doing, share
-        if time.monotonic() - self._said > 5:
+        if time.monotonic() - self._last_logged > 5:
             log.info("%s: %.0f%%", doing, 100 * share)
-            self._said = time.monotonic()
+            self._last_logged = time.monotonic()
 
     def _refresh(self, run: str | None) -> str:
-        self._progress, self._said = ("Reading the audit log", 0.0), time.monotonic()
+        self._reset_progress()
         with suppress(Outdated):
             return self._update(run)
         self._forget()
         return self._update(run)
 
     def _update(self, run: str | None) -> str:
-        self.log_index.catch_up(self._report)
+        self.log_index.catch_up(self._report_progress)
         found = self.database.value("SELECT run FROM runs WHERE ?1 IS NULL OR run = ?1 ORDER BY seq DESC", run)
         if found is None:
             cause = f"has no run '{run}'. Choose another" if run else "holds no run yet. Run a job at this site first"
@@ -114,52 +137,62 @@ class ReviewIndex:
         return found
 
     def _update_items(self, run: str) -> None:
+        """Replay the items that the entries since the last update concern."""
         with self.database.writing() as connection:
-            done, length = self.database.note(f"items {run}") or 0, self.log_index.position()[0].length
-            if done == length:
+            updated_to = self.database.note(f"items {run}") or 0
+            length = self.log_index.head().length
+            if updated_to == length:
                 return
-            opened = self.database.value("SELECT seq FROM runs WHERE run = ?", run)
-            touched = self.log_index.touched(run, 0 if opened > done else done)  # a new opening can change the policy
-            query = """SELECT case_id, scan FROM files WHERE case_id IN
-                (SELECT case_id FROM json_each(?) CROSS JOIN files ON scan = value) ORDER BY case_id, slice"""
-            found = groupby(self.database.rows(query, json.dumps(touched)), itemgetter(0))
-            cases, some = [[row[1] for row in slices] for _, slices in found], list[list[str]]()
-            size = 0
-            for number, case in enumerate(cases, 1):
-                some.append(case)
-                if (size := size + len(case)) >= _SCANS_AT_ONCE or number == len(cases):
-                    self._report("Putting the queue in order", (number - len(some)) / len(cases))
-                    self._store(connection, run, some)
-                    some, size = [], 0
+            opened_at = self.database.value("SELECT seq FROM runs WHERE run = ?", run)
+            after = 0 if opened_at > updated_to else updated_to  # a new opening can change the policy
+            cases = self._cases_of(self.log_index.touched(run, after))
+            done = 0
+            for batch in _batches(cases):
+                self._report_progress("Putting the queue in order", done / len(cases))
+                self._store(connection, run, batch)
+                done += len(batch)
             self.database.set_note(f"items {run}", length)
+
+    def _cases_of(self, scans: list[str]) -> list[list[str]]:
+        """List the slices of each case that holds any of `scans`."""
+        query = """SELECT case_id, scan FROM files WHERE case_id IN
+            (SELECT case_id FROM json_each(?) CROSS JOIN files ON scan = value) ORDER BY case_id, slice"""
+        by_case = groupby(self.database.rows(query, json.dumps(scans)), itemgetter("case_id"))
+        return [[row["scan"] for row in rows] for _, rows in by_case]
 
     def _store(self, connection: Connection, run: str, cases: list[list[str]]) -> None:
         queue = self.review_queue(run, [scan for case in cases for scan in case])
-        if rows := [row for case in cases for item in queue.items(case) for row in item.rows()]:
+        rows = [row for case in cases for item in queue.items(case) for row in item.rows()]
+        if rows:
             names = list(rows[0])
             connection.executemany(f"REPLACE INTO items ({','.join(names)}) VALUES (:{',:'.join(names)})", rows)
 
     def _update_files(self) -> None:
         """List the files again when the site's index changes. Its cases may have too, so the items start afresh."""
         with self.database.writing() as connection:
-            stat = (self._state / "index.json").stat()
-            if (stamp := f"{stat.st_size} {stat.st_mtime_ns}") == self.database.note("files"):
+            stat = (self._state / INDEX_FILE).stat()
+            stamp = f"{stat.st_size} {stat.st_mtime_ns}"
+            if stamp == self.database.note("files"):
                 return
-            self._report("Listing the scans", 0)
-            for table in ("files", "items", "notes WHERE name LIKE 'items %'"):
-                connection.execute(f"DELETE FROM {table}")
+            self._report_progress("Listing the scans", 0)
+            connection.execute("DELETE FROM files")
+            connection.execute("DELETE FROM items")
+            connection.execute("DELETE FROM notes WHERE name LIKE 'items %'")
             cases = read_cases(self._state)
-            connection.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._files(cases))
+            connection.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._file_rows(cases))
             self.database.set_note("cases", len(cases))
             self.database.set_note("files", stamp)
 
-    def _files(self, cases: dict[str, list[str]]) -> list[tuple[object, ...]]:
-        """Names are stored as JSON, since a file's name need not be valid Unicode. A lone scan is a case of one."""
-        known = sorted(read_index(self._state).items(), key=lambda item: (natural(item[1][0]), item[1][1]))
+    def _file_rows(self, cases: Cases) -> list[tuple[object, ...]]:
+        """Build the rows of the `files` table. Names are stored as JSON, since they need not be valid Unicode."""
+        index = read_index(self._state)
+        in_path_order = sorted(index, key=lambda scan: (natural(index[scan].file), index[scan].frame))
         in_case = {scan: (case, number) for case, scans in cases.items() for number, scan in enumerate(scans)}
         rows: list[tuple[object, ...]] = []
-        for place, (scan, (file, frame, patient, *_)) in enumerate(known):
-            names = json.dumps(patient or [file]), json.dumps(file)
-            words = searchable(f"{patient or ''}\n{file}")
-            rows.append((scan, place, *names, frame, words, *in_case.get(scan, (scan, 0))))
+        for place, scan in enumerate(in_path_order):
+            row = index[scan]
+            patient = json.dumps(row.patient or [row.file])  # a list marks a file that stands in for a patient
+            words = searchable(f"{row.patient or ''}\n{row.file}")
+            case, slice_number = in_case.get(scan, (scan, 0))  # a single scan is a case of one slice
+            rows.append((scan, place, patient, json.dumps(row.file), row.frame, words, case, slice_number))
         return sorted(rows)

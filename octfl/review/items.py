@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from octfl.audit.entries import DECISIONS, FINDINGS, Entry, sha256
+from octfl.audit.decisions import ReviewerDecision
+from octfl.audit.entries import DECISIONS, FINDINGS, Draft, Entry, sha256
 from octfl.audit.grading import GRADING_RANK
 from octfl.audit.ledger import Ledger
-from octfl.audit.people import PeoplesEntries, made_by
+from octfl.audit.reviewer_entries import ReviewerEntries, made_by
 from octfl.common.text import fold
 
 _TIERS = {"edit": 0, "propose": 2, "suspect": 4, "grade": 8, "unlabelled": 10, "none": 12}
+"""The rank at which each kind of item starts. The gap at 6 is for suspects that name no other class."""
 _COLUMNS = ("run", "version", "kind", "recorded", "proposed", "label", "outcome", "rank", "draw", "driver", "middle")
 
 
@@ -70,8 +72,12 @@ class Item:
         """
         if self.finding is None:
             return "none" if self.decision or self.grades else None
-        action = "propose" if self.reverted and self.finding["action"] == "edit" else self.finding["action"]
-        return action if self.recorded else {"propose": "unlabelled", "suspect": "grade"}.get(action, action)
+        action = self.finding["action"]
+        if action == "edit" and self.reverted:
+            action = "propose"
+        if self.recorded:
+            return action
+        return {"propose": "unlabelled", "suspect": "grade"}.get(action, action)
 
     @property
     def proposed(self) -> str | None:
@@ -80,15 +86,18 @@ class Item:
 
     @property
     def scores(self) -> dict[str, float]:
-        """The method's numbers."""
-        return {name: float(value) for name, value in ((self.finding or {}).get("scores") or {}).items()}
+        """The finding's scores."""
+        if not self.finding or not self.finding["scores"]:
+            return {}
+        return {name: float(value) for name, value in self.finding["scores"].items()}
 
     @property
     def outcome(self) -> str | None:
         """The decision's effect, whichever key or command made it."""
         if self.decision is None:
             return None
-        action, chosen = self.decision["action"], fold(self.decision["new"] or "")
+        action = self.decision["action"]
+        chosen = fold(self.decision["new"] or "")
         if (action == "keep" and self.label == self.recorded) or (chosen and chosen == fold(self.recorded or "")):
             return "kept"
         agrees = chosen == fold(self.proposed or "") if self.finding else action == "accept"
@@ -106,9 +115,12 @@ class Item:
         if self.kind == "grade" and GRADING_RANK in scores:
             return _TIERS["grade"] + 1 - 1 / (1 + abs(scores[GRADING_RANK]))
         margin = scores.get("alignment", 0) - scores.get("alignment_recorded", 0)
-        sure = min(max(scores.get("confidence", (1 + margin) / 2), 0), 1)
-        names_no_change = self.kind == "suspect" and self.proposed == self.recorded
-        return _TIERS[self.kind or "none"] + 2 * names_no_change + (sure if self.kind == "edit" else 1 - sure)
+        confidence = scores.get("confidence", (1 + margin) / 2)
+        confidence = min(max(confidence, 0), 1)
+        tier = _TIERS[self.kind or "none"]
+        if self.kind == "suspect" and self.proposed == self.recorded:
+            tier += 2
+        return tier + (confidence if self.kind == "edit" else 1 - confidence)
 
     @property
     def draw(self) -> int | None:
@@ -131,79 +143,104 @@ class Item:
             "confidence": self.scores.get("confidence"),
             "blind": bool(self.decision and self.decision["detail"].get("blind")),
         }
-        for number, grade in zip((1, 2), (*self.grades, None, None), strict=False):
-            row |= {f"grader{number}": grade and fold(grade["actor"]), f"grade{number}": grade and grade["new"]}
+        row |= dict.fromkeys(("grader1", "grade1", "grader2", "grade2"))
+        for number, grade in enumerate(self.grades[:2], 1):
+            row[f"grader{number}"] = fold(grade["actor"])
+            row[f"grade{number}"] = grade["new"]
         return row
 
     def rows(self) -> list[dict[str, Any]]:
         """Return its row, and for each further slice one that only points to it."""
         first = self.row()
-        bare = dict.fromkeys(first) | {"run": self.run, "item": self.scan, "slices": 0}
-        return [first, *(bare | {"scan": scan, "image": image} for scan, image in list(self.slices.items())[1:])]
+        pointer = dict.fromkeys(first) | {"run": self.run, "item": self.scan, "slices": 0}
+        others = [pointer | {"scan": scan, "image": image} for scan, image in self.slices.items() if scan != self.scan]
+        return [first, *others]
 
 
 class ReviewQueue:
     """The items of one run's queue, replayed from the log. It may be given just some scans' entries."""
 
     def __init__(self, run: str, entries: Iterable[Entry]) -> None:
-        self.run, self.ledger, self.people = run, Ledger(run), PeoplesEntries()
-        self._latest: dict[str, Entry] = {}
+        self.run = run
+        self.ledger = Ledger(run)
+        self.reviews = ReviewerEntries()
+        self._latest_entry: dict[str, Entry] = {}
         self._findings: dict[str, Entry] = {}
-        self._judged: dict[str, Entry] = {}
+        self._findings_decided_on: dict[str, Entry] = {}
         self._deciders: set[tuple[str, str]] = set()
         for entry in entries:
             self.apply(entry)
 
     def apply(self, entry: Entry) -> None:
         """Take in the next entry."""
-        action, scan = entry["action"], entry["scan"]
+        action = entry["action"]
+        scan = entry["scan"]
         if action in DECISIONS:
             self._deciders.add((scan, fold(entry["actor"])))
             if scan in self.ledger.findings:
-                self._judged[scan] = self._findings[scan]
+                self._findings_decided_on[scan] = self._findings[scan]
         elif action == "undo":
-            self._judged.pop(scan, None)
+            self._findings_decided_on.pop(scan, None)
         elif action in FINDINGS:
             self._findings[scan] = entry
-        self._latest[scan] = entry
+        self._latest_entry[scan] = entry
         self.ledger.apply(entry)
-        self.people.apply(entry)
+        self.reviews.apply(entry)
+
+    def drafts(self, item: Item, given: ReviewerDecision) -> list[Draft]:
+        """Build the entries of a decision on each of the item's slices."""
+        return given.drafts(self.ledger, self.reviews, list(item.slices), item.case)
 
     def ever_decided(self, scan: str, name: str) -> bool:
         """Tell whether a person has decided on the scan, even if that was undone."""
         return (scan, fold(name)) in self._deciders
 
-    def _alone(self, scan: str) -> Item:
+    def _single(self, scan: str) -> Item:
         ledger = self.ledger
-        decision = self.people.decisions[scan][-1] if scan in ledger.decisions else None
-        standing = self._findings[scan] if scan in ledger.findings else None
-        finding = self._judged.get(scan, standing) if decision else standing
-        (image, recorded), version = ledger.sources[scan], self._latest[scan]["hash"][:16]
-        label, grades, reverted = ledger.label(scan), self.people.grades.get(scan, []), scan in ledger.reverted
-        return Item(self.run, {scan: image}, None, version, recorded, label, finding, decision, [*grades], reverted)
+        finding = self._findings[scan] if scan in ledger.findings else None
+        decision = None
+        if scan in ledger.decisions:
+            decision = self.reviews.decisions[scan][-1]
+            finding = self._findings_decided_on.get(scan, finding)
+        return Item(
+            run=self.run,
+            slices={scan: ledger.sources[scan].image},
+            case=None,
+            version=self._version([scan]),
+            recorded=ledger.sources[scan].label,
+            label=ledger.label(scan),
+            finding=finding,
+            decision=decision,
+            grades=list(self.reviews.grades.get(scan, [])),
+            reverted=scan in ledger.reverted,
+        )
+
+    def _version(self, scans: Iterable[str]) -> str:
+        latest = max((self._latest_entry[scan] for scan in scans), key=lambda entry: entry["seq"])
+        return latest["hash"][:16]
 
     def items(self, scans: Sequence[str]) -> list[Item]:
         """Return the items that the run has among `scans`, which are one scan, or one case's slices in order.
 
         A slice stands alone if a method or a person has dealt with it apart from its case.
         """
-        found = [self._alone(scan) for scan in scans if scan in self.ledger.sources]
+        found = [self._single(scan) for scan in scans if scan in self.ledger.sources]
         if len(scans) == 1:
             return found
-        alone, alike = [], defaultdict(list)
+        alone = []
+        alike = defaultdict(list)
         for item in found:
             entries = [entry for entry in (item.finding, item.decision, *item.grades) if entry]
             if all("case" in entry["detail"] for entry in entries):
-                said = [(entry["action"], entry["actor"], entry["new"]) for entry in entries]
-                alike[item.recorded, item.reverted, *said].append(item)
+                history = [(entry["action"], entry["actor"], entry["new"]) for entry in entries]
+                alike[item.recorded, item.reverted, *history].append(item)
             else:
                 alone.append(item)
         return alone + [self._joined(group, scans[0]) for group in alike.values()]
 
     def _joined(self, group: Sequence[Item], case: str) -> Item:
         slices = {item.scan: item.slices[item.scan] for item in group}
-        latest = max((self._latest[scan] for scan in slices), key=lambda entry: entry["seq"])
-        return replace(group[0], slices=slices, case=case, version=latest["hash"][:16])
+        return replace(group[0], slices=slices, case=case, version=self._version(slices))
 
     def item(self, scan: str, scans: Sequence[str]) -> Item:
         """Return the one of those `items` that holds `scan`."""

@@ -15,7 +15,8 @@ from octfl.review.database import Database
 
 ProgressCallback = Callable[[str, float], None]
 """A function that is given what is being done, and the share of it that is finished."""
-_BATCH, _BLOCK = 20_000, 1 << 22
+_ENTRIES_PER_BATCH = 20_000
+_BLOCK_BYTES = 1 << 22
 
 
 class Outdated(Exception):
@@ -26,21 +27,34 @@ class LogIndex:
     """The entries' byte offsets. Each entry is verified once; from then on a checksum shows any change."""
 
     def __init__(self, state: Path, database: Database) -> None:
-        self._state, self._database, self.path = state, database, state / LOG_NAME
+        self._state = state
+        self._database = database
+        self.path = state / LOG_NAME
 
     def _read(self, locations: Sequence[Row]) -> list[Entry]:
+        entries = []
         with self.path.open("rb", buffering=0) as file:
-            found = [os.pread(file.fileno(), location["size"], location["start"]) for location in locations]
-        if any(zlib.crc32(content) != location["crc"] for content, location in zip(found, locations, strict=True)):
-            raise Outdated
-        return [json.loads(content.rstrip().rpartition(b"\n")[2].decode()) for content in found]  # past torn bytes
+            for location in locations:
+                content = os.pread(file.fileno(), location["size"], location["start"])
+                if zlib.crc32(content) != location["crc"]:
+                    raise Outdated
+                last_line = content.rstrip().rpartition(b"\n")[2]  # a `recover` entry's bytes begin with the torn ones
+                entries.append(json.loads(last_line.decode()))
+        return entries
+
+    def head(self) -> Head:
+        """Return the last entry indexed."""
+        head, _ = self.position()
+        return head
 
     def position(self) -> tuple[Head, int]:
         """Return the last entry indexed, and the offset of the byte after it."""
-        last = self._database.rows("SELECT * FROM entries ORDER BY seq DESC LIMIT 1")
-        if not last:
+        locations = self._database.rows("SELECT * FROM entries ORDER BY seq DESC LIMIT 1")
+        if not locations:
             return Head(), 0
-        return Head(last[0]["seq"], self._read(last)[0]["hash"]), last[0]["start"] + last[0]["size"]
+        (location,) = locations
+        (entry,) = self._read(locations)
+        return Head(entry["seq"], entry["hash"]), location["start"] + location["size"]
 
     def entries(self, scans: Sequence[str], run: str, until: int) -> list[Entry]:
         """Read the entries, up to number `until`, that a ledger of `run` needs in order to know about `scans`."""
@@ -66,40 +80,40 @@ class LogIndex:
         return self._catch_up(report)
 
     def _catch_up(self, report: ProgressCallback) -> None:
-        while self._add_batch() == _BATCH:
-            report("Verifying the audit log", self.position()[1] / self.path.stat().st_size)
+        while self._add_batch() == _ENTRIES_PER_BATCH:
+            _, offset = self.position()
+            report("Verifying the audit log", offset / self.path.stat().st_size)
 
     def _add_batch(self) -> int:
-        with self._database.writing() as connection:
-            reader = LogReader(self._state)
-            reader.head, reader.offset = self.position()
-            first = start = reader.offset
-            locations = []
-            for entry in islice(reader.entries(), _BATCH):
-                owner = entry["run"] if entry["actor_type"] == "method" else None
-                locations.append((entry["seq"], start, reader.offset - start, entry["scan"], owner))
+        """Verify and index the next batch of entries, and return their number."""
+        with self._database.writing() as connection, self.path.open("rb") as file:
+            reader = LogReader(self._state, after=self.position())
+            file.seek(reader.offset)
+            total_crc = self._database.note("crc") or 0
+            start = reader.offset
+            rows = []
+            for entry in islice(reader.entries(), _ENTRIES_PER_BATCH):
+                content = file.read(reader.offset - start)
+                total_crc = zlib.crc32(content, total_crc)
+                owner = entry["run"] if entry["actor_type"] == "method" else None  # other entries concern every run
+                rows.append((entry["seq"], start, len(content), zlib.crc32(content), entry["scan"], owner))
                 start = reader.offset
                 if entry["action"] == "open":
                     run = (entry["run"], entry["seq"], entry["time"], entry["actor"])
                     connection.execute("REPLACE INTO runs VALUES (?, ?, ?, ?)", run)
-            if locations:
-                with self.path.open("rb") as file:
-                    file.seek(first)
-                    content = memoryview(file.read(start - first))
-                rows = (
-                    (seq, at, size, zlib.crc32(content[at - first : at - first + size]), scan, owner)
-                    for seq, at, size, scan, owner in locations
-                )
+            if rows:
                 connection.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
-                self._database.set_note("crc", zlib.crc32(content, self._database.note("crc") or 0))
+                self._database.set_note("crc", total_crc)
                 self._database.set_note("size", start)
-            return len(locations)
+            return len(rows)
 
     def unchanged(self) -> bool:
         """Tell whether every byte that was indexed is as it was. This reads them all."""
         notes = {row["name"]: row["value"] for row in self._database.rows("SELECT * FROM notes")}
-        left, crc = notes.get("size", 0), 0
+        left = notes.get("size", 0)
+        crc = 0
         with self.path.open("rb") as file:
-            while block := file.read(min(left, _BLOCK)):
-                left, crc = left - len(block), zlib.crc32(block, crc)
-        return (left, crc) == (0, notes.get("crc", 0))
+            while block := file.read(min(left, _BLOCK_BYTES)):
+                left -= len(block)
+                crc = zlib.crc32(block, crc)
+        return left == 0 and crc == notes.get("crc", 0)

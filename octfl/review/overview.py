@@ -8,44 +8,47 @@ from sqlite3 import Row
 from octfl.audit.ledger import Ledger
 from octfl.common.text import fold
 from octfl.review.agreement import cohen_kappa, estimate
-from octfl.review.views import SAMPLE, Json, RunView, status_of
+from octfl.review.views import SAMPLE, Json, RunView, status_sql
 
-_SORT = ("kind", "recorded", "proposed", "outcome", "status", "grades")
-_GROUPS = "kind, recorded, proposed, outcome, label, grader1, grade1, grader2, grade2"
+_TALLY_COLUMNS = ("kind", "recorded", "proposed", "outcome", "status", "grades")
+_GROUP_COLUMNS = "kind, recorded, proposed, outcome, label, grader1, grade1, grader2, grade2"
 
 
-def _tally(rows: Sequence[Row], by: Sequence[str] = _SORT) -> list[Json]:
-    """Count by sort, in an order that tells nothing of any one item."""
+def _tally(rows: Sequence[Row], by: Sequence[str] = _TALLY_COLUMNS) -> list[Json]:
+    """Count the items with each combination of values, in an order that reveals nothing about any one item."""
     counts = Counter[tuple[object, ...]]()
     for row in rows:
         counts[tuple(row[name] for name in by)] += row["count"]
-    return [dict(zip(by, sort, strict=True)) | {"count": counts[sort]} for sort in sorted(counts, key=repr)]
+    return [dict(zip(by, values, strict=True)) | {"count": counts[values]} for values in sorted(counts, key=repr)]
 
 
 def _agreement(sample: Sequence[Row], population: int) -> Json:
-    """The estimate, that from blind decisions alone, and the undecided item that keeps later ones from counting."""
+    """Estimate the agreement from all decisions and from blind ones, and name an item that blocks later decisions."""
     outcomes = [row["outcome"] for row in sample]
-    found = estimate(outcomes, population)
-    uncounted = sum(map(bool, outcomes[found.reviewed :]))
-    gap = {name: sample[found.reviewed][name] for name in ("scan", "status")} if uncounted else None
-    return asdict(found) | {
-        "blind": asdict(estimate(outcomes, population, [row["blind"] for row in sample])),
-        "skipped": gap and gap | {"uncounted": uncounted},
-    }
+    overall = estimate(outcomes, population)
+    blind = estimate(outcomes, population, [row["blind"] for row in sample])
+    uncounted = sum(map(bool, outcomes[overall.reviewed :]))
+    skipped = None
+    if uncounted:
+        first_undecided = sample[overall.reviewed]
+        skipped = {"scan": first_undecided["scan"], "status": first_undecided["status"], "uncounted": uncounted}
+    return asdict(overall) | {"blind": asdict(blind), "skipped": skipped}
 
 
 def _kappas(groups: Sequence[Row], names: dict[str, str]) -> list[Json]:
-    """κ for each pair of graders, and against the method for each grader and for the final decisions.
+    """Compute κ for each pair of graders, and against the method for each grader and for the final decisions.
 
     A lone grade counts nowhere. Between graders, ungradable is an answer like any other. Against the method, items
     count only if both named a class.
     """
     tables: dict[tuple[str, ...], Counter[tuple[Hashable, Hashable]]] = defaultdict(Counter)
     for row in groups:
-        method, count = fold(row["proposed"] or ""), row["count"]
+        method = fold(row["proposed"] or "")
+        count = row["count"]
         if row["grader2"]:
             grades = sorted((row[f"grader{n}"], fold(row[f"grade{n}"] or "")) for n in (1, 2))
-            tables["graders", grades[0][0], grades[1][0]][grades[0][1], grades[1][1]] += count
+            (first, first_grade), (second, second_grade) = grades
+            tables["graders", first, second][first_grade, second_grade] += count
             for grader, grade in grades:
                 if grade and method:
                     tables["method", grader][grade, method] += count
@@ -63,10 +66,10 @@ def overview(view: RunView, ledger: Ledger, names: Sequence[str]) -> Json:
     One of two graders gets only their own progress. Any other count would tell them, as it moved with each grade, the
     scan's labels or whether the other grader agreed.
     """
-    standing = f"{status_of(view.person)} AS status, (grader1 NOT NULL) + (grader2 NOT NULL) AS grades"
+    standing = f"{status_sql(view.person)} AS status, (grader1 NOT NULL) + (grader2 NOT NULL) AS grades"
     groups = view.select(
-        f"""SELECT {_GROUPS}, {standing}, count(*) AS count FROM items INDEXED BY tally
-        WHERE run = :run AND kind IS NOT NULL GROUP BY {_GROUPS}"""
+        f"""SELECT {_GROUP_COLUMNS}, {standing}, count(*) AS count FROM items INDEXED BY tally
+        WHERE run = :run AND kind IS NOT NULL GROUP BY {_GROUP_COLUMNS}"""
     )
     sample = view.select(f"SELECT *, {standing}, 1 AS count {SAMPLE}")
     changes = sum(row["count"] for row in groups if row["kind"] in ("edit", "propose") and row["proposed"])
@@ -78,7 +81,7 @@ def overview(view: RunView, ledger: Ledger, names: Sequence[str]) -> Json:
         "classes": list(ledger.classes.values()),
         "cases": bool(view.select("SELECT 1 FROM notes WHERE name = 'cases' AND value")),
     }
-    if view.person.grades:
+    if view.person.is_one_of_two_graders:
         own = ("kind", "status")
         return about | {"tally": _tally(groups, own), "sample": _tally(sample, own), "agreement": None, "kappas": []}
     return about | {

@@ -52,7 +52,7 @@ def original(folder: Path, file: str, frame: int, image: str, crop: Crop | None)
 
 @lru_cache(maxsize=16)
 def pixels(scan: Original) -> tuple[np.ndarray, float | None]:
-    """Decode the scan, from 0 to 1, and give its depth in millimetres if the file has that."""
+    """Decode the scan to values from 0 to 1, and give its depth in millimetres if the file has that."""
     try:
         found = original_frame(scan.folder, scan.file, scan.frame, scan.crop)
     except InputError:

@@ -36,7 +36,7 @@ RequestT = TypeVar("RequestT", bound=Message)
 ViewT = TypeVar("ViewT", bound=ViewRequest)
 AnswerT = TypeVar("AnswerT")
 _POLLS = ("overview", "news")
-"""The requests that an unattended tab makes too, and that so keep no session alive."""
+"""The requests that an unattended tab makes too. They keep no session alive."""
 _PAGE = Path(__file__).parent / "page"
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # any port, since a tunnel may change it
 _HEADERS = {
@@ -65,7 +65,14 @@ def _refusal(token: str) -> str | None:
     return None
 
 
-def _explain(error: Exception, service: ReviewService) -> tuple[Json, int]:
+_STATUS = {SignInNeeded: 401, TooManyTries: 429, InputError: 422, OctflError: 500}
+"""The HTTP status of each error whose message is fit for the page. The first that matches counts."""
+
+
+def _error_response(error: Exception, service: ReviewService) -> tuple[Json, int]:
+    for kind, status in _STATUS.items():
+        if isinstance(error, kind):
+            return {"error": str(error)}, status
     match error:
         case Busy():
             return {"doing": error.doing, "share": error.share}, 503
@@ -74,8 +81,6 @@ def _explain(error: Exception, service: ReviewService) -> tuple[Json, int]:
             return {"doing": "Reading the audit log again", "share": 0}, 503
         case EditConflict():
             return {"error": "This scan changed while you were looking at it, so nothing was saved."}, 409
-        case SignInNeeded() | TooManyTries():
-            return {"error": str(error)}, 401 if isinstance(error, SignInNeeded) else 429
         case UnknownScan():
             return {"error": "This run has no such scan."}, 404
         case ValidationError():
@@ -83,8 +88,6 @@ def _explain(error: Exception, service: ReviewService) -> tuple[Json, int]:
             return {"error": f"Bad request: {'.'.join(map(str, first['loc']))}: {first['msg']}."}, 400
         case HTTPException():
             return {"error": error.description}, error.code or 500
-        case OctflError():
-            return {"error": str(error)}, 422 if isinstance(error, InputError) else 500
         case OSError():
             return {"error": f"{error}. Check the state folder, its permissions and the free disk space."}, 500
         case sqlite3.Error():
@@ -100,7 +103,7 @@ def _parse_request(kind: type[RequestT]) -> RequestT:
 
 
 def _account_routes(app: Flask, service: ReviewService, sessions: Sessions, token: str) -> None:
-    """The cookie's path holds the token, so the browser sends it to no other server on this machine."""
+    """Add signing in and out. The cookie's path holds the token, so no other server on this machine is sent it."""
     app.secret_key = secrets.token_bytes(32)
     app.config.update(
         SESSION_COOKIE_NAME="octfl-review", SESSION_COOKIE_PATH=f"/{token}/", SESSION_COOKIE_SAMESITE="Strict"
@@ -108,7 +111,8 @@ def _account_routes(app: Flask, service: ReviewService, sessions: Sessions, toke
 
     @app.post(f"/{token}/account")
     def account() -> Json:
-        found = sessions.account(team := service.team(), session.get("id"), active=False)
+        team = service.team()
+        found = sessions.account(team, session.get("id"), active=False)
         return {"accounts": bool(team.accounts), "name": found and found.name, "role": found and found.role}
 
     @app.post(f"/{token}/sign-in")
@@ -125,21 +129,22 @@ def _account_routes(app: Flask, service: ReviewService, sessions: Sessions, toke
 
 
 def _person(service: ReviewService, sessions: Sessions, by: str) -> Person:
-    """Tabs of one browser share the cookie, so one that still goes `by` an earlier name must not act."""
-    if not (team := service.team()).accounts:
+    """Identify who makes the request. Tabs share the cookie, so one that still goes `by` another name is refused."""
+    team = service.team()
+    if not team.accounts:
         return Person(by.strip())
     account = sessions.account(team, session.get("id"), active=request.endpoint not in _POLLS)
     if account is None or by not in ("", account.name):
         raise SignInNeeded("Please sign in.")
-    return Person(account.name, account.role, team.graders == 2)
+    return Person(account.name, account.role, two_graders=team.graders == 2)
 
 
 def _review_routes(app: Flask, service: ReviewService, sessions: Sessions, token: str) -> None:
-    person = partial(_person, service, sessions)
+    require_person = partial(_person, service, sessions)
 
     def answer(kind: type[ViewT], build: Callable[[RunView, ViewT], AnswerT]) -> AnswerT:
         asked = _parse_request(kind)
-        return service.show(asked, person(asked.by), lambda view: build(view, asked))
+        return service.show(asked, require_person(asked.by), lambda view: build(view, asked))
 
     @app.post(f"/{token}/overview")
     def overview() -> Json:
@@ -160,16 +165,17 @@ def _review_routes(app: Flask, service: ReviewService, sessions: Sessions, token
     @app.post(f"/{token}/scans/<scan>/decision")
     def decision(scan: str) -> Json:
         asked = _parse_request(DecisionRequest)
-        return service.decide(scan, asked, person(asked.by))
+        return service.decide(scan, asked, require_person(asked.by))
 
     @app.post(f"/{token}/receipt")
     def receipt() -> Json:
-        person((asked := _parse_request(ReceiptRequest)).by)
+        asked = _parse_request(ReceiptRequest)
+        require_person(asked.by)
         return service.receipt(asked.request)
 
     @app.get(f"/{token}/scans/<scan>/picture")
     def picture(scan: str) -> Response:
-        person("")
+        require_person(by="")
         return Response(service.picture(request.args["run"], scan, small="small" in request.args), mimetype="image/png")
 
     @app.post(f"/{token}/scans/<scan>/heatmap")
@@ -181,7 +187,7 @@ def _review_routes(app: Flask, service: ReviewService, sessions: Sessions, token
 def create_app(service: ReviewService, token: str) -> Flask:
     """Build the Flask application, which answers nothing without `token`, and with accounts needs a sign-in too."""
     app = Flask(__name__, static_folder=_PAGE, static_url_path=f"/{token}/page", template_folder=_PAGE)
-    app.register_error_handler(Exception, lambda error: _explain(error, service))
+    app.register_error_handler(Exception, lambda error: _error_response(error, service))
 
     @app.before_request
     def guard() -> Response | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from octfl.audit.decisions import ReviewerDecision
 from octfl.audit.entries import Draft
-from octfl.audit.people import made_by
+from octfl.audit.reviewer_entries import made_by
 from octfl.common.errors import InputError
 from octfl.common.text import fold
 from octfl.review.accounts import Role
@@ -30,7 +30,7 @@ class Person:
     two_graders: bool = False
 
     @property
-    def grades(self) -> bool:
+    def is_one_of_two_graders(self) -> bool:
         """Whether they are one of two graders, who is shown no label and nobody else's choice."""
         return self.two_graders and self.role == "grader"
 
@@ -40,20 +40,22 @@ class Person:
         return self.two_graders and self.role == "adjudicator"
 
     def can_undo(self, item: Item) -> bool:
-        """Tell whether the last word on the item is theirs to take back."""
+        """Tell whether the item's latest grade or decision is theirs to take back."""
         agreed = item.decision is not None and "graders" in item.decision["detail"]
-        if self.grades:
+        if self.is_one_of_two_graders:
             return item.grade_by(self.name) is not None and (agreed or item.decision is None)
-        return self.role != "reader" and item.decision is not None and not agreed and made_by(item.decision, self.name)
+        if self.role == "reader" or item.decision is None or agreed:
+            return False
+        return made_by(item.decision, self.name)
 
     def obstacle(self, item: Item) -> str | None:
         """Say why they cannot give the item a label, if they cannot."""
         if self.role == "reader":
             return "Your account is a reader's, which can look but not decide."
-        if self.grades and item.grade_by(self.name):
+        if self.is_one_of_two_graders and item.grade_by(self.name):
             then = "Undo your grade to give another." if self.can_undo(item) else "It has been decided since."
             return f"You have graded this. {then}"
-        if self.grades and (item.decision or len(item.grades) > 1):
+        if self.is_one_of_two_graders and (item.decision or len(item.grades) > 1):
             return "Others have dealt with this, so it needs no grade from you."
         if self.adjudicates and not item.decision and len(item.grades) < 2:
             return "Two graders must grade this first. It comes to you if they disagree."
@@ -64,27 +66,35 @@ class Person:
         return None
 
 
-def _graded(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
-    """A grade, and if it is the same as the other grader's, the decision that follows from both."""
+def _grade_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
+    """Build a grade's entries, followed by those of a decision if it agrees with the other grader's."""
     if given.decision not in ("relabel", "exclude"):
         raise InputError("A grader chooses a class, or says that the scan is ungradable.")
-    drafts = given.drafts(queue.ledger, queue.people, list(item.slices), item.case)
+    drafts = queue.drafts(item, given)
     grades = [replace(draft, action="grade") for draft in drafts]
-    if not item.grades or fold(item.grades[0]["new"] or "") != fold(drafts[0].new or ""):
+    chosen = drafts[0].new
+    if not item.grades or fold(item.grades[0]["new"] or "") != fold(chosen or ""):
         return grades
-    first, chosen = item.grades[0], drafts[0].new
-    detail: dict[str, object] = {"graders": [first["actor"], given.by]} | ({"case": item.case} if item.case else {})
+    first = item.grades[0]
+    detail = {"graders": [first["actor"], given.by], **_case_detail(item)}
     if given.blind and first["detail"].get("blind"):
         detail["blind"] = True
     action = "keep" if chosen and chosen == item.recorded else given.decision
-    both, reason = f"{first['actor']} and {given.by}", "Two graders agreed."
-    return grades + [replace(draft, action=action, actor=both, reason=reason, detail=detail) for draft in drafts]
+    actor = f"{first['actor']} and {given.by}"
+    agreed = [
+        replace(draft, action=action, actor=actor, reason="Two graders agreed.", detail=detail) for draft in drafts
+    ]
+    return grades + agreed
 
 
-def _retracted(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
-    """The taking back of a grade, after that of any decision that rested on it."""
-    undone = given.drafts(queue.ledger, queue.people, list(item.slices), item.case) if item.decision else []
-    detail = {"role": given.role} | ({"case": item.case} if item.case else {})
+def _case_detail(item: Item) -> dict[str, object]:
+    return {"case": item.case} if item.case else {}
+
+
+def _retraction_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
+    """Build the entries that undo any decision that rests on a grade, and then retract the grade."""
+    undone = queue.drafts(item, given) if item.decision else []
+    detail = {"role": given.role, **_case_detail(item)}
     retraction = Draft("retract", given.by, "person", queue.run, reason=given.reason, detail=detail)
     return undone + [replace(retraction, scan=scan, image=image) for scan, image in item.slices.items()]
 
@@ -97,15 +107,18 @@ def drafts(queue: ReviewQueue, item: Item, person: Person, given: ReviewerDecisi
             shown nothing but the pixels, so two of them can work on one item at once.
         InputError: They may not do this.
     """
-    if not person.grades and item.version != version:
+    if not person.is_one_of_two_graders and item.version != version:
         raise EditConflict
     if given.decision != "undo" or person.role == "reader":
-        if obstacle := person.obstacle(item):
+        obstacle = person.obstacle(item)
+        if obstacle:
             raise InputError(obstacle)
-    elif person.grades and not person.can_undo(item):
+    elif person.is_one_of_two_graders and not person.can_undo(item):
         raise InputError("There is no grade of yours to undo here, or it has been decided since.")
     elif item.decision and not person.can_undo(item):
         raise InputError(f"This was decided by {item.decision['actor']}, and you can undo only your own decisions.")
-    if person.grades:
-        return (_retracted if given.decision == "undo" else _graded)(queue, item, given)
-    return given.drafts(queue.ledger, queue.people, list(item.slices), item.case)
+    if not person.is_one_of_two_graders:
+        return queue.drafts(item, given)
+    if given.decision == "undo":
+        return _retraction_drafts(queue, item, given)
+    return _grade_drafts(queue, item, given)

@@ -43,7 +43,9 @@ def serve_review(
         data: The folder of the site's scans, if it has moved since the last run.
         model: A run's folder or a model folder, for heat maps. After a simulation the run's own is found.
     """
-    service = ReviewService(Path(state), *(None if path is None else Path(path) for path in (data, model)))
+    service = ReviewService(
+        Path(state), data=None if data is None else Path(data), model=None if model is None else Path(model)
+    )
     with closing(service), _listen(port) as listener:
         audience = "give it only to the site's reviewers" if service.team().accounts else "keep it to yourself"
         with suppress(Busy):  # a small log's faults are reported here, and a large one's on the page

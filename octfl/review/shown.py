@@ -11,11 +11,13 @@ from octfl.storage.versions import Version, check_version
 
 
 class ShownLabels:
-    """The record, by name. What a tab saw before it gave a name is put down to each name that it gives later."""
+    """The labels that each person has seen. Those that a tab saw without a name count for each name it later gives."""
 
     def __init__(self, state: Path) -> None:
-        (path := state / "shown.sqlite").touch(mode=0o600)
-        self._connection, self._lock = sqlite3.connect(path, timeout=30, check_same_thread=False), threading.Lock()
+        path = state / "shown.sqlite"
+        path.touch(mode=0o600)
+        self._connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
+        self._lock = threading.Lock()
         try:
             found = self._connection.execute("PRAGMA user_version").fetchone()[0]
             check_version(found or 1, Version.SHOWN_LABELS, path)
@@ -29,15 +31,14 @@ class ShownLabels:
 
     def add(self, name: str, tab: str, scans: Iterable[str]) -> None:
         """Note that a person is about to be sent the labels of `scans`."""
-        person, nameless = fold(name), f"tab {tab}"  # a folded name has no space
+        person = fold(name)
+        unnamed_tab = f"tab {tab}"  # no person's key, since a folded name has no space
+        rows = [(person or unnamed_tab, scan) for scan in scans]
         with self._lock, self._connection as connection:
-            connection.executemany(
-                "INSERT OR IGNORE INTO shown VALUES (?, ?)", ((person or nameless, s) for s in scans)
-            )
+            connection.executemany("INSERT OR IGNORE INTO shown VALUES (?, ?)", rows)
             if person and tab:
-                connection.execute(
-                    "INSERT OR IGNORE INTO shown SELECT ?, scan FROM shown WHERE person = ?", (person, nameless)
-                )
+                inherit = "INSERT OR IGNORE INTO shown SELECT ?, scan FROM shown WHERE person = ?"
+                connection.execute(inherit, (person, unnamed_tab))
 
     def has(self, name: str, tab: str, scan: str) -> bool:
         """Tell whether the person was ever sent the scan's labels."""

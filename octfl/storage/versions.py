@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from octfl.common.errors import InputError
-from octfl.storage.migrations import model, settings, summary
+from octfl.storage.migrations import data_source, model, settings, summary
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -30,7 +30,7 @@ class Version:
     # A site's state
     AUDIT_LOG = 1
     AUDIT_EXPORT = 1
-    DATA_SOURCE = 1
+    DATA_SOURCE = Format(data_source.add_reading_options)
     MESSAGE_LOG = 1
     REVIEWERS = 1
     NOISED_REPLY = 1

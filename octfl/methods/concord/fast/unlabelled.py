@@ -198,7 +198,7 @@ def offer_guesses(site: Site[FastSettings], request: Offer) -> Empty:
     proposed = _PROPOSED + (f" The model has not learnt {names}, and cannot rule that out." if names else "")
     reasons = [proposed if suspect == NO_LABEL else _LISTED for suspect in suspects]
     scores = {"confidence": confidence, GRADING_RANK: rank}
-    site.labels._offer(Proposal(labels, reasons, scores, request.model, suspects))
+    site.labels.offer(Proposal(labels, reasons, scores, request.model, suspects))
     return Empty()
 
 

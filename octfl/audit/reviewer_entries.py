@@ -1,4 +1,4 @@
-"""Who has decided on a scan or graded it. The ledger needs only the last decision; an undo needs those beneath."""
+"""Reviewers' decisions and grades. The ledger needs only a scan's last decision, but an undo needs earlier ones."""
 
 from collections import defaultdict
 
@@ -11,15 +11,20 @@ def made_by(entry: Entry, name: str) -> bool:
     return fold(entry["actor"]) == fold(name)
 
 
-class PeoplesEntries:
+class ReviewerEntries:
     """Each scan's decisions and grades that have not been taken back, oldest first.
 
-    The last decision is the one in force. It lies on top of other people's, and replaces its author's own.
+    The last decision is in force. It overrules another person's, which an undo restores, and replaces its author's own.
     """
 
     def __init__(self) -> None:
         self.decisions: dict[str, list[Entry]] = defaultdict(list)
         self.grades: dict[str, list[Entry]] = defaultdict(list)
+
+    def decided_apart_from_case(self, scan: str) -> bool:
+        """Tell whether the decision in force was made on this scan alone."""
+        decisions = self.decisions[scan]
+        return bool(decisions) and "case" not in decisions[-1]["detail"]
 
     def apply(self, entry: Entry) -> None:
         """Take in the next entry."""
