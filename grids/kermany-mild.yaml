@@ -1,6 +1,6 @@
-# Shows that every method learns with its defaults. docs/benchmarks.md runs it on half of the scans.
+# Shows that every method learns with its defaults. docs/reference/benchmarks.md runs it on half of the scans.
 #   octfl bench kermany-mild --data KERMANY --out results
-format: 1
+format: 2
 description: Every rival method with its defaults, on even sites with mild noise.
 
 settings: {image_size: 64, rounds: 15, evaluate_every: 5}

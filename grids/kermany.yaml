@@ -1,6 +1,6 @@
-# The accuracy benchmark of docs/benchmarks.md.
+# The accuracy benchmark of docs/reference/benchmarks.md.
 #   octfl bench kermany --data KERMANY --out results
-format: 1
+format: 2
 description: Every method and OCT-FedSIR's ablations on Kermany's scans, and six of the methods under three kinds of noise.
 
 settings:

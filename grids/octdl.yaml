@@ -1,6 +1,6 @@
-# Every method on the hardest data, at a size that one core can finish. docs/benchmarks.md has its table.
+# Every method on the hardest data, at a size that one core can finish. docs/reference/benchmarks.md has its table.
 #   octfl bench octdl --data OCTDL --out results
-format: 1
+format: 2
 description: Every method on OCTDL, with 40% of the labels moved to the next class at three sites of five.
 
 settings: {image_size: 48, rounds: 8, evaluate_every: 4}

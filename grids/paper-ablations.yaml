@@ -1,6 +1,6 @@
 # NOT RUN BY US. The OCT-FedSIR paper's four ablations (arXiv 2609.14734), over the conditions of paper-kermany.yaml.
 #   octfl bench paper-ablations --data KERMANY --out results --dry-run
-format: 1
+format: 2
 description: OCT-FedSIR without each of its four parts, with the paper's settings for the Kermany scans.
 
 config: paper-kermany

@@ -1,8 +1,8 @@
 # NOT RUN BY US. The OCT-FedSIR paper's protocol (arXiv 2609.14734) for its UIC data set.
 # Its scans are not public, so bring your own ordered grades of retinopathy.
-# docs/grids.md lists where the grid departs from the paper.
+# docs/how-to/researcher/grids.md lists where the grid departs from the paper.
 #   octfl bench paper-uic --data DATA --out results --dry-run
-format: 1
+format: 2
 description: The OCT-FedSIR paper's comparison, with its settings for the UIC scans.
 
 config: paper-uic

@@ -1,8 +1,8 @@
 # NOT RUN BY US. The OCT-FedSIR paper's protocol (arXiv 2609.14734) for its Wake Forest data set.
 # Its scans are not public, so bring your own two classes.
-# docs/grids.md lists where the grid departs from the paper.
+# docs/how-to/researcher/grids.md lists where the grid departs from the paper.
 #   octfl bench paper-wake-forest --data DATA --out results --dry-run
-format: 1
+format: 2
 description: The OCT-FedSIR paper's comparison, with its settings for the Wake Forest scans.
 
 config: paper-wake-forest

@@ -11,7 +11,8 @@ from filelock import FileLock
 
 from octfl.common.errors import InputError
 from octfl.common.startup import importing
-from octfl.experiments.grid.file import Cell, Grid, read_grid
+from octfl.experiments.grid.cells import Cell, Grid
+from octfl.experiments.grid.file import read_grid
 from octfl.experiments.grid.folder import GridFolder, Outcomes
 from octfl.experiments.grid.runner import Runner, SourceData
 from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tables
@@ -30,21 +31,25 @@ class Bench:
 
 
 def _shard_of(cells: list[Cell], shard: str | None) -> list[Cell]:
+    """Select the cells of shard `I/N`, in the grid's order."""
     if shard is None:
         return cells
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", str(shard))
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InputError(f"--shard {shard} cannot be used. Write I/N with I from 1 to N, such as 2/4.")
-    by_name = sorted(range(len(cells)), key=lambda i: cells[i].name)  # so that a slow method is shared out too
-    return [cells[i] for i in sorted(by_name[int(match[1]) - 1 :: int(match[2])])]
+    number, count = map(int, match.groups())
+    by_method = sorted(cells, key=lambda cell: cell.name)  # so that a slow method is spread over the shards
+    chosen = {cell.key for cell in by_method[number - 1 :: count]}
+    return [cell for cell in cells if cell.key in chosen]
 
 
-def _left(cells: Sequence[Cell], outcomes: Outcomes, retry_failed: bool) -> list[Cell]:
-    again = ("running", *(_WITHOUT_RESULT if retry_failed else ()))
-    return [cell for cell in cells if cell.key not in outcomes or outcomes[cell.key].status in again]
+def _cells_to_run(cells: Sequence[Cell], outcomes: Outcomes, retry_failed: bool) -> list[Cell]:
+    run_again = ("running", *_WITHOUT_RESULT) if retry_failed else ("running",)
+    return [cell for cell in cells if cell.key not in outcomes or outcomes[cell.key].status in run_again]
 
 
-def _publish(folder: GridFolder, grid: Grid, *, plots: bool) -> list[dict[str, Any]]:
+def _write_results(folder: GridFolder, grid: Grid, *, plots: bool) -> list[dict[str, Any]]:
+    """Write the tables, and optionally the plots, of all that the folder holds. Returns the rows of `results.csv`."""
     with FileLock(folder.work / "tables.lock"):
         outcomes = folder.outcomes_of(grid.cells)
         rows = cell_rows(grid.cells, outcomes)
@@ -70,7 +75,7 @@ def bench(
     """Run the cells of a grid that `out` lacks, and write CSV, tables and plots of all that it then holds.
 
     With one seed, every method gets the same split, wrong labels and initial weights. A cell that fails, or that its
-    method refuses, is recorded, and the grid goes on. `docs/grids.md` describes the grid's file.
+    method refuses, is recorded, and the grid goes on.
 
     Args:
         grid: A YAML file, or the name of one in `grids/`.
@@ -86,21 +91,23 @@ def bench(
         InputError: The grid, the data or `out` cannot be used.
     """
     folder = GridFolder(Path(out))
-    plan = read_grid(grid, settings, folder.begun())
-    mine, source = _shard_of(plan.cells, shard), Path(data) if data is not None else plan.data
-    outcomes, scans = folder.outcomes_of(plan.cells), None
-    if source and (data is not None or _left(mine, outcomes, retry_failed)):
+    plan = read_grid(grid, settings, folder.pinned_settings())
+    shard_cells = _shard_of(plan.cells, shard)
+    source = plan.data if data is None else Path(data)
+    outcomes = folder.outcomes_of(plan.cells)
+    scans = None
+    if source and (data is not None or _cells_to_run(shard_cells, outcomes, retry_failed)):
         require_outside(folder.root, source)
         scans = SourceData(source)
         outcomes = folder.outcomes_of(plan.cells, scans.hash)
-    todo = _left(mine, outcomes, retry_failed)
+    todo = _cells_to_run(shard_cells, outcomes, retry_failed)
     with importing():  # only now, so that a wrong setting is refused without waiting for PyTorch
         from octfl.experiments.grid.cost import estimate
         from octfl.training.device import choose_compute
 
     if dry_run:
         cost = estimate(plan.cells, todo, outcomes, scans.count if scans else None)
-        return Bench(cell_rows(plan.cells, outcomes), cost, 0)
+        return Bench(cell_rows(plan.cells, outcomes), cost, failures=0)
     if todo and not scans:
         raise InputError(f"{len(todo)} cells are left to run, and {grid} names no data folder. Pass --data.")
     for device in {cell.settings.device for cell in todo}:
@@ -112,8 +119,9 @@ def bench(
         for number, cell in enumerate(todo, 1):
             runner.run(cell, outcomes.get(cell.key), f"Cell {number} of {len(todo)}: {cell}")
             if number == len(todo) or todo[number].condition != cell.condition:
-                runner.release(cell)
-            _publish(folder, plan, plots=False)
-    rows, keys = _publish(folder, plan, plots=True), {cell.key for cell in mine}
-    failures = sum(c.key in keys and r["status"] in _WITHOUT_RESULT for c, r in zip(plan.cells, rows, strict=True))
+                runner.delete_federation(cell)
+            _write_results(folder, plan, plots=False)
+    rows = _write_results(folder, plan, plots=True)
+    status = {cell.key: row["status"] for cell, row in zip(plan.cells, rows, strict=True)}
+    failures = sum(status[cell.key] in _WITHOUT_RESULT for cell in shard_cells)
     return Bench(rows, tables(plan, rows), failures)

@@ -1,6 +1,5 @@
 """A grid's folder of results. Shards merge by joining their `results.jsonl`."""
 
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from octfl.common.errors import InputError
-from octfl.experiments.grid.file import Cell
+from octfl.experiments.grid.cells import Cell
 from octfl.federation.settings import OPERATIONAL
 from octfl.reporting.lines import read_lines, write_lines
 from octfl.storage.files import require_new
@@ -17,7 +16,13 @@ from octfl.storage.versions import Version
 
 
 class Outcome(BaseModel):
-    """The record of a cell's run. `data` is a hash of the scans, and `curve` pairs rounds with test accuracy."""
+    """The record of a cell's run.
+
+    Attributes:
+        data: A hash of the scans and their labels.
+        curve: Pairs of a round and its test accuracy.
+        pins_settings: The defaults may have changed since the run, so its settings stand in for them in this folder.
+    """
 
     status: Literal["running", "done", "failed", "refused"]
     method: str
@@ -28,17 +33,25 @@ class Outcome(BaseModel):
     message: str = ""
     scores: dict[str, float | None] = {}
     curve: list[tuple[int, float]] = []
+    pins_settings: bool = False
 
     @property
-    def kept(self) -> bool:
-        """Whether the cell has work that must not be mixed with another grid's."""
+    def holds_work(self) -> bool:
+        """Whether the cell has results or a checkpoint, which must not be mixed with another grid's."""
         return self.status in ("done", "running")
 
-    def differences(self, cell: Cell) -> list[str]:
-        """List the settings that differ from what `cell` asks. One that only one release has does not count."""
-        asked = json.loads(cell.settings.model_dump_json(exclude=OPERATIONAL)) | {"method": cell.method}
+    def mismatch(self, cell: Cell, data_hash: str | None) -> str | None:
+        """Say how the recorded run differs from `cell` on the data with that hash, or return None if it does not."""
+        asked = cell.settings.model_dump(mode="json", exclude=OPERATIONAL) | {"method": cell.method}
         used = self.settings | {"method": self.method}
-        return [f"{k}={used[k]}, not {value}" for k, value in asked.items() if used.get(k, value) != value]
+        differences = [
+            f"{key}={used[key]}, not {value}" for key, value in asked.items() if used.get(key, value) != value
+        ]
+        if differences:
+            return f"was run with {'; '.join(differences)}"
+        if data_hash and self.data != data_hash:
+            return "was run on other scans or labels"
+        return None
 
 
 Outcomes = Mapping[str, Outcome]
@@ -51,11 +64,14 @@ class GridFolder:
     """
 
     def __init__(self, root: Path) -> None:
-        self.root, self.records, self.work = root, root / "results.jsonl", root / ".work"
+        self.root = root
+        self.records = root / "results.jsonl"
+        self.work = root / ".work"
         try:
             require_new(root)
         except InputError:
-            if not (self.records.exists() or self.work.is_dir()):
+            is_a_grid = self.records.exists() or self.work.is_dir()  # checked last: another shard may be creating it
+            if not is_a_grid:
                 raise
 
     def create(self) -> None:
@@ -68,49 +84,47 @@ class GridFolder:
 
     def outcomes(self) -> dict[str, Outcome]:
         """Read the records by cell. Where files were joined, a finished cell outranks other lines for the same one."""
+        if not self.records.exists():
+            return {}
         found: dict[str, Outcome] = {}
-        for number, line in enumerate(
-            read_lines(self.records, Version.GRID_RESULTS) if self.records.exists() else [], 1
-        ):
+        for number, line in enumerate(read_lines(self.records, Version.GRID_RESULTS), 1):
             try:
-                key, outcome = str(line.pop("cell")), Outcome.model_validate(line)
+                key = str(line.pop("cell"))
+                outcome = Outcome.model_validate(line)
             except (KeyError, ValidationError):
                 raise InputError(f"{self.records}: record {number} is damaged. Delete it to run it again.") from None
             if key not in found or found[key].status != "done":
                 found[key] = outcome
         return found
 
-    def begun(self) -> dict[str, dict[str, Any]]:
-        """Return the settings that each method or variant has been run with."""
-        return {key.rpartition("/")[2]: outcome.settings for key, outcome in self.outcomes().items() if outcome.kept}
+    def pinned_settings(self) -> dict[str, dict[str, Any]]:
+        """Return, by method or variant, the recorded settings that take the place of its defaults."""
+        return {
+            key.rpartition("/")[2]: outcome.settings
+            for key, outcome in self.outcomes().items()
+            if outcome.pins_settings and outcome.holds_work
+        }
 
     def record(self, cell: Cell, outcome: Outcome) -> None:
         """Store a cell's record."""
         with FileLock(self.work / "results.lock"):
             outcomes = self.outcomes() | {cell.key: outcome}
-            write_lines(
-                self.records,
-                ({"cell": key, **outcomes[key].model_dump()} for key in sorted(outcomes)),
-                Version.GRID_RESULTS,
-            )
+            lines = [{"cell": key, **outcomes[key].model_dump()} for key in sorted(outcomes)]
+            write_lines(self.records, lines, Version.GRID_RESULTS)
 
-    def outcomes_of(self, cells: Iterable[Cell], data: str | None = None) -> dict[str, Outcome]:
+    def outcomes_of(self, cells: Iterable[Cell], data_hash: str | None = None) -> dict[str, Outcome]:
         """Read the records that count for `cells`. A grid may grow, but another grid's results are refused."""
-        asked, found = {cell.key: cell for cell in cells}, {}
+        by_key = {cell.key: cell for cell in cells}
+        found = {}
         for key, outcome in self.outcomes().items():
-            data = data or (outcome.data if outcome.kept else None)
-            if key not in asked:
-                why = "is not in this grid"
-            elif differences := outcome.differences(asked[key]):
-                why = f"was run with {differences[0]}"
-            elif data and outcome.data != data:
-                why = "was run on other scans or labels"
-            else:
+            if data_hash is None and outcome.holds_work:
+                data_hash = outcome.data
+            mismatch = outcome.mismatch(by_key[key], data_hash) if key in by_key else "is not in this grid"
+            if mismatch is None:
                 found[key] = outcome
-                continue
-            if outcome.kept:
+            elif outcome.holds_work:
                 raise InputError(
-                    f"{self.records} holds another grid's results: {key} {why}. Choose another --out, or delete "
-                    "the lines that no longer belong."
+                    f"{self.records} holds another grid's results: {key} {mismatch}. Change the grid to match, "
+                    "choose another --out, or delete the lines that no longer belong."
                 )
         return found

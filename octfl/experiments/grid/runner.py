@@ -17,7 +17,7 @@ from octfl.common.errors import InputError, OctflError
 from octfl.common.progress import log
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
-from octfl.experiments.grid.file import Cell
+from octfl.experiments.grid.cells import Cell
 from octfl.experiments.grid.folder import GridFolder, Outcome
 from octfl.experiments.grid.hardware import machine
 from octfl.experiments.simulation.simulate import simulate
@@ -28,62 +28,82 @@ from octfl.reporting.stored import METRICS
 from octfl.storage.files import write_atomic
 from octfl.storage.versions import Version
 
-_BULKY = ("model", "sites", "tensorboard")
+_BULKY_FOLDERS = ("model", "sites", "tensorboard")
 
 
 class SourceData:
     """The data folder, its number of labelled scans, and a hash that is equal wherever it is copied."""
 
     def __init__(self, folder: Path) -> None:
-        scans = [scan for scan in take_inventory(folder, Cache(user_cache())).scans if scan.label is not None]
-        listing = json.dumps([(scan.file, scan.pixel_hash, scan.label) for scan in scans])
-        self.folder, self.count, self.hash = folder, len(scans), hashlib.sha256(listing.encode()).hexdigest()
+        inventory = take_inventory(folder, Cache(user_cache()))
+        scans = [scan for scan in inventory.scans if scan.label is not None]
         if len({scan.label for scan in scans}) < 2:
             raise InputError(f"{folder} has fewer than two classes. Give a folder with one sub-folder for each class.")
+        listing = json.dumps([(scan.file, scan.pixel_hash, scan.label) for scan in scans])
+        self.folder = folder
+        self.count = len(scans)
+        self.hash = hashlib.sha256(listing.encode()).hexdigest()
+
+
+def _identification_accuracy(sites: Mapping[str, Any], noisy_sites: list[str]) -> float | None:
+    """Compute the share of the sites whose verdict is right, or None if the method judges no site."""
+    if not any(site["verdict"] for site in sites.values()):
+        return None
+    true_verdicts = {name: "noisy" if name in noisy_sites else "clean" for name in sites}
+    return sum(site["verdict"] == true_verdicts[name] for name, site in sites.items()) / len(sites)
 
 
 def _scores(summary: Mapping[str, Any]) -> dict[str, float | None]:
-    test, truth, sites = summary["test"] or {}, summary["truth"] or {}, summary["sites"]
-    right = [
-        site["verdict"] == ("noisy" if name in truth.get("noisy_sites", []) else "clean")
-        for name, site in sites.items()
-    ]
+    test = summary["test"] or {}
+    truth = summary["truth"] or {}
     return {
-        **{name: test.get(name) for name in ("accuracy", "macro_f1")},
-        "identification": sum(right) / len(right) if any(site["verdict"] for site in sites.values()) else None,
-        **{name: truth.get(name) for name in ("recovery", "precision", "false_corrections")},
-        "edits": sum(site["edits"] or 0 for site in sites.values()),
+        "accuracy": test.get("accuracy"),
+        "macro_f1": test.get("macro_f1"),
+        "identification": _identification_accuracy(summary["sites"], truth.get("noisy_sites", [])),
+        "recovery": truth.get("recovery"),
+        "precision": truth.get("precision"),
+        "false_corrections": truth.get("false_corrections"),
+        "edits": sum(site["edits"] or 0 for site in summary["sites"].values()),
     }
 
 
 class Runner:
-    """A runner of cells on the `local` engine. With `keep`, it deletes neither federations nor models."""
+    """Runs cells on the `local` engine. With `keep_runs`, it deletes neither federations nor models."""
 
-    def __init__(self, folder: GridFolder, scans: SourceData, keep: bool) -> None:
-        self._folder, self._scans, self._keep = folder, scans, keep
+    def __init__(self, folder: GridFolder, scans: SourceData, keep_runs: bool) -> None:
+        self._folder = folder
+        self._scans = scans
+        self._keep_runs = keep_runs
 
     def _federation(self, cell: Cell) -> tuple[Path, FileLock]:
-        home = self._folder.root / "federations" if self._keep else self._folder.work
+        home = self._folder.root / "federations" if self._keep_runs else self._folder.work
         return home / cell.condition, FileLock(self._folder.work / f"{cell.condition}.lock")
 
-    def _split(self, cell: Cell) -> Path:
+    def _make_federation(self, cell: Cell) -> Path:
         path, lock = self._federation(cell)
         with lock:
             if not path.exists():
-                noise = {"noise": cell.noise.kind, **cell.noise.model_dump(exclude={"kind"})}
-                split_data(self._scans.folder, out=path, seed=cell.seed, **cell.split.model_dump(), **noise)
+                split_data(
+                    self._scans.folder,
+                    out=path,
+                    seed=cell.seed,
+                    noise=cell.noise.kind,
+                    rate=cell.noise.rate,
+                    transitions=cell.noise.transitions,
+                    **cell.split.model_dump(),
+                )
         return path
 
-    def release(self, cell: Cell) -> None:
+    def delete_federation(self, cell: Cell) -> None:
         """Delete the cell's copy of the scans, unless a run is using it. The same one can be made again."""
         path, lock = self._federation(cell)
         with lock:
             running = [key for key, outcome in self._folder.outcomes().items() if outcome.status == "running"]
             busy = any(key.startswith(f"{cell.condition}/") for key in running)
-            if path.exists() and not busy and not self._keep:
-                bin_ = path.with_name(f"{path.name}.deleted")  # so that an interrupted deletion leaves no half split
-                shutil.rmtree(bin_, ignore_errors=True)
-                shutil.rmtree(path.rename(bin_))
+            if path.exists() and not busy and not self._keep_runs:
+                trash = path.with_name(f"{path.name}.deleted")  # so that an interrupted deletion leaves no half split
+                shutil.rmtree(trash, ignore_errors=True)
+                shutil.rmtree(path.rename(trash))
 
     def run(self, cell: Cell, seen: Outcome | None, heading: str) -> None:
         """Run or resume a cell, unless another process has it, or has ended it since its record was `seen`."""
@@ -93,14 +113,13 @@ class Runner:
             log.info("%s: another process is running it", heading)
             return
         with held:
-            before = self._folder.outcomes().get(cell.key)
-            stale = before is None or before.differences(cell) or before.data != self._scans.hash
-            if before and before.status == "done":
+            recorded = self._folder.outcomes().get(cell.key)
+            if recorded and recorded.status == "done":
                 return
-            if before and not stale and before.status != "running" and before != seen:
-                return
-            if stale:
+            if recorded is None or recorded.mismatch(cell, self._scans.hash):
                 shutil.rmtree(self._folder.run(cell), ignore_errors=True)
+            elif recorded.status != "running" and recorded != seen:
+                return  # it has just failed in another process
             log.info("%s", heading)
             self._attempt(cell)
 
@@ -112,6 +131,7 @@ class Runner:
             settings=cell.settings.model_dump(mode="json"),
             data=self._scans.hash,
             hardware=machine(cell.settings.device),
+            pins_settings=cell.name in self._folder.pinned_settings(),
         )
         self._folder.record(cell, outcome)
         try:
@@ -126,20 +146,26 @@ class Runner:
                 outcome.message = f"An unexpected error, {error!r}. See error.log in the cell's folder."
             log.warning("%s: %s. %s", cell, outcome.status, outcome.message)
         self._folder.record(cell, outcome)
-        if outcome.status == "done" and not self._keep:
+        if outcome.status == "done" and not self._keep_runs:
             (run / CHECKPOINT).unlink()
-            for name in _BULKY:
+            for name in _BULKY_FOLDERS:
                 shutil.rmtree(run / name, ignore_errors=True)
         gc.collect()  # a run's networks lie in reference cycles
 
     def _simulate(self, cell: Cell, run: Path, outcome: Outcome) -> None:
-        federation, resume = self._split(cell), (run / CHECKPOINT).exists()
-        if not resume:
+        """Run the cell into the folder `run`, and fill `outcome` in."""
+        federation = self._make_federation(cell)
+        resume = (run / CHECKPOINT).exists()
+        if resume:
+            earlier_seconds = sum(record.seconds for record in Checkpoint.load(run).history)
+        else:
+            earlier_seconds = 0
             shutil.rmtree(run, ignore_errors=True)
-        earlier = sum(record.seconds for record in Checkpoint.load(run).history) if resume else 0
-        began, settings = time.monotonic(), cell.settings.model_dump(exclude=cell.settings._unused())
+        settings = cell.settings.model_dump()
+        began = time.monotonic()
         summary = simulate(federation, out=run, method=cell.method, engine="local", resume=resume, **settings)
-        outcome.seconds, outcome.scores = round(earlier + time.monotonic() - began, 2), _scores(summary)
-        scored = [line for line in read_lines(run / METRICS, Version.METRICS) if line["test"]]
-        outcome.curve = [(line["round"], round(line["test"]["accuracy"], 4)) for line in scored]
+        outcome.seconds = round(earlier_seconds + time.monotonic() - began, 2)
+        outcome.scores = _scores(summary)
+        scored_rounds = [line for line in read_lines(run / METRICS, Version.METRICS) if line["test"]]
+        outcome.curve = [(line["round"], round(line["test"]["accuracy"], 4)) for line in scored_rounds]
         outcome.status = "done"

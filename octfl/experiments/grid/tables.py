@@ -8,8 +8,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from tabulate import tabulate
+
 from octfl.common.text import printable
-from octfl.experiments.grid.file import Cell, Grid, NoiseModel, Split
+from octfl.experiments.grid.cells import NO_NOISE, Cell, Grid, Split
 from octfl.experiments.grid.folder import Outcomes
 from octfl.reporting.wording import duration
 from octfl.storage.files import write_atomic, write_csv
@@ -32,9 +34,15 @@ _LEGEND = (
 )
 
 
-def _where(cell: Cell) -> Row:
-    noise = {"noise": cell.noise.family, "rate": cell.noise.rate}
-    return {"format": Version.GRID_TABLE, "name": cell.name, "method": cell.method, **cell.split.model_dump(), **noise}
+def _identifying_columns(cell: Cell) -> Row:
+    return {
+        "format": Version.GRID_TABLE,
+        "name": cell.name,
+        "method": cell.method,
+        **cell.split.model_dump(),
+        "noise": cell.noise.family,
+        "rate": cell.noise.rate,
+    }
 
 
 def cell_rows(cells: Sequence[Cell], outcomes: Outcomes) -> list[Row]:
@@ -43,7 +51,7 @@ def cell_rows(cells: Sequence[Cell], outcomes: Outcomes) -> list[Row]:
     ceilings = {(cell.split, cell.seed): accuracy.get(cell.key) for cell in cells if cell.is_ceiling}
     rows = []
     for cell in cells:
-        row: Row = _where(cell) | {"seed": cell.seed, "status": "waiting"}
+        row: Row = _identifying_columns(cell) | {"seed": cell.seed, "status": "waiting"}
         row |= dict.fromkeys((*_MEASURES, "hardware", "message"))
         if outcome := outcomes.get(cell.key):
             row |= outcome.model_dump(include={"status", "hardware", "message"})
@@ -63,17 +71,28 @@ class Group:
     cells: list[Cell]
     rows: list[Row]
 
-    def mean_and_sd(self, measure: str) -> tuple[float | None, float | None]:
-        """Compute the mean, and the sample standard deviation if there are two values."""
-        values = [row[measure] for row in self.rows if row[measure] is not None]
-        return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
+    def _values(self, measure: str) -> list[float]:
+        return [row[measure] for row in self.rows if row[measure] is not None]
+
+    def mean(self, measure: str) -> float | None:
+        """Compute a measure's mean, if any cell has the measure."""
+        values = self._values(measure)
+        return fmean(values) if values else None
+
+    def deviation(self, measure: str) -> float | None:
+        """Compute a measure's sample standard deviation, if at least two cells have the measure."""
+        values = self._values(measure)
+        return stdev(values) if len(values) > 1 else None
 
     def text(self, measure: str) -> str:
         """Format the mean and standard deviation in per cent."""
-        mean, deviation = self.mean_and_sd(measure)
+        mean = self.mean(measure)
+        deviation = self.deviation(measure)
         if mean is None:
             return "–"
-        return f"{100 * mean:z.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
+        if deviation is None:
+            return f"{100 * mean:z.1f}"
+        return f"{100 * mean:z.1f} ± {100 * deviation:.1f}"
 
 
 Groups = dict[Split, dict[str, dict[str, Group]]]
@@ -82,101 +101,124 @@ Groups = dict[Split, dict[str, dict[str, Group]]]
 
 def grouped(cells: Sequence[Cell], rows: Sequence[Row]) -> Groups:
     """Group the finished cells, with no noise first and then each kind by its rate."""
+    finished = [(cell, row) for cell, row in zip(cells, rows, strict=True) if row["status"] == "done"]
+    finished.sort(key=lambda pair: (pair[1]["rate"] > 0, pair[1]["noise"], pair[1]["rate"]))
+    groups: Groups = {cell.split: {} for cell in cells}
+    for cell, row in finished:
+        by_name = groups[cell.split].setdefault(str(cell.noise), {})
+        group = by_name.setdefault(cell.name, Group([], []))
+        group.cells.append(cell)
+        group.rows.append(row)
+    return {split: by_noise for split, by_noise in groups.items() if by_noise}
 
-    def order(noise: NoiseModel) -> tuple[bool, str, float]:
-        return bool(noise.rate), noise.family, noise.rate
 
-    groups: Groups = {cell.split: defaultdict(dict) for cell in cells}
-    for cell, row in sorted(zip(cells, rows, strict=True), key=lambda pair: order(pair[0].noise)):
-        if row["status"] == "done":
-            group = groups[cell.split][str(cell.noise)].setdefault(cell.name, Group([], []))
-            group.cells.append(cell)
-            group.rows.append(row)
-    return {split: dict(by_noise) for split, by_noise in groups.items() if by_noise}
+def with_accuracy(by_name: dict[str, Group]) -> dict[str, Group]:
+    """Select the methods that have a test accuracy."""
+    return {name: group for name, group in by_name.items() if group.mean("accuracy") is not None}
 
 
 def ranked(by_name: dict[str, Group]) -> list[tuple[str, Group]]:
     """Rank the methods, best first: by the gap if all have one, since it stays fair when their seeds differ."""
-    scored = {name: group for name, group in by_name.items() if group.mean_and_sd("accuracy")[0] is not None}
-    paired = all(group.mean_and_sd("gap")[0] is not None for group in scored.values())
-    measure, sign = ("gap", 1) if paired else ("accuracy", -1)
-    order = sorted(scored, key=lambda name: sign * (scored[name].mean_and_sd(measure)[0] or 0))
-    return [(name, by_name[name]) for name in dict.fromkeys([*order, *by_name])]
+    scored = with_accuracy(by_name)
+    if all(group.mean("gap") is not None for group in scored.values()):
+        order = sorted(scored, key=lambda name: scored[name].mean("gap") or 0)
+    else:
+        order = sorted(scored, key=lambda name: scored[name].mean("accuracy") or 0, reverse=True)
+    unscored = [name for name in by_name if name not in scored]
+    return [(name, by_name[name]) for name in order + unscored]
+
+
+def _conditions(groups: Groups) -> list[tuple[str, dict[str, Group]]]:
+    """List the noise and the groups of each combination of split and noise."""
+    return [condition for by_noise in groups.values() for condition in by_noise.items()]
 
 
 def _summary_rows(groups: Groups) -> Iterator[Row]:
-    for by_noise in groups.values():
-        for group in (group for by_name in by_noise.values() for group in by_name.values()):
-            row = _where(group.cells[0]) | {"seeds": len(group.rows)}
+    for _, by_name in _conditions(groups):
+        for group in by_name.values():
+            row = _identifying_columns(group.cells[0]) | {"seeds": len(group.rows)}
             for measure in _MEASURES:
-                row[f"{measure}_mean"], row[f"{measure}_sd"] = group.mean_and_sd(measure)
+                row[f"{measure}_mean"] = group.mean(measure)
+                row[f"{measure}_sd"] = group.deviation(measure)
             yield row
 
 
-def _markdown(rows: Sequence[Sequence[object]]) -> str:
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Format a Markdown table that also lines up as plain text."""
-    cells = [[printable(str(cell)).replace("|", "\\|").replace("<", "\\<") for cell in row] for row in rows]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [cells[0], ["-" * width for width in widths], *cells[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    escaped = [[printable(str(cell)).replace("|", "\\|").replace("<", "\\<") for cell in row] for row in rows]
+    return tabulate(escaped, header, tablefmt="github", disable_numparse=True)
 
 
 def _condition_table(by_name: dict[str, Group]) -> str:
-    shown = [measure for measure in _SHARES if any(group.text(measure) != "–" for group in by_name.values())]
-    rows = [
-        [
-            f"{name} (ceiling)" if group.cells[0].is_ceiling else name,
-            len(group.rows),
-            *map(group.text, shown),
-            duration(group.mean_and_sd("seconds")[0] or 0),
-        ]
-        for name, group in ranked(by_name)
-    ]
-    return _markdown([["method", "seeds", *(_SHARES[measure] for measure in shown), "time"], *rows])
+    shown = [measure for measure in _SHARES if any(group.mean(measure) is not None for group in by_name.values())]
+    rows = []
+    for name, group in ranked(by_name):
+        title = f"{name} (ceiling)" if group.cells[0].is_ceiling else name
+        rows.append([title, len(group.rows), *map(group.text, shown), duration(group.mean("seconds") or 0)])
+    return _markdown(["method", "seeds", *(_SHARES[measure] for measure in shown), "time"], rows)
 
 
-def _overall_table(groups: Groups) -> Iterator[str]:
+def _means(group: Group) -> Row:
+    return {measure: group.mean(measure) for measure in _SHARES}
+
+
+def _overall_section(groups: Groups) -> list[str]:
     """Tabulate the means over the noisy conditions, for the methods that have an accuracy in every one."""
-    conditions = [by_name for by_noise in groups.values() for noise, by_name in by_noise.items() if noise != "no noise"]
+    conditions = [with_accuracy(by_name) for noise, by_name in _conditions(groups) if noise != str(NO_NOISE)]
+    if len(conditions) < 2:
+        return []
     pooled = {}
-    for name in conditions[0] if len(conditions) > 1 else ():
-        if all(name in by_name and by_name[name].mean_and_sd("accuracy")[0] is not None for by_name in conditions):
-            means = [{m: by_name[name].mean_and_sd(m)[0] for m in _SHARES} for by_name in conditions]
-            pooled[name] = Group([], [{m: Group([], means).mean_and_sd(m)[0] for m in _SHARES}])
-    if pooled:
-        yield f"## The mean over {len(conditions)} noisy conditions"
-        rows = [[name, *map(group.text, _SHARES)] for name, group in ranked(pooled)]
-        yield _markdown([["method", *_SHARES.values()], *rows])
+    for name in conditions[0]:
+        if all(name in by_name for by_name in conditions):
+            over_conditions = Group([], [_means(by_name[name]) for by_name in conditions])
+            pooled[name] = Group([], [_means(over_conditions)])  # one row, so that no deviation is shown
+    if not pooled:
+        return []
+    rows = [[name, *map(group.text, _SHARES)] for name, group in ranked(pooled)]
+    return [f"## The mean over {len(conditions)} noisy conditions", _markdown(["method", *_SHARES.values()], rows)]
+
+
+def _failures_section(cells: Sequence[Cell], rows: Sequence[Row]) -> list[str]:
+    failures = [(cell, row["status"], row["message"]) for cell, row in zip(cells, rows, strict=True) if row["message"]]
+    return ["## Cells without a result", _markdown(["cell", "status", "why"], failures)] if failures else []
+
+
+def _hardware_section(rows: Sequence[Row]) -> list[str]:
+    seconds = defaultdict(list)
+    for row in rows:
+        if row["status"] == "done":
+            seconds[row["hardware"]].append(row["seconds"])
+    machines = [(machine, len(times), duration(sum(times))) for machine, times in seconds.items()]
+    return ["## Hardware", _markdown(["machine", "cells", "time"], machines)] if machines else []
 
 
 def tables(grid: Grid, rows: Sequence[Row]) -> str:
     """Build the text of `tables.md`."""
-    groups, counts = grouped(grid.cells, rows), Counter(row["status"] for row in rows)
+    groups = grouped(grid.cells, rows)
+    counts = Counter(row["status"] for row in rows)
     progress = ", ".join(f"{count} {status}" for status, count in counts.items())
-    parts = [f"# {printable(grid.name)}", grid.description, f"Cells: {progress}. {_LEGEND}", *_overall_table(groups)]
+    parts = [f"# {printable(grid.name)}", grid.description, f"Cells: {progress}. {_LEGEND}"]
+    parts += _overall_section(groups)
     for split, by_noise in groups.items():
         parts.append(f"## {split}")
         for noise, by_name in by_noise.items():
             parts += [f"### {noise.capitalize()}", _condition_table(by_name)]
-    if trouble := [(c, r["status"], r["message"]) for c, r in zip(grid.cells, rows, strict=True) if r["message"]]:
-        parts += ["## Cells without a result", _markdown([("cell", "status", "why"), *trouble])]
-    if machines := Counter(row["hardware"] for row in rows if row["status"] == "done"):
-        seconds = {m: sum(row["seconds"] or 0 for row in rows if row["hardware"] == m) for m in machines}
-        listed = [(m, count, duration(seconds[m])) for m, count in machines.items()]
-        parts += ["## Hardware", _markdown([("machine", "cells", "time"), *listed])]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    parts += _failures_section(grid.cells, rows)
+    parts += _hardware_section(rows)
+    return "\n\n".join(part for part in parts if part) + "\n"
 
 
-def _save_rows(path: Path, rows: Iterable[Row]) -> None:
-    rows, text = list(rows), io.StringIO()
-    if rows:
-        values = ([round(v, 6) if isinstance(v, float) else v for v in row.values()] for row in rows)
-        write_csv(text, [list(rows[0]), *values])
-        write_atomic(path, text.getvalue())
+def _save_rows(path: Path, rows: Sequence[Row]) -> None:
+    if not rows:
+        return
+    rounded = [[round(value, 6) if isinstance(value, float) else value for value in row.values()] for row in rows]
+    text = io.StringIO()
+    write_csv(text, [list(rows[0]), *rounded])
+    write_atomic(path, text.getvalue())
 
 
 def write_tables(folder: Path, grid: Grid, rows: Sequence[Row]) -> None:
     """Write `results.csv`, `summary.csv` and `tables.md`."""
     _save_rows(folder / "results.csv", rows)
-    _save_rows(folder / "summary.csv", _summary_rows(grouped(grid.cells, rows)))
+    _save_rows(folder / "summary.csv", list(_summary_rows(grouped(grid.cells, rows))))
     write_atomic(folder / "tables.md", tables(grid, rows))

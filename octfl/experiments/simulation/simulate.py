@@ -41,7 +41,7 @@ def simulate(
     """
     if engine not in ("nvflare", "local"):
         raise InputError(f"There is no engine '{engine}'. Use nvflare or local.")
-    run, busy = Path(out).absolute(), f"Another run is using {out}. Wait for it to end, or choose another --out."
+    run = Path(out).absolute()
     if resume:
         checkpoint = Checkpoint.load(Path(out))
         name, chosen = configure(method, config, settings, {"method": checkpoint.method, **checkpoint.settings})
@@ -55,7 +55,7 @@ def simulate(
     require_outside(run, Path(federation))
     if run.is_file():
         require_new(Path(out))
-    with alone_in(run, _LOCK, busy):
+    with alone_in(run, _LOCK, f"Another run is using {out}. Wait for it to end, or choose another --out."):
         if not resume:
             remedy = "Choose another --out, or pass --resume to continue that run"
             require_new(Path(out), remedy, besides=(_LOCK, f".{CHECKPOINT}."))  # a kill can leave half a checkpoint

@@ -12,19 +12,21 @@ import numpy as np
 
 from octfl.common.errors import InputError
 from octfl.common.text import fold
-from octfl.data.cases import case_numbers, healthy_class, members
-from octfl.data.records import Scan, patient_groups
+from octfl.data.cases import case_numbers, healthy_class, members, patient_groups
+from octfl.data.records import Scan
 
-_OWN_SHARE = 1.4, 0.85
-"""A beta distribution with a median of two thirds, and a tenth of its draws under a fifth."""
-_LEAST_OWN_SHARE = 0.1
+_DISEASED_SHARE_BETA = 1.4, 0.85
+"""The beta distribution of the share of an eye's slices that show its disease: median 2/3, first decile 1/5."""
+_MIN_DISEASED_SHARE = 0.1
 _DRUSEN_IN_CNV = 0.61
-"""Of a CNV eye's other slices."""
+"""The share of a CNV eye's slices without CNV that show drusen."""
 _STRAY_SHARE = 0.005
-"""Of a healthy eye's slices, those that show a disease."""
+"""The share of a healthy eye's slices that show a disease."""
 _SIZE_SPREAD = 0.15
-_HEALTHY_CASES = 0.25
+_HEALTHY_CASE_SHARE = 0.25
 _CASES_PER_SITE = 40
+Patients = list[list[int]]
+"""Each patient's scan numbers."""
 
 
 @dataclass
@@ -36,70 +38,95 @@ class Case:
     scans: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def slices(self) -> list[int]:
-        """The scan of each slice, with its own class in the middle. A class that got no scan is replaced by that."""
-        counts = {c: n for c, n in self.counts.items() if self.scans[c] and c != self.label}
-        counts[self.label] = sum(self.counts.values()) - sum(counts.values())
-        slices = [self.scans[c][i * min(len(self.scans[c]), n) // n] for c, n in counts.items() for i in range(n)]
-        return np.roll(slices, -((len(slices) - counts[self.label]) // 2)).tolist()
+        """List the scan of each slice. The diagnosis lies in the middle, and replaces any class that got no scan."""
+        counts = {label: count for label, count in self.counts.items() if self.scans[label] and label != self.label}
+        other_slices = sum(counts.values())
+        counts[self.label] = sum(self.counts.values()) - other_slices
+        slices = []
+        for label, count in counts.items():
+            scans = self.scans[label][:count]
+            slices += [scans[i * len(scans) // count] for i in range(count)]
+        return np.roll(slices, -(other_slices // 2)).tolist()
 
 
-def _patients(true: np.ndarray, groups: np.ndarray, healthy: int, rng: np.random.Generator) -> dict[int, list]:
-    """For each class, its patients' scans, in random order. A patient stands for one class, and healthy if it can."""
-    by_group, found = (
-        np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1]),
-        defaultdict(list),
-    )
-    for own in (by_group[group] for group in rng.permutation(len(by_group))):
-        c = healthy if healthy in true[own] else int(np.bincount(true[own]).argmax())
-        found[c].append(own[true[own] == c].tolist())
-    return found
+def _patients_by_class(
+    true: np.ndarray, groups: np.ndarray, healthy: int, rng: np.random.Generator
+) -> dict[int, Patients]:
+    """List each class's patients in random order. A patient with any healthy scan gives only the healthy ones."""
+    scans_by_patient = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+    by_class = defaultdict(list)
+    for patient in rng.permutation(len(scans_by_patient)):
+        scans = scans_by_patient[patient]
+        label = healthy if healthy in true[scans] else int(np.bincount(true[scans]).argmax())
+        by_class[label].append(scans[true[scans] == label].tolist())
+    return by_class
 
 
-def _diagnoses(patients: dict[int, list], healthy: int, size: int, sites: int) -> list[int]:
-    """As many cases as the healthy scans allow, which all cases need, with each disease by the root of its patients."""
-    scans = sum(map(len, patients[healthy]))
-    wanted = max(2 * scans // size, min(_CASES_PER_SITE * sites, 2 * scans // 3))
+def _diagnoses(by_class: dict[int, Patients], healthy: int, size: int, sites: int) -> list[int]:
+    """Choose the cases' diagnoses.
+
+    Every case needs healthy scans, so those limit the number of cases. A disease's share of the cases is proportional
+    to the square root of its number of patients.
+    """
+    healthy_scans = sum(map(len, by_class[healthy]))
+    wanted = max(2 * healthy_scans // size, min(_CASES_PER_SITE * sites, 2 * healthy_scans // 3))
     turns = sorted(
-        (k / len(own) ** 0.5, c) for c, own in patients.items() if c != healthy for k in range((len(own) + 1) // 2)
+        (turn / len(patients) ** 0.5, label)
+        for label, patients in by_class.items()
+        if label != healthy
+        for turn in range((len(patients) + 1) // 2)
     )
-    diseased = [c for _, c in turns[: round(wanted * (1 - _HEALTHY_CASES))]]
-    return [healthy] * min(round(wanted * _HEALTHY_CASES), (len(patients[healthy]) + 1) // 2) + diseased
+    diseased = [label for _, label in turns[: round(wanted * (1 - _HEALTHY_CASE_SHARE))]]
+    healthy_cases = min(round(wanted * _HEALTHY_CASE_SHARE), (len(by_class[healthy]) + 1) // 2)
+    return [healthy] * healthy_cases + diseased
 
 
-def _recipe(label: int, size: int, classes: Sequence[str], healthy: int, rng: np.random.Generator) -> Case:
-    size = max(round(size * rng.uniform(1 - _SIZE_SPREAD, 1 + _SIZE_SPREAD)), 2)
-    drusen = next((c for c, name in enumerate(classes) if fold(name) == "drusen"), None)
+def _plan_case(label: int, mean_size: int, classes: Sequence[str], healthy: int, rng: np.random.Generator) -> Case:
+    """Draw the number of slices of each class for a case with the diagnosis `label`."""
+    size = max(round(mean_size * rng.uniform(1 - _SIZE_SPREAD, 1 + _SIZE_SPREAD)), 2)
+    drusen = next((number for number, name in enumerate(classes) if fold(name) == "drusen"), None)
     if label == healthy:
-        stray = drusen if drusen is not None else int(rng.choice(np.delete(np.arange(len(classes)), healthy)))
+        diseases = np.delete(np.arange(len(classes)), healthy)
+        stray = int(rng.choice(diseases)) if drusen is None else drusen
         others = {stray: min(int(rng.binomial(size, _STRAY_SHARE)), size // 10)}
     else:
-        others = {healthy: size - int(np.ceil(size * max(rng.beta(*_OWN_SHARE), _LEAST_OWN_SHARE)))}
+        diseased_share = max(rng.beta(*_DISEASED_SHARE_BETA), _MIN_DISEASED_SHARE)
+        others = {healthy: size - int(np.ceil(size * diseased_share))}
         if fold(classes[label]) == "cnv" and drusen is not None:
             others[drusen] = int(rng.binomial(others[healthy], _DRUSEN_IN_CNV))
             others[healthy] -= others[drusen]
-    return Case(label, {c: n for c, n in others.items() if n} | {label: size - sum(others.values())})
+    counts = {other: count for other, count in others.items() if count}
+    counts[label] = size - sum(others.values())
+    return Case(label, counts)
 
 
-def _deal(patients: list[list[int]], cases: list[Case], c: int) -> None:
-    """Give each case a patient's scans of class `c`, and the other patients to those that repeat theirs the most."""
-    wanted, held = np.array([case.counts[c] for case in cases]), np.zeros(len(cases))
-    for turn, scans in enumerate(patients if cases else ()):
-        k = turn if turn < len(cases) else int((held / wanted).argmin())
-        cases[k].scans[c] += scans
-        held[k] += len(scans)
+def _deal(patients: Patients, cases: list[Case], label: int) -> None:
+    """Give each case one patient's scans of class `label`. Each further patient goes to the case that lacks most."""
+    if not cases:
+        return
+    wanted = np.array([case.counts[label] for case in cases])
+    held = np.zeros(len(cases))
+    for turn, scans in enumerate(patients):
+        receiver = turn if turn < len(cases) else int((held / wanted).argmin())
+        cases[receiver].scans[label] += scans
+        held[receiver] += len(scans)
 
 
-def _deal_healthy(patients: list[list[int]], cases: list[Case], healthy: int) -> None:
-    """Half of the patients go to healthy eyes. The others are divided among the diseased eyes if they are too few."""
-    own = [case for case in cases if case.label == healthy]
-    others = [case for case in cases if case.label != healthy and healthy in case.counts]
+def _deal_healthy(patients: Patients, cases: list[Case], healthy: int) -> None:
+    """Deal half of the healthy patients to healthy eyes, and the rest, divided if too few, to diseased eyes."""
+    healthy_eyes = [case for case in cases if case.label == healthy]
+    diseased_eyes = [case for case in cases if case.label != healthy and healthy in case.counts]
     half = (len(patients) + 1) // 2
-    _deal(patients[:half], own, healthy)
+    _deal(patients[:half], healthy_eyes, healthy)
     parts = patients[half:]
-    while len(parts) < len(others) and len(most := max(parts, key=len, default=[])) > 1:
-        parts.remove(most)
-        parts += [most[: len(most) // 2], most[len(most) // 2 :]]
-    _deal(parts, others, healthy)
+    while len(parts) < len(diseased_eyes):
+        largest = max(parts, key=len, default=[])
+        if len(largest) < 2:
+            break
+        parts.remove(largest)
+        middle = len(largest) // 2
+        parts += [largest[:middle], largest[middle:]]
+    _deal(parts, diseased_eyes, healthy)
 
 
 def assemble(
@@ -110,7 +137,8 @@ def assemble(
     Returns:
         Each case's scan numbers, its diagnosis, and its group, which is equal for cases that share a real patient.
     """
-    if (healthy := healthy_class(classes)) is None:
+    healthy = healthy_class(classes)
+    if healthy is None:
         raise InputError(
             f"--cases mixes healthy scans into every eye, and none of {', '.join(classes)} is named normal, healthy, "
             "control or NO. Map the healthy class to NORMAL under 'spellings' in the file given to --reading."
@@ -120,15 +148,17 @@ def assemble(
             "--cases needs a label for each B-scan, and these scans are whole cases already. Leave it out."
         )
     true = np.array([classes.index(scan.label or "") for scan in scans])
-    patients = _patients(true, patient_groups(list(scans)), healthy, rng)
-    cases = [_recipe(label, size, classes, healthy, rng) for label in _diagnoses(patients, healthy, size, sites)]
+    by_class = _patients_by_class(true, patient_groups(list(scans)), healthy, rng)
+    cases = [_plan_case(label, size, classes, healthy, rng) for label in _diagnoses(by_class, healthy, size, sites)]
     rng.shuffle(cases)  # a case's number must not give away its class
     if len({case.label for case in cases}) < 2:
         raise InputError(f"--cases needs more patients, with scans of {classes[healthy]} and of a disease. Add some.")
-    _deal_healthy(patients.pop(healthy), cases, healthy)
-    for c, own in patients.items():
-        _deal(own, sorted((case for case in cases if c in case.counts), key=lambda case: case.label != c), c)
+    _deal_healthy(by_class.pop(healthy), cases, healthy)
+    for label, patients in by_class.items():
+        diagnosed = [case for case in cases if case.label == label]
+        incidental = [case for case in cases if case.label != label and label in case.counts]
+        _deal(patients, diagnosed + incidental, label)
     slices = [case.slices() for case in cases]
-    groups = patient_groups([replace(scans[i], volume=str(k)) for k, own in enumerate(slices) for i in own])
-    firsts = np.cumsum([0, *map(len, slices)])[:-1]
-    return slices, np.array([case.label for case in cases]), groups[firsts]
+    as_volumes = [replace(scans[i], volume=str(case)) for case, numbers in enumerate(slices) for i in numbers]
+    first_slices = np.cumsum([0, *map(len, slices)])[:-1]
+    return slices, np.array([case.label for case in cases]), patient_groups(as_volumes)[first_slices]

@@ -12,10 +12,10 @@ from octfl.common.progress import log
 from octfl.common.seeds import stream
 from octfl.common.text import natural, suggest
 from octfl.data.cache.store import Cache, user_cache
-from octfl.data.cases import case_numbers, members
+from octfl.data.cases import case_numbers, members, patient_groups
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.options import given_reading, reading_for
-from octfl.data.records import Scan, patient_groups
+from octfl.data.records import Inventory, Scan
 from octfl.experiments.split.assembling import assemble
 from octfl.experiments.split.noise import Noise, Transitions, allowed_mistakes, at_random, by_patient, hardest_first
 from octfl.experiments.split.partition import TEST, partition
@@ -26,7 +26,7 @@ from octfl.experiments.split.unlabelling import keep_labels
 from octfl.federation.protocol.messages import MAX_CLASSES
 from octfl.storage.files import new_folder, require_new, require_outside
 
-_MOST_SLICES = 512
+_MAX_SLICES = 512
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class SplitFolder:
 
 
 def _check_arguments(sites: int, alpha: float, noise: str, cases: int | None, **shares: float) -> None:
-    if cases is not None and not 2 <= cases <= _MOST_SLICES:
-        raise InputError(f"--cases is {cases}. Give a number of slices from 2 to {_MOST_SLICES}, such as 30.")
+    if cases is not None and not 2 <= cases <= _MAX_SLICES:
+        raise InputError(f"--cases is {cases}. Give a number of slices from 2 to {_MAX_SLICES}, such as 30.")
     if sites < 1 or not 0 < alpha < np.inf:
         raise InputError(f"--sites is {sites} and --alpha is {alpha}. Give at least one site, and an alpha above 0.")
     if noise not in get_args(Noise):
         raise InputError(f"There is no noise '{noise}'. {suggest(noise, get_args(Noise))}")
     for name, value in shares.items():
-        if not 0 <= value <= 1 or (name, value) == ("test_share", 1):
+        if not 0 <= value <= 1 or (name == "test_share" and value == 1):
             raise InputError(f"--{name.replace('_', '-')} is {value}. Give a share from 0 to 1, such as 0.2.")
     if not shares["labelled_share"]:
         raise InputError("--labelled-share is 0, which leaves nothing to learn from. Give a share such as 0.1.")
@@ -67,6 +67,28 @@ def _look_alikes(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, cla
     pairs = {classes[a]: classes[b] for a, b in look_alike_pairs(scores, labels, groups)}
     log.info("Look-alike classes: %s", "; ".join(f"{a} and {b}" for a, b in pairs.items()))
     return pairs
+
+
+def _labelled_scans(inventory: Inventory, source: Path) -> tuple[list[Scan], list[str]]:
+    """Return the scans that have a label, and their classes in order."""
+    classes = sorted(inventory.class_counts(), key=natural)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise InputError(
+            f"{source} has {len(classes)} classes, and a run takes 2 to {MAX_CLASSES}. Give a folder with one "
+            "sub-folder for each class, or a table of labels."
+        )
+    scans = [scan for scan in inventory.scans if scan.label is not None]
+    if len(scans) < len(inventory.scans):
+        log.warning("%d scans without a label are left out of the split.", len(inventory.scans) - len(scans))
+    return scans, classes
+
+
+def _folder_names(sites: int, with_test: bool) -> dict[int, str]:
+    digits = len(str(sites))
+    names = {site: f"site-{site + 1:0{digits}}" for site in range(sites)}
+    if with_test:
+        names[TEST] = "test"
+    return names
 
 
 def split_data(
@@ -95,9 +117,9 @@ def split_data(
         data: The data folder, which is only read.
         out: The new federation folder.
         sites: How many sites.
-        alpha: Of the class-wise Dirichlet split. The smaller, the more the sites' class mixes differ.
+        alpha: The concentration of the class-wise Dirichlet split. The smaller, the more the sites' class mixes differ.
         noisy_share: The share of the sites that get wrong labels.
-        noise: Which labels change, and to what. `docs/splitting.md` describes each kind.
+        noise: Which labels change, and to what. `docs/how-to/researcher/splitting.md` describes each kind.
         rate: The share of each class's labels that change at a noisy site.
         test_share: The share of the scans that goes to the test set, with right labels.
         seed: Decides the split and the noise. The split does not depend on `noise` or `rate`.
@@ -108,32 +130,33 @@ def split_data(
         cases: Assemble the scans into eyes of about this many slices, with one diagnosis each. The shares of the
             test set and of wrong labels then count those cases.
     """
-    source, target = Path(data), Path(out)
+    source = Path(data)
+    target = Path(out)
     shares = {"noisy_share": noisy_share, "rate": rate, "test_share": test_share, "labelled_share": labelled_share}
     _check_arguments(sites, alpha, noise, cases, **shares)
     require_new(target)
     require_outside(target, source)
-    inventory = take_inventory(source, Cache(user_cache()), reading=(options := given_reading(reading, labels)))
+    options = given_reading(reading, labels)
+    inventory = take_inventory(source, Cache(user_cache()), reading=options)
     warn_of_problems(inventory)
-    classes = sorted(inventory.class_counts(), key=natural)
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        raise InputError(
-            f"{source} has {len(classes)} classes, and a run takes 2 to {MAX_CLASSES}. Give a folder with one "
-            "sub-folder for each class, or a table of labels."
-        )
-    scans = [scan for scan in inventory.scans if scan.label is not None]
-    if len(scans) < len(inventory.scans):
-        log.warning("%d scans without a label are left out of the split.", len(inventory.scans) - len(scans))
-    true, groups = np.array([classes.index(scan.label or "") for scan in scans]), patient_groups(scans)
+    scans, classes = _labelled_scans(inventory, source)
+    true = np.array([classes.index(scan.label or "") for scan in scans])
+    groups = patient_groups(scans)
+
     if noise == "look-alike" and transitions is None:
         transitions = _look_alikes(_class_scores(inventory.folder, scans, true, groups), true, groups, classes)
     allowed = allowed_mistakes(noise, classes, transitions)
     likeness = _class_scores(inventory.folder, scans, true, groups) if noise == "hardest" else None
     if cases:  # from here on, each entry of an array is a case's
         slices, true, groups = assemble(scans, classes, cases, sites, stream(seed, "cases"))
-        likeness = None if likeness is None else np.stack([likeness[own].mean(axis=0) for own in slices])
-    case_of = np.arange(len(true)) if cases else case_numbers(scans)
-    first = np.unique(case_of, return_index=True)[1]
+        if likeness is not None:
+            likeness = np.stack([likeness[numbers].mean(axis=0) for numbers in slices])
+        case_of = np.arange(len(true))
+        sizes = np.array([len(numbers) for numbers in slices])
+    else:
+        case_of = case_numbers(scans)
+        sizes = np.ones(len(true))
+    _, first_of_case = np.unique(case_of, return_index=True)
     parts = partition(
         true,
         groups,
@@ -146,26 +169,25 @@ def split_data(
 
     given = true.copy()
     for site in parts.noisy:
-        here, rng = first[parts.place[first] == site], stream(seed, "noise", site)
+        here = first_of_case[parts.place[first_of_case] == site]
+        rng = stream(seed, "noise", site)
         if likeness is not None:
             given[here] = hardest_first(true[here], likeness[here], allowed, rate)
         elif noise == "patient":
             given[here] = by_patient(true[here], groups[here], allowed, rate, rng)
         else:
             given[here] = at_random(true[here], allowed, rate, rng)
-    given = given[first][case_of]  # a real case has one label, so its mistake is made once
-    kept = keep_labels(given, groups, parts.place, labelled_share, stream(seed, "labelled"))
-    sizes = np.array([len(own) for own in slices]) if cases else np.ones(len(true))
-    require_runnable(classes, given, kept, parts.place, sizes)
+    given = given[first_of_case][case_of]  # a real case has one label, so its mistake is made once
+    labelled = keep_labels(given, groups, parts.place, labelled_share, stream(seed, "labelled"))
+    require_runnable(classes, given, labelled, parts.place, sizes)
 
-    names = {site: f"site-{site + 1:0{len(str(sites))}}" for site in range(sites)} | (
-        {TEST: "test"} if test_share else {}
-    )
-    report, truth, options = {}, [], reading_for(inventory.folder, options)
+    options = reading_for(inventory.folder, options)
+    report = {}
+    truth = []
     with new_folder(target) as folder:
-        for site, name in names.items():
+        for site, name in _folder_names(sites, with_test=test_share > 0).items():
             here = np.flatnonzero(parts.place == site)
-            recorded = {i: classes[given[i]] if kept[i] else None for i in here}
+            recorded = {i: classes[given[i]] if labelled[i] else None for i in here}
             if cases:
                 eyes = [(f"eye-{i + 1}", [scans[k] for k in slices[i]], recorded[i]) for i in here]
                 copies = write_case_folder(folder / name, inventory, eyes, options)
@@ -173,9 +195,13 @@ def split_data(
                 chosen = [(scans[i], recorded[i]) for i in here]
                 copies = [[copy] for copy in write_site_folder(folder / name, inventory, chosen, options)]
             if site != TEST:
-                truth += [(name, *copy, classes[true[i]]) for own, i in zip(copies, here, strict=True) for copy in own]
+                for i, written in zip(here, copies, strict=True):
+                    truth += [(name, file, frame, classes[true[i]]) for file, frame in written]
             counts = np.bincount(true[here], minlength=len(classes)).tolist()
-            wrong, unlabelled = int(((given != true) & kept)[here].sum()), int((~kept)[here].sum())
-            report[name] = SplitFolder(dict(zip(classes, counts, strict=True)), wrong, unlabelled)
+            report[name] = SplitFolder(
+                classes=dict(zip(classes, counts, strict=True)),
+                wrong=int(((given != true) & labelled)[here].sum()),
+                unlabelled=int((~labelled)[here].sum()),
+            )
         write_truth(folder, truth)
     return report

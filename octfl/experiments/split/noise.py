@@ -11,27 +11,31 @@ from octfl.experiments.split.partition import round_half_up
 
 Noise = Literal["symmetric", "asymmetric", "ordinal", "patient", "hardest", "look-alike"]
 Transitions = Mapping[str, str | Sequence[str]]
-_KERMANY = {"cnv": "drusen", "drusen": "cnv", "dme": "normal"}
+_KERMANY_TRANSITIONS = {"cnv": "drusen", "drusen": "cnv", "dme": "normal"}
+
+
+def _default_mistakes(noise: Noise, count: int) -> np.ndarray:
+    steps_ahead = np.arange(count) - np.arange(count)[:, None]
+    if noise == "asymmetric":  # to the next class: one way between two, and in a ring among more
+        return steps_ahead == 1 if count == 2 else steps_ahead % count == 1
+    if noise == "ordinal":
+        return np.abs(steps_ahead) == 1
+    return steps_ahead != 0
 
 
 def allowed_mistakes(noise: Noise, classes: Sequence[str], transitions: Transitions | None) -> np.ndarray:
-    """Shape (C, C). True where a scan of the row's class may be given the column's."""
-    count = len(classes)
+    """Build a (C, C) mask that is true where a scan of the row's class may be given the column's."""
     number = {fold(name): i for i, name in enumerate(classes)}
-    if transitions is None and noise == "asymmetric" and number.keys() == {*_KERMANY, "normal"}:
-        transitions = _KERMANY
+    if transitions is None and noise == "asymmetric" and number.keys() == {*_KERMANY_TRANSITIONS, "normal"}:
+        transitions = _KERMANY_TRANSITIONS
     if transitions is None:
-        ahead = np.arange(count) - np.arange(count)[:, None]
-        if noise == "asymmetric":  # to the next class: one way between two, and in a ring among more
-            return ahead == 1 if count == 2 else ahead % count == 1
-        return np.abs(ahead) == 1 if noise == "ordinal" else ahead != 0
-    allowed = np.zeros((count, count), dtype=bool)
+        return _default_mistakes(noise, len(classes))
+    allowed = np.zeros((len(classes), len(classes)), dtype=bool)
     for source, targets in transitions.items():
         for target in [targets] if isinstance(targets, str) else targets:
-            if strange := [name for name in (source, target) if fold(name) not in number]:
-                raise InputError(
-                    f"The transition map names '{strange[0]}', no class here. {suggest(strange[0], classes)}"
-                )
+            for name in (source, target):
+                if fold(name) not in number:
+                    raise InputError(f"The transition map names '{name}', no class here. {suggest(name, classes)}")
             if fold(source) == fold(target):
                 raise InputError(f"The transition map sends '{source}' to itself. Remove that pair.")
             allowed[number[fold(source)], number[fold(target)]] = True
@@ -48,15 +52,17 @@ def by_patient(
 ) -> np.ndarray:
     """Give all of a patient's scans of a class one mistake, for up to round(rate · n) scans of each class."""
     noisy = labels.copy()
-    for c in np.flatnonzero(allowed.any(axis=1)):
-        scans = np.flatnonzero(labels == c)
-        _, patient, sizes = np.unique(groups[scans], return_inverse=True, return_counts=True)
-        given, left = np.full(len(sizes), c), round_half_up(rate * len(scans))
-        mistakes = rng.choice(np.flatnonzero(allowed[c]), len(sizes))
-        for p in rng.permutation(len(sizes)):
-            if sizes[p] <= left:
-                given[p], left = mistakes[p], left - sizes[p]
-        noisy[scans] = given[patient]
+    for label in np.flatnonzero(allowed.any(axis=1)):
+        scans = np.flatnonzero(labels == label)
+        _, patient_of, sizes = np.unique(groups[scans], return_inverse=True, return_counts=True)
+        given = np.full(len(sizes), label)
+        left_to_change = round_half_up(rate * len(scans))
+        mistakes = rng.choice(np.flatnonzero(allowed[label]), len(sizes))
+        for patient in rng.permutation(len(sizes)):
+            if sizes[patient] <= left_to_change:
+                given[patient] = mistakes[patient]
+                left_to_change -= sizes[patient]
+        noisy[scans] = given[patient_of]
     return noisy
 
 
@@ -65,8 +71,9 @@ def hardest_first(labels: np.ndarray, likeness: np.ndarray, allowed: np.ndarray,
     rivals = np.where(allowed[labels], likeness, -np.inf)
     margin = likeness[np.arange(len(labels)), labels] - rivals.max(axis=1)
     noisy = labels.copy()
-    for c in np.flatnonzero(allowed.any(axis=1)):
-        scans = np.flatnonzero(labels == c)
-        chosen = scans[np.argsort(margin[scans], kind="stable")[: round_half_up(rate * len(scans))]]
+    for label in np.flatnonzero(allowed.any(axis=1)):
+        scans = np.flatnonzero(labels == label)
+        by_margin = scans[np.argsort(margin[scans], kind="stable")]
+        chosen = by_margin[: round_half_up(rate * len(scans))]
         noisy[chosen] = rivals[chosen].argmax(axis=1)
     return noisy

@@ -9,16 +9,25 @@ from octfl.federation.config import SiteConfig
 
 
 def require_runnable(
-    classes: list[str], labels: np.ndarray, kept: np.ndarray, place: np.ndarray, sizes: np.ndarray
+    classes: list[str], labels: np.ndarray, labelled: np.ndarray, place: np.ndarray, sizes: np.ndarray
 ) -> None:
-    """Each array has an entry for each scan or case: its recorded label, whether that is kept, and its slices."""
-    taught, least = kept & (place != TEST), fewest_scans(SiteConfig.model_fields["min_class_count"].default)
-    if np.bincount(place[taught], sizes[taught]).max() < least:
-        raise InputError(f"No site would have {least} labelled scans. Raise --labelled-share, or lower --sites.")
+    """Refuse a split with too few labels or classes. Each array has an entry for each scan or case.
+
+    Args:
+        labels: The recorded label.
+        labelled: Whether that label is written.
+        place: The site's number, or `TEST`.
+        sizes: The number of slices.
+    """
+    training = labelled & (place != TEST)
+    min_scans = fewest_scans(SiteConfig.model_fields["min_class_count"].default)
+    if np.bincount(place[training], sizes[training]).max() < min_scans:
+        raise InputError(f"No site would have {min_scans} labelled scans. Raise --labelled-share, or lower --sites.")
     remedy = "Lower --rate, --noisy-share or --test-share"
-    if len(learnt := np.unique(labels[taught])) < 2:
-        raise InputError(
-            f"The sites' only label would be '{classes[learnt[0]]}', and a run needs two classes. {remedy}."
-        )
-    if len(strange := np.setdiff1d(labels[place == TEST], learnt)):
-        raise InputError(f"The test set would hold '{classes[strange[0]]}', and no site that label. {remedy}.")
+    at_sites = np.unique(labels[training])
+    if len(at_sites) < 2:
+        only = classes[at_sites[0]]
+        raise InputError(f"The sites' only label would be '{only}', and a run needs two classes. {remedy}.")
+    only_in_test = np.setdiff1d(labels[place == TEST], at_sites)
+    if len(only_in_test):
+        raise InputError(f"The test set would hold '{classes[only_in_test[0]]}', and no site that label. {remedy}.")

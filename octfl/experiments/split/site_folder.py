@@ -16,11 +16,11 @@ from octfl.data.records import Inventory, Scan
 from octfl.storage.files import save_csv, write_yaml
 from octfl.storage.versions import Version
 
-_STILL_NEEDED = {"classes", "load_burned_in", "load_circle_scans", "load_secondary_captures"}
+_INHERITED_OPTIONS = {"classes", "load_burned_in", "load_circle_scans", "load_secondary_captures"}
 
 
 def _pictures(folder: Path, scans: list[Scan]) -> Iterator[tuple[int, Image.Image]]:
-    """Some frames of one file, cropped, at 8 or 16 bits."""
+    """Yield the frame number and the picture of some scans of one file, cropped, at 8 or 16 bits."""
     wanted = {scan.frame for scan in scans}
     frames = loaded_frames(folder, scans[0].file, scans[0].crop, min(wanted))
     for number, frame in zip(range(min(wanted), max(wanted) + 1), frames, strict=False):
@@ -33,8 +33,8 @@ def _class_folder(label: str | None) -> str:
     return re.sub(r"[^\w +-]", "_", label or "unlabelled")
 
 
-def _new(folder: Path, within: str, name: str) -> str:
-    """A path `within` the folder that no file has yet."""
+def _unused_path(folder: Path, within: str, name: str) -> str:
+    """Find a path that no file has yet in the sub-folder `within`, and make its parent folder."""
     path = PurePosixPath(within, name)
     while (folder / path).exists():
         path = path.with_name(f"_{path.name}")
@@ -43,7 +43,8 @@ def _new(folder: Path, within: str, name: str) -> str:
 
 
 def _write_reading(folder: Path, reading: Reading, **more: str) -> None:
-    if options := reading.model_dump(mode="json", include=_STILL_NEEDED, exclude_defaults=True) | more:
+    options = reading.model_dump(mode="json", include=_INHERITED_OPTIONS, exclude_defaults=True) | more
+    if options:
         write_yaml(folder / READING_FILE, options, Version.READING_OPTIONS)
 
 
@@ -59,12 +60,13 @@ def write_case_folder(
         (folder / name).mkdir(parents=True)
         files = []
         for place, scan in enumerate(scans, 1):
-            whole = inventory.frames[scan.file] == 1 and not scan.crop and not scan.uid  # a UID must not repeat
-            file = f"{name}/{place:03}_{PurePosixPath(scan.file).name}" + ("" if whole else f"_{scan.frame}.png")
-            if whole:
+            file = f"{name}/{place:03}_{PurePosixPath(scan.file).name}"
+            if inventory.frames[scan.file] == 1 and not scan.crop and not scan.uid:  # a UID must not repeat
                 shutil.copyfile(inventory.folder / scan.file, folder / file)
             else:
-                next(_pictures(inventory.folder, [scan]))[1].save(folder / file, compress_level=1)
+                file += f"_{scan.frame}.png"
+                _, picture = next(_pictures(inventory.folder, [scan]))
+                picture.save(folder / file, compress_level=1)
             files.append((file, 1))
         written.append(files)
     rows = [(name, label or "", name) for name, _, label in cases]
@@ -73,53 +75,82 @@ def write_case_folder(
     return written
 
 
-def _case_folders(labelled: Sequence[tuple[Scan, str | None]], whole: set[str]) -> list[str | None]:
-    """For each scan, the folder of its case, if that has several slices and is not just one of the `whole` files."""
-    scans, folders = [scan for scan, _ in labelled], list[str | None]([None] * len(labelled))
+def _whole_files(inventory: Inventory, scans: Sequence[Scan], by_file: dict[str, list[int]]) -> set[str]:
+    """Find the files that can be copied: all their frames are in `scans`, uncropped, as one case or single scans."""
+    cases = case_numbers(scans)
+    case_of = np.where(np.bincount(cases)[cases] > 1, cases, -1)  # -1 for a single scan
+    return {
+        file
+        for file, rows in by_file.items()
+        if len(rows) == inventory.frames[file] and not scans[rows[0]].crop and len(set(case_of[rows])) == 1
+    }
+
+
+def _case_folders(labelled: Sequence[tuple[Scan, str | None]], whole_files: set[str]) -> dict[int, str]:
+    """Name a folder for each case that is not just one whole file. Returns the folders by scan number."""
+    scans = [scan for scan, _ in labelled]
+    folders = {}
     for number, rows in enumerate(members(case_numbers(scans)), 1):
-        if len(files := {scans[i].file for i in rows}) > 1 or not files <= whole:
+        files = {scans[i].file for i in rows}
+        if len(files) > 1 or not files <= whole_files:
             for i in rows:
-                folders[i] = f"{_class_folder(labelled[i][1])}/case-{number}"
+                _, label = labelled[i]
+                folders[int(i)] = f"{_class_folder(label)}/case-{number}"
     return folders
+
+
+def _write_labels(
+    folder: Path,
+    labelled: Sequence[tuple[Scan, str | None]],
+    copies: Sequence[tuple[str, int]],
+    case_folders: dict[int, str],
+) -> None:
+    """Write `labels.csv`, with a row for each single scan, and one row without a frame for each case."""
+    cases = case_numbers([scan for scan, _ in labelled])
+    in_a_case = np.bincount(cases)[cases] > 1
+    rows: dict[tuple[str, int | str], tuple[str, str, str, int | str]] = {}
+    for i, (scan, label) in enumerate(labelled):
+        file, frame = copies[i]
+        path = case_folders.get(i, file)
+        frame_cell: int | str = "" if in_a_case[i] else frame
+        rows.setdefault((path, frame_cell), (path, label or "", scan.patient or scan.volume or "", frame_cell))
+    save_csv(folder / "labels.csv", [("file", "label", "patient", "frame"), *rows.values()])
 
 
 def write_site_folder(
     folder: Path, inventory: Inventory, labelled: Sequence[tuple[Scan, str | None]], reading: Reading
 ) -> list[tuple[str, int]]:
-    """Put each scan in the folder of its label, and return its new file and frame. `labels.csv` has the last word.
+    """Put each scan in the folder of its label, list it in `labels.csv`, and return its new file and frame.
 
     A file is copied if all of it belongs here as it is. Otherwise its scans become PNG files, so that no site is
-    handed another's scans, or what a crop removed. A case has one row, for its file or for a folder of its own.
+    handed another's scans, or what a crop removed.
     """
-    scans, by_file = [scan for scan, _ in labelled], defaultdict(list)
+    scans = [scan for scan, _ in labelled]
+    by_file = defaultdict(list)
     for i, scan in enumerate(scans):
         by_file[scan.file].append(i)
-    cases = case_numbers(scans)
-    case_of = np.where(np.bincount(cases)[cases] > 1, cases, -1)
-    whole = {
-        file
-        for file, own in by_file.items()
-        if len(own) == inventory.frames[file] and not scans[own[0]].crop and len(set(case_of[own])) == 1
-    }
-    apart = _case_folders(labelled, whole)
-    within = [own or _class_folder(label) for own, (_, label) in zip(apart, labelled, strict=True)]
-    names = Counter(PurePosixPath(file).name.casefold() for file in by_file)
-    copies: dict[int, tuple[str, int]] = {}
-    for file, own in by_file.items():
+    whole_files = _whole_files(inventory, scans, by_file)
+    case_folders = _case_folders(labelled, whole_files)
+    sub_folders = [case_folders.get(i, _class_folder(label)) for i, (_, label) in enumerate(labelled)]
+    name_counts = Counter(PurePosixPath(file).name.casefold() for file in by_file)
+
+    copies = [("", 0)] * len(scans)
+    for file, rows in by_file.items():
         name = PurePosixPath(file).name
-        name = name if names[name.casefold()] == 1 else file.replace("/", "_") if apart[own[0]] else file
-        if file in whole:
-            shutil.copyfile(inventory.folder / file, folder / (copy := _new(folder, within[own[0]], name)))
-            copies |= {i: (copy, scans[i].frame) for i in own}
+        if name_counts[name.casefold()] > 1:  # the whole path tells them apart, but a case's folder must stay flat
+            name = file.replace("/", "_") if rows[0] in case_folders else file
+        if file in whole_files:
+            copy = _unused_path(folder, sub_folders[rows[0]], name)
+            shutil.copyfile(inventory.folder / file, folder / copy)
+            for i in rows:
+                copies[i] = copy, scans[i].frame
         else:
-            numbers = {scans[i].frame: i for i in own}
-            for frame, picture in _pictures(inventory.folder, [scans[i] for i in own]):
-                copies[numbers[frame]] = (copy := _new(folder, within[numbers[frame]], f"{name}_{frame}.png")), 1
+            row_of_frame = {scans[i].frame: i for i in rows}
+            for frame, picture in _pictures(inventory.folder, [scans[i] for i in rows]):
+                i = row_of_frame[frame]
+                copy = _unused_path(folder, sub_folders[i], f"{name}_{frame}.png")
                 picture.save(folder / copy, compress_level=1)
-    rows: dict[tuple[str, int | str], tuple[str, str, str, int | str]] = {}
-    for i, (scan, label) in enumerate(labelled):
-        file, at = copies[i] if case_of[i] < 0 else (apart[i] or copies[i][0], "")
-        rows.setdefault((file, at), (file, label or "", scan.patient or scan.volume or "", at))
-    save_csv(folder / "labels.csv", [("file", "label", "patient", "frame"), *rows.values()])
+                copies[i] = copy, 1
+    _write_labels(folder, labelled, copies, case_folders)
     _write_reading(folder, reading)
-    return [copies[i] for i in range(len(scans))]
+    return copies

@@ -16,6 +16,7 @@ from octfl.storage.files import save_csv
 _FILE = "truth.csv"
 _COLUMNS = ("site", "file", "frame", "true_label")
 _Labels = tuple[str | None, str | None, str]
+"""The source label, the final label and the true label of a scan or case."""
 
 
 def write_truth(federation: Path, rows: Iterable[tuple[str, str, int, str]]) -> None:
@@ -24,7 +25,7 @@ def write_truth(federation: Path, rows: Iterable[tuple[str, str, int, str]]) -> 
 
 
 def read_truth(federation: Path) -> dict[tuple[str, str, int], str]:
-    """True labels by site, file and frame. Empty if the federation has no usable `truth.csv`."""
+    """Read the true labels by site, file and frame. There are none if the federation has no usable `truth.csv`."""
     try:
         with (federation / _FILE).open(encoding="utf-8-sig", newline="") as file:
             rows = [[plain_cell(row[name]) for name in _COLUMNS] for row in csv.DictReader(file, restval="")]
@@ -38,38 +39,46 @@ def read_truth(federation: Path) -> dict[tuple[str, str, int], str]:
         return {}
 
 
+def _share(outcomes: Sequence[bool]) -> float | None:
+    return sum(outcomes) / len(outcomes) if outcomes else None
+
+
 def score_labels(by_site: Mapping[str, Sequence[_Labels]]) -> dict[str, Any]:
     """Score each site's (source, final, true) labels. A site with any wrong source label counts as noisy."""
-    noisy = [site for site, rows in by_site.items() if any(source != true for source, _, true in rows)]
-    rows = [row for site_rows in by_site.values() for row in site_rows]
-    wrong = [final == true for source, final, true in rows if source != true]
-    edited = [final == true for source, final, true in rows if final != source]
-    right = [final != true for site in noisy for source, final, true in by_site[site] if source == true]
+    noisy_sites = [site for site, rows in by_site.items() if any(source != true for source, _, true in rows)]
+    everywhere = [row for rows in by_site.values() for row in rows]
+    at_noisy_sites = [row for site in noisy_sites for row in by_site[site]]
+    corrected = [final == true for source, final, true in everywhere if source != true]
     return {
-        "noisy_sites": noisy,
-        "wrong": len(wrong),
-        "corrected": sum(wrong),
-        "recovery": sum(wrong) / len(wrong) if wrong else None,
-        "precision": sum(edited) / len(edited) if edited else None,
-        "false_corrections": sum(right) / len(right) if right else None,
+        "noisy_sites": noisy_sites,
+        "wrong": len(corrected),
+        "corrected": sum(corrected),
+        "recovery": _share(corrected),
+        "precision": _share([final == true for source, final, true in everywhere if final != source]),
+        "false_corrections": _share([final != true for source, final, true in at_noisy_sites if source == true]),
     }
 
 
 def _labels_by_case(state: Path, site: str, truth: Mapping[tuple[str, str, int], str]) -> list[_Labels]:
-    """Each case's labels. Where a method has changed only some of its slices, those that most of them have."""
+    """List each case's labels. Where a method has changed only some slices, the majority counts."""
     rows = export_labels(state)
-    index, cases = (read_index(state), read_cases(state)) if rows else ({}, {})
-    case_of = {tuple(index[scan][:2]): case for case, slices in cases.items() for scan in slices}
-    found: dict[object, list[_Labels]] = defaultdict(list)
+    if not rows:
+        return []
+    index = read_index(state)
+    case_of = {index[scan].place: case for case, slices in read_cases(state).items() for scan in slices}
+    by_case: dict[object, list[_Labels]] = defaultdict(list)
     for row in rows:
-        if (true := truth.get((site, row.file, row.frame))) is not None and row.original_label is not None:
+        true = truth.get((site, row.file, row.frame))
+        if true is not None and row.original_label is not None:
             place = row.file, row.frame
-            found[case_of.get(place, place)].append((row.original_label, row.label, true))
-    return [mode(slices) for slices in found.values()]
+            by_case[case_of.get(place, place)].append((row.original_label, row.label, true))
+    return [mode(slices) for slices in by_case.values()]
 
 
 def score_run(federation: Path, run: Path, sites: Iterable[str]) -> dict[str, Any] | None:
     """Score a simulation's final labels, each case once, or return None if their truth is not known."""
     truth = read_truth(federation)
-    by_site = {site: _labels_by_case(run / "sites" / site, site, truth) for site in (sites if truth else ())}
+    if not truth:
+        return None
+    by_site = {site: _labels_by_case(run / "sites" / site, site, truth) for site in sites}
     return score_labels(by_site) if any(by_site.values()) else None

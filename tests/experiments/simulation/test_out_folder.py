@@ -13,7 +13,7 @@ RUN = {"method": "fedavg", "engine": "local", "rounds": 1}
 
 
 def test_a_second_run_on_one_folder_is_refused_and_the_first_finishes(federation, tmp_path, monkeypatch):
-    read, refusals = launch._read_everything, []
+    read, refusals = launch.check_data, []
 
     def read_while_another_starts(*arguments):
         with pytest.raises(octfl.InputError) as refused:
@@ -21,7 +21,7 @@ def test_a_second_run_on_one_folder_is_refused_and_the_first_finishes(federation
         refusals.append(str(refused.value))
         return read(*arguments)
 
-    monkeypatch.setattr(launch, "_read_everything", read_while_another_starts)
+    monkeypatch.setattr(launch, "check_data", read_while_another_starts)
     assert octfl.simulate(federation, out=tmp_path / "run", **RUN, **TINY)["rounds_completed"] == 1
     assert ["Another run is using" in text for text in refusals] == [True]
 

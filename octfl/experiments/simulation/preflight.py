@@ -1,0 +1,86 @@
+"""Reading and checking every data folder before a simulation, on all cores and where errors may show file names."""
+
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from pathlib import Path
+
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import some, suggest
+from octfl.data.cache.store import Cache, user_cache
+from octfl.data.inventory.folder import take_inventory, warn_of_problems
+from octfl.data.records import Inventory
+from octfl.federation.client.inventory import listing_classes, site_inventory
+from octfl.federation.client.joining import lack_of_labels
+from octfl.federation.config import SiteConfig
+from octfl.federation.server.central_test import check_test_classes
+from octfl.federation.server.joining import agree_on_classes
+from octfl.federation.settings import RunSettings
+
+
+def _agreed_classes(inventories: Mapping[str, Inventory], settings: RunSettings) -> list[str]:
+    """Return the run's classes. A label table's row with another class is refused."""
+    for inventory in inventories.values():
+        for scan in inventory.scans:
+            if settings.classes and scan.row and scan.label and scan.label not in settings.classes:
+                advice = suggest(scan.label, settings.classes)
+                raise InputError(f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. {advice}")
+    held = {name: inventory.class_counts() for name, inventory in inventories.items()}
+    return agree_on_classes(held, settings.classes)
+
+
+def _looks_like_a_site(folder: Path) -> bool:
+    return any(path.is_dir() or path.stem == "labels" for path in folder.iterdir())
+
+
+def _read_sites(sites: Mapping[str, SiteConfig], settings: RunSettings) -> dict[str, Inventory]:
+    try:
+        inventories = {name: site_inventory(site, settings.preparation) for name, site in sites.items()}
+        shortages = [lack_of_labels(site, inventories[name]) for name, site in sites.items()]
+        if all(shortages):
+            raise InputError(f"No site has enough labelled scans. {shortages[0]}")
+        return inventories
+    except InputError as error:
+        if any(_looks_like_a_site(site.data) for site in sites.values()):
+            raise
+        raise InputError(f"{error} If these folders are classes and not sites, run 'octfl data split' first.") from None
+
+
+def _shared_scans(sites: Mapping[str, Inventory], test: Inventory | None) -> Iterator[tuple[str, list[str]]]:
+    """Find scans that are in two places, which only a simulation can see. Yields each warning with its files."""
+    pixels = {name: {scan.pixel_hash for scan in inventory.scans} for name, inventory in sites.items()}
+    for one, other in combinations(sites, 2):
+        copies = [scan.file for scan in sites[one].scans if scan.pixel_hash in pixels[other]]
+        if copies:
+            yield f"{len(copies)} scans of {one} are also at {other}, so each vouches for the other's labels", copies
+    if test:
+        trained_on = set().union(*pixels.values())
+        leaked = [scan.file for scan in test.scans if scan.pixel_hash in trained_on]
+        if leaked:
+            yield f"{len(leaked)} test scans are also at a site, which flatters the scores", leaked
+
+
+def check_data(
+    sites: Mapping[str, SiteConfig], test_folder: Path | None, settings: RunSettings
+) -> tuple[dict[str, SiteConfig], list[str]]:
+    """Check the sites' folders and the test set.
+
+    Returns:
+        The sites' configurations with their classes listed, and notes for the report, which name no file.
+    """
+    inventories = _read_sites(sites, settings)
+    checked = {}
+    for name, inventory in inventories.items():
+        warn_of_problems(inventory)
+        checked[name] = listing_classes(sites[name], inventory)
+    classes = _agreed_classes(inventories, settings)
+    test = None
+    if test_folder:
+        test = take_inventory(test_folder, Cache(user_cache()), preparation=settings.preparation)
+        warn_of_problems(test)
+        check_test_classes(test_folder, list(test.class_counts()), classes)
+    notes = []
+    for warning, files in _shared_scans(inventories, test):
+        log.warning("%s: %s", warning, some(files))
+        notes.append(f"{warning}.")
+    return checked, notes
