@@ -90,10 +90,6 @@ class RunSettings(Strict):
         """The sizes that replies may declare their shapes in."""
         return {"classes": len(self.classes or [])}
 
-    @classmethod
-    def _unused(cls) -> set[str]:
-        return set()
-
 
 class TrainingSettings(RunSettings):
     """The settings of a method that trains a network. A method adds its own in a subclass."""
@@ -157,7 +153,7 @@ class TrainingSettings(RunSettings):
         return self.rounds
 
     def dimensions(self) -> dict[str, int]:
-        from octfl.models.backbones import POOLED_STAGES  # checking settings must not load PyTorch
+        from octfl.models.heads import POOLED_STAGES  # checking settings must not load PyTorch
         from octfl.models.weights import stage_widths
 
         widths = stage_widths(self.backbone, self.image_size)

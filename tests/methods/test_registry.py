@@ -63,5 +63,5 @@ def test_one_module_and_one_file_add_a_masked_method_with_its_own_settings(
     summary = run_over_network(federation, tmp_path / "run", "counting", times=2, rounds=1, min_sites=3)
 
     assert list_methods() == {"counting": "Counts the scans."}
-    assert summary["secure_aggregation"] is True
+    assert summary["privacy"]["secure_aggregation"] is True
     assert f"{2 * sum(site['samples'] for site in summary['sites'].values())} in all" in summary["notes"]

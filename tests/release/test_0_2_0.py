@@ -58,7 +58,7 @@ def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_ma
 
     summary = resume(fixtures, run)
 
-    assert (summary["rounds_completed"], summary["secure_aggregation"]) == (2, True)
+    assert (summary["rounds_completed"], summary["privacy"]["secure_aggregation"]) == (2, True)
     assert_predicts(run, fixtures, recorded["predictions"]["masked-killed"])
 
 
@@ -68,7 +68,7 @@ def test_a_masked_run_killed_inside_its_check_repeats_it(copy_of, fixtures, answ
 
     summary = resume(fixtures, run)
 
-    assert summary["secure_aggregation"] is True
+    assert summary["privacy"]["secure_aggregation"] is True
     assert [name for name, site in summary["sites"].items() if site["flagged"]] == [answers["noisy"]]
     assert set(Counter(edits(octfl.audit_entries(run / "sites" / answers["noisy"]))).values()) == {1}
 

@@ -35,7 +35,7 @@ class CheckSettings(RunSettings):
 
     @property
     def network(self) -> str:
-        return self.check_backbone
+        return f"frozen:{self.check_backbone}"
 
     def dimensions(self) -> dict[str, int]:
         from octfl.models.trunks import feature_count  # checking settings must not load PyTorch
@@ -51,18 +51,8 @@ class ConcordSettings(CheckSettings):
     )
 
 
-class LabelCheckSettings(ConcordSettings, TrainingSettings):
+class LabelCheckSettings(ConcordSettings):
     """The settings of `label-check`, which trains nothing."""
-
-    rounds: int = Field(1, ge=1, description="Rounds of training.")
-
-    @property
-    def preparation(self) -> Any:
-        return super(TrainingSettings, self).preparation
-
-    @property
-    def planned_rounds(self) -> int:
-        return 0
 
 
 def _pretrained(settings: dict[str, Any]) -> bool:

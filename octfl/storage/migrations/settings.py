@@ -7,6 +7,7 @@ accepted the settings of training too, and ignored them.
 
 from typing import Any
 
+from octfl.storage.migrations import model
 from octfl.storage.migrations.format_1_defaults import BY_METHOD, RUN, TRAINING
 
 Values = dict[str, Any]
@@ -41,7 +42,9 @@ def upgrade_job(content: Values) -> Values:
 
 def upgrade_checkpoint(content: Values) -> Values:
     """A coordinator's checkpoint. One that does not say whether its run is masked is from before masking."""
-    return {"masked": False} | content | {"settings": _written_out(content["settings"], content["method"])}
+    settings = _written_out(content["settings"], content["method"])
+    state = model.upgrade_state(content["state"], settings)
+    return {"masked": False} | content | {"settings": settings, "state": state}
 
 
 def upgrade_private_run(content: Values) -> Values:
@@ -58,7 +61,7 @@ def upgrade_grid_result(content: Values) -> Values:
 
 def _grid_methods(content: Values, variants: dict[str, Values]) -> list[object]:
     blocks = content.get("blocks")
-    names = []
+    names: list[object] = []
     for block in [content, *(blocks if isinstance(blocks, list) else [blocks])]:
         listed = block.get("methods") if isinstance(block, dict) else None
         names += listed if isinstance(listed, list) else str(listed or "").replace(",", " ").split()
