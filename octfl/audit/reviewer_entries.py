@@ -28,7 +28,8 @@ class ReviewerEntries:
 
     def apply(self, entry: Entry) -> None:
         """Take in the next entry."""
-        action, scan = entry["action"], entry["scan"]
+        action = entry["action"]
+        scan = entry["scan"]
         if action in DECISIONS:
             earlier = self.decisions[scan]
             if earlier and made_by(earlier[-1], entry["actor"]):

@@ -14,11 +14,14 @@ _VERSION = 2
 """The version of the tables and of the rules that fill them. A file of another version is started afresh."""
 _TABLES = {
     "notes": "(name TEXT PRIMARY KEY, value)",
+    # Where each entry lies in the log. `owner` is the run of a method's entry, and null for one that concerns all runs.
     "entries": "(seq INTEGER PRIMARY KEY, start INT, size INT, crc INT, scan TEXT, owner TEXT)",
     "runs": "(run TEXT PRIMARY KEY, seq INT, time TEXT, method TEXT)",
     # Only this table may hold a file's name or a patient's id, since `erase_scans` erases from no other.
+    # `place` is the scan's position in path order, and `words` is the text that a search looks through.
     "files": """(scan TEXT PRIMARY KEY, place INT, patient TEXT, file TEXT, frame INT, words TEXT, case_id TEXT,
         slice INT) WITHOUT ROWID""",
+    # The attributes of `Item`. A case's further slices have rows that only point to their `item`, with `slices` 0.
     "items": """(run TEXT, scan TEXT, item TEXT, slices INT, driver TEXT, middle TEXT, version TEXT, image TEXT,
         kind TEXT, recorded TEXT, proposed TEXT, label TEXT, outcome TEXT, blind INT, confidence REAL, rank REAL,
         draw INT, grader1 TEXT, grade1 TEXT, grader2 TEXT, grade2 TEXT, PRIMARY KEY (run, scan)) WITHOUT ROWID""",

@@ -23,7 +23,8 @@ class NoPicture(InputError):
 
 def data_folder(state: Path, given: Path | None) -> Path:
     """Find the folder that holds the site's scans."""
-    if (folder := given or recorded_source(state)[0]) is None:
+    folder = given or recorded_source(state)[0]
+    if folder is None:
         raise InputError(f"{state} does not record where the site's scans are. Give their folder with --data.")
     if not folder.is_dir():
         raise InputError(f"The site's scans are not at {folder}. Give the folder where they are now with --data.")

@@ -53,7 +53,8 @@ def cell_rows(cells: Sequence[Cell], outcomes: Outcomes) -> list[Row]:
     for cell in cells:
         row: Row = _identifying_columns(cell) | {"seed": cell.seed, "status": "waiting"}
         row |= dict.fromkeys((*_MEASURES, "hardware", "message"))
-        if outcome := outcomes.get(cell.key):
+        outcome = outcomes.get(cell.key)
+        if outcome:
             row |= outcome.model_dump(include={"status", "hardware", "message"})
             row |= {name: outcome.scores.get(name) for name in _MEASURES}
             row["seconds"] = outcome.seconds if outcome.status == "done" else None

@@ -12,7 +12,7 @@ from octfl.common.progress import log
 from octfl.common.seeds import stream
 from octfl.common.text import natural, suggest
 from octfl.data.cache.store import Cache, user_cache
-from octfl.data.cases import case_numbers, members, patient_groups
+from octfl.data.cases import case_numbers, patient_groups
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Inventory, Scan
@@ -50,23 +50,6 @@ def _check_arguments(sites: int, alpha: float, noise: str, cases: int | None, **
             raise InputError(f"--{name.replace('_', '-')} is {value}. Give a share from 0 to 1, such as 0.2.")
     if not shares["labelled_share"]:
         raise InputError("--labelled-share is 0, which leaves nothing to learn from. Give a share such as 0.1.")
-
-
-def _class_scores(folder: Path, scans: list[Scan], labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    from octfl.experiments.split.likeness import class_scores  # it imports PyTorch
-
-    scores = class_scores(folder, scans, labels, groups)
-    for rows in members(case_numbers(scans)):
-        scores[rows] = scores[rows].mean(axis=0)
-    return scores
-
-
-def _look_alikes(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: list[str]) -> Transitions:
-    from octfl.experiments.split.likeness import look_alike_pairs
-
-    pairs = {classes[a]: classes[b] for a, b in look_alike_pairs(scores, labels, groups)}
-    log.info("Look-alike classes: %s", "; ".join(f"{a} and {b}" for a, b in pairs.items()))
-    return pairs
 
 
 def _labelled_scans(inventory: Inventory, source: Path) -> tuple[list[Scan], list[str]]:
@@ -144,9 +127,15 @@ def split_data(
     groups = patient_groups(scans)
 
     if noise == "look-alike" and transitions is None:
-        transitions = _look_alikes(_class_scores(inventory.folder, scans, true, groups), true, groups, classes)
+        from octfl.experiments.split.likeness import class_scores, look_alike_pairs  # they import PyTorch
+
+        transitions = look_alike_pairs(class_scores(inventory.folder, scans, true, groups), true, groups, classes)
     allowed = allowed_mistakes(noise, classes, transitions)
-    likeness = _class_scores(inventory.folder, scans, true, groups) if noise == "hardest" else None
+    likeness = None
+    if noise == "hardest":
+        from octfl.experiments.split.likeness import class_scores
+
+        likeness = class_scores(inventory.folder, scans, true, groups)
     if cases:  # from here on, each entry of an array is a case's
         slices, true, groups = assemble(scans, classes, cases, sites, stream(seed, "cases"))
         if likeness is not None:
