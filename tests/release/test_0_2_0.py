@@ -1,7 +1,6 @@
 """Everything that 0.2.0 stored still opens, resumes and gives that release's answers."""
 
 import json
-from collections import Counter
 
 import pytest
 from werkzeug.security import check_password_hash
@@ -13,7 +12,7 @@ from octfl.methods.configuration import configure
 from octfl.models import sources
 from octfl.review.accounts import read_team
 from octfl.storage.migrations.format_1_defaults import TRAINING
-from tests.release.test_0_1_0 import attributes, edits, resume, with_keys_of
+from tests.release.test_0_1_0 import attributes, resume, with_keys_of
 from tests.support import fingerprint, run_over_network
 
 JOBS = ["private", "concord-fast", "concord", "oct-fedsir", "fedned", "paper-kermany"]
@@ -63,14 +62,13 @@ def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_ma
 
 
 @pytest.mark.slow
-def test_a_masked_run_killed_inside_its_check_repeats_it(copy_of, fixtures, answers):
+def test_a_masked_run_killed_inside_its_check_repeats_it_with_the_releases_verdicts(copy_of, fixtures, recorded):
     run = copy_of("0.2.0/masked-killed-in-check")
 
     summary = resume(fixtures, run)
 
     assert summary["privacy"]["secure_aggregation"] is True
-    assert [name for name, site in summary["sites"].items() if site["flagged"]] == [answers["noisy"]]
-    assert set(Counter(edits(octfl.audit_entries(run / "sites" / answers["noisy"]))).values()) == {1}
+    assert with_keys_of(recorded["checked"].values(), summary["sites"].values()) == list(recorded["checked"].values())
 
 
 def test_a_private_run_resumes_with_the_noise_that_it_drew_and_no_second_charge(copy_of, fixtures):

@@ -98,7 +98,12 @@ def write_runs(scratch):
     simulate("fast", "concord-fast", device="cpu", threads=1)
     simulate("private", "concord-fast", **MASKED, **PRIVATE)
     kill("masked-killed", "concord", (2, "train"), **MASKED, **TRAINING)
-    kill("masked-killed-in-check", "concord-fast", (0, "fit_noise_models"), **MASKED)
+    kill(
+        "masked-killed-in-check",
+        "concord-fast",
+        (0, "fit_noise_models"),
+        **MASKED | {"check_weights": "imagenet", "check_backbone": "dinov2-small"},
+    )
     kill("private-killed", "concord-fast", (0, "sum_gradients"), times=2, **MASKED, **PRIVATE)
     finished = shutil.copytree(OUT / "masked-killed", scratch / "finished")
     octfl.simulate("fed", out=finished, engine="local", resume=True)
@@ -190,6 +195,9 @@ def finish(scratch, answers):
         "labels": [asdict(row) for row in octfl.export_labels(state)],
         "entries": list(octfl.audit_entries(state)),
     }
+    copy = shutil.copytree(OUT / "masked-killed-in-check", scratch / "checked")
+    sites = octfl.simulate("fed", out=copy, engine="local", resume=True)["sites"]
+    answers["checked"] = {name: {"flagged": site["flagged"], "edits": site["edits"]} for name, site in sites.items()}
     answers["settings"] = write_settings()
     for run in ("fast", "private"):
         thin_head(OUT / run / "model")
