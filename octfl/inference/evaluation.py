@@ -69,14 +69,17 @@ def _require_something(data: Path, samples: list[_Sample], known: Sequence[str],
 def _notes_on_classes(found: Mapping[str, Any], spelling: Mapping[str, str]) -> Iterator[str]:
     unit = found["unit"]
     sizes = {name: scores["samples"] for name, scores in found["classes"].items()}
-    if unknown := found["unknown_classes"]:
+    unknown = found["unknown_classes"]
+    if unknown:
         yield (
             f"The model does not know {listed(unknown)}, so {counted(sum(sizes[name] for name in unknown), unit)} can "
             f"only count as wrong. If one is a class of the model's under another name, {_MAP_IT}."
         )
-    if respelled := [f"'{label}' as {name}" for label, name in spelling.items() if label != name]:
+    respelled = [f"'{label}' as {name}" for label, name in spelling.items() if label != name]
+    if respelled:
         yield f"Labels were read in the model's spelling: {listed(respelled)}."
-    if absent := [name for name, size in sizes.items() if not size]:
+    absent = [name for name, size in sizes.items() if not size]
+    if absent:
         yield f"There is no {unit} of {listed(absent)}. Balanced accuracy covers only the classes that occur."
     present = [name for name, size in sizes.items() if size]
     if len(present) == 1:
@@ -89,17 +92,20 @@ def _notes_on_scans(found: Mapping[str, Any], scans: list[Scan], healthy: str | 
     if found["mixed_volumes"]:
         yield _mixed(found["mixed_volumes"], healthy)
     labelled = [scan for scan in scans if scan.label is not None]
+    alone = sum(not scan.volume for scan in labelled)
+    inherited = sum(bool(scan.volume and scan.inherited) for scan in labelled)
     if found["unit"] == "volume":
-        if alone := sum(not scan.volume for scan in labelled):
+        if alone:
             yield f"In no volume, and so scored alone: {counted(alone, 'scan')}."
-    elif inherited := sum(bool(scan.volume and scan.inherited) for scan in labelled):
+    elif inherited:
         yield (
             f"{counted(inherited, 'scan')} took the label of a whole volume, though many scans of a diseased eye look "
             "healthy. --per-volume scores each volume once."
         )
-    if nameless := sum(scan.patient is None for scan in labelled):
+    without_id = sum(scan.patient is None for scan in labelled)
+    if without_id:
         yield (
-            f"{counted(nameless, 'scan')} had no patient id, so each volume or picture counts as a patient. If some "
+            f"{counted(without_id, 'scan')} had no patient id, so each volume or picture counts as a patient. If some "
             "share a patient, the intervals are too narrow."
         )
 
@@ -164,6 +170,7 @@ def evaluate(
         "left_out": {item.file: item.reason for item in inventory.left_out},
     }
     notes = [*_notes_on_classes(found, spelling), *_notes_on_scans(found, scans, healthy)]
-    if refused := [item.file for item in inventory.left_out if item.refused]:
+    refused = [item.file for item in inventory.left_out if item.refused]
+    if refused:
         notes.append(f"Not scored, since they cannot be read: {counted(len(refused), 'file')} ({some(refused)}).")
     return found | {"notes": notes}

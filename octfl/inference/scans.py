@@ -48,7 +48,8 @@ class PreparedScans:
             self.inventory = take_inventory(data, cache, preparation=preparation, reading=options, labelled=labelled)
             self.images = prepared_images(cache, preparation, self.inventory.scans)
         warn_of_problems(self.inventory)
-        if skipped := [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]:
+        skipped = [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]
+        if skipped:
             log.warning("Passed over %s.", some(skipped))
 
     def __len__(self) -> int:

@@ -122,7 +122,8 @@ def _check(graph: bytes, saved: SavedModel) -> None:
 
 def write_onnx(saved: SavedModel, out: Path) -> Path:
     """Write the folder `out`, or the file `out` and a folder beside it. Returns the card's path."""
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+    missing = [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]
+    if missing:
         raise InputError(f"Exporting to ONNX needs {', '.join(missing)}. Run: pip install 'octfl[onnx]'")
     as_file = out.suffix.lower() == ".onnx" and not out.is_dir()
     folder = out.with_name(f"{out.stem}-files") if as_file else out

@@ -137,7 +137,8 @@ def choose_compute(device: str) -> Compute:
     gpu = torch.device("cuda", int(device.partition(":")[2] or 0))
     if gpu.index >= gpus:
         raise InputError(f"The device is '{device}', but PyTorch finds {gpus} GPUs. Set 'device' to auto or cpu.")
-    if fault := _fault_of(gpu):
+    fault = _fault_of(gpu)
+    if fault:
         cause = f"This PyTorch cannot use {gpu} ({fault})"
         remedy = "Install a build of PyTorch for that GPU and driver"
         if device != "auto":
