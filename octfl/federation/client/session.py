@@ -32,7 +32,7 @@ from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.sums import MaskedRequest, Terms
 from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.settings import Settings
-from octfl.federation.step import Step, SummedStep
+from octfl.federation.step import Step
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
 from octfl.training.device import choose_compute
@@ -179,7 +179,7 @@ class Session:
 
     def _unwrap(self, step: Step[Any, Any], request: Request, masks: SiteMasks) -> tuple[Record, Terms | None]:
         """The step's own request, and the terms on which its reply is to be masked, if it is."""
-        summed = isinstance(step, SummedStep) or (step in self._method.steps and summed_fields(step.reply_type))
+        summed = step in self._method.steps and summed_fields(step.reply_type)
         if not (summed and self._settings.secure_aggregation is True):
             return step.request_type.model_validate(request.body), None
         if "masking" not in request.body:
