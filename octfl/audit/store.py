@@ -209,7 +209,7 @@ class LabelStore:
     def targets_and_softness(self) -> tuple[np.ndarray, np.ndarray]:
         """Return `targets`, and a mask, (N,), of the scans whose soft target is in force."""
         one_hot = (self.current[:, None] == np.arange(len(self._classes))).astype(np.float32)
-        if self._view.targets is None or self._policy != "apply":
+        if self._view.targets is None or not self.applies_edits:
             return one_hot, np.zeros(len(one_hot), dtype=bool)
         soft = read_targets(self._state, self._view.targets)
         overruled = self.decided | self._mask(self._view.reverted)
@@ -217,20 +217,20 @@ class LabelStore:
         return np.where(in_force[:, None], soft, one_hot), in_force
 
     def _store_targets(self, proposal: Proposal) -> str | None:
-        if proposal.targets is None or not proposal.binding or self._policy != "apply":
+        if proposal.targets is None or not proposal.binding or not self.applies_edits:
             return None
         return write_targets(self._state, self._training_ids, proposal.targets)
 
     def _findings(self, proposal: Proposal) -> dict[str, LabelAction]:
+        """Work out, by scan, what the site's policy and people's decisions make of a proposal."""
         findings = {}
         if proposal.suspects is not None:
-            for i in np.flatnonzero((proposal.suspects != NO_LABEL) & ~self.excluded):
-                findings[self._training_ids[i]] = LabelAction("suspect", self._class_name(proposal.suspects[i]))
-        for i in np.flatnonzero((proposal.labels != self.given) & ~self.excluded):
-            applied = proposal.binding and self._policy == "apply" and not self._view.overruled(self._training_ids[i])
-            findings[self._training_ids[i]] = LabelAction(
-                "edit" if applied else "propose", self._class_name(proposal.labels[i])
-            )
+            for row in np.flatnonzero((proposal.suspects != NO_LABEL) & ~self.excluded):
+                findings[self._training_ids[row]] = LabelAction("suspect", self._class_name(proposal.suspects[row]))
+        for row in np.flatnonzero((proposal.labels != self.given) & ~self.excluded):
+            scan = self._training_ids[row]
+            applied = proposal.binding and self.applies_edits and not self._view.overruled(scan)
+            findings[scan] = LabelAction("edit" if applied else "propose", self._class_name(proposal.labels[row]))
         return findings
 
     def _finding_drafts(self, findings: Mapping[str, LabelAction], proposal: Proposal) -> Iterator[Draft]:

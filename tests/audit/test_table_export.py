@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import re
 
 import numpy as np
@@ -51,6 +52,13 @@ def test_the_sites_own_table_comes_back_with_who_decided_what_and_when(data, cac
         "009;OD;DME;gone;;;;;",
     ]
     assert fingerprint(data) == before
+
+
+def test_a_state_that_recorded_no_reading_options_still_exports_its_table(data, cache, tmp_path):
+    state = run(data, cache, edits=[2], **OPTIONS)
+    (state / "data.json").write_text(json.dumps({"format": 1, "folder": str(data), "crop": None}))
+    (tmp_path / "reading.yaml").write_text(json.dumps(OPTIONS))
+    assert octfl.export_table(state, out=tmp_path / "back.csv", reading=tmp_path / "reading.yaml") == 1
 
 
 @pytest.mark.parametrize("name", ["back.csv", "back.xlsx"])

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -24,6 +25,21 @@ def test_a_second_run_on_one_folder_is_refused_and_the_first_finishes(federation
     monkeypatch.setattr(launch, "check_data", read_while_another_starts)
     assert octfl.simulate(federation, out=tmp_path / "run", **RUN, **TINY)["rounds_completed"] == 1
     assert ["Another run is using" in text for text in refusals] == [True]
+
+
+def test_a_run_counts_as_finished_only_once_its_edits_are_scored(federation, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(launch, "score_run", interrupt)
+        octfl.simulate(federation, out=tmp_path, **RUN, **TINY)
+    assert not (tmp_path / "summary.json").exists()
+
+    summary = octfl.simulate(federation, out=tmp_path, engine="local", resume=True)
+    assert summary["truth"]["wrong"] > 0
+    assert json.loads((tmp_path / "summary.json").read_text()) == summary
+    assert "wrong labels" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_kill_during_the_first_checkpoint_does_not_block_the_same_command(federation, tmp_path):
