@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from octfl.common.errors import InputError
-from octfl.storage.migrations import data_source, model, settings, summary
+from octfl.storage.migrations import checkpoint, data_source, model, settings, summary
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -45,7 +45,7 @@ class Version:
 
     # A run's folder
     AUDIT_HEADS = 1
-    CHECKPOINT = Format(settings.upgrade_checkpoint)
+    CHECKPOINT = Format(checkpoint.upgrade_1_to_2)
     FAILURE = 1
     MASKING = 1
     INTERRUPTIONS = 1

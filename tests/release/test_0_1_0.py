@@ -15,6 +15,7 @@ import yaml
 
 import octfl
 from octfl.federation.config import CoordinatorConfig, SiteConfig
+from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.flare.jobs import read_job
 from tests.support import ROOT, lines, run_over_network
@@ -116,6 +117,12 @@ def test_a_run_gets_its_report(run, method, copy_of, answers):
 
     assert method in page
     assert answers["noisy"] in page
+
+
+def test_a_checkpoint_says_which_sites_the_test_flagged(fixtures, answers):
+    judgements = Checkpoint.load(fixtures / "finished").state["judgements"]
+
+    assert [site for site, judgement in judgements.items() if judgement["labels_doubted"]] == [answers["noisy"]]
 
 
 def test_a_finished_run_goes_on_for_more_rounds(copy_of, fixtures, answers):

@@ -7,7 +7,6 @@ accepted the settings of training too, and ignored them.
 
 from typing import Any
 
-from octfl.storage.migrations import model
 from octfl.storage.migrations.format_1_defaults import BY_METHOD, RUN, TRAINING
 
 Values = dict[str, Any]
@@ -19,7 +18,7 @@ def _without_ignored(settings: Values, method: object) -> Values:
     return {key: value for key, value in settings.items() if key not in ignored}
 
 
-def _written_out(settings: Values, method: object) -> Values:
+def written_out(settings: Values, method: object) -> Values:
     """Add every absent setting. Another package's method keeps its own defaults."""
     defaults = RUN | BY_METHOD[str(method)] if str(method) in BY_METHOD else {}
     return defaults | _without_ignored(settings, method)
@@ -37,26 +36,19 @@ def upgrade_config(content: Values, method: object = None) -> Values:
 
 def upgrade_job(content: Values) -> Values:
     """A job's `octfl.yaml`."""
-    return _written_out(content, content.get("method"))
-
-
-def upgrade_checkpoint(content: Values) -> Values:
-    """A coordinator's checkpoint. One that does not say whether its run is masked is from before masking."""
-    settings = _written_out(content["settings"], content["method"])
-    state = model.upgrade_state(content["state"], settings)
-    return {"masked": False} | content | {"settings": settings, "state": state}
+    return written_out(content, content.get("method"))
 
 
 def upgrade_private_run(content: Values) -> Values:
     """A private run's `run.json` at a site. Its id stays, since the budget was charged to that."""
-    return content | {"settings": _written_out(content["settings"], "concord-fast")}
+    return content | {"settings": written_out(content["settings"], "concord-fast")}
 
 
 def upgrade_grid_result(content: Values) -> Values:
     """A line of a grid's `results.jsonl`. The method's further cells keep its settings, whatever today's defaults."""
     if not isinstance(content.get("settings"), dict):
         return content
-    return content | {"settings": _written_out(content["settings"], content.get("method")), "pins_settings": True}
+    return content | {"settings": written_out(content["settings"], content.get("method")), "pins_settings": True}
 
 
 def _grid_methods(content: Values, variants: dict[str, Values]) -> list[object]:
