@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from octfl.audit.entries import PATIENT_WITHDRAWN, Draft, Entry
-from octfl.audit.identity import editing_index, has_key, recorded_caches, recorded_source, site_key, site_name
+from octfl.audit.identity import IndexRow, editing_index, has_key, recorded_caches, recorded_source, site_key, site_name
 from octfl.audit.log import AuditLog
 from octfl.audit.withdrawn import Withdrawn, erase_cached, read_withdrawn
 from octfl.common.errors import InputError
@@ -43,43 +43,52 @@ class _History:
     def __init__(self, scans: Collection[str]) -> None:
         self.images: set[str] = set()
         self.runs: dict[str, RunRecord] = {}
-        self._scans, self._held, self._opened = scans, set[str](), set[str]()
+        self._scans = scans
+        self._held: set[str] = set()
+        self._opened_runs: set[str] = set()
 
     def apply(self, entry: Entry) -> None:
-        action, scan = entry["action"], entry["scan"]
+        action = entry["action"]
+        scan = entry["scan"]
         if action == "import" and scan in self._scans:
             self._held.add(scan)
             self.images.add(entry["image"])
         elif action == "remove":
             self._held.discard(scan)
-        elif action == "open" and entry["run"] not in self._opened:
-            self._opened.add(entry["run"])
+        elif action == "open" and entry["run"] not in self._opened_runs:
+            self._opened_runs.add(entry["run"])
             if self._held:
                 self.runs[entry["run"]] = RunRecord(entry["run"], entry["actor"], entry["time"])
 
 
-def _rows_of(patient: str, index: dict[str, list], known: Withdrawn) -> dict[str, list]:
+def _rows_of(patient_hash: str, index: dict[str, IndexRow], known: Withdrawn) -> dict[str, IndexRow]:
     """Select the index's rows of the patient with that hash, and copies of their pictures under any other id."""
-    hashes = {name: known.patient_hash(name) for name in {row[2] or row[0] for row in index.values()}}
-    pictures = {pixels for file, _, name, pixels, _ in index.values() if hashes[name or file] == patient}
-    return {scan: row for scan, row in index.items() if row[3] in pictures}
+    names = {row.patient or row.file for row in index.values()}
+    their_names = {name for name in names if known.patient_hash(name) == patient_hash}
+    pictures = {row.pixels for row in index.values() if (row.patient or row.file) in their_names}
+    return {scan: row for scan, row in index.items() if row.pixels in pictures}
 
 
 def _scrub_errors(path: Path, files: Iterable[str]) -> None:
-    if path.exists():
-        text = before = path.read_text(encoding="utf-8")
-        for file in sorted(files, key=len, reverse=True):
-            text = text.replace(file.encode(errors="backslashreplace").decode(), "(withdrawn)")
-        if text != before:
-            write_atomic(path, text)
+    """Replace the names of these files in a site's log of errors."""
+    if not path.exists():
+        return
+    original = path.read_text(encoding="utf-8")
+    scrubbed = original
+    for file in sorted(files, key=len, reverse=True):
+        scrubbed = scrubbed.replace(file.encode(errors="backslashreplace").decode(), "(withdrawn)")
+    if scrubbed != original:
+        write_atomic(path, scrubbed)
 
 
-def _erase(state: Path, patient: str, rows: dict[str, list], index: dict[str, list], history: _History) -> None:
-    data, files = recorded_source(state)[0], {row[0] for row in rows.values()}
-    others = [row[0] for scan, row in index.items() if scan not in rows]
+def _erase(state: Path, patient: str, rows: dict[str, IndexRow], index: dict[str, IndexRow], history: _History) -> None:
+    """Erase the scans of `rows` from every cache, from the state of the runs that held them, and from the errors."""
+    data, _ = recorded_source(state)
+    files = {row.file for row in rows.values()}
+    other_files = [row.file for scan, row in index.items() if scan not in rows]
     for cache in map(Cache, recorded_caches(state)):
         if data:
-            erase_cached(cache, data, history.images, files=files, patients=[patient.strip()], others=others)
+            erase_cached(cache, data, history.images, files=files, patients=[patient.strip()], other_files=other_files)
         else:
             cache.erase(history.images)
     for run in history.runs:  # they hold values for each scan, and none of these runs can resume here
@@ -98,7 +107,7 @@ def withdraw_patient(state: str | PathLike[str], *, patient: str, by: str, unsee
         state: The site's state folder.
         patient: Their id, as the data gives it. For a file that has none, its path from the data folder.
         by: The name of the person who records the withdrawal.
-        unseen: Accept an id that no run has met. Without it, such an id is taken for a slip.
+        unseen: Accept an id that no run has met. Without it, such an id is taken for a typing error.
     """
     folder = Path(state)
     if not patient.strip() or not by.strip():
@@ -110,20 +119,20 @@ def withdraw_patient(state: str | PathLike[str], *, patient: str, by: str, unsee
         )
     with editing_index(folder) as index:
         known = replace(read_withdrawn(folder), key=site_key(folder))
-        hashed = known.patient_hash(patient)
-        rows, earlier = _rows_of(hashed, index, known), known.patients.get(hashed)
-        if not rows and earlier is None and not unseen:
+        patient_hash = known.patient_hash(patient)
+        rows = _rows_of(patient_hash, index, known)
+        already_withdrawn = known.patients.get(patient_hash)
+        if not rows and already_withdrawn is None and not unseen:
             raise InputError(
                 f"No run at {folder} has met a patient with that id. Compare it with 'octfl labels export --patients'. "
                 "If it is right, add --unseen, and later runs will leave the patient out."
             )
-        scans = rows.keys() | (earlier or set())
+        scans = rows.keys() | (already_withdrawn or set())
         history = _History(scans)
-        images = sorted({known.image_hash(row[3]) for row in rows.values()})
-        draft = Draft(
-            PATIENT_WITHDRAWN, by.strip(), "person", detail={"patient": hashed, "scans": sorted(rows), "images": images}
-        )
-        AuditLog(folder, site_name(folder), history.apply).append(lambda: [] if scans == earlier else [draft])
+        images = sorted({known.image_hash(row.pixels) for row in rows.values()})
+        detail = {"patient": patient_hash, "scans": sorted(rows), "images": images}
+        drafts = [] if scans == already_withdrawn else [Draft(PATIENT_WITHDRAWN, by.strip(), "person", detail=detail)]
+        AuditLog(folder, site_name(folder), history.apply).append(lambda: drafts)
         _erase(folder, patient, rows, index, history)
         for scan in rows:
             del index[scan]

@@ -8,7 +8,7 @@ from octfl.audit.identity import read_cases
 from octfl.data.cache.contents import image_store
 from octfl.data.cache.store import Cache
 from octfl.data.readers import read_frames
-from octfl.data.records import Preparation
+from octfl.data.records import ImageKey, Preparation
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
 from tests.data.makers import heyex_xml
@@ -45,7 +45,7 @@ def hospital(phantoms, tmp_path):
 def test_a_withdrawal_erases_the_patient_names_the_runs_and_leaves_a_log_that_verifies(hospital, cli):
     hospital.run("first")
     state, before = hospital.state, fingerprint(hospital.fed)
-    images = {e["image"] for e in octfl.audit_entries(state) if PATIENT in (e["file"] or "")}
+    images = {ImageKey(e["image"]) for e in octfl.audit_entries(state) if PATIENT in (e["file"] or "")}
     store = image_store(Cache(hospital.root / "cache"), Preparation("retina", 32))
     pixels = store.rows(sorted(images))[:][0].tobytes()
     (state / "errors.log").write_text(f"Cannot read {hospital.files[0]}\n")

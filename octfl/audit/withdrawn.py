@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from posixpath import dirname
 
 from octfl.audit.entries import PATIENT_WITHDRAWN
 from octfl.audit.identity import site_key
@@ -18,7 +19,13 @@ from octfl.data.records import Inventory, Scan
 
 @dataclass
 class Withdrawn:
-    """The keyed hashes of withdrawn patients' ids, each with the ids of their scans, and of their pictures."""
+    """The withdrawals of one site.
+
+    Attributes:
+        key: The site's key.
+        patients: The ids of each patient's scans, by the keyed hash of the patient's id.
+        images: The keyed hashes of their pictures.
+    """
 
     key: bytes = field(default=b"", repr=False)
     patients: dict[str, set[str]] = field(default_factory=dict)
@@ -26,7 +33,7 @@ class Withdrawn:
 
     @property
     def scans(self) -> set[str]:
-        """The ids of all their scans."""
+        """The ids of all withdrawn scans."""
         return set().union(*self.patients.values())
 
     def _hash(self, *source: str) -> str:
@@ -41,71 +48,86 @@ class Withdrawn:
         return self._hash("image", pixel_hash[:16])
 
     def covers(self, scan: Scan) -> bool:
-        """Tell whether the scan has a withdrawn id or, lacking one, path; or under any name one of their pictures."""
-        return bool(self.patients) and (
-            self.image_hash(scan.pixel_hash) in self.images
-            or self.patient_hash(scan.patient or scan.file) in self.patients
-        )
+        """Tell whether the scan is a withdrawn patient's: by its pixels, its patient id or, lacking one, its path."""
+        if not self.patients:
+            return False
+        if self.image_hash(scan.pixel_hash) in self.images:
+            return True
+        return self.patient_hash(scan.patient or scan.file) in self.patients
 
     def leave_out(self, inventory: Inventory, cache: Cache) -> Inventory:
-        """Leave their scans out of an inventory, and erase what reading their files has put into the cache."""
-        gone = [scan for scan in inventory.scans if self.covers(scan)]
-        if not gone:
+        """Leave withdrawn scans out of an inventory, and erase what reading their files has put into the cache."""
+        withdrawn = [scan for scan in inventory.scans if self.covers(scan)]
+        if not withdrawn:
             return inventory
         kept = [scan for scan in inventory.scans if not self.covers(scan)]
         erase_cached(
             cache,
             inventory.folder,
-            {scan.pixel_hash for scan in gone},
-            files={scan.file for scan in gone},
-            patients={scan.patient for scan in gone} - {scan.patient for scan in kept},
-            others=(scan.file for scan in kept),
+            {scan.pixel_hash for scan in withdrawn},
+            files={scan.file for scan in withdrawn},
+            patients={scan.patient for scan in withdrawn} - {scan.patient for scan in kept},
+            other_files=(scan.file for scan in kept),
             spared=(scan.pixel_hash for scan in kept),
         )
         if not kept:
             raise InputError(f"Every scan in {inventory.folder} is of a patient who has withdrawn. Add other scans.")
-        erased = set(map(id, gone))
-        for group in {id(group): group for groups in inventory.scans_of_rows.values() for group in groups}.values():
-            group[:] = [scan for scan in group if id(scan) not in erased]
         return replace(
             inventory,
             scans=kept,
-            notes=[*inventory.notes, f"Left out {counted(len(gone), 'scan')} of patients who have withdrawn."],
-            scans_of_rows={row: groups for row, groups in inventory.scans_of_rows.items() if any(groups)},
+            notes=[*inventory.notes, f"Left out {counted(len(withdrawn), 'scan')} of patients who have withdrawn."],
+            scans_of_rows=_rows_without(inventory, withdrawn),
         )
+
+
+def _rows_without(inventory: Inventory, withdrawn: list[Scan]) -> dict[tuple[int, str | None], list[list[Scan]]]:
+    """Take scans out of the groups that the table's rows cover, and return the rows that still cover any.
+
+    Repeated rows share their groups, so each group is changed in place, once.
+    """
+    frames = {(scan.file, scan.frame) for scan in withdrawn}
+    groups_by_identity = {id(group): group for groups in inventory.scans_of_rows.values() for group in groups}
+    for group in groups_by_identity.values():
+        group[:] = [scan for scan in group if (scan.file, scan.frame) not in frames]
+    return {row: groups for row, groups in inventory.scans_of_rows.items() if any(groups)}
 
 
 def erase_cached(
     cache: Cache,
     data: Path,
-    images: Collection[str],
+    pixel_hashes: Collection[str],
     *,
     files: Collection[str],
     patients: Iterable[str | None],
-    others: Iterable[str],
+    other_files: Iterable[str],
     spared: Iterable[str] = (),
 ) -> None:
     """Erase some patients' scans from a cache, with their files that gave no scan, such as localizers and XML lists.
 
-    Those are the files that name them, and the files in any folder that holds no other patient's scans.
+    A file is taken for theirs if it names one of them, or lies in a folder that holds only their scans.
 
     Args:
-        files: Those of their scans, from the `data` folder.
-        others: The files of all other scans.
+        pixel_hashes: Those of their scans.
+        files: The files of their scans, relative to the `data` folder.
+        patients: Their ids.
+        other_files: The files of all other scans.
         spared: The pixel hashes that a job is about to use.
     """
-    root, paths = data.resolve(), {data.resolve() / file for file in files}
-    for folder in {file.rpartition("/")[0] for file in files} - {file.rpartition("/")[0] for file in others}:
+    root = data.resolve()
+    paths = {root / file for file in files} | cache.files_naming(filter(None, patients), root)
+    for folder in set(map(dirname, files)) - set(map(dirname, other_files)):
         paths.update((root / folder).glob("*"))
-    cache.erase(images, paths | cache.files_naming(filter(None, patients), root), spared)
+    cache.erase(pixel_hashes, paths, spared)
 
 
 def read_withdrawn(state: Path) -> Withdrawn:
     """Read every withdrawal. It only skims the log, which a site verifies before any run."""
     entries = skim(state, PATIENT_WITHDRAWN) if (state / LOG_NAME).exists() else ()
     found = Withdrawn()
-    for detail in (entry["detail"] for entry in entries if entry["action"] == PATIENT_WITHDRAWN):
-        found.key = found.key or site_key(state)
-        found.patients.setdefault(detail["patient"], set()).update(detail["scans"])
-        found.images.update(detail["images"])
+    for entry in entries:
+        if entry["action"] == PATIENT_WITHDRAWN:
+            detail = entry["detail"]
+            found.key = found.key or site_key(state)
+            found.patients.setdefault(detail["patient"], set()).update(detail["scans"])
+            found.images.update(detail["images"])
     return found

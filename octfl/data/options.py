@@ -25,7 +25,7 @@ Patterns = Annotated[
 
 
 class Unsettled(InputError):
-    """An error that reading options may settle, with the likeliest of them."""
+    """An error that reading options may solve. `options` are the likeliest to do so."""
 
     def __init__(self, message: str, **options: Any) -> None:
         super().__init__(message)
@@ -61,10 +61,11 @@ class Reading(LocalFile):
     def _margins(cls, crop: object) -> object:
         if not isinstance(crop, dict | Crop | None):
             raise ValueError("give the pixels to cut from each side, as in {left: 496, bottom: 100}")
-        names = [field.name for field in fields(Crop)]
-        for name in crop if isinstance(crop, dict) else ():
-            if name not in names:
-                raise ValueError(f"it has no '{name}'. {suggest(str(name), names).rstrip('.?')}")
+        if isinstance(crop, dict):
+            names = [field.name for field in fields(Crop)]
+            for name in crop:
+                if name not in names:
+                    raise ValueError(f"it has no '{name}'. {suggest(str(name), names).rstrip('.?')}")
         return crop
 
     @field_validator("classes")
@@ -84,20 +85,30 @@ class Reading(LocalFile):
     def stored(self) -> dict[str, Any]:
         """Return the options that differ from their defaults, as JSON with absolute paths."""
         values = self.model_dump(mode="json", include=set(Reading.model_fields), exclude_defaults=True)
-        return values | {name: str(path.absolute()) for name in values if isinstance(path := getattr(self, name), Path)}
+        for name in values:
+            value = getattr(self, name)
+            if isinstance(value, Path):
+                values[name] = str(value.absolute())
+        return values
 
     def over(self, other: "Reading") -> "Reading":
         """Return these options, with `other`'s wherever they are left at their defaults."""
-        mine = {name: getattr(self, name) for name in Reading.model_fields}
-        return other.model_copy(update={k: v for k, v in mine.items() if v != Reading.model_fields[k].default})
+        changed = {
+            name: getattr(self, name)
+            for name, field in Reading.model_fields.items()
+            if getattr(self, name) != field.default
+        }
+        return other.model_copy(update=changed)
 
 
 def given_reading(file: str | PathLike[str] | None, labels: str | PathLike[str] | None = None) -> Reading:
     """Read a command's options from `file`, which may be a whole `site.yaml`. `labels` outranks its table."""
     reading = Reading()
     if file is not None:
-        values = read_mapping(path := Path(file), max(Version.READING_OPTIONS, Version.SITE_CONFIG))
-        if {"data", "state"} <= values.keys():
+        path = Path(file)
+        values = read_mapping(path, max(Version.READING_OPTIONS, Version.SITE_CONFIG))
+        is_site_config = {"data", "state"} <= values.keys()
+        if is_site_config:
             values = {name: value for name, value in values.items() if name in Reading.model_fields}
         reading = validated(Reading, values, path, context=path.absolute().parent)
     return reading if labels is None else reading.model_copy(update={"labels": Path(labels)})
@@ -105,5 +116,6 @@ def given_reading(file: str | PathLike[str] | None, labels: str | PathLike[str] 
 
 def reading_for(folder: Path, given: Reading | None) -> Reading:
     """Return the options in force for a data folder: `given`, over the folder's own `reading.yaml`."""
-    own = Reading.read(folder / READING_FILE) if (folder / READING_FILE).is_file() else Reading()
+    path = folder / READING_FILE
+    own = Reading.read(path) if path.is_file() else Reading()
     return given.over(own) if given else own

@@ -1,19 +1,27 @@
 """The records of a folder of scans: each scan, each file left out, and the inventory of both."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from octfl.data.readers.findings import FileKind, Flaw
 from octfl.data.readers.frame import Crop
 
 SIDE = 256
 """The side of the square in which the retina is found and cropped."""
 _USUAL_DEPTH = 1.92  # millimetres, of a Spectralis scan
-_SAME_DEPTH = 0.05  # so that a scan of about that depth is cropped alike as DICOM and as a picture
+_DEPTH_TOLERANCE = 0.05  # so that a scan of about that depth is cropped alike as DICOM and as a picture
+
+
+class ImageKey(NamedTuple):
+    """What identifies a scan's prepared image, and its features, in the cache. `rows` is `Preparation.rows`."""
+
+    pixel_hash: str
+    rows: int = SIDE
 
 
 @dataclass(frozen=True)
@@ -26,20 +34,31 @@ class Preparation:
     @property
     def shape(self) -> tuple[int, int]:
         """Rows and columns. `band` flattens as `retina-mm` does, but keeps the crop's proportions."""
-        return self.size // 2 if self.mode == "band" else self.size, self.size
+        rows = self.size // 2 if self.mode == "band" else self.size
+        return rows, self.size
 
     def rows(self, depth: float | None) -> int:
-        """The rows to which a scan `depth` millimetres deep is scaled for the crop. `retina` does not heed it."""
-        ratio = depth / _USUAL_DEPTH if depth and self.mode in ("retina-mm", "band") else 1
-        return SIDE if abs(ratio - 1) < _SAME_DEPTH else round(SIDE * ratio)
+        """Return the rows to which a scan `depth` millimetres deep is scaled before the crop."""
+        if not depth or self.mode not in ("retina-mm", "band"):
+            return SIDE
+        ratio = depth / _USUAL_DEPTH
+        return SIDE if abs(ratio - 1) < _DEPTH_TOLERANCE else round(SIDE * ratio)
 
-    def key(self, pixel_hash: str, depth: float | None) -> str:
-        """The name of a scan's prepared image, and of its features, in the cache."""
-        return pixel_hash if (rows := self.rows(depth)) == SIDE else f"{pixel_hash}-{rows}"
+    def key(self, pixel_hash: str, depth: float | None) -> ImageKey:
+        """Return the cache key of a scan's prepared image and features."""
+        return ImageKey(pixel_hash, self.rows(depth))
 
 
 BAND = Preparation("band", 224)
 """The input of the label check's trunk."""
+
+
+class Person(NamedTuple):
+    """What tells apart two people who have one patient id."""
+
+    birth_digest: str | None
+    sex: str | None
+    surname_digest: str | None
 
 
 @dataclass(slots=True)
@@ -76,8 +95,7 @@ class Scan:
     """Where the slice lies across its volume, if the file says. It only orders the slices of one volume."""
     depth: float | None = None
     """The height of the scan in millimetres, if the file says."""
-    person: tuple[str | None, ...] | None = None
-    """What tells two people with one id apart: a digest of the date of birth, the sex, and one of the surname."""
+    person: Person | None = None
 
     @property
     def folder(self) -> str:
@@ -88,7 +106,9 @@ class Scan:
 def slice_order(scans: Sequence[Scan]) -> list[int]:
     """Order the scans of one volume across the eye, as indices. Unless all have a position, they stay as they are."""
     positions = [scan.position for scan in scans if scan.position is not None]
-    return sorted(range(len(scans)), key=positions.__getitem__ if len(positions) == len(scans) else None)
+    if len(positions) < len(scans):
+        return list(range(len(scans)))
+    return sorted(range(len(scans)), key=lambda index: positions[index])
 
 
 @dataclass(frozen=True)
@@ -98,6 +118,14 @@ class LeftOut:
     file: str
     reason: str
     refused: bool = False
+    kind: FileKind | None = None
+
+
+class Finding(NamedTuple):
+    """A problem with a data folder: a text that ends with its remedy, and the reading options likeliest to solve it."""
+
+    text: str
+    options: dict[str, Any]
 
 
 @dataclass
@@ -108,7 +136,7 @@ class Inventory:
     table: Path | None = None
     scans: list[Scan] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     crop: Crop | None = None
     frames: dict[str, int] = field(default_factory=dict)
@@ -117,25 +145,28 @@ class Inventory:
     """The files that were used but hold no scan: the table, the reading options and XML lists."""
     unused_rows: dict[int, str] = field(default_factory=dict)
     """The reason why a row of the table labels no scan, by row number."""
-    remarks: dict[str, list[str]] = field(default_factory=dict)
-    """The warnings about each loaded file."""
-    remedies: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The reading options that would likeliest settle a problem."""
+    flaws: dict[str, list[Flaw]] = field(default_factory=dict)
+    """The flaws of each loaded file that has any."""
     unsettled: list[str] = field(default_factory=list)
     """The doubts that keep some of the table's labels from being used."""
     scans_of_rows: dict[tuple[int, str | None], list[list[Scan]]] = field(default_factory=dict)
-    """The groups of scans that each row speaks for, by its number and `Row.side`. Repeated rows share the groups."""
+    """The groups of scans that each row covers, by its number and `Row.side`. Repeated rows share the groups."""
     options: dict[str, Any] = field(default_factory=dict)
     """The reading options in force, as JSON, without those at their defaults."""
 
-    def ask(self, problem: str, **options: Any) -> None:
-        """Add a problem, with the reading options that would likeliest settle it."""
-        self.problems.append(problem)
-        self.remedies[problem] = options
+    @property
+    def problems(self) -> list[str]:
+        """The text of each finding."""
+        return [finding.text for finding in self.findings]
+
+    def add_problem(self, text: str, **options: Any) -> None:
+        """Add a finding, with the reading options that are likeliest to solve it."""
+        self.findings.append(Finding(text, options))
 
     def class_counts(self) -> dict[str, int]:
         """Count the scans of each class, by name."""
-        return dict(sorted(Counter(scan.label for scan in self.scans if scan.label is not None).items()))
+        counts = Counter(scan.label for scan in self.scans if scan.label is not None)
+        return dict(sorted(counts.items()))
 
 
 def numbered(keys: Sequence[object]) -> np.ndarray:
@@ -144,7 +175,7 @@ def numbered(keys: Sequence[object]) -> np.ndarray:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
-def volume_key(scan: Scan) -> tuple[object, ...]:
+def volume_key(scan: Scan) -> Hashable:
     """Identify the scan's volume. A picture that stands alone is a volume of its own."""
     return (scan.volume,) if scan.volume else (scan.file, scan.frame)
 

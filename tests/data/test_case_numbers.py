@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from octfl.common.errors import InputError
-from octfl.data.cases import case_numbers, healthy_class, in_slice_order, members
-from octfl.data.records import Scan, patient_groups
+from octfl.data.cases import case_numbers, healthy_class, in_slice_order, members, patient_groups
+from octfl.data.records import Scan
 
 
 def scans(*files, label="AMD", **fields):

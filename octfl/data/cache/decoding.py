@@ -1,5 +1,6 @@
 """Decoding each file once, on every core, into the cache."""
 
+import math
 import os
 import stat
 import time
@@ -11,7 +12,8 @@ from pathlib import Path
 from octfl.common.aborting import stop_if_aborted
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.data.cache.contents import BY_STAMP, BatchReader, Content, Task, complete, image_store
+from octfl.data.cache.contents import BatchReader, Content, Task, image_store, ready_contents
+from octfl.data.cache.index import FileKey
 from octfl.data.cache.store import Cache, Rows
 from octfl.data.cache.workers import in_processes
 from octfl.data.readers.formats import may_crash
@@ -19,23 +21,24 @@ from octfl.data.readers.frame import DecodeOptions
 from octfl.data.records import Preparation, Scan
 from octfl.storage.files import usable_cores
 
-_BATCH_FILES, _BATCH_BYTES = 256, 16 * 2**20
-"""The limits of a batch. Work that fits one is quicker done here than in a new process."""
+# The limits of a batch. Work that fits one is quicker done here than in a new process.
+_BATCH_FILES = 256
+_BATCH_BYTES = 16 * 2**20
 _CRASHED = "its decoder crashed or ran out of memory; export it again, uncompressed"
 _SECONDS_BETWEEN_MESSAGES = 5
 
 
 def _batches(tasks: list[Task], cores: int, preparing: bool) -> deque[list[Task]]:
     """Batch the files in their order. A file that outweighs a core's share of the work is prepared by all cores."""
-    total = sum(task.size for task in tasks)
-    most_files = min(_BATCH_FILES, -(-len(tasks) // (4 * cores)))
+    too_large_for_one_core = max(sum(task.size for task in tasks) / cores, _BATCH_BYTES)
+    max_files = min(_BATCH_FILES, math.ceil(len(tasks) / (4 * cores)))
     batches: deque[list[Task]] = deque([[]])
     size = 0
     for task in tasks:
-        if preparing and task.size > max(total / cores, _BATCH_BYTES):
+        if preparing and task.size > too_large_for_one_core:
             batches.extendleft([task._replace(part=part, parts=cores)] for part in range(cores))
             continue
-        if len(batches[-1]) >= most_files or size > _BATCH_BYTES:
+        if len(batches[-1]) >= max_files or size > _BATCH_BYTES:
             batches.append([])
             size = 0
         batches[-1].append(task)
@@ -44,52 +47,63 @@ def _batches(tasks: list[Task], cores: int, preparing: bool) -> deque[list[Task]
 
 
 def _read(tasks: list[Task], cache: Cache, preparation: Preparation | None) -> Iterator[tuple[Task, Content]]:
+    """Yield each file's content. The files of a batch whose process crashed are tried again one by one."""
     small = len(tasks) <= _BATCH_FILES and sum(task.size for task in tasks) <= _BATCH_BYTES
     if small and not any(may_crash(Path(task.path)) for task in tasks):
-        yield from zip(tasks, map(Content.loads, BatchReader(cache, preparation).read(tasks)), strict=True)
+        yield from zip(tasks, BatchReader(cache, preparation).read(tasks), strict=True)
         return
-    batches = _batches(tasks, usable_cores(), preparation is not None)
-    with closing(in_processes(batches, usable_cores(), cache, preparation)) as results:
+    cores = usable_cores()
+    batches = _batches(tasks, cores, preparing=preparation is not None)
+    with closing(in_processes(batches, cores, cache, preparation)) as results:
         for batch, contents in results:
             stop_if_aborted()
             if contents is not None:
-                yield from zip(batch, map(Content.loads, contents), strict=True)
+                yield from zip(batch, contents, strict=True)
             elif len(batch) == 1:
                 yield batch[0], Content(reason=_CRASHED, refused=True)
             else:
                 batches.extend([task] for task in batch)
 
 
-def _task(path: str, options: DecodeOptions, how: str) -> Task:
+def _task(path: str, options: DecodeOptions) -> Task:
     status = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time of a second start)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(0, "it is not a regular file")
-    stamp = f"{path!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {how}"
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
     return Task(path, status.st_size, stamp, options)
+
+
+def _read_with_progress(tasks: list[Task], cache: Cache, preparation: Preparation | None) -> dict[FileKey, Content]:
+    contents: dict[FileKey, Content] = {}
+    last_message = time.monotonic()
+    for task, content in _read(tasks, cache, preparation):
+        if content.refused or task.key not in contents:  # a refusal of any part of a file refuses the whole
+            contents[task.key] = content
+        if time.monotonic() - last_message > _SECONDS_BETWEEN_MESSAGES:
+            log.info("Reading files: %d of %d", len(contents), len(tasks))
+            last_message = time.monotonic()
+    return contents
 
 
 def decode_files(
     folder: Path, options_by_file: Mapping[str, DecodeOptions], cache: Cache, preparation: Preparation | None
 ) -> dict[str, Content]:
     """Decode files and return their contents. With `preparation`, every scan is prepared into the cache too."""
-    root, hows = folder.resolve(), {options: ascii(tuple(options)) for options in set(options_by_file.values())}
-    contents, tasks = {}, {}
+    root = folder.resolve()
+    contents = {}
+    tasks = {}
     for file, options in options_by_file.items():
         try:
-            tasks[file] = _task(f"{root}/{file}", options, hows[options])
+            tasks[file] = _task(f"{root}/{file}", options)
         except OSError as error:
             contents[file] = Content(reason=f"{error.strerror}; check the file and its permissions", refused=True)
-    known = complete(cache.get(BY_STAMP, (task.stamp for task in tasks.values())), cache, preparation)
-    if new := [task for task in tasks.values() if task.stamp not in known]:
-        before, last = len(known), time.monotonic()
-        for task, content in _read(new, cache, preparation):
-            if content.refused or task.stamp not in known:
-                known[task.stamp] = content
-            if time.monotonic() - last > _SECONDS_BETWEEN_MESSAGES:
-                log.info("Reading files: %d of %d", len(known) - before, len(new))
-                last = time.monotonic()
+    keys = {file: task.key for file, task in tasks.items()}
+    known = ready_contents(cache.index.contents_by_key(keys.values()), cache, preparation)
+    new = [task for file, task in tasks.items() if keys[file] not in known]
+    if new:
+        known |= _read_with_progress(new, cache, preparation)
     cache.trim()
-    return {file: contents.get(file) or known[tasks[file].stamp] for file in options_by_file}
+    return {file: contents.get(file) or known[keys[file]] for file in options_by_file}
 
 
 def prepared_images(cache: Cache, preparation: Preparation, scans: Sequence[Scan]) -> Rows:
@@ -98,12 +112,14 @@ def prepared_images(cache: Cache, preparation: Preparation, scans: Sequence[Scan
 
 
 def prepare_scans(folder: Path, scans: Sequence[Scan], cache: Cache, preparation: Preparation) -> None:
-    """Prepare, in another way, scans that an inventory has loaded."""
+    """Prepare scans that an inventory has loaded, unless the cache has them with this preparation."""
     store = image_store(cache, preparation)
     keys = [preparation.key(scan.pixel_hash, scan.depth) for scan in scans]
     missing = store.missing(keys)
     options_by_file = {
-        s.file: DecodeOptions(s.crop, True, True) for s, key in zip(scans, keys, strict=True) if key in missing
+        scan.file: DecodeOptions(scan.crop, burned_in=True, secondary_captures=True)
+        for scan, key in zip(scans, keys, strict=True)
+        if key in missing
     }
     decode_files(folder, options_by_file, cache, preparation)
     if store.missing(missing):

@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from octfl.common.errors import RunError
-from octfl.data.cache.contents import BatchReader, Task
-from octfl.data.cache.store import Cache, CacheError
+from octfl.data.cache.contents import BatchReader, Content, Task
+from octfl.data.cache.index import CacheError
+from octfl.data.cache.store import Cache
 from octfl.data.readers.frame import Crop, DecodeOptions
 from octfl.data.records import Preparation
 
@@ -36,13 +37,17 @@ _ENVIRONMENT = {
 
 
 class _Worker:
+    """One decoding process. It prints an empty line when it is ready, and then one line for each batch."""
+
     def __init__(self, cache: Cache, preparation: Preparation | None) -> None:
+        arguments = [cache.root, json.dumps(astuple(preparation) if preparation else None)]
+        python_path = os.pathsep.join([str(_PACKAGE.parent), *map(str, sys.path)])
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MODULE, cache.root, json.dumps(preparation and astuple(preparation))],
+            [sys.executable, "-P", "-m", _MODULE, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, [_PACKAGE.parent, *sys.path]))},
+            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": python_path},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         self.started = False
@@ -55,12 +60,15 @@ class _Worker:
             self.process.stdin.write(json.dumps(batch, default=astuple).encode() + b"\n")
             self.process.stdin.flush()
 
-    def receive(self) -> list[str] | None:
+    def receive(self) -> list[Content] | None:
+        """Read the contents of the last batch, or return None if the process died."""
         line = self.process.stdout.readline()
-        answer = json.loads(line) if line.endswith(b"\n") else None
-        if isinstance(answer, str):
-            raise CacheError(answer)
-        return answer
+        if not line.endswith(b"\n"):
+            return None
+        answer = json.loads(line)
+        if "error" in answer:
+            raise CacheError(answer["error"])
+        return [Content.loads(text) for text in answer["contents"]]
 
     def stop(self) -> None:
         self.process.kill()
@@ -69,7 +77,7 @@ class _Worker:
 
 def in_processes(
     batches: deque[list[Task]], count: int, cache: Cache, preparation: Preparation | None
-) -> Generator[tuple[list[Task], list[str] | None]]:
+) -> Generator[tuple[list[Task], list[Content] | None]]:
     """Yield each batch with its contents, or None if its process died. The caller may add batches meanwhile."""
     workers = [_Worker(cache, preparation) for _ in range(min(count, len(batches)))]
     idle = list(workers)
@@ -80,13 +88,15 @@ def in_processes(
                     if not idle:
                         workers.append(_Worker(cache, preparation))
                         idle.append(workers[-1])
-                    worker, batch = idle.pop(), batches.popleft()
+                    worker = idle.pop()
+                    batch = batches.popleft()
                     worker.send(batch)
                     busy.register(worker.process.stdout, selectors.EVENT_READ, (worker, batch))
                 for key, _ in busy.select():
                     busy.unregister(key.fileobj)
                     worker, batch = key.data
-                    if (contents := worker.receive()) is None:
+                    contents = worker.receive()
+                    if contents is None:
                         workers.remove(worker)
                         worker.stop()
                     else:
@@ -97,25 +107,28 @@ def in_processes(
             worker.stop()
 
 
-def _task(path: str, size: int, stamp: str, options: list[Any], *share: int) -> Task:
+def _parse_task(path: str, size: int, stamp: str, options: list[Any], part: int, parts: int) -> Task:
     crop, *flags = options
-    return Task(path, size, stamp, DecodeOptions(crop and Crop(*crop), *flags), *share)
+    return Task(path, size, stamp, DecodeOptions(crop and Crop(*crop), *flags), part, parts)
+
+
+def _answer(reader: BatchReader, line: str, cache: Path) -> dict[str, Any]:
+    try:
+        contents = reader.read([_parse_task(*fields) for fields in json.loads(line)])
+    except CacheError as error:
+        return {"error": str(error)}
+    except OSError as error:
+        return {"error": f"The cache in {cache} cannot be written: {error.strerror}. Free some disk space, or move it."}
+    return {"contents": [content.dumps() for content in contents]}
 
 
 def _serve(cache: Path, preparation: list[Any] | None) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # decoders print
+    os.dup2(2, 1)  # keep what decoders print out of the answers
     reader = BatchReader(Cache(cache), Preparation(*preparation) if preparation else None)
     print(file=answers)
     for line in sys.stdin:
-        answer: list[str] | str
-        try:
-            answer = reader.read([_task(*fields) for fields in json.loads(line)])
-        except CacheError as error:
-            answer = str(error)
-        except OSError as error:
-            answer = f"The cache in {cache} cannot be written: {error.strerror}. Free some disk space, or move it."
-        print(json.dumps(answer), file=answers)
+        print(json.dumps(_answer(reader, line, cache)), file=answers)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """`octfl data check`: what a data folder holds, and what is wrong with it."""
 
 import io
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
@@ -11,14 +11,28 @@ from typing import Literal
 from octfl.common.errors import InputError
 from octfl.common.text import counted, some
 from octfl.data.cache.store import Cache, user_cache
+from octfl.data.grouping import group_by
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import given_reading
 from octfl.data.records import Inventory, Preparation, Scan, patient_numbers
 from octfl.storage.files import require_outside, write_atomic, write_csv
 
-_LISTING = ("file", "frame", "outcome", "label", "label_of", "row", "patient", "eye", "volume", "series", "remarks")
-_LISTED_LATER = ("visit", "position")
-"""Columns after those of the first release, whose listings start alike and so may be overwritten."""
+_COLUMNS: tuple[str, ...] = (
+    "file",
+    "frame",
+    "outcome",
+    "label",
+    "label_of",
+    "row",
+    "patient",
+    "eye",
+    "volume",
+    "series",
+    "remarks",
+)
+_COLUMNS += ("visit", "position")
+# Each output has its mark near its start, so that a later check may overwrite it.
+_LISTING_MARK = "file,frame,outcome,label,label_of,"
 _PREVIEW_MARK = "octfl data check --preview"
 
 
@@ -56,49 +70,50 @@ def _name(scan: Scan, inventory: Inventory) -> str:
 
 
 def _copies(inventory: Inventory) -> list[list[Scan]]:
-    by_pixels = defaultdict(list)
-    for scan in inventory.scans:
-        by_pixels[scan.pixel_hash].append(scan)
-    return [scans for scans in by_pixels.values() if len(scans) > 1]
+    """List each set of scans that have the same pixels."""
+    return [scans for scans in group_by(inventory.scans, lambda scan: scan.pixel_hash).values() if len(scans) > 1]
 
 
-def _crosses(scans: list[Scan]) -> bool:
+def _spans_split(scans: list[Scan]) -> bool:
+    """Tell whether some of the scans are for training, and others for testing or validation."""
     subsets = {scan.subset for scan in scans}
     return "train" in subsets and not subsets.isdisjoint({"test", "val"})
 
 
 def _leaks(inventory: Inventory) -> Iterator[str]:
+    """Yield a problem for each way in which copies or patients would inflate a score."""
     copies = _copies(inventory)
     disputed = [scans for scans in copies if len({scan.label for scan in scans} - {None}) > 1]
-    resplit = "Scores on that split are flattered; make a new one with 'octfl data split'."
+    across_split = [scans for scans in copies if _spans_split(scans)]
+    in_both = "in both the training and the test or validation set"
+    split_again = "Scores on that split are flattered; make a new one with 'octfl data split'."
     for sets, what, remedy in (
         (copies, "with copies, pixel for pixel", "Splits keep the copies together, and their patients."),
         (disputed, "with copies under different labels", "Decide which label is right."),
-        (list(filter(_crosses, copies)), "in both the training and the test or validation set", resplit),
+        (across_split, in_both, split_again),
     ):
         if sets:
             shown = [" = ".join(_name(scan, inventory) for scan in scans[:3]) for scans in sets]
             yield f"Found {counted(len(sets), 'scan')} {what}: {some(shown, 3)}. {remedy}"
-    by_patient = defaultdict(list)
-    for scan in inventory.scans:
-        if scan.patient and scan.subset:
-            by_patient[scan.patient].append(scan)
-    if shared := [
-        next(s.file for s in scans if s.subset != "train") for scans in filter(_crosses, by_patient.values())
-    ]:
-        yield (
-            f"Found {counted(len(shared), 'patient')} in both the training and the test or validation set, as in "
-            f"{some(shared, 3)}. {resplit}"
-        )
+
+    in_subsets = [scan for scan in inventory.scans if scan.patient and scan.subset]
+    patients = [scans for scans in group_by(in_subsets, lambda scan: scan.patient).values() if _spans_split(scans)]
+    if patients:
+        examples = [next(scan.file for scan in scans if scan.subset != "train") for scans in patients]
+        yield f"Found {counted(len(patients), 'patient')} {in_both}, as in {some(examples, 3)}. {split_again}"
 
 
 def report_on(inventory: Inventory) -> DataReport:
     """Summarise an inventory."""
-    scans, problems = inventory.scans, [*inventory.problems, *_leaks(inventory)]
-    if refused := [item.file for item in inventory.left_out if item.refused]:
+    scans = inventory.scans
+    problems = [*inventory.problems, *_leaks(inventory)]
+    refused = [item.file for item in inventory.left_out if item.refused]
+    if refused:
         problems.insert(0, f"Refused {counted(len(refused), 'file')} that should hold scans: {some(refused)}.")
-    patients, classes = patient_numbers(scans), inventory.class_counts()
-    by_class = Counter(label for label, _ in set(zip((scan.label for scan in scans), patients.tolist(), strict=True)))
+    classes = inventory.class_counts()
+    patients = patient_numbers(scans)
+    labelled_patients = {(scan.label, patient) for scan, patient in zip(scans, patients.tolist(), strict=True)}
+    class_patients = Counter(label for label, _ in labelled_patients)
     return DataReport(
         samples=len(scans),
         patients=int(patients.max()) + 1,
@@ -112,33 +127,35 @@ def report_on(inventory: Inventory) -> DataReport:
             "refused": len(refused),
             "describing": len(inventory.described_by),
         },
-        class_patients={label: by_class[label] for label in classes},
+        class_patients={label: class_patients[label] for label in classes},
         series=dict(Counter(scan.series for scan in scans if scan.series).most_common()),
         refused=refused,
     )
 
 
+def _listing_rows(inventory: Inventory) -> Iterator[dict[str, object]]:
+    copies = {scans[0].pixel_hash: scans for scans in _copies(inventory)}
+    for scan in inventory.scans:
+        remarks = [f"Files like it {flaw.description}. {flaw.remedy}." for flaw in inventory.flaws.get(scan.file, [])]
+        other_copy = next((copy for copy in copies.get(scan.pixel_hash, []) if copy is not scan), None)
+        if other_copy:
+            remarks.append(f"The same pixels as {_name(other_copy, inventory)}.")
+        attributes = {name: getattr(scan, name, None) for name in _COLUMNS}
+        label_of = scan.label and (scan.inherited or "scan")
+        yield attributes | {"outcome": "loaded", "label_of": label_of, "remarks": " ".join(remarks)}
+    for item in inventory.left_out:
+        yield {"file": item.file, "outcome": "refused" if item.refused else "skipped", "remarks": item.reason}
+    for file in inventory.described_by:
+        yield {"file": file, "outcome": "describing"}
+    for row, reason in sorted(inventory.unused_rows.items()):
+        yield {"row": row, "outcome": "unused row", "remarks": reason}
+
+
 def _listing(inventory: Inventory) -> str:
     """Build a CSV with a row for each scan, each other file, and each row of the table that labels nothing."""
-    columns = (*_LISTING, *_LISTED_LATER)
-    copies = {scans[0].pixel_hash: scans for scans in _copies(inventory)}
-    rows: list[dict[str, object]] = []
-    for scan in inventory.scans:
-        remarks = [f"Files like it {remark}." for remark in inventory.remarks.get(scan.file, [])]
-        if other := next((copy for copy in copies.get(scan.pixel_hash, []) if copy is not scan), None):
-            remarks.append(f"The same pixels as {_name(other, inventory)}.")
-        own = {name: getattr(scan, name, None) for name in columns}
-        label_of = scan.label and (scan.inherited or "scan")
-        rows.append(own | {"outcome": "loaded", "label_of": label_of, "remarks": " ".join(remarks)})
-    rows += [
-        {"file": item.file, "outcome": "refused" if item.refused else "skipped", "remarks": item.reason}
-        for item in inventory.left_out
-    ]
-    rows += [{"file": file, "outcome": "describing"} for file in inventory.described_by]
-    rows += [
-        {"row": row, "outcome": "unused row", "remarks": why} for row, why in sorted(inventory.unused_rows.items())
-    ]
-    write_csv(out := io.StringIO(), [columns, *([row.get(name) for name in columns] for row in rows)])
+    rows = [[row.get(name) for name in _COLUMNS] for row in _listing_rows(inventory)]
+    out = io.StringIO()
+    write_csv(out, [_COLUMNS, *rows])
     return out.getvalue()
 
 
@@ -181,7 +198,7 @@ def check_data(
         )
     if preview is not None and Path(preview).suffix.lower() != ".png":
         raise InputError(f"The preview is a PNG file, and cannot be named {preview}. End its name with .png.")
-    for out, mark in ((listing, ",".join(_LISTING)), (preview, _PREVIEW_MARK)):
+    for out, mark in ((listing, _LISTING_MARK), (preview, _PREVIEW_MARK)):
         if out is not None:
             _require_writable(Path(out), Path(data), mark)
     cache = Cache(user_cache())

@@ -2,79 +2,112 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from posixpath import dirname, join
 
 from octfl.common.text import counted, some
-from octfl.data.cache.contents import BAD_LIST, Content
+from octfl.data.cache.contents import Content
+from octfl.data.grouping import distinct, group_by
 from octfl.data.options import Reading
+from octfl.data.readers.findings import FileKind, Flaw
 from octfl.data.readers.frame import Metadata, matches
-from octfl.data.records import BAND, SIDE, Inventory, LeftOut, Scan
+from octfl.data.records import BAND, SIDE, Inventory, LeftOut, Person, Scan
 
-_CIRCLE = "a circle scan, as is made round the optic disc, and no macular B-scan; 'load_circle_scans' keeps it"
-_ELSEWHERE = re.compile(
+FrameMetadata = dict[tuple[str, int], Metadata]
+"""The metadata of frames, by file and frame number."""
+
+_OTHER_ANATOMY = re.compile(
     r"\b(optic dis[ck]|optic nerve|dis[ck]|onh|rnfl|anterior|cornea|angle|pachymetry)\b", re.IGNORECASE
 )
 
 
-def _folder(file: str) -> str:
-    return file[: file.rfind("/") + 1]
+def _beside_damaged_xml(contents: Mapping[str, Content]) -> Iterator[LeftOut]:
+    """Refuse the pictures of a Heidelberg export whose XML cannot be read."""
+    damaged = {dirname(file): file for file, content in contents.items() if content.kind is FileKind.DAMAGED_XML}
+    if not damaged:
+        return
+    for file, content in contents.items():
+        xml = damaged.get(dirname(file))
+        if xml and content.is_picture:
+            yield LeftOut(file, f"only {xml} could tell whether it is a B-scan; export the folder again", refused=True)
 
 
-def _loose(file: str) -> str:
+def _repeated_uids(inventory: Inventory, contents: Mapping[str, Content]) -> Iterator[LeftOut]:
+    """Skip all but the first file of each DICOM object. If their pixels differ, refuse them all."""
+    dicom_files = [file for file, content in contents.items() if content.first_metadata.uid]
+    for files in group_by(dicom_files, lambda file: contents[file].first_metadata.uid).values():
+        original, *copies = files
+        if any(contents[copy].pixel_hashes != contents[original].pixel_hashes for copy in copies):
+            reason = f"{some(files)} share one DICOM UID but differ in their pixels; export them again"
+            yield from (LeftOut(file, reason, refused=True) for file in files)
+            continue
+        yield from (LeftOut(copy, f"a copy of {original}, with the same DICOM UID") for copy in copies)
+        top_folders = {dirname(file).partition("/")[0] for file in files}
+        if len(top_folders) > 1 and not inventory.table:
+            inventory.flaws[original] = [Flaw.COPY_IN_OTHER_CLASS]
+
+
+def _usable_contents(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, Content]:
+    """Select the files that hold frames or list them, and record the others as left out."""
+    left_out = [
+        LeftOut(file, content.reason, content.refused, content.kind)
+        for file, content in contents.items()
+        if content.reason
+    ]
+    left_out += _beside_damaged_xml(contents)
+    left_out += _repeated_uids(inventory, contents)
+    inventory.left_out += left_out
+    unusable = {item.file for item in left_out}
+    return {file: content for file, content in contents.items() if file not in unusable}
+
+
+def _caseless(file: str) -> str:
     return unicodedata.normalize("NFC", file).casefold()
 
 
-def _is_picture(content: Content) -> bool:
-    return content.runs == [(1, Metadata())]
+def _series_volumes(contents: Mapping[str, Content]) -> dict[str, str]:
+    """Name the volume of each single-frame file whose series has several such files."""
+
+    def series(file: str) -> tuple[str | None, str | None]:
+        metadata = contents[file].first_metadata
+        return metadata.series_id, metadata.patient  # an anonymiser can give everyone one series
+
+    single_frames = [
+        file
+        for file, content in contents.items()
+        if len(content.pixel_hashes) == 1 and content.first_metadata.series_id
+    ]
+    volumes = [files for files in group_by(single_frames, series).values() if len(files) > 1]
+    return {file: f"{files[0]}#series" for files in volumes for file in files}
 
 
-def _usable(inventory: Inventory, contents: Mapping[str, Content]) -> dict[str, Content]:
-    """Select the files that hold frames or list them, each DICOM object once."""
-    copies = defaultdict(list)
-    for file, content in contents.items():
-        if content.runs and content.runs[0][1].uid:
-            copies[content.runs[0][1].uid].append(file)
-    left_out = {file: LeftOut(file, c.reason, c.refused) for file, c in contents.items() if c.reason}
-    if broken := {_folder(file): file for file, item in left_out.items() if item.reason.startswith(BAD_LIST)}:
-        for file, content in contents.items():
-            if _folder(file) in broken and _is_picture(content):
-                reason = f"only {broken[_folder(file)]} could tell whether it is a B-scan; export the folder again"
-                left_out[file] = LeftOut(file, reason, refused=True)
-    for first, *others in copies.values():
-        if any(contents[other].pixel_hashes != contents[first].pixel_hashes for other in others):
-            reason = f"{some([first, *others])} share one DICOM UID but differ in their pixels; export them again"
-            left_out |= {file: LeftOut(file, reason, refused=True) for file in (first, *others)}
-        else:
-            left_out |= {file: LeftOut(file, f"a copy of {first}, with the same DICOM UID") for file in others}
-            if len({_folder(file).partition("/")[0] for file in (first, *others)}) > 1 and not inventory.table:
-                remark = "have a copy in another top folder, whose label is not used. Keep the copy in the right one"
-                inventory.remarks.setdefault(first, []).append(remark)
-    inventory.left_out += left_out.values()
-    return {file: content for file, content in contents.items() if file not in left_out}
-
-
-def _series(metadata: Metadata) -> tuple[str | None, str | None]:
-    return metadata.series_id, metadata.patient  # an anonymiser can give everyone one series
+def _volume_names(file: str, frames: list[Metadata]) -> list[str]:
+    """Name each frame's volume: the file, and the series too if the file has several."""
+    if len({metadata.series_id for metadata in frames}) > 1:
+        return [f"{file}#{metadata.series_id}" for metadata in frames]
+    return [file] * len(frames)
 
 
 class _Collector:
+    """Makes scans of usable files. A picture beside a Heidelberg XML is a scan only if the XML lists it."""
+
     def __init__(self, inventory: Inventory, contents: dict[str, Content]) -> None:
-        self.inventory, self.contents = inventory, contents
-        self.lists = {_folder(file): file for file, content in contents.items() if content.listed}
-        self.pictures = {
-            _loose(file): file
-            for file, content in (contents.items() if self.lists else ())
-            if _folder(file) in self.lists and _is_picture(content)
+        self.metadata: FrameMetadata = {}
+        self._inventory = inventory
+        self._contents = contents
+        self._series_volumes = _series_volumes(contents)
+        exports = {dirname(file) for file, content in contents.items() if content.listed}
+        self._exported_pictures = {
+            _caseless(file): file
+            for file in contents
+            if exports and dirname(file) in exports and contents[file].is_picture
         }
-        self.unlisted = dict.fromkeys(self.pictures.values())
-        singles = [(f, _series(c.runs[0][1])) for f, c in contents.items() if len(c.pixel_hashes) == 1]
-        sizes = Counter(series for _, series in singles if series[0])
-        self.volumes = {series: f"{file}#series" for file, series in reversed(singles) if sizes[series] > 1}
-        self.metadata: dict[tuple[str, int], Metadata] = {}
+        self._unlisted = dict.fromkeys(self._exported_pictures.values())
 
     def _scan(self, file: str, frame: int, pixel_hash: str, metadata: Metadata, volume: str | None) -> Scan:
         self.metadata[file, frame] = metadata
+        person = Person(metadata.birth_digest, metadata.sex, metadata.surname_digest)
         return Scan(
             file,
             frame,
@@ -88,123 +121,140 @@ class _Collector:
             series=metadata.series,
             visit=metadata.visit,
             depth=metadata.depth,
-            person=person if any(person := (metadata.born, metadata.sex, metadata.named)) else None,
+            person=person if any(person) else None,
         )
 
-    def _listed(self, file: str, listed: list[tuple[str, Metadata]]) -> Iterator[Scan]:
-        self.inventory.described_by.append(file)
-        several, missing = len({metadata.series_id for _, metadata in listed}) > 1, []
-        for place, (name, metadata) in enumerate(listed, 1):
-            picture = self.pictures.get(_loose(_folder(file) + name))
+    def _listed_scans(self, xml: str, listed: list[tuple[str, Metadata]]) -> Iterator[Scan]:
+        self._inventory.described_by.append(xml)
+        volumes = _volume_names(xml, [metadata for _, metadata in listed])
+        missing = []
+        for index, (name, metadata) in enumerate(listed):
+            picture = self._exported_pictures.get(_caseless(join(dirname(xml), name)))
             if picture is None:
                 missing.append(name)
-            elif picture in self.unlisted:
-                del self.unlisted[picture]
-                volume = f"{file}#{metadata.series_id}" if several else file
-                scan = self._scan(picture, 1, self.contents[picture].pixel_hashes[0], metadata, volume)
-                scan.listed = file, place
+            elif picture in self._unlisted:
+                del self._unlisted[picture]
+                scan = self._scan(picture, 1, self._contents[picture].pixel_hashes[0], metadata, volumes[index])
+                scan.listed = xml, index + 1
                 yield scan
         if missing:
-            self.inventory.problems.append(
-                f"{file} lists {counted(len(missing), 'B-scan')} that cannot be loaded: {some(missing)}. "
+            self._inventory.add_problem(
+                f"{xml} lists {counted(len(missing), 'B-scan')} that cannot be loaded: {some(missing)}. "
                 "Export the folder again."
             )
 
-    def _frames(self, file: str, content: Content) -> Iterator[Scan]:
+    def _own_scans(self, file: str, content: Content) -> Iterator[Scan]:
         if len(content.pixel_hashes) == 1:
-            metadata = content.runs[0][1]
-            yield self._scan(file, 1, content.pixel_hashes[0], metadata, self.volumes.get(_series(metadata)))
+            yield self._scan(file, 1, content.pixel_hashes[0], content.first_metadata, self._series_volumes.get(file))
             return
-        several = len({metadata.series_id for _, metadata in content.runs}) > 1
-        for frame, (pixel_hash, metadata) in enumerate(
-            zip(content.pixel_hashes, content.frame_metadata(), strict=True), 1
-        ):
-            volume = f"{file}#{metadata.series_id}" if several else file
-            yield self._scan(file, frame, pixel_hash, metadata, None if metadata.alone else volume)
+        frames = list(content.frames())
+        volumes = _volume_names(file, [metadata for _, metadata in frames])
+        for index, (pixel_hash, metadata) in enumerate(frames):
+            volume = None if metadata.unrelated_frames else volumes[index]
+            yield self._scan(file, index + 1, pixel_hash, metadata, volume)
 
-    def scans(self) -> Iterator[Scan]:
-        governed = set(self.unlisted)
-        for file, content in self.contents.items():
+    def collect(self) -> None:
+        """Add the scans to the inventory, and record the pictures that no XML lists as left out."""
+        exported_pictures = set(self._exported_pictures.values())
+        for file, content in self._contents.items():
             if content.listed:
-                yield from self._listed(file, content.listed)
-            elif file not in governed:
-                yield from self._frames(file, content)
+                self._inventory.scans += self._listed_scans(file, content.listed)
+            elif file not in exported_pictures:
+                self._inventory.scans += self._own_scans(file, content)
         reason = "a localizer or other picture that the XML beside it does not list as a B-scan"
-        self.inventory.left_out += [LeftOut(file, reason) for file in self.unlisted]
+        self._inventory.left_out += [LeftOut(file, reason) for file in self._unlisted]
 
 
-def _skip(inventory: Inventory, unwanted: Callable[[Scan], bool], reason: str) -> list[str]:
+def _skip_scans(inventory: Inventory, unwanted: Callable[[Scan], bool], reason: str) -> list[str]:
     """Leave some scans out, and return the file of each. The other frames of a file keep their numbers."""
-    skipped = [scan.file for scan in inventory.scans if unwanted(scan)]
+    files = [scan.file for scan in inventory.scans if unwanted(scan)]
     inventory.scans = [scan for scan in inventory.scans if not unwanted(scan)]
     loaded = {scan.file for scan in inventory.scans}
-    inventory.left_out += [LeftOut(file, reason) for file in dict.fromkeys(skipped) if file not in loaded]
-    return skipped
+    for file in distinct(files):
+        if file not in loaded:
+            inventory.left_out.append(LeftOut(file, reason, kind=FileKind.EXCLUDED_BY_OPTION))
+    return files
+
+
+def _skip_circles(inventory: Inventory, metadata: FrameMetadata) -> None:
+    reason = "a circle scan, as is made round the optic disc, and no macular B-scan; 'load_circle_scans' keeps it"
+    files = _skip_scans(inventory, lambda scan: metadata[scan.file, scan.frame].circle, reason)
+    if files:
+        inventory.notes.append(f"Left out {counted(len(files), 'circle scan')}, in {some(distinct(files), 3)}.")
+
+
+def _descriptions(inventory: Inventory) -> list[str]:
+    return sorted({scan.series for scan in inventory.scans if scan.series})
 
 
 def _skip_series(inventory: Inventory, patterns: list[str]) -> None:
-    described = {scan.series for scan in inventory.scans if scan.series}
-    unwanted = {series for series in described if any(matches(series, f"*{pattern}*") for pattern in patterns)}
-    skipped = _skip(inventory, lambda scan: scan.series in unwanted, "its series fits 'skip_series'")
-    inventory.notes.append(f"'skip_series' left out {counted(len(skipped), 'scan')}.")
+    unwanted = {text for text in _descriptions(inventory) if any(matches(text, f"*{part}*") for part in patterns)}
+    files = _skip_scans(inventory, lambda scan: scan.series in unwanted, "its series fits 'skip_series'")
+    inventory.notes.append(f"'skip_series' left out {counted(len(files), 'scan')}.")
+
+
+def _report_flaws(inventory: Inventory) -> None:
+    files_by_flaw = defaultdict(list)
+    for file, flaws in inventory.flaws.items():
+        for flaw in flaws:
+            files_by_flaw[flaw].append(file)
+    for flaw, files in files_by_flaw.items():
+        text = f"These files {flaw.description} ({len(files)} in all): {some(files)}. {flaw.remedy}."
+        options = {"skip_files": files} if flaw.skippable else {}
+        inventory.add_problem(text, **options)
 
 
 def _report_other_anatomy(inventory: Inventory) -> None:
-    described = sorted({scan.series for scan in inventory.scans if scan.series and "macul" not in scan.series.lower()})
-    if words := {series: found[0] for series in described if (found := _ELSEWHERE.search(series))}:
-        inventory.ask(
-            f"These series do not seem to show the macula: {some([repr(series) for series in words], 3)}. Leave them "
-            "out with 'skip_series' in the reading options.",
-            skip_series=list(dict.fromkeys(words.values())),
+    anatomy_by_series = {}
+    for series in _descriptions(inventory):
+        anatomy = _OTHER_ANATOMY.search(series)
+        if anatomy and "macul" not in series.lower():
+            anatomy_by_series[series] = anatomy[0]
+    if anatomy_by_series:
+        shown = some([repr(series) for series in anatomy_by_series], 3)
+        inventory.add_problem(
+            f"These series do not seem to show the macula: {shown}. Leave them out with 'skip_series' in the reading "
+            "options.",
+            skip_series=distinct(anatomy_by_series.values()),
         )
 
 
 def _note_depths(inventory: Inventory) -> None:
     depths = sorted({scan.depth for scan in inventory.scans if scan.depth})
-    if unusual := [f"{depth:.1f}" for depth in depths if BAND.rows(depth) != SIDE]:
+    unusual = distinct(f"{depth:.1f}" for depth in depths if BAND.rows(depth) != SIDE)
+    if unusual:
         inventory.notes.append(
-            f"Some scans are {some(list(dict.fromkeys(unusual)))} mm deep, and not about 2. The setting "
-            "'prepare: retina-mm' crops them to the same depth of tissue as other scanners'."
+            f"Some scans are {some(unusual)} mm deep, and not about 2. The setting 'prepare: retina-mm' crops them to "
+            "the same depth of tissue as other scanners'."
         )
 
 
-def _report_remarks(inventory: Inventory) -> None:
-    by_remark = defaultdict(list)
-    for file, remarks in inventory.remarks.items():
-        for remark in remarks:
-            by_remark[remark].append(file)
-    for remark, files in by_remark.items():
-        what, _, remedy = remark.partition(". ")
-        options = {"skip_files": files} if "'skip_files'" in remedy else {}
-        inventory.ask(f"These files {what} ({len(files)} in all): {some(files)}. {remedy}.", **options)
+def _note_octmnist(inventory: Inventory, contents: Mapping[str, Content]) -> None:
+    files = [file for file in inventory.frames if contents[file].first_metadata.unrelated_frames]
+    if files:
+        inventory.notes.append("OCTMNIST derives from Kermany's scans, so neither is an outside test for the other.")
+    if len(files) > 1:
+        inventory.add_problem(f"{some(files)} hold the same scans at different sizes. Give only one of them.")
 
 
-def collect_scans(
-    inventory: Inventory, contents: Mapping[str, Content], reading: Reading
-) -> Mapping[tuple[str, int], Metadata]:
+def collect_scans(inventory: Inventory, contents: Mapping[str, Content], reading: Reading) -> FrameMetadata:
     """Add every file of `contents` to the inventory, as scans or as left out. Return each frame's metadata."""
-    collector = _Collector(inventory, _usable(inventory, contents))
-    inventory.scans, metadata = list(collector.scans()), collector.metadata
-    if not reading.load_circle_scans and (
-        files := _skip(inventory, lambda s: metadata[s.file, s.frame].circle, _CIRCLE)
-    ):
-        inventory.notes.append(
-            f"Left out {counted(len(files), 'circle scan')}, in {some(list(dict.fromkeys(files)), 3)}."
-        )
+    collector = _Collector(inventory, _usable_contents(inventory, contents))
+    collector.collect()
+    if not reading.load_circle_scans:
+        _skip_circles(inventory, collector.metadata)
     if reading.skip_series:
         _skip_series(inventory, reading.skip_series)
-    inventory.frames = {scan.file: len(contents[scan.file].pixel_hashes) for scan in inventory.scans}
-    for file in inventory.frames:
-        if contents[file].warnings:
-            inventory.remarks.setdefault(file, []).extend(contents[file].warnings)
-    _report_remarks(inventory)
-    _report_other_anatomy(inventory)
-    _note_depths(inventory)
-    if sets := [file for file in inventory.frames if contents[file].runs[0][1].alone]:
-        inventory.notes.append("OCTMNIST derives from Kermany's scans, so neither is an outside test for the other.")
-        if len(sets) > 1:
-            inventory.problems.append(f"{some(sets)} hold the same scans at different sizes. Give only one of them.")
     if reading.crop:
         for scan in inventory.scans:
             scan.crop = reading.crop.of(scan.file)
-    return metadata
+
+    inventory.frames = {scan.file: len(contents[scan.file].pixel_hashes) for scan in inventory.scans}
+    for file in inventory.frames:
+        if contents[file].flaws:
+            inventory.flaws.setdefault(file, []).extend(contents[file].flaws)
+    _report_flaws(inventory)
+    _report_other_anatomy(inventory)
+    _note_depths(inventory)
+    _note_octmnist(inventory, contents)
+    return collector.metadata

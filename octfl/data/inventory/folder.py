@@ -1,10 +1,10 @@
 """Reading a data folder: every file ends as loaded, skipped or refused."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.common.text import counted, some
 from octfl.data.cache.decoding import decode_files
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.collecting import collect_scans
@@ -16,26 +16,28 @@ from octfl.data.labels.layouts import apply_conventions, apply_pattern
 from octfl.data.labels.patients import guess_patients
 from octfl.data.labels.redcap import find_dictionary
 from octfl.data.options import READING_FILE, Reading, reading_for
-from octfl.data.readers import refusing_on_failure
-from octfl.data.readers.formats import ARCHIVE, Format, recognise
-from octfl.data.readers.frame import DecodeOptions, Refused, Skipped, matches
+from octfl.data.readers.findings import FileKind, NotLoaded, refusing_on_failure
+from octfl.data.readers.formats import Format, recognise
+from octfl.data.readers.frame import DecodeOptions, matches
 from octfl.data.readers.heyex_xml import listed_bscans
 from octfl.data.records import Inventory, LeftOut, Preparation
 
 _OCTDL_TABLE = "OCTDL_labels.csv"
-_SUGGEST = "'octfl data check --suggest' prints the options."
+_MAX_REFUSALS_LOGGED = 20
 _TABLE_NAMES = {"labels.csv", "labels.tsv", "labels.xlsx", "labels.xls", "labels.ods", _OCTDL_TABLE.lower()}
 
 
 def _with_its_pictures(file: Path) -> list[str]:
     """List the file's name, and if it is a Heidelberg XML, those of the pictures that it lists."""
-    try:
-        with refusing_on_failure():
-            listed = listed_bscans(file) if file.is_file() and recognise(file) is Format.HEYEX_XML else []
-    except (Skipped, Refused):  # decoding will say why
-        listed = []
+    listed = []
+    with suppress(NotLoaded), refusing_on_failure():  # decoding will say why
+        if file.is_file() and recognise(file) is Format.HEYEX_XML:
+            listed = listed_bscans(file)
+    if not listed:
+        return [file.name]
     names = {name.casefold() for name, _ in listed}
-    return [file.name, *sorted(p.name for p in (file.parent.iterdir() if names else ()) if p.name.casefold() in names)]
+    pictures = [path.name for path in file.parent.iterdir() if path.name.casefold() in names]
+    return [file.name, *sorted(pictures)]
 
 
 def _list_files(data: Path) -> tuple[Inventory, list[str]]:
@@ -43,9 +45,10 @@ def _list_files(data: Path) -> tuple[Inventory, list[str]]:
     if not data.exists():
         raise InputError(f"{data} is not a folder. Give the folder that holds the scans.")
     folder = data if data.is_dir() else data.parent
-    whole = data.is_dir() or data.name.upper() == "DICOMDIR"
-    files, left_out = walk(folder) if whole else (_with_its_pictures(data), [])
-    return Inventory(folder, left_out=left_out), files
+    if data.is_dir() or data.name.upper() == "DICOMDIR":
+        files, left_out = walk(folder)
+        return Inventory(folder, left_out=left_out), files
+    return Inventory(folder), _with_its_pictures(data)
 
 
 def has_table(data: Path) -> bool:
@@ -61,41 +64,57 @@ def _find_table(folder: Path, files: list[str], reading: Reading) -> Path | None
         raise InputError(f"{folder} holds both {tables[0]} and {tables[1]}. Keep one there, or name it with --labels.")
     if tables:
         return folder / tables[0]
-    beside = folder.absolute().with_name(_OCTDL_TABLE) if folder.absolute().name == "OCTDL" else None
-    return beside if beside and beside.is_file() else None
+    if folder.absolute().name == "OCTDL":  # that data set has its table beside its folder
+        beside = folder.absolute().with_name(_OCTDL_TABLE)
+        return beside if beside.is_file() else None
+    return None
+
+
+def _describing_files(inventory: Inventory, reading: Reading) -> set[str]:
+    """Name the files of the data folder that hold the reading options, the table and the data dictionary."""
+    files = {READING_FILE}
+    root = inventory.folder.resolve()
+    for path in filter(None, (inventory.table, reading.dictionary)):
+        resolved = path.parent.resolve() / path.name
+        if resolved.is_relative_to(root):
+            files.add(resolved.relative_to(root).as_posix())
+    return files
 
 
 def _decode_options(inventory: Inventory, files: list[str], reading: Reading) -> dict[str, DecodeOptions]:
     """Choose how to decode each file that may hold scans, and record the others in the inventory."""
-    describing = {READING_FILE}
-    for path in filter(None, (inventory.table, reading.dictionary)):
-        table, root = path.parent.resolve() / path.name, inventory.folder.resolve()
-        describing |= {table.relative_to(root).as_posix()} if table.is_relative_to(root) else set()
-    plain = DecodeOptions(None, reading.load_burned_in, reading.load_secondary_captures)
-    cropped = plain._replace(crop=reading.crop)
-    options_by_file, names = {}, {name.replace("\\", "/").casefold() for name in reading.skip_files}
-    patterns = [name for name in names if "*" in name or "?" in name]
+    describing = _describing_files(inventory, reading)
+    skipped_names = {name.replace("\\", "/").casefold() for name in reading.skip_files}
+    skipped_patterns = [name for name in skipped_names if "*" in name or "?" in name]
+    uncropped = DecodeOptions(burned_in=reading.load_burned_in, secondary_captures=reading.load_secondary_captures)
+    cropped = uncropped._replace(crop=reading.crop)
+    options_by_file = {}
     for file in files:
         if file in describing:
             inventory.described_by.append(file)
-        elif names and (file.casefold() in names or any(matches(file, pattern) for pattern in patterns)):
-            inventory.left_out.append(LeftOut(file, "its path fits 'skip_files'"))
+        elif file.casefold() in skipped_names or any(matches(file, pattern) for pattern in skipped_patterns):
+            inventory.left_out.append(LeftOut(file, "its path fits 'skip_files'", kind=FileKind.EXCLUDED_BY_OPTION))
+        elif reading.crop and reading.crop.of(file):
+            options_by_file[file] = cropped
         else:
-            options_by_file[file] = cropped if reading.crop and reading.crop.of(file) else plain
+            options_by_file[file] = uncropped
     return options_by_file
 
 
+def _relevance(item: LeftOut) -> tuple[bool, bool, bool]:
+    """Rank a file by how well it explains an empty inventory: refusals, then archives, then what an option changes."""
+    depends_on_option = item.kind in (FileKind.EXCLUDED_BY_OPTION, FileKind.SECONDARY_CAPTURE, FileKind.TABLE)
+    return item.refused, item.kind is FileKind.ARCHIVE, depends_on_option
+
+
 def _nothing_readable(data: Path, inventory: Inventory) -> InputError:
-    examples = sorted(
-        inventory.left_out, key=lambda item: (not item.refused, item.reason != ARCHIVE, "'" not in item.reason)
-    )
-    why = f" ({examples[0].file}: {examples[0].reason})" if examples else ""
-    if not data.is_dir():
-        return InputError(f"{data} holds no readable scan{why}. Give a scan, or a folder of scans.")
-    return InputError(
-        f"{data} holds no readable scan{why}. Put image, DICOM or Heidelberg files in it, in one folder "
-        "per class or with a labels.csv."
-    )
+    example = max(inventory.left_out, key=_relevance, default=None)
+    cause = f" ({example.file}: {example.reason})" if example else ""
+    if data.is_dir():
+        remedy = "Put image, DICOM or Heidelberg files in it, in one folder per class or with a labels.csv."
+    else:
+        remedy = "Give a scan, or a folder of scans."
+    return InputError(f"{data} holds no readable scan{cause}. {remedy}")
 
 
 def take_inventory(
@@ -131,10 +150,8 @@ def take_inventory(
     if not inventory.scans:
         raise _nothing_readable(folder, inventory)
     report_omissions(inventory, labelled=labelled)
-    if reading.path_pattern and (unfit := apply_pattern(inventory.scans, reading.path_pattern)):
-        inventory.problems.append(
-            f"'path_pattern' does not fit {counted(len(unfit), 'file')}: {some(unfit)}. It must match the whole path."
-        )
+    if reading.path_pattern:
+        apply_pattern(inventory, reading.path_pattern)
     apply_conventions(inventory)
     finish_volumes(inventory.scans, metadata)
     guesses = guess_patients(inventory.scans)
@@ -142,7 +159,8 @@ def take_inventory(
     if labelled:
         assign_labels(inventory, reading, guesses)
         if inventory.unsettled and not checking:
-            raise InputError(f"{inventory.table}: {' '.join(inventory.unsettled)} {_SUGGEST}")
+            doubts = " ".join(inventory.unsettled)
+            raise InputError(f"{inventory.table}: {doubts} 'octfl data check --suggest' prints the options.")
     else:
         for scan in inventory.scans:
             scan.label = None
@@ -152,9 +170,9 @@ def take_inventory(
 def warn_of_problems(inventory: Inventory) -> None:
     """Name the refused files and the problems in the progress log."""
     refused = [item for item in inventory.left_out if item.refused]
-    for item in refused[:20]:
+    for item in refused[:_MAX_REFUSALS_LOGGED]:
         log.warning("Left out %s: %s.", inventory.folder / item.file, item.reason)
-    if refused[20:]:
-        log.warning("Left out %d more files, which 'octfl data check' names.", len(refused) - 20)
+    if len(refused) > _MAX_REFUSALS_LOGGED:
+        log.warning("Left out %d more files, which 'octfl data check' names.", len(refused) - _MAX_REFUSALS_LOGGED)
     for problem in inventory.problems:
         log.warning("%s: %s", inventory.folder, problem)

@@ -3,19 +3,21 @@
 import textwrap
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from octfl.common.errors import InputError
 from octfl.common.text import printable
 from octfl.data.cache.store import Cache, user_cache
+from octfl.data.grouping import distinct
 from octfl.data.inventory.check import report_on
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading, Unsettled, given_reading, reading_for
+from octfl.data.records import Finding
 from octfl.storage.versions import Version
 
-_MOST_STEPS = 24
+_MAX_TRIALS = 24
 _CONFIRM = "# Each option below a comment is a guess. Confirm it, then save this as reading.yaml in the data folder.\n"
 
 
@@ -24,34 +26,56 @@ def _merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {key: value for key, value in new.items() if key not in old}
     if isinstance(old, list):
-        return list(dict.fromkeys([*old, *new]))
+        return distinct([*old, *new])
     return new if old is None else old
 
 
-def _findings(data: Path, reading: Reading) -> tuple[list[str], dict[str, dict[str, Any]], bool]:
-    """Return the problems under some options, the options that may settle each, and whether the folder was read."""
+class _Outcome(NamedTuple):
+    """The result of checking a folder under some options.
+
+    Attributes:
+        problems: The text of every problem.
+        solvable: The findings that come with options to try.
+        was_read: False if an error stopped the check.
+    """
+
+    problems: list[str]
+    solvable: list[Finding]
+    was_read: bool
+
+    def improves_on(self, before: "_Outcome", finding: Finding) -> bool:
+        """Tell whether the finding is gone, without a new error that no option can solve."""
+        is_dead_end = before.was_read and not self.was_read and not self.solvable
+        return finding.text not in self.problems and not is_dead_end
+
+
+def _check(data: Path, reading: Reading) -> _Outcome:
     try:
         inventory = take_inventory(data, Cache(user_cache()), reading=reading, checking=True)
     except Unsettled as error:
-        return [str(error)], {str(error): error.options}, False
-    return report_on(inventory).problems, inventory.remedies, True
+        solvable = [Finding(str(error), error.options)] if error.options else []
+        return _Outcome([str(error)], solvable, was_read=False)
+    solvable = [finding for finding in inventory.findings if finding.options]
+    return _Outcome(report_on(inventory).problems, solvable, was_read=True)
 
 
 def _comment(text: str) -> str:
-    return (
-        textwrap.fill(printable(text), 118, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False) + "\n"
-    )
+    wrapped = textwrap.fill(printable(text), 118, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+    return f"{wrapped}\n"
 
 
-def _as_yaml(options: dict[str, Any], reasons: dict[str, list[str]], left: list[str], folder: Path) -> str:
+def _as_yaml(options: dict[str, Any], reasons: dict[str, list[str]], unsolved: list[str], folder: Path) -> str:
+    """Write each option below the problems that led to it, and the unsolved problems last."""
     parts = [(_CONFIRM if reasons else "") + f"format: {Version.READING_OPTIONS}\n"]
     for name, value in options.items():
         if name in ("labels", "dictionary") and Path(value).is_relative_to(folder):
             value = Path(value).relative_to(folder).as_posix()
-        written = yaml.safe_dump({name: value}, allow_unicode=True, sort_keys=False, width=118)
-        parts.append("".join(map(_comment, reasons.get(name, []))) + written)
-    parts += [_comment(f"No option settles this: {problem}") for problem in left]
-    return "\n".join(parts if reasons or left else [*parts, "# No problems found.\n"])
+        comments = "".join(map(_comment, reasons.get(name, [])))
+        parts.append(comments + yaml.safe_dump({name: value}, allow_unicode=True, sort_keys=False, width=118))
+    parts += [_comment(f"No option settles this: {problem}") for problem in unsolved]
+    if not reasons and not unsolved:
+        parts.append("# No problems found.\n")
+    return "\n".join(parts)
 
 
 def suggest_reading(
@@ -67,24 +91,27 @@ def suggest_reading(
         labels: The label table, if it is not `labels.csv` in the folder.
         reading: A YAML file of reading options, or a hospital's `site.yaml`.
     """
-    folder = (Path(data) if Path(data).is_dir() else Path(data).parent).absolute()
-    start = reading_for(folder, given_reading(reading, labels))
-    options, reasons = start.stored(), dict[str, list[str]]()
-    left, remedies, was_read = _findings(Path(data), start)
+    path = Path(data)
+    folder = (path if path.is_dir() else path.parent).absolute()
+    in_force = reading_for(folder, given_reading(reading, labels))
+    options = in_force.stored()
+    outcome = _check(path, in_force)
+    reasons: dict[str, list[str]] = {}
     tried = set()
-    for _ in range(_MOST_STEPS):
-        untried = [problem for problem in remedies if remedies[problem] and problem not in tried]
+    for _ in range(_MAX_TRIALS):
+        untried = [finding for finding in outcome.solvable if finding.text not in tried]
         if not untried:
             break
-        problem = min(untried, key=lambda problem: "labels" not in remedies[problem])  # a table changes all the rest
-        tried.add(problem)
-        names = list(remedies[problem])
-        trial = options | {name: _merged(options.get(name), remedies[problem][name]) for name in names}
+        finding = max(untried, key=lambda finding: "labels" in finding.options)  # a table changes all the rest
+        tried.add(finding.text)
+        trial = options | {name: _merged(options.get(name), value) for name, value in finding.options.items()}
         try:
-            found = _findings(Path(data), Reading.model_validate(trial, context=folder))
+            trial_outcome = _check(path, Reading.model_validate(trial, context=folder))
         except (InputError, ValueError):
             continue
-        if problem not in found[0] and (found[2] or not was_read or any(found[1].values())):
-            options, (left, remedies, was_read) = trial, found
-            reasons.setdefault(names[0], []).append(problem)
-    return _as_yaml(options, reasons, left, folder)
+        if trial_outcome.improves_on(outcome, finding):
+            options = trial
+            outcome = trial_outcome
+            first_option = next(iter(finding.options))
+            reasons.setdefault(first_option, []).append(finding.text)
+    return _as_yaml(options, reasons, outcome.problems, folder)

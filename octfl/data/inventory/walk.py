@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections import deque
 from pathlib import Path
 
 from octfl.common.text import natural
@@ -27,6 +28,11 @@ def _why_not_entered(folder: Path, root: Path, entered: dict[Path, str], depth: 
     return None
 
 
+def _is_undecodable(name: str) -> bool:
+    """Tell whether a name holds the surrogates that stand for bytes which the locale cannot decode."""
+    return not name.isascii() and any("\ud800" <= character <= "\udfff" for character in name)
+
+
 def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
     """List the relative paths of the files to read, in natural order, and what was passed over.
 
@@ -35,12 +41,14 @@ def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
     files: list[str] = []
     left_out: list[LeftOut] = []
     entered: dict[Path, str] = {}
-    root, pending = root.resolve(), [""]
+    root = root.resolve()
+    pending = deque([""])
     while pending:
         prefix = pending.pop()
         try:
             folder = (root / prefix).resolve()
-            if reason := _why_not_entered(folder, root, entered, prefix.count("/")):
+            reason = _why_not_entered(folder, root, entered, depth=prefix.count("/"))
+            if reason:
                 left_out.append(LeftOut(prefix, reason, refused=True))
                 continue
             entered[folder] = prefix
@@ -52,9 +60,11 @@ def walk(root: Path) -> tuple[list[str], list[LeftOut]]:
             name = prefix + entry.name
             if is_system_file(entry.name):
                 left_out.append(LeftOut(name, "hidden or system file"))
-            elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (it never raises)
-                pending.insert(0 if entry.is_symlink() else len(pending), f"{name}/")
-            elif not name.isascii() and any("\ud800" <= c <= "\udfff" for c in name):
+            elif entry.is_dir(follow_symlinks=False):
+                pending.append(f"{name}/")
+            elif entry.is_symlink() and os.path.isdir(entry):  # noqa: PTH112 (it never raises)
+                pending.appendleft(f"{name}/")  # after every real folder
+            elif _is_undecodable(name):
                 left_out.append(LeftOut(ascii(name)[1:-1], _BAD_NAME, refused=True))
             else:
                 files.append(name)

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from octfl.common.text import fold, whole, words
+from octfl.data.grouping import first, only
 from octfl.data.labels import redcap
-from octfl.data.labels.sheets import tidy
+from octfl.data.labels.sheets import cell_at, tidy
 from octfl.data.options import Role
-from octfl.data.readers.frame import EYE_WORDS
+from octfl.data.readers.identifiers import LATERALITY_WORDS
 
-_NAMES: dict[Role, list[set[str]]] = {  # a name in an earlier set outranks those in later ones
+_USUAL_NAMES: dict[Role, list[set[str]]] = {  # a name in an earlier set outranks those in later ones
     "file": [
         {"file"},
         {"filename", "filepath", "path", "image", "imagename", "imagefile", "imagepath", "sopinstanceuid"},
@@ -23,7 +25,8 @@ _NAMES: dict[Role, list[set[str]]] = {  # a name in an earlier set outranks thos
     "visit": [],
     "split": [{"split"}],
 }
-_LIKELY: dict[Role, list[set[str]]] = {  # these count only if one column has the name, and its cells bear it out
+# These count only if exactly one column has the name, and its cells fit the role.
+_GUESSED_NAMES: dict[Role, list[set[str]]] = {
     "label": [{"dx", "finaldiagnosis"}],
     "patient": [{"mrn", "participantid"}, {"recordid"}],
     "eye": [{"os/od", "od/os", "osod", "odos", "r/l", "l/r", "left/right", "right/left", "side", "studyeye"}],
@@ -32,27 +35,65 @@ _LIKELY: dict[Role, list[set[str]]] = {  # these count only if one column has th
         {"visit", "visitdate", "dateofvisit", "examdate", "examinationdate", "dateofexam"},
     ],
 }
-MAX_COLUMNS, _LONGEST_HEADER = 2**14, 1024
+MAX_COLUMNS = 2**14
+_MAX_HEADER_LENGTH = 1024
 _OWN_EXPORT = {"file", "frame", "originallabel", "label", "source"}
-_SURE_EYES = {"od", "os", "right", "left"}  # `re` in a header is more often that of `re-graded`
+_UNMISTAKABLE_EYES = {"od", "os", "right", "left"}  # `re` in a header is more often that of `re-graded`
 
 
 def _key(name: str) -> str:
-    return fold(name[:_LONGEST_HEADER]).strip("#*:")
+    return fold(name[:_MAX_HEADER_LENGTH]).strip("#*:")
+
+
+def _all_names(role: Role) -> set[str]:
+    return set().union(*_USUAL_NAMES[role], *_GUESSED_NAMES.get(role, []))
+
+
+class EyeHeader(NamedTuple):
+    """A header such as `Diagnosis OD`, taken apart: the eye `R`, the word `od` and the stem `diagnosis`."""
+
+    eye: str
+    word: str
+    stem: str
 
 
 @dataclass(eq=False)
 class Column:
-    """One column, or the columns of one REDCap checkbox field. `places` maps each position to its choice, if any."""
+    """One column, or the columns of one REDCap checkbox field.
+
+    Attributes:
+        positions: The position of each of its cells in a row, with the checkbox's choice if it is one.
+        definition: Its entry in the data dictionary.
+    """
 
     name: str
-    places: dict[int, str | None] = field(default_factory=dict)
-    described: redcap.Field | None = None
+    positions: dict[int, str | None] = field(default_factory=dict)
+    definition: redcap.Field | None = None
 
     @property
     def names(self) -> list[str]:
         """Its header, and the question that the data dictionary gives for it."""
-        return [self.name, self.described.question] if self.described else [self.name]
+        return [self.name, self.definition.question] if self.definition else [self.name]
+
+    @property
+    def is_checkbox(self) -> bool:
+        """Whether it is a REDCap checkbox field."""
+        return any(self.positions.values())
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The words of its header."""
+        return words(self.name[:200])
+
+    @cached_property
+    def eye_header(self) -> EyeHeader | None:
+        """The parts of its header, if that names one eye."""
+        eye_words = [word for word in self.words if word in LATERALITY_WORDS]
+        eye = only({LATERALITY_WORDS[word] for word in eye_words})
+        if eye is None or eye == "B":
+            return None
+        stem = "".join(word for word in self.words if word not in (*eye_words, "eye", "eyes"))
+        return EyeHeader(eye, eye_words[0], stem)
 
     @cached_property
     def _keys(self) -> set[str]:
@@ -62,32 +103,28 @@ class Column:
         """Tell whether it has one of some folded names."""
         return not keys.isdisjoint(self._keys)
 
-    def cell(self, row: list[str], kept: frozenset[str] = frozenset()) -> str:
-        """Return the text in `row`: a code's choice, unless it is one of `kept`, or the ticked choices."""
+    def cell(self, row: list[str], kept_codes: frozenset[str] = frozenset()) -> str:
+        """Return its text in `row`, or its ticked choices. A code becomes its choice, unless it is in `kept_codes`."""
         texts = []
-        for place, choice in self.places.items():
-            text = tidy(row[place]) if place < len(row) else ""
-            if text and (choice is None or redcap.is_ticked(text)):
-                text = choice or text
-                coded = self.described and fold(text) not in kept
-                texts.append(redcap.choice_text(whole(text), self.described) if coded else text)
+        for position, choice in self.positions.items():
+            text = cell_at(row, position)
+            if choice:
+                text = choice if redcap.is_ticked(text) else ""
+            if not text:
+                continue
+            if self.definition and fold(text) not in kept_codes:
+                text = self.definition.choice_text(whole(text))
+            texts.append(text)
         return " + ".join(texts)
-
-    def side(self) -> tuple[str, str, str] | None:
-        """Split a header such as `Diagnosis OD` into its eye, the word for that, and the rest."""
-        found = [word for word in words(self.name[:200]) if word not in ("eye", "eyes")]
-        sides = [word for word in found if word in EYE_WORDS]
-        if len({EYE_WORDS[word] for word in sides}) != 1 or EYE_WORDS[sides[0]] == "B":
-            return None
-        return EYE_WORDS[sides[0]], sides[0], "".join(word for word in found if word not in sides)
 
 
 def _columns(cells: list[str], dictionary: Mapping[str, redcap.Field]) -> list[Column]:
-    columns: dict[object, Column] = {}
-    for place, cell in enumerate(cells):
+    columns: dict[str | int, Column] = {}
+    for position, cell in enumerate(cells):
         name, choice = redcap.checkbox(cell) or (cell, None)
-        column = columns.setdefault(name if choice else place, Column(name, described=dictionary.get(name)))
-        column.places[place] = choice
+        identity = name if choice else position  # the checkboxes of one field make one column
+        column = columns.setdefault(identity, Column(name, definition=dictionary.get(name)))
+        column.positions[position] = choice
     return list(columns.values())
 
 
@@ -95,10 +132,11 @@ class Header:
     """What a row would mean as the table's header.
 
     Attributes:
-        found: The columns that could have each role.
-        likely: The roles whose column is known only by a less usual name.
+        chosen: The column names that the site's options give to roles.
+        candidates: The columns that could have each role.
+        guessed: The roles whose column is known only by a less usual name.
         by_eye: The label column of each eye, if the table has those.
-        record: The column of REDCap's record id, if any.
+        record: REDCap's column of the record id, if any. `event` and `instance` are its other keys.
         own_export: Whether `octfl labels export` wrote the table, so that the site's `columns` do not apply.
     """
 
@@ -111,66 +149,99 @@ class Header:
         self.columns = _columns(self.cells, dictionary)
         self.own_export = set(map(_key, self.cells)) >= _OWN_EXPORT
         self.chosen = {} if self.own_export else chosen
-        self.event, self.instance = (self._named([names])[:1] for names in (redcap.EVENT, redcap.INSTANCE))
-        self.from_redcap = bool(dictionary or self.event or self.instance or self._checkboxes())
-        self.found: dict[Role, list[Column]] = {}
-        self.likely: set[Role] = set()
-        taken = {_key(name) for name in self.chosen.values() if name}
-        for role, usual in _NAMES.items():
-            if name := self.chosen.get(role):
-                self._find(
-                    role, self._named([{_key(name)}]) or (self._of_eyes({_key(name)}) if role == "label" else [])
-                )
-            elif role not in self.chosen:
-                self._find(role, self._named(names - taken for names in usual))
-                if role not in self.found:
-                    self._guess(role, taken, next(iter(dictionary), ""))
-        self.by_eye = self._by_eye()
-        by_name = self._named([{_key(name)} for name in [*list(dictionary)[:1], "recordid"]])
-        self.record = (by_name or self.found.get("patient") or self.columns)[:1] if self.from_redcap else []
+        self._record_id_names = [{_key(name)} for name in list(dictionary)[:1]]  # REDCap's first field is the id
 
-    def _find(self, role: Role, columns: list[Column]) -> None:
-        if columns:
-            self.found[role] = columns
+        self.candidates: dict[Role, list[Column]] = {}
+        self.guessed: set[Role] = set()
+        for role in _USUAL_NAMES:
+            self._find_candidates(role)
+        self.by_eye = self._label_columns_by_eye()
 
-    def _named(self, ranks: Iterable[set[str]]) -> list[Column]:
-        return next(filter(None, ([c for c in self.columns if c.is_named(names)] for names in ranks)), [])
+        self.event = first(self._named([redcap.EVENT]))
+        self.instance = first(self._named([redcap.INSTANCE]))
+        has_checkboxes = any(column.is_checkbox for column in self.columns)
+        self.from_redcap = bool(dictionary or self.event or self.instance or has_checkboxes)
+        self.record = None
+        if self.from_redcap:
+            named = self._named([*self._record_id_names, {"recordid"}])
+            self.record = first(named or self.candidates.get("patient") or self.columns)
 
-    def _checkboxes(self) -> list[Column]:
-        return [column for column in self.columns if any(column.places.values())]
+    def _named(self, ranked_names: Iterable[set[str]]) -> list[Column]:
+        """Find the columns with a name in the first set that any column has."""
+        for names in ranked_names:
+            columns = [column for column in self.columns if column.is_named(names)]
+            if columns:
+                return columns
+        return []
 
-    def _of_eyes(self, stems: set[str]) -> list[Column]:
-        """Find the first column that is one eye's, and has one of `stems` as the rest of its header."""
-        return [column for column in self.columns if (side := column.side()) and side[2] in stems][:1]
+    def _first_for_one_eye(self, stems: set[str]) -> list[Column]:
+        """Find the first column whose header is one of `stems` and an eye."""
+        return [column for column in self.columns if column.eye_header and column.eye_header.stem in stems][:1]
 
-    def _guess(self, role: Role, taken: set[str], record: str) -> None:
-        if role == "patient" and "file" in self.found:  # a record may then be a scan, and no person
-            return
-        ranks = [*_LIKELY.get(role, []), *([{_key(record)}] if role == "patient" and record else [])]
-        columns = self._named(names - taken for names in ranks)
+    def _chosen_columns(self, role: Role) -> list[Column]:
+        name = self.chosen[role]
+        if not name:
+            return []
+        columns = self._named([{_key(name)}])
         if role == "label" and not columns:
-            columns = self._of_eyes(set().union(*_NAMES[role], *_LIKELY[role]))
-        if len(columns) == 1:
-            self.found[role] = columns
-            self.likely.add(role)
+            return self._first_for_one_eye({_key(name)})
+        return columns
 
-    def _by_eye(self) -> dict[str, Column]:
-        if not (side := self.found["label"][0].side() if "label" in self.found else None):
+    def _guessed_columns(self, role: Role, taken: set[str]) -> list[Column]:
+        ranked_names = _GUESSED_NAMES.get(role, [])
+        if role == "patient":
+            if "file" in self.candidates:  # a record may then be a scan, and no person
+                return []
+            ranked_names = [*ranked_names, *self._record_id_names]
+        columns = self._named(names - taken for names in ranked_names)
+        if role == "label" and not columns:
+            columns = self._first_for_one_eye(_all_names(role))
+        return columns if len(columns) == 1 else []
+
+    def _find_candidates(self, role: Role) -> None:
+        """Find a role's columns by the site's choice, or else by a usual name, or else by a guess."""
+        if role in self.chosen:
+            columns = self._chosen_columns(role)
+        else:
+            taken = {_key(name) for name in self.chosen.values() if name}
+            columns = self._named(names - taken for names in _USUAL_NAMES[role])
+            if not columns:
+                columns = self._guessed_columns(role, taken)
+                if columns:
+                    self.guessed.add(role)
+        if columns:
+            self.candidates[role] = columns
+
+    def _label_columns_by_eye(self) -> dict[str, Column]:
+        label_column = first(self.candidates.get("label", []))
+        if label_column is None or label_column.eye_header is None:
             return {}
-        eye, word, stem = side
-        twins = {s[0]: c for c in self.columns if (s := c.side()) and s[2] == stem and s[0] != eye}
-        return {eye: self.found["label"][0], **twins} if twins or word in _SURE_EYES else {}
+        eye, word, stem = label_column.eye_header
+        by_eye = {eye: label_column}
+        for column in self.columns:
+            other = column.eye_header
+            if other and other.stem == stem and other.eye != eye:
+                by_eye[other.eye] = column
+        return by_eye if len(by_eye) > 1 or word in _UNMISTAKABLE_EYES else {}
+
+    @property
+    def filled_cells(self) -> int:
+        """The number of its cells that are not blank."""
+        return sum(map(bool, self.cells))
 
     @property
     def usable(self) -> bool:
-        """Whether it names scans, and has labels or else nothing but what describes the scans."""
-        if "label" in self.found:
-            return "file" in self.found or "patient" in self.found
-        described = "file" in self.found and len(self.found) > 1 and not self.chosen.get("label")
-        return described and ("label" in self.chosen or len(self.found) == sum(map(bool, self.cells)))
+        """Whether it names scans, and has either labels or nothing but columns that describe the scans."""
+        roles = self.candidates.keys()
+        if "label" in roles:
+            return "file" in roles or "patient" in roles
+        if "file" not in roles or len(roles) == 1:
+            return False
+        if "label" in self.chosen:
+            return not self.chosen["label"]
+        return len(roles) == self.filled_cells
 
     def ignored(self) -> list[Column]:
         """List the columns that would have a role which the site has set to null."""
-        roles = [role for role, name in self.chosen.items() if name is None]
-        names = set().union(*(names for role in roles for names in (*_NAMES[role], *_LIKELY.get(role, []))))
+        names = {name for role, chosen in self.chosen.items() if chosen is None for name in _all_names(role)}
         return [column for column in self.columns if column.is_named(names)]

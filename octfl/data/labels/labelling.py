@@ -1,4 +1,4 @@
-"""Giving scans their labels and patients, from a table or from their paths, and saying what does not add up."""
+"""Giving scans their labels and patients, from a table or from their paths, and reporting what does not add up."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,126 +6,162 @@ from dataclasses import replace
 from pathlib import Path
 
 from octfl.common.text import counted, some, whole
+from octfl.data.grouping import distinct, first, only
 from octfl.data.labels.classes import ClassNames, likely_typos
 from octfl.data.labels.folders import label_from_folders
-from octfl.data.labels.matching import Claim, RowIndex
-from octfl.data.labels.mismatches import columns_by_content, explain, side_by_side
+from octfl.data.labels.matching import RowGroup, RowIndex
+from octfl.data.labels.mismatches import columns_by_content, likely_cause, side_by_side
+from octfl.data.labels.narrowing import Coverage, narrowing_cells, unverifiable_rows
 from octfl.data.labels.patients import Guess, report_patients
 from octfl.data.labels.table import NoHeader, Row, Table, read_table
-from octfl.data.labels.widening import Reach, doubts, unconfirmed
 from octfl.data.options import Reading, Role, Unsettled
 from octfl.data.records import Inventory, Scan
 
-_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
-_MOST_ROWS_NAMED = 20
+_SCIENTIFIC_NOTATION = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
+_MAX_ROWS_NAMED = 20
 _STILL_USED = "Only sage and concord-fast use such scans."
 
 
-def _read(inventory: Inventory, path: Path, reading: Reading) -> Table:
-    """Read the table. An id such as `101.0` is the patient 101, unless a scan has it just so."""
+def _read_table_for(scans: list[Scan], path: Path, reading: Reading) -> Table:
+    """Read the table. An id such as `101.0` is the patient 101, unless a scan has exactly that id."""
     try:
         table = read_table(path, reading)
     except NoHeader as error:
-        if error.likeliest and (columns := columns_by_content(error.likeliest, inventory.scans)):
+        columns = columns_by_content(error.likeliest, scans) if error.likeliest else {}
+        if columns:
             error.options = {"columns": columns}
         raise
-    patients = {scan.patient for scan in inventory.scans}
-    floats = {p: whole(p) for p in {row.patient for row in table.rows} - patients if p and whole(p) != p}
-    rows = [replace(row, patient=floats[row.patient]) if row.patient in floats else row for row in table.rows]
-    return table._replace(rows=rows)
+    known_ids = {scan.patient for scan in scans}
+    for index, row in enumerate(table.rows):
+        if row.patient and row.patient not in known_ids and whole(row.patient) != row.patient:
+            table.rows[index] = replace(row, patient=whole(row.patient))
+    return table
+
+
+def _row_numbers(numbers: tuple[int, ...]) -> str:
+    if len(numbers) < 6:
+        return " and ".join(map(str, numbers))
+    return f"{numbers[0]} and {len(numbers) - 1} more"
 
 
 class _TableLabeller:
+    """Applies a label table to an inventory: `match`, then `label`, then the reports.
+
+    Attributes:
+        classes: The class of each label as the table writes it.
+        unlisted: The scans that no row is about.
+        files_lacking: The files whose eye, and whose visit, was unknown before the table was applied.
+        conflicts: The number of scans that each set of disagreeing rows leaves unlabelled.
+    """
+
     def __init__(self, inventory: Inventory, table: Table, reading: Reading) -> None:
-        self.inventory, self.table, self.reading = inventory, table, reading
-        self.names = ClassNames((row.label for row in table.rows if row.label), reading, mapped=table.header.own_export)
+        self.inventory = inventory
+        self.table = table
+        self.reading = reading
+        labels = [row.label for row in table.rows if row.label]
+        self.names = ClassNames(labels, reading, already_mapped=table.header.own_export)
         self.classes: dict[str | None, str | None] = {None: None}
         for row in table.rows:
             if row.label and row.label not in self.classes:
                 self.classes[row.label] = self.names.of_cell(row.label, f"{inventory.table}, row {row.number}")
         self.index = RowIndex(table.rows, inventory, reading.visit_within_days)
         self.unlisted: list[Scan] = []
-        self.lacking: dict[Role, set[str]] = {
+        self.files_lacking: dict[Role, set[str]] = {
             "eye": {scan.file for scan in inventory.scans if not scan.eye},
             "visit": {scan.file for scan in inventory.scans if not scan.visit},
         }
-        self.conflicts: Counter[tuple[Claim, ...]] = Counter()
+        self.conflicts: Counter[tuple[RowGroup, ...]] = Counter()
 
-    def _describe(self, named: list[list[Claim]]) -> None:
-        """Take the patient, eye, visit and subset from the rows that name each scan's path.
+    def _assign_patients(self, groups_by_scan: list[list[RowGroup]]) -> None:
+        """Take each scan's patient from its own rows, or else from the rows of its volume's other frames.
 
-        A volume is of one patient, so a row for one of its frames speaks for those that have no word on it.
+        Failing those, its file's own id counts, and then that of any row for its folder, and then the name of its top
+        folder if the table has rows for such a patient.
         """
-        scans, in_table = self.inventory.scans, self.index.patients()
-        patients = [next((claim.patients[0] for claim in claims if claim.patients), None) for claims in named]
-        of_volume = defaultdict(set)
-        for scan, patient in zip(scans, patients, strict=True):
+        scans = self.inventory.scans
+        from_own_rows = [first(group.patients[0] for group in groups if group.patients) for groups in groups_by_scan]
+        by_volume: dict[str | None, set[str]] = defaultdict(set)
+        for scan, patient in zip(scans, from_own_rows, strict=True):
             if patient and scan.volume:
-                of_volume[scan.volume].add(patient)
-        for scan, claims, patient in zip(scans, named, patients, strict=True):
-            shared = of_volume.get(scan.volume or "", set())
-            scan.patient = patient or (min(shared) if len(shared) == 1 else scan.patient or self.index.owner(scan))
-            if not scan.patient and (top := scan.file.partition("/")[0]) in in_table:
-                scan.patient = top
-            scan.subset = next((claim.subset for claim in claims if claim.subset), scan.subset)
-            if not scan.eye and len(eyes := set[str]().union(*(claim.eyes for claim in claims))) == 1:
-                scan.eye = eyes.pop()
-            if not scan.visit and claims and len(claims[0].visits) == 1:
-                scan.visit = min(claims[0].visits)
+                by_volume[scan.volume].add(patient)
+        for scan, patient in zip(scans, from_own_rows, strict=True):
+            scan.patient = patient or only(by_volume[scan.volume]) or scan.patient or self.index.patient_of_path(scan)
+            top_folder = scan.file.partition("/")[0]
+            if not scan.patient and self.index.has_patient(top_folder):
+                scan.patient = top_folder
 
     def match(self) -> None:
-        """Hand each scan to the narrowest rows that are about it."""
-        named = [self.index.by_path(scan) for scan in self.inventory.scans]
-        self._describe(named)
-        for scan, by_path in zip(self.inventory.scans, named, strict=True):
-            if not (claims := by_path + self.index.by_patient(scan)):
+        """Give each scan what the table says of it besides the label, and add it to its narrowest group of rows."""
+        scans = self.inventory.scans
+        groups_by_scan = [self.index.by_path(scan) for scan in scans]
+        self._assign_patients(groups_by_scan)
+        for scan, groups in zip(scans, groups_by_scan, strict=True):
+            if groups:
+                scan.subset = first(group.subset for group in groups) or scan.subset
+                scan.eye = scan.eye or only({eye for group in groups for eye in group.eyes})
+                scan.visit = scan.visit or only(groups[0].visits)
+        for scan, by_path in zip(scans, groups_by_scan, strict=True):
+            groups = by_path + self.index.by_patient(scan)
+            patients = {patient for group in by_path for patient in group.patients[:2]}  # two are enough to disagree
+            if not groups:
                 self.unlisted.append(scan)
-            elif len({patient for claim in by_path for patient in claim.patients[:2]}) > 1:
-                self.conflicts[tuple(claim for claim in by_path if claim.patients)] += 1
+            elif len(patients) > 1:
+                self.conflicts[tuple(group for group in by_path if group.patients)] += 1
             else:
-                claims[0].scans.append(scan)
+                groups[0].scans.append(scan)
 
-    def _deciding(self, claim: Claim) -> Row | None:
-        """Choose the row that gives the label. A blank one disagrees with nothing, unless it is for the other eye."""
-        rows = claim.rows if len(claim.eyes) > 1 else [row for row in claim.rows if row.label]
-        if len({self.classes[row.label] for row in rows}) > 1:
-            self.conflicts[claim,] += len(claim.scans)
-            return None
-        return rows[0] if rows and self.classes[rows[0].label] else None
+    def _deciding_rows(self, groups: list[RowGroup]) -> tuple[dict[RowGroup, Row], Coverage]:
+        """Choose the row that labels each group's scans. Also return the rows that disagree, with two of their scans.
+
+        A row without a label disagrees with nothing, unless it is for the other eye.
+        """
+        deciding = {}
+        disputed: Coverage = []
+        for group in groups:
+            labelled = [row for row in group.rows if row.label]
+            rows = group.rows if len(group.eyes) > 1 else labelled
+            if len({self.classes[row.label] for row in rows}) > 1:
+                self.conflicts[(group,)] += len(group.scans)
+                ends = group.scans if len(group.scans) == 1 else [group.scans[0], group.scans[-1]]
+                disputed += [(row, ends) for row in labelled]
+            elif rows and self.classes[rows[0].label]:
+                deciding[group] = rows[0]
+        return deciding, disputed
 
     def label(self) -> None:
-        """Label the scans. Rows that label several of them wait until every doubt about them is settled."""
-        claims = [claim for claim in self.index.claims.values() if claim.scans]
-        deciding = {claim: row for claim in claims if (row := self._deciding(claim))}
-        scans_of: dict[Row, list[Scan]] = defaultdict(list)
-        for claim, row in deciding.items():
-            scans_of[row] += claim.scans
-        reach: Reach = list(scans_of.items())
-        disputed = [
-            (row, [*c.scans[:1], *c.scans[1:][-1:]])
-            for c in claims
-            if (c,) in self.conflicts
-            for row in c.rows
-            if row.label
-        ]
-        for doubt, options in doubts(self.table, self.reading, reach + disputed):
-            self.inventory.ask(f"{doubt} Until then, such rows label nothing.", **options)
-            self.inventory.unsettled.append(doubt)
-        self.inventory.problems += unconfirmed(reach, self.lacking)
-        for claim, row in deciding.items():
-            if not self.inventory.unsettled or (row.file and len(scans_of[row]) == 1):
-                for scan in claim.scans:
-                    scan.label, scan.row, scan.inherited = self.classes[row.label], row.number, claim.kind
-        for claim in claims:
-            for row in claim.rows:
-                self.inventory.scans_of_rows.setdefault((row.number, row.side), []).append(claim.scans)
+        """Label the scans. A row for several of them labels nothing while any unused cell may narrow the rows."""
+        inventory = self.inventory
+        groups = [group for group in self.index.groups.values() if group.scans]
+        deciding, disputed = self._deciding_rows(groups)
+        scans_by_row: dict[Row, list[Scan]] = defaultdict(list)
+        for group, row in deciding.items():
+            scans_by_row[row] += group.scans
+        coverage = list(scans_by_row.items())
+        for finding in narrowing_cells(self.table, self.reading, coverage + disputed):
+            inventory.add_problem(f"{finding.text} Until then, such rows label nothing.", **finding.options)
+            inventory.unsettled.append(finding.text)
+        inventory.findings += unverifiable_rows(coverage, self.files_lacking)
 
-    def _report_unused(self) -> None:
-        inventory, used = self.inventory, {row.number for claim in self.index.claims.values() for row in claim.rows}
-        unused = [row for row in self.table.rows if row.number not in used]
-        if not used and not self.table.rows and self.table.header.from_redcap:
+        for group, row in deciding.items():
+            names_one_scan = row.file and len(scans_by_row[row]) == 1
+            if names_one_scan or not inventory.unsettled:
+                for scan in group.scans:
+                    scan.label = self.classes[row.label]
+                    scan.row = row.number
+                    scan.inherited = group.scope
+        for group in groups:
+            for row in group.rows:
+                inventory.scans_of_rows.setdefault((row.number, row.side), []).append(group.scans)
+
+    def _report_unused_rows(self) -> None:
+        inventory = self.inventory
+        if not self.table.rows and self.table.header.from_redcap:
             return
-        hint, options = explain(self.table, unused, inventory.scans, self.unlisted) if unused else ("", {})
+        used = {row.number for group in self.index.groups.values() for row in group.rows}
+        unused = [row for row in self.table.rows if row.number not in used]
+        cause = likely_cause(self.table, unused, inventory.scans, self.unlisted) if unused else None
+        hint = f" {cause.text}" if cause else ""
+        options = cause.options if cause else {}
         if not used:
             raise Unsettled(
                 f"No row of {inventory.table} names a scan in {inventory.folder}. "
@@ -134,67 +170,68 @@ class _TableLabeller:
                 **options,
             )
         for row in unused:
-            refused = row.number in self.index.of_refused_files
+            refused = row.number in self.index.rows_of_refused_files
             inventory.unused_rows[row.number] = "its file was refused" if refused else "it names no scan"
-        if orphans := sorted({row.number for row in unused} - self.index.of_refused_files):
-            inventory.ask(
-                f"{counted(len(orphans), 'row')} of the table matched no scan (rows {some(orphans, _MOST_ROWS_NAMED)})."
-                f" {side_by_side(unused, self.unlisted or inventory.scans)} Correct the file, frame, patient, eye "
-                f"or date, or remove the row.{hint}",
+        unmatched = sorted({row.number for row in unused} - self.index.rows_of_refused_files)
+        if unmatched:
+            inventory.add_problem(
+                f"{counted(len(unmatched), 'row')} of the table matched no scan (rows "
+                f"{some(unmatched, _MAX_ROWS_NAMED)}). {side_by_side(unused, self.unlisted or inventory.scans)} "
+                f"Correct the file, frame, patient, eye or date, or remove the row.{hint}",
                 **options,
             )
 
     def _report_conflicts(self) -> None:
-        sets = {
-            tuple(sorted({row.number for claim in claims for row in claim.rows})): None for claims in self.conflicts
-        }
-        self.inventory.unused_rows |= {n: "it disagrees with another row" for rows in sets for n in rows}
-        shown = [
-            " and ".join(map(str, rows)) if len(rows) < 6 else f"{rows[0]} and {len(rows) - 1} more" for rows in sets
-        ]
-        self.inventory.problems.append(
-            f"{counted(self.conflicts.total(), 'scan')} had rows that disagree, and so no label (rows "
-            f"{some(shown, _MOST_ROWS_NAMED)}). Keep one row for each."
+        row_sets = []
+        for groups in self.conflicts:
+            numbers = sorted({row.number for group in groups for row in group.rows})
+            row_sets.append(tuple(numbers))
+            self.inventory.unused_rows |= dict.fromkeys(numbers, "it disagrees with another row")
+        shown = some([_row_numbers(numbers) for numbers in distinct(row_sets)], _MAX_ROWS_NAMED)
+        self.inventory.add_problem(
+            f"{counted(self.conflicts.total(), 'scan')} had rows that disagree, and so no label (rows {shown}). Keep "
+            "one row for each."
         )
 
     def report_rows(self) -> None:
-        """Name the rows that find no scan or disagree."""
-        self._report_unused()
+        """Report rows that find no scan or disagree, scans without a row, and damaged patient ids."""
+        self._report_unused_rows()
         if self.unlisted and "label" in self.table.roles:
-            self.inventory.problems.append(
-                f"{counted(len(self.unlisted), 'scan')} had no row in the table, and so no label: "
-                f"{some(list(dict.fromkeys(scan.file for scan in self.unlisted)))}. {_STILL_USED} "
-                "To label them, add rows."
+            files = distinct(scan.file for scan in self.unlisted)
+            self.inventory.add_problem(
+                f"{counted(len(self.unlisted), 'scan')} had no row in the table, and so no label: {some(files)}. "
+                f"{_STILL_USED} To label them, add rows."
             )
         if self.conflicts:
             self._report_conflicts()
-        if rounded := [row.number for row in self.table.rows if row.patient and _ROUNDED.fullmatch(row.patient)]:
-            self.inventory.problems.append(
+        rounded = [row.number for row in self.table.rows if _SCIENTIFIC_NOTATION.fullmatch(row.patient or "")]
+        if rounded:
+            self.inventory.add_problem(
                 f"A spreadsheet has rounded the patient ids in rows {some(rounded)} (as in 1.23E+11), which can "
                 "merge patients. Format that column as text and enter them again."
             )
 
     def report_classes(self) -> None:
-        """Name the labels that may be no classes."""
-        inventory, counts = self.inventory, self.inventory.class_counts()
+        """Report the labels that may be no classes."""
+        inventory = self.inventory
         self.names.report(inventory)
         if not any(row.label for row in self.table.rows):
-            inventory.problems.append(
+            inventory.add_problem(
                 f"The table's label column is empty. {_STILL_USED} To label them, fill it in, or name another column "
                 "under 'columns'."
             )
         if self.reading.classes is not None:
             return
-        if self.table.header.from_redcap and (
-            codes := [c for c in counts if c.isdigit() and not self.names.is_listed(c)]
-        ):
-            inventory.problems.append(
+        counts = inventory.class_counts()
+        codes = [name for name in counts if name.isdigit() and not self.names.is_listed(name)]
+        if codes and self.table.header.from_redcap:
+            inventory.add_problem(
                 f"The classes {some(codes)} are REDCap's codes. To give them their names, put the project's data "
                 "dictionary beside the table, or map them under 'spellings' in the reading options."
             )
         for typo, meant in likely_typos(counts).items():
             rows = sorted({scan.row or 0 for scan in inventory.scans if scan.label == typo})
-            inventory.ask(
+            inventory.add_problem(
                 f"'{typo}' (rows {some(rows)}) counts as a class of its own, but may be a slip for '{meant}'. Correct "
                 "it, or list the true classes under 'classes' in the reading options.",
                 spellings={typo: meant},
@@ -205,26 +242,30 @@ def _label_from_table(inventory: Inventory, table: Table, reading: Reading) -> N
     inventory.notes.append(table.note)
     labeller = _TableLabeller(inventory, table, reading)
     labeller.match()
-    if "label" not in table.roles:
+    if "label" not in table.roles:  # the table only describes the scans
         labeller.report_rows()
         label_from_folders(inventory, reading)
         return
     for scan in inventory.scans:
         scan.label = None
     labeller.label()
-    if told := sum(scan.file in labeller.lacking["eye"] for scan in inventory.scans if scan.eye):
-        inventory.notes.append(f"Only the table gives the eye of {counted(told, 'scan')}.")
+    eyes_from_table = sum(scan.file in labeller.files_lacking["eye"] for scan in inventory.scans if scan.eye)
+    if eyes_from_table:
+        inventory.notes.append(f"Only the table gives the eye of {counted(eyes_from_table, 'scan')}.")
     labeller.report_rows()
     labeller.report_classes()
 
 
 def assign_labels(inventory: Inventory, reading: Reading, guesses: dict[str, Guess]) -> None:
     """Fill in each scan's label, and what the table adds about it. `guesses` are the patients taken from names."""
-    table = _read(inventory, inventory.table, reading) if inventory.table else None
-    if table:
+    patients_in_table = set()
+    if inventory.table:
+        table = _read_table_for(inventory.scans, inventory.table, reading)
         _label_from_table(inventory, table, reading)
+        patients_in_table = {row.patient for row in table.rows if row.patient}
     else:
         label_from_folders(inventory, reading)
-    for kind, count in Counter(scan.inherited for scan in inventory.scans if scan.label and scan.inherited).items():
-        inventory.notes.append(f"{counted(count, 'scan')} inherited the label of a whole {kind}.")
-    report_patients(inventory, guesses, {row.patient for row in table.rows if row.patient} if table else ())
+    inherited = Counter(scan.inherited for scan in inventory.scans if scan.label and scan.inherited)
+    for scope, count in inherited.items():
+        inventory.notes.append(f"{counted(count, 'scan')} inherited the label of a whole {scope}.")
+    report_patients(inventory, guesses, patients_in_table)

@@ -1,4 +1,4 @@
-"""Finding the scans that each row of a label table is about."""
+"""Finding the rows of a label table that are about each scan."""
 
 import re
 import unicodedata
@@ -9,17 +9,21 @@ from functools import cached_property
 
 from octfl.common.errors import InputError
 from octfl.common.text import some, whole
+from octfl.data.grouping import distinct, first, only
 from octfl.data.labels.dates import days_between
 from octfl.data.labels.table import Row
 from octfl.data.labels.vocabulary import subset_of
 from octfl.data.records import Inventory, Scan
 
+Target = tuple[str, int | None]
+"""What a row can name: a file, folder or volume, and a frame of it or None."""
 
-def _tails(path: str) -> list[str]:
+
+def _suffixes(path: str) -> list[str]:
     """List a path's suffixes, such as `a/b/c`, `b/c` and `c`, in one letter case."""
-    parts = unicodedata.normalize("NFC", path).replace("\\", "/").casefold().split("/")
-    parts = [part for part in parts if part not in ("", ".")]
-    return ["/".join(parts[i:]) for i in range(len(parts))] or [""]
+    normalised = unicodedata.normalize("NFC", path).replace("\\", "/").casefold()
+    parts = [part for part in normalised.split("/") if part not in ("", ".")]
+    return ["/".join(parts[start:]) for start in range(len(parts))] or [""]
 
 
 def _folders(file: str) -> Iterator[str]:
@@ -30,195 +34,234 @@ def _folders(file: str) -> Iterator[str]:
 
 def _volumes(scan: Scan) -> list[str]:
     """List the names of a scan's volume: its own, and that of both eyes' if the two came as one."""
-    return list(dict.fromkeys([scan.volume, scan.volume.removesuffix(f"#{scan.eye}")])) if scan.volume else []
+    if not scan.volume:
+        return []
+    return distinct([scan.volume, scan.volume.removesuffix(f"#{scan.eye}")])
 
 
-class _Names:
-    """An index that finds a path whatever its letter case, slashes and extension, and with more or fewer folders."""
+class _LoosePaths:
+    """An index that finds a path whatever its letter case and slashes, and with more or fewer leading folders."""
 
-    def __init__(self, paths: Iterable[str], *, extensions: bool) -> None:
-        self._whole: dict[str, set[str]] = defaultdict(set)
-        self._ending: dict[str, set[str]] = defaultdict(set)
+    def __init__(self, paths: Iterable[str], *, optional_extension: bool) -> None:
+        self._by_whole_path: dict[str, set[str]] = defaultdict(set)
+        self._by_suffix: dict[str, set[str]] = defaultdict(set)
         for path in paths:
-            for name in {path, re.sub(r"\.[A-Za-z]\w*$", "", path) if extensions else path}:
-                whole, *tails = _tails(name)
-                self._whole[whole].add(path)
-                for tail in tails:
-                    self._ending[tail].add(path)
+            names = {path, re.sub(r"\.[A-Za-z]\w*$", "", path)} if optional_extension else {path}
+            for name in names:
+                whole_path, *suffixes = _suffixes(name)
+                self._by_whole_path[whole_path].add(path)
+                for suffix in suffixes:
+                    self._by_suffix[suffix].add(path)
 
     def find(self, name: str) -> set[str]:
-        tails = _tails(name)
-        found = self._whole.get(tails[0]) or self._ending.get(tails[0])
-        return found or next((self._whole[tail] for tail in tails if tail in self._whole), set())
+        """Find the paths that equal `name`, or else end in it, or else that it ends in."""
+        whole_name, *suffixes = _suffixes(name)
+        return (
+            self._by_whole_path.get(whole_name)
+            or self._by_suffix.get(whole_name)
+            or first(self._by_whole_path.get(suffix) for suffix in suffixes)
+            or set()
+        )
 
 
-Place = tuple[str, int | None]
-"""A file, folder or volume, and a frame of it or None."""
+class _PathResolver:
+    """Finds the file, folder or volume of an inventory that a table's cell names."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.refused_files = {item.file for item in inventory.left_out if item.refused}
+        self.files = {*inventory.frames, *inventory.described_by, *self.refused_files}
+        self._inventory = inventory
+        self._files_by_uid = {scan.uid: scan.file for scan in inventory.scans if scan.uid}
+
+    @cached_property
+    def _containers(self) -> set[str]:
+        """The folders, and the volumes that are no file."""
+        folders = {folder for file in self.files for folder in _folders(file)}
+        volumes = {name for scan in self._inventory.scans for name in _volumes(scan)}
+        return (folders | volumes) - self.files
+
+    @cached_property
+    def _loose_files(self) -> _LoosePaths:
+        return _LoosePaths(self.files, optional_extension=True)
+
+    @cached_property
+    def _loose_containers(self) -> _LoosePaths:
+        return _LoosePaths(self._containers, optional_extension=False)
+
+    def _find_loosely(self, name: str) -> set[str]:
+        return self._loose_files.find(name) or self._loose_containers.find(name)
+
+    def resolve(self, row: Row) -> str | None:
+        """Match the row's file exactly, or else loosely if only one path fits."""
+        name = row.file.replace("\\", "/")
+        for exact in (row.file, name, self._files_by_uid.get(name)):
+            if exact in self.files:
+                return exact
+        if name.rstrip("/") in self._containers:
+            return name.rstrip("/")
+        found = self._find_loosely(name) or self._find_loosely(whole(name))
+        if len(found) > 1:
+            raise InputError(
+                f"{self._inventory.table}, row {row.number}: the name fits several files or folders "
+                f"({some(sorted(found))}). Give the path from the data folder."
+            )
+        return only(found)
 
 
 @dataclass(eq=False)
-class Claim:
-    """The rows that name one place or patient and hold for one eye at one visit, summed up once for all its scans.
+class RowGroup:
+    """The rows that name one target or patient and hold for one eye at one visit, summarised once for all its scans.
 
     Attributes:
-        kind: What they name, as `Scan.inherited` has it.
+        scope: What the rows name, as `Scan.inherited` has it.
         scans: The scans for which no narrower rows were found.
     """
 
     rows: list[Row]
-    kind: str | None
+    scope: str | None
     scans: list[Scan] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.patients = list(dict.fromkeys(row.patient for row in self.rows if row.patient))
+        self.patients = distinct(row.patient for row in self.rows if row.patient)
         self.eyes = {row.eye for row in self.rows if row.eye}
         self.visits = {row.visit for row in self.rows if row.visit}
-        self.subset = next(filter(None, (subset_of(row.split) for row in self.rows if row.split)), None)
+        self.subset = first(subset_of(row.split) for row in self.rows if row.split)
 
 
 class RowIndex:
     """A table's rows, by the file, folder or patient that each names.
 
     Attributes:
-        claims: Every claim that a scan was found to have.
+        groups: Every group of rows that a scan has been looked up in.
     """
 
     def __init__(self, rows: list[Row], inventory: Inventory, within_days: int) -> None:
-        self._table, self._scans, self._within_days = inventory.table, inventory.scans, within_days
-        refused = {item.file for item in inventory.left_out if item.refused}
-        self._files = {*inventory.frames, *inventory.described_by, *refused}
-        self._uids = {scan.uid: scan.file for scan in inventory.scans if scan.uid}
-        self._by_path: dict[Place, list[Row]] = defaultdict(list)
+        self.groups: dict[tuple[object, ...], RowGroup] = {}
+        self.rows_of_refused_files: set[int] = set()
+        self._scans = inventory.scans
+        self._within_days = within_days
+        self._has_dates = any(row.visit for row in rows)
+        self._by_target: dict[Target, list[Row]] = defaultdict(list)
         self._by_patient: dict[str, list[Row]] = defaultdict(list)
-        self.of_refused_files: set[int] = set()
-        self.claims: dict[tuple[object, ...], Claim] = {}
-        self._names_folders, self._dated = False, any(row.visit for row in rows)
+        resolver = _PathResolver(inventory)
         paths: dict[str, str | None] = {}
         for row in rows:
-            if not row.file:
-                self._by_patient[row.patient or ""].append(row)
-                continue
-            if row.file not in paths:
-                paths[row.file] = self._path(row)
-            if path := paths[row.file]:
-                self._by_path[path, row.frame].append(row)
-                self._names_folders |= path not in self._files
-                if path in refused:
-                    self.of_refused_files.add(row.number)
+            if row.file:
+                if row.file not in paths:
+                    paths[row.file] = resolver.resolve(row)
+                path = paths[row.file]
+                if path:
+                    self._by_target[path, row.frame].append(row)
+                if path in resolver.refused_files:
+                    self.rows_of_refused_files.add(row.number)
+            elif row.patient:
+                self._by_patient[row.patient].append(row)
+        self._names_folders = any(path not in resolver.files for path, _ in self._by_target)
 
-    @cached_property
-    def _groups(self) -> set[str]:
-        """The names of groups of scans: folders, and volumes that are no file."""
-        volumes = {name for scan in self._scans for name in _volumes(scan)}
-        return ({folder for file in self._files for folder in _folders(file)} | volumes) - self._files
+    def has_patient(self, patient: str) -> bool:
+        """Tell whether the patient has rows that name no file."""
+        return patient in self._by_patient
 
-    @cached_property
-    def _loose_files(self) -> _Names:
-        return _Names(self._files, extensions=True)
-
-    @cached_property
-    def _loose_groups(self) -> _Names:
-        return _Names(self._groups, extensions=False)
-
-    def _path(self, row: Row) -> str | None:
-        name = row.file.replace("\\", "/")
-        for exact in (row.file, name, self._uids.get(name)):
-            if exact in self._files:
-                return exact
-        if name.rstrip("/") in self._groups:
-            return name.rstrip("/")
-        found = sorted(self._loose_files.find(name) or self._loose_groups.find(name))
-        found = found or sorted(self._loose_files.find(whole(name)) or self._loose_groups.find(whole(name)))
-        if len(found) > 1:
-            raise InputError(
-                f"{self._table}, row {row.number}: the name fits several files or folders ({some(found)}). "
-                "Give the path from the data folder."
-            )
-        return found[0] if found else None
-
-    def patients(self) -> set[str]:
-        """Return the patients that have rows of their own."""
-        return self._by_patient.keys() - {""}
-
-    def _matching_paths(self, scan: Scan) -> Iterator[tuple[Place, str | None]]:
+    def _targets(self, scan: Scan) -> Iterator[tuple[Target, str | None]]:
+        """Yield each way in which a row can name the scan, narrowest first, with its scope."""
         yield (scan.file, scan.frame), None
         volumes = [name for name in _volumes(scan) if name != scan.file]
-        yield from (((name, None), "volume") for name in volumes if name.startswith(f"{scan.file}#"))
-        yield (scan.file, None), "volume" if scan.volume and scan.volume.startswith(scan.file) else None
+        for volume in volumes:
+            if volume.startswith(f"{scan.file}#"):  # one series of the file
+                yield (volume, None), "volume"
+        file_is_volume = scan.volume and scan.volume.startswith(scan.file)
+        yield (scan.file, None), "volume" if file_is_volume else None
         if scan.listed:
             yield scan.listed, None
-        yield from (((name, None), "volume") for name in volumes)
+        for volume in volumes:
+            yield (volume, None), "volume"
         if scan.listed:
-            yield (scan.listed[0], None), "volume"
+            xml, _ = scan.listed
+            yield (xml, None), "volume"
         if self._names_folders:
-            yield from (((folder, None), "folder") for folder in _folders(scan.file))
+            for folder in _folders(scan.file):
+                yield (folder, None), "folder"
 
     @cached_property
-    def _visits_of_places(self) -> dict[Place, set[str]]:
+    def _visits_by_target(self) -> dict[Target, set[str]]:
         visits = defaultdict(set)
         for scan in self._scans:
-            for place, _ in self._matching_paths(scan):
-                if scan.visit and place in self._by_path:
-                    visits[place].add(scan.visit)
+            for target, _ in self._targets(scan):
+                if scan.visit and target in self._by_target:
+                    visits[target].add(scan.visit)
         return visits
 
     @cached_property
-    def _places_with_eyes(self) -> set[Place]:
-        """The folders in which some scan's eye is known. `by_path` asks before the table adds any."""
-        return {(folder, None) for file in {scan.file for scan in self._scans if scan.eye} for folder in _folders(file)}
-
-    @cached_property
-    def _visits_of_patients(self) -> dict[str | None, set[str]]:
+    def _visits_by_patient(self) -> dict[str | None, set[str]]:
         visits = defaultdict(set)
         for scan in self._scans:
             if scan.visit:
                 visits[scan.patient].add(scan.visit)
         return visits
 
-    def _at_visit(self, rows: list[Row], visit: str | None, visits: int) -> list[Row]:
-        """Select the rows of the nearest date. A row without one holds only where there is but one visit."""
-        apart = {day: days_between(day, visit) for day in {row.visit for row in rows} if day and visit}
-        nearest = min([self._within_days, *apart.values()])
-        dated = [row for row in rows if apart.get(row.visit or "") == nearest]
-        return dated or [row for row in rows if not row.visit and visits < 2]
-
-    def by_path(self, scan: Scan) -> list[Claim]:
-        """Find the rows that name the scan, its volume or a folder above it, narrowest first.
-
-        A row for the other eye or another visit is not about this scan. Nor is one for an eye, if this scan's is
-        unknown while others in the folder have theirs. A file of one visit needs no date to find it.
-        """
-        found = []
-        for place, kind in self._matching_paths(scan):
-            if place in self._by_path:
-                if (key := (place, kind, scan.eye, scan.visit)) not in self.claims:
-                    any_eye = not scan.eye and not (kind == "folder" and place in self._places_with_eyes)
-                    rows = [r for r in self._by_path[place] if any_eye or r.eye in (None, scan.eye)]
-                    visits = len(self._visits_of_places[place]) if self._dated and scan.visit else 0
-                    if visits > (0 if kind == "folder" else 1):
-                        rows = self._at_visit(rows, scan.visit, visits)
-                    self.claims[key] = Claim(rows, kind)
-                found.append(self.claims[key])
-        return [claim for claim in found if claim.rows]
+    @cached_property
+    def _folders_with_known_eyes(self) -> set[str]:
+        """The folders in which some scan's eye is known. `by_path` asks before the table adds any."""
+        files = {scan.file for scan in self._scans if scan.eye}
+        return {folder for file in files for folder in _folders(file)}
 
     @cached_property
-    def _patients_of_places(self) -> dict[Place, set[str]]:
-        return {place: {row.patient for row in rows if row.patient} for place, rows in self._by_path.items()}
+    def _patient_by_target(self) -> dict[Target, str | None]:
+        return {target: only({row.patient for row in rows if row.patient}) for target, rows in self._by_target.items()}
 
-    def owner(self, scan: Scan) -> str | None:
-        """Find the one patient of the rows that name a folder or file with the scan, for whichever eye or visit."""
-        named = (self._patients_of_places.get(place, ()) for place, _ in self._matching_paths(scan))
-        return next((min(patients) for patients in named if len(patients) == 1), None)
+    def _at_visit(self, rows: list[Row], visit: str | None, visit_count: int) -> list[Row]:
+        """Select the rows of the nearest date. A row without a date holds only where there is at most one visit."""
+        dates = {row.visit for row in rows if row.visit}
+        distances = {date: days_between(date, visit) for date in dates} if visit else {}
+        nearest = min([self._within_days, *distances.values()])
+        dated = [row for row in rows if row.visit and distances.get(row.visit) == nearest]
+        if dated or visit_count > 1:
+            return dated
+        return [row for row in rows if not row.visit]
 
-    def by_patient(self, scan: Scan) -> list[Claim]:
-        """Find the rows for the scan's eye at its visit, and those for both eyes. All patients must be known."""
+    def _rows_about(self, scan: Scan, target: Target, scope: str | None) -> list[Row]:
+        """Select those of a target's rows that hold for the scan's eye and visit.
+
+        A row for one eye does not hold for a scan of unknown eye if others in the folder have theirs. A file of one
+        visit needs no date to find it.
+        """
+        rows = self._by_target[target]
+        is_folder = scope == "folder"
+        if scan.eye or (is_folder and target[0] in self._folders_with_known_eyes):
+            rows = [row for row in rows if row.eye in (None, scan.eye)]
+        if self._has_dates and scan.visit:
+            visit_count = len(self._visits_by_target[target])
+            if is_folder or visit_count > 1:
+                rows = self._at_visit(rows, scan.visit, visit_count)
+        return rows
+
+    def by_path(self, scan: Scan) -> list[RowGroup]:
+        """Find the rows that name the scan, its volume or a folder above it, narrowest first."""
         found = []
-        if scan.patient and scan.patient in self._by_patient:
-            for eye, kind in [(scan.eye, "eye")] * bool(scan.eye) + [(None, "patient")]:
-                if (key := (scan.patient, kind, eye, scan.visit)) not in self.claims:
-                    rows = [row for row in self._by_patient[scan.patient] if row.eye == eye]
-                    if self._dated:
-                        rows = self._at_visit(rows, scan.visit, len(self._visits_of_patients[scan.patient]))
-                    self.claims[key] = Claim(rows, kind)
-                found.append(self.claims[key])
-        return [claim for claim in found if claim.rows]
+        for target, scope in self._targets(scan):
+            if target in self._by_target:
+                key = target, scope, scan.eye, scan.visit
+                if key not in self.groups:
+                    self.groups[key] = RowGroup(self._rows_about(scan, target, scope), scope)
+                found.append(self.groups[key])
+        return [group for group in found if group.rows]
+
+    def patient_of_path(self, scan: Scan) -> str | None:
+        """Find the one patient of the rows that name the scan's file or a folder above it, for any eye or visit."""
+        return first(self._patient_by_target.get(target) for target, _ in self._targets(scan))
+
+    def by_patient(self, scan: Scan) -> list[RowGroup]:
+        """Find the rows for the scan's eye at its visit, then those for both eyes. All patients must be known."""
+        if not scan.patient or not self.has_patient(scan.patient):
+            return []
+        found = []
+        for eye in distinct([scan.eye, None]):
+            scope = "eye" if eye else "patient"
+            key = scan.patient, scope, eye, scan.visit
+            if key not in self.groups:
+                rows = [row for row in self._by_patient[scan.patient] if row.eye == eye]
+                if self._has_dates:
+                    rows = self._at_visit(rows, scan.visit, len(self._visits_by_patient[scan.patient]))
+                self.groups[key] = RowGroup(rows, scope)
+            found.append(self.groups[key])
+        return [group for group in found if group.rows]

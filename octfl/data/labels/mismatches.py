@@ -1,19 +1,18 @@
 """Explaining why a table's rows find no scans, and guessing the options under which they would."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import Any
 
 from octfl.common.text import counted, shortened, whole
 from octfl.data.labels.dates import days_between
 from octfl.data.labels.table import Row, Table
 from octfl.data.labels.vocabulary import is_diagnosis
-from octfl.data.records import Scan
+from octfl.data.records import Finding, Scan
 
-_SAMPLE = 500
+_SAMPLED_ROWS = 500
 _NEAR_DAYS = 45
 _EVERY_VISIT = "With 'columns: {visit: null}', a row holds for every visit."
 _LIKE_A_LABEL = re.compile(r"diagnos|grad(e|ing)\b|label|class|dx|finding|patholog|categor", re.IGNORECASE)
@@ -21,26 +20,27 @@ _LIKE_A_LABEL = re.compile(r"diagnos|grad(e|ing)\b|label|class|dx|finding|pathol
 
 def columns_by_content(table: Table, scans: list[Scan]) -> dict[str, str]:
     """Guess the columns for the roles that have none or a wrong one, from cells that are files, patients or classes."""
-    rows = [row for _, row in islice(table.cells(), _SAMPLE)]
-    files = {
-        name for scan in scans for path in [PurePosixPath(scan.file.casefold())] for name in (path.name, path.stem)
-    }
+    rows = [row for _, row in islice(table.cells(), _SAMPLED_ROWS)]
+    paths = [PurePosixPath(scan.file.casefold()) for scan in scans]
+    file_names = {path.name for path in paths} | {path.stem for path in paths}
     patients = {scan.patient or scan.file.partition("/")[0] for scan in scans}
     tests: dict[str, Callable[[str], bool]] = {
         "patient": lambda cell: whole(cell) in patients,
-        "file": lambda cell: cell.replace("\\", "/").rpartition("/")[2].casefold() in files,
+        "file": lambda cell: cell.replace("\\", "/").rpartition("/")[2].casefold() in file_names,
         "label": is_diagnosis,
     }
-    found: dict[str, str] = {}
+    best: dict[str, str] = {}
     for role, fits in tests.items():
-        free = [column for column in table.header.columns if column.name and column.name not in found.values()]
+        free = [column for column in table.header.columns if column.name and column.name not in best.values()]
         hits = Counter({column.name: sum(fits(column.cell(row)) for row in rows) for column in free})
         if role == "label":
             hits.update(column.name for column in free if _LIKE_A_LABEL.search(" ".join(column.names)))
         if hits.total():
-            found[role] = hits.most_common(1)[0][0]
-    present = {role: columns[0].name for role, columns in table.header.found.items()}
-    return {r: name for r, name in found.items() if name not in present.values() and (r != "label" or r not in present)}
+            best[role] = hits.most_common(1)[0][0]
+    if "label" in table.header.candidates:
+        best.pop("label", None)
+    in_use = {columns[0].name for columns in table.header.candidates.values()}
+    return {role: name for role, name in best.items() if name not in in_use}
 
 
 def _pattern_for(patients: set[str], scans: list[Scan]) -> str | None:
@@ -48,44 +48,81 @@ def _pattern_for(patients: set[str], scans: list[Scan]) -> str | None:
     for scan in scans:
         for word in re.finditer(r"[^\W_]+", scan.file):
             if word[0] in patients:
-                before, after = re.sub(r"[^\W_]+", "*", scan.file[: word.start()]), scan.file[word.end() :]
-                return f"{before}{{patient}}{after[:1]}{'**' * bool(after)}"
+                before = re.sub(r"[^\W_]+", "*", scan.file[: word.start()])
+                rest = scan.file[word.end() :]
+                after = f"{rest[0]}**" if rest else ""
+                return f"{before}{{patient}}{after}"
     return None
 
 
-def _of_visits(table: Table, dated: list[Row], unlisted: list[Scan]) -> tuple[str, dict[str, Any]]:
-    name, visits = table.roles["visit"].name, dict[str | None, set[str]]()
+def _patient_dates_hint(table: Table, unused: list[Row], unlisted: list[Scan]) -> Finding | None:
+    """Explain dated rows whose patient has scans without a row."""
+    visits = defaultdict(set)
     for scan in unlisted:
-        visits.setdefault(scan.patient, set()).update([scan.visit] if scan.visit else [])
-    gaps = [min(days_between(row.visit or "", day) for day in days) for row in dated if (days := visits[row.patient])]
-    if near := [gap for gap in gaps if 0 < gap <= _NEAR_DAYS]:
-        hint = f" Some dates under '{name}' are up to {counted(max(near), 'day')} from a scan's; 'visit_within_days'"
-        return f"{hint} in the reading options allows that.", {"visit_within_days": max(near)}
-    fault = "fit no scan's" if gaps else "cannot be matched, as the scans have none; 'path_pattern' can give {visit}"
-    hint = f" Some dates under '{name}' {fault}. {_EVERY_VISIT}"
-    return hint, {} if gaps else {"columns": {"visit": None}}
+        visits[scan.patient].add(scan.visit)
+    dated = [row for row in unused if row.visit and row.patient and row.patient in visits]
+    if not dated:
+        return None
+    gaps = []
+    for row in dated:
+        distances = [days_between(row.visit, visit) for visit in visits[row.patient] if row.visit and visit]
+        if distances:
+            gaps.append(min(distances))
+    subject = f"Some dates under '{table.roles['visit'].name}'"
+    days = max((gap for gap in gaps if gap <= _NEAR_DAYS), default=0)
+    if days:
+        return Finding(
+            f"{subject} are up to {counted(days, 'day')} from a scan's; 'visit_within_days' in the reading options "
+            "allows that.",
+            {"visit_within_days": days},
+        )
+    if gaps:
+        return Finding(f"{subject} fit no scan's. {_EVERY_VISIT}", {})
+    return Finding(
+        f"{subject} cannot be matched, as the scans have none; 'path_pattern' can give {{visit}}. {_EVERY_VISIT}",
+        {"columns": {"visit": None}},
+    )
 
 
-def explain(table: Table, unused: list[Row], scans: list[Scan], unlisted: list[Scan]) -> tuple[str, dict[str, Any]]:
-    """Say why rows may have found no scan, in a sentence with a space before it, and give options that may help."""
-    patients, waiting = {scan.patient for scan in scans if scan.patient}, {scan.patient for scan in unlisted}
-    wanted = {row.patient for row in unused if row.patient and not row.file}
-    if dated := [row for row in unused if row.visit and row.patient and row.patient in waiting]:
-        return _of_visits(table, dated, unlisted)
-    for row in [row for row in unused if row.visit and row.file][:1]:
-        if scan := next((s for s in unlisted if s.visit and s.file.startswith(row.file.rstrip("/") + "/")), None):
-            hint = f" Row {row.number} has {row.visit} under '{table.roles['visit'].name}', and {scan.file} is of"
-            return f"{hint} {scan.visit}. {_EVERY_VISIT}", {"columns": {"visit": None}}
-    if {p.lstrip("0").casefold() for p in wanted - patients} & {p.lstrip("0").casefold() for p in patients}:
-        return " Some ids differ from the scans' only in leading zeros or letter case, which must agree.", {}
-    if len(unlisted) == len(scans) and (columns := columns_by_content(table, scans)):
+def _folder_date_hint(table: Table, unused: list[Row], unlisted: list[Scan]) -> Finding | None:
+    """Explain a dated row whose folder holds scans of another date."""
+    row = next((row for row in unused if row.visit and row.file), None)
+    if row is None:
+        return None
+    folder = row.file.rstrip("/") + "/"
+    scan = next((scan for scan in unlisted if scan.visit and scan.file.startswith(folder)), None)
+    if scan is None:
+        return None
+    return Finding(
+        f"Row {row.number} has {row.visit} under '{table.roles['visit'].name}', and {scan.file} is of {scan.visit}. "
+        f"{_EVERY_VISIT}",
+        {"columns": {"visit": None}},
+    )
+
+
+def _loose_ids(patients: set[str]) -> set[str]:
+    return {patient.lstrip("0").casefold() for patient in patients}
+
+
+def likely_cause(table: Table, unused: list[Row], scans: list[Scan], unlisted: list[Scan]) -> Finding | None:
+    """Say why the `unused` rows may have found no scan. The `unlisted` scans are those that no row found."""
+    date_hint = _patient_dates_hint(table, unused, unlisted) or _folder_date_hint(table, unused, unlisted)
+    if date_hint:
+        return date_hint
+    known_ids = {scan.patient for scan in scans if scan.patient}
+    row_ids = {row.patient for row in unused if row.patient and not row.file}
+    if _loose_ids(row_ids - known_ids) & _loose_ids(known_ids):
+        return Finding("Some ids differ from the scans' only in leading zeros or letter case, which must agree.", {})
+    columns = columns_by_content(table, scans) if len(unlisted) == len(scans) else {}
+    if columns:
         role, name = next(iter(columns.items()))
-        return f" The column '{name}' seems to give the {role}; name it under 'columns'.", {"columns": {role: name}}
-    if wanted and any(not (scan.patient and scan.eye) for scan in unlisted):
-        pattern = _pattern_for(wanted - patients, unlisted)
-        hint = " If the paths hold the patient or the eye, say where with 'path_pattern' in the reading options."
-        return hint, {"path_pattern": pattern} if pattern else {}
-    return "", {}
+        text = f"The column '{name}' seems to give the {role}; name it under 'columns'."
+        return Finding(text, {"columns": {role: name}})
+    if row_ids and not all(scan.patient and scan.eye for scan in unlisted):
+        pattern = _pattern_for(row_ids - known_ids, unlisted)
+        text = "If the paths hold the patient or the eye, say where with 'path_pattern' in the reading options."
+        return Finding(text, {"path_pattern": pattern} if pattern else {})
+    return None
 
 
 def side_by_side(rows: list[Row], scans: list[Scan]) -> str:
@@ -96,6 +133,7 @@ def side_by_side(rows: list[Row], scans: list[Scan]) -> str:
     if row.file:
         return f"Row {row.number} has '{shortened(row.file, 120)}', and the folder has '{scans[0].file}'."
     scan = next((scan for scan in scans if scan.patient == row.patient), scans[0])
-    theirs = ", ".join(filter(None, [f"'{scan.patient}'" if scan.patient else "no patient", scan.eye, scan.visit]))
-    ours = ", ".join(filter(None, [f"'{shortened(row.patient or '')}'", row.eye, row.visit]))
-    return f"Row {row.number} has the patient {ours}, and {scan.file} has {theirs}."
+    scan_patient = f"'{scan.patient}'" if scan.patient else "no patient"
+    in_scan = ", ".join(filter(None, [scan_patient, scan.eye, scan.visit]))
+    in_row = ", ".join(filter(None, [f"'{shortened(row.patient or '')}'", row.eye, row.visit]))
+    return f"Row {row.number} has the patient {in_row}, and {scan.file} has {in_scan}."

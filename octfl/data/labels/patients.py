@@ -1,44 +1,50 @@
-"""Guessing patients from file names, and saying where the data does not bear out a patient's id."""
+"""Guessing patients from file names, and reporting patient ids that the data contradicts."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import combinations
+from posixpath import basename
 from typing import NamedTuple
 
 from octfl.common.text import counted, fold, natural, some, words
+from octfl.data.grouping import distinct
 from octfl.data.labels.dates import dates_in
-from octfl.data.labels.vocabulary import is_diagnosis, is_for_any_files, subset_of
-from octfl.data.readers.frame import side_of
-from octfl.data.records import Inventory, Scan
+from octfl.data.labels.vocabulary import is_diagnosis, is_generic_folder, subset_of
+from octfl.data.readers.identifiers import laterality
+from octfl.data.records import Inventory, Person, Scan
 
-_NAME = re.compile(r"(?P<before>.+)-(?P<patient>[^-]+)-[0-9]+\.\w+")
+_NAME = re.compile(r"(?P<prefix>.+)-(?P<patient>[^-]+)-[0-9]+\.\w+")
 _EYE = re.compile(r"(?<![A-Za-z])(O[DSU]|left|right)(?![A-Za-z])|(?<=[0-9]_)[RL]E?$", re.IGNORECASE)
 _LIKE_A_VISIT = re.compile(
     r"(v|visit|day|week|month)_?[0-9]{1,2}|[0-9]{2}(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])", re.IGNORECASE
 )
 _REMEDY = "Add a 'patient' column to the label table, or set 'path_pattern' in the reading options."
-_MOST_CLASSES = 50
+_MAX_CLASSES_COMPARED = 50
 
 
 class Guess(NamedTuple):
     """A patient taken from a file's name, and what stands before it there."""
 
     patient: str
-    before: str
+    prefix: str
 
 
 def _has_digit(text: str) -> bool:
     return any(map(str.isdigit, text))
 
 
-def _guess(name: re.Match[str], plain_dates: bool) -> Guess | None:
-    """Take the middle of `ANY-PATIENT-NUMBER`. If that is an eye or a date, take the last id that is neither."""
-    text, (start, end) = name.string, name.span("patient")
-    dates = [found for found, _ in dates_in(text) if plain_dates or not (found[0].isdigit() and len(found[0]) == 8)]
-    dated = any(found.start() < end and found.end() > start for found in dates)
-    if not dated and not side_of(name["patient"]) and not _EYE.search(name["patient"]):
-        return Guess(name["patient"], name["before"])
+def _guess(name: re.Match[str], numbers_are_dates: bool) -> Guess | None:
+    """Take the middle of `PREFIX-PATIENT-NUMBER`. If that is an eye or a date, take the last id that is neither."""
+    text = name.string
+    start, end = name.span("patient")
+    dates = [found for found, _ in dates_in(text)]
+    if not numbers_are_dates:
+        dates = [found for found in dates if not (found[0].isdigit() and len(found[0]) == 8)]
+    is_date = any(found.start() < end and found.end() > start for found in dates)
+    is_eye = laterality(name["patient"]) or _EYE.search(name["patient"])
+    if not is_date and not is_eye:
+        return Guess(name["patient"], name["prefix"])
     if any(found.end() > end for found in dates):  # the number is a day, so the name has another form
         return None
     for found in dates:
@@ -51,123 +57,165 @@ def _guess(name: re.Match[str], plain_dates: bool) -> Guess | None:
 
 def guess_patients(scans: list[Scan]) -> dict[str, Guess]:
     """Give a patient to the scans that have none and a name that holds one. Return the guesses, by file."""
-    files = dict.fromkeys(scan.file for scan in scans if not scan.patient)
-    names = {file: found for file in files if (found := _NAME.fullmatch(file.rpartition("/")[2]))}
+    names = {}
+    for file in distinct(scan.file for scan in scans if not scan.patient):
+        name = _NAME.fullmatch(basename(file))
+        if name:
+            names[file] = name
     numbers = {name["patient"] for name in names.values() if name["patient"].isdigit()}
-    dates = sum(any(dates_in(number)) for number in numbers)
-    plain_dates = dates >= len(numbers) - dates  # among many numbers, a few look like dates by chance
-    guesses = {file: guess for file, name in names.items() if (guess := _guess(name, plain_dates))}
+    like_dates = sum(any(dates_in(number)) for number in numbers)
+    numbers_are_dates = 2 * like_dates >= len(numbers)  # among many numbers, a few look like dates by chance
+    guesses = {}
+    for file, name in names.items():
+        guess = _guess(name, numbers_are_dates)
+        if guess:
+            guesses[file] = guess
     for scan in scans:
         if not scan.patient and scan.file in guesses:
             scan.patient = guesses[scan.file].patient
     return guesses
 
 
-def _restarting(scans: list[Scan]) -> list[str]:
-    """List the ids that two classes share, if those start with the same id and nearly all of the fewer recur."""
+def _ids_restarting_by_class(scans: list[Scan]) -> list[str]:
+    """List the ids that two classes share, if both start at the same id and most of the smaller class's ids recur."""
     by_class: dict[str, set[str]] = defaultdict(set)
     for scan in scans:
         if scan.label and scan.patient:
             by_class[scan.label].add(scan.patient)
-    for one, other in combinations(list(by_class.values())[:_MOST_CLASSES], 2):
+    for one, other in combinations(list(by_class.values())[:_MAX_CLASSES_COMPARED], 2):
         shared = one & other
-        if len(shared) >= max(2, 0.8 * min(len(one), len(other))) and min(one | other, key=natural) in shared:
+        mostly_shared = len(shared) >= max(2, 0.8 * min(len(one), len(other)))
+        if mostly_shared and min(one | other, key=natural) in shared:
             return sorted(shared, key=natural)
     return []
 
 
 def _may_be_an_id(text: str, classes: set[str]) -> bool:
+    if not text or fold(text) in classes:
+        return False
     if _has_digit(text):
-        return fold(text) not in classes
-    said = (fold(word) in classes or is_diagnosis(word) or side_of(word) or subset_of(word) for word in words(text))
-    return bool(text) and fold(text) not in classes and not is_for_any_files(text) and not any(said)
+        return True
+    if is_generic_folder(text):
+        return False
+    return not any(
+        fold(word) in classes or is_diagnosis(word) or laterality(word) or subset_of(word) for word in words(text)
+    )
 
 
-def _doubts(scans: list[Scan], guesses: dict[str, Guess]) -> Iterator[tuple[str, str]]:
-    """Yield what speaks against the guesses, with the `path_pattern` of the other reading."""
+def _file_with_id_as_prefix(scans: list[Scan], guesses: dict[str, Guess]) -> str | None:
+    """Find a file whose prefix could as well be the patient, since ids recur under it or it has several of them."""
     classes = {fold(scan.label) for scan in scans if scan.label}
-    like_ids = {text for text in {guess.before for guess in guesses.values()} if _may_be_an_id(text, classes)}
-    pairs = {guess for guess in guesses.values() if guess.before in like_ids}
-    befores, patients = {guess.before for guess in pairs}, {guess.patient for guess in pairs}
-    if len(befores) > 1 and (
-        len(patients) < len(pairs) or (len(befores) < len(pairs) and all(map(_has_digit, befores)))
-    ):
-        file = next(file for file, guess in guesses.items() if guess in pairs)
-        yield f"in {file}, '{guesses[file].before}' could as well be the patient", "**/{patient}-*"
-    if shared := _restarting(scans):
-        by_name = len({guess.before for guess in guesses.values()}) > 1
-        yield (
+    all_prefixes = {guess.prefix for guess in guesses.values()}
+    prefixes = {prefix for prefix in all_prefixes if _may_be_an_id(prefix, classes)}
+    pairs = {guess for guess in guesses.values() if guess.prefix in prefixes}
+    ids_recur = len({guess.patient for guess in pairs}) < len(pairs)
+    numbered_prefixes_recur = len(prefixes) < len(pairs) and all(map(_has_digit, prefixes))
+    if len(prefixes) > 1 and (ids_recur or numbered_prefixes_recur):
+        return next(file for file, guess in guesses.items() if guess in pairs)
+    return None
+
+
+def _objection(scans: list[Scan], guesses: dict[str, Guess]) -> tuple[str, str] | None:
+    """Return the strongest evidence against the guesses, with the `path_pattern` of the other reading."""
+    file = _file_with_id_as_prefix(scans, guesses)
+    if file:
+        return f"in {file}, '{guesses[file].prefix}' could as well be the patient", "**/{patient}-*"
+    shared = _ids_restarting_by_class(scans)
+    if shared:
+        prefixes_differ = len({guess.prefix for guess in guesses.values()}) > 1
+        return (
             f"the ids {shared[0]} to {shared[-1]} recur in every class folder, or in several. They count as one "
             "patient each, which is wrong if each class is numbered afresh",
-            "**/{patient}-{patient}-*" if by_name else "**/{patient}/*-{patient}-*",
+            "**/{patient}-{patient}-*" if prefixes_differ else "**/{patient}/*-{patient}-*",
         )
-    names = Counter(file.rpartition("/")[2] for file in guesses)
+    names = Counter(map(basename, guesses))
     if 2 * len(names) <= len(guesses):
-        yield f"names such as {names.most_common(1)[0][0]} recur in several folders", "**/{patient}/*"
-    if len(ids := {guess.patient for guess in guesses.values()}) > 1 and all(map(_LIKE_A_VISIT.fullmatch, ids)):
-        yield f"'{min(ids)}' could as well be a visit or a date", "**/{patient}-*"
-    if wordy := [guess.patient for guess in guesses.values() if not _has_digit(guess.patient)]:
-        yield f"'{wordy[0]}' is a word and no id", "**/{patient}-*"
+        return f"names such as {names.most_common(1)[0][0]} recur in several folders", "**/{patient}/*"
+    ids = distinct(guess.patient for guess in guesses.values())
+    if len(ids) > 1 and all(map(_LIKE_A_VISIT.fullmatch, ids)):
+        return f"'{min(ids)}' could as well be a visit or a date", "**/{patient}-*"
+    for patient in ids:
+        if not _has_digit(patient):
+            return f"'{patient}' is a word and no id", "**/{patient}-*"
+    return None
 
 
 def _report_guesses(inventory: Inventory, guesses: dict[str, Guess]) -> None:
     file, guess = next(iter(guesses.items()))
     scans = [scan for scan in inventory.scans if scan.file in guesses]
-    said = (
+    note = (
         f"The patient of {counted(len(scans), 'scan')} is guessed from the file's name, as {guess.patient} from {file}"
     )
-    inventory.notes.append(f"{said}.")
-    for doubt, pattern in _doubts(scans, guesses):
-        inventory.ask(
-            f"{said}, but {doubt}. Say where the patient stands with 'path_pattern' in the reading options; "
+    inventory.notes.append(f"{note}.")
+    objection = _objection(scans, guesses)
+    if objection:
+        evidence, pattern = objection
+        inventory.add_problem(
+            f"{note}, but {evidence}. Say where the patient stands with 'path_pattern' in the reading options; "
             "'**/*-{patient}-*' confirms the guess.",
             path_pattern=pattern,
         )
-        return
+
+
+def _differences(people: set[Person]) -> Iterator[str]:
+    """Yield each sign that these are several people."""
+    births, sexes, surnames = (set(details) - {None} for details in zip(*people, strict=True))
+    if len(births) > 1:
+        yield counted(len(births), "birth date")
+    if len(sexes) > 1:
+        yield "both sexes"
+    if len(surnames) > 1:
+        yield counted(len(surnames), "surname")
 
 
 def _report_shared_ids(inventory: Inventory) -> None:
-    people: dict[str, set[tuple[str | None, ...]]] = defaultdict(set)
+    people_by_id = defaultdict(set)
     for scan in inventory.scans:
         if scan.patient and scan.person:
-            people[scan.patient].add(scan.person)
+            people_by_id[scan.patient].add(scan.person)
     shared = []
-    for patient, found in people.items():
-        births, sexes, names = (set(details) - {None} for details in zip(*found, strict=True))
-        signs = [counted(len(births), "birth date")] * (len(births) > 1) + ["both sexes"] * (len(sexes) > 1)
-        signs += [counted(len(names), "surname")] * (len(names) > 1)
-        shared += [f"{patient} ({' and '.join(signs)})"] if signs else []
+    for patient, people in people_by_id.items():
+        differences = " and ".join(_differences(people))
+        if differences:
+            shared.append(f"{patient} ({differences})")
     if shared:
-        inventory.problems.append(
-            f"Files of different people share a patient id, as after anonymising, and count as one patient: "
+        inventory.add_problem(
+            "Files of different people share a patient id, as after anonymising, and count as one patient: "
             f"{some(shared)}. {_REMEDY}"
         )
 
 
-def _below_classes(scans: list[Scan]) -> dict[str, str]:
+def _pattern_below_classes(scans: list[Scan]) -> str | None:
     """Suggest that the folders within the class folders are the patients', and any within those their volumes."""
-    paths = {(scan.label, *scan.file.split("/")[:-1]) for scan in scans}
-    depths = {len(path) for path in paths}
-    if depths not in ({3}, {4}) or any(label != top or side_of(name or "") for label, top, name, *_ in paths):
-        return {}
-    if any(is_for_any_files(path[2] or "") or subset_of(path[2]) for path in paths):
-        return {}
-    return {"path_pattern": "*/{patient}/*" if depths == {3} else "*/{patient}/{volume}/*"}
+    depths = {scan.file.count("/") for scan in scans}
+    if depths not in ({2}, {3}):
+        return None
+    for label, folder in {(scan.label, scan.folder) for scan in scans}:
+        top, name, *_ = folder.split("/")
+        if top != label or laterality(name) or is_generic_folder(name) or subset_of(name):
+            return None
+    return "*/{patient}/*" if depths == {2} else "*/{patient}/{volume}/*"
 
 
 def report_patients(inventory: Inventory, guesses: dict[str, Guess], in_table: Collection[str]) -> None:
-    """Say which patients are unknown, guessed or in doubt. A guess that the table names too needs no word."""
+    """Report the patients that are unknown, guessed or in doubt. A guess that the table confirms is not reported."""
     scans = inventory.scans
-    if alone := [scan.file for scan in scans if scan.patient is None]:
-        outcome = "is impossible" if len(alone) == len(scans) else "can leak"
-        inventory.ask(
-            f"{counted(len(alone), 'scan')} had no patient id ({some(list(dict.fromkeys(alone)), 3)}), so a split by "
-            f"patient {outcome}: each volume or picture stands alone. {_REMEDY}",
-            **_below_classes([scan for scan in scans if scan.patient is None]),
+    anonymous = [scan for scan in scans if scan.patient is None]
+    if anonymous:
+        files = distinct(scan.file for scan in anonymous)
+        outcome = "is impossible" if len(anonymous) == len(scans) else "can leak"
+        pattern = _pattern_below_classes(anonymous)
+        options = {"path_pattern": pattern} if pattern else {}
+        inventory.add_problem(
+            f"{counted(len(anonymous), 'scan')} had no patient id ({some(files, 3)}), so a split by patient "
+            f"{outcome}: each volume or picture stands alone. {_REMEDY}",
+            **options,
         )
     elif len({scan.patient for scan in scans}) == 1 and len({scan.volume or scan.file for scan in scans}) > 2:
-        inventory.problems.append(f"Every scan has the same patient id, so a split by patient is impossible. {_REMEDY}")
-    unconfirmed = (scan.file for scan in scans if scan.file in guesses and scan.patient not in in_table)
-    if standing := {file: guesses[file] for file in unconfirmed}:
-        _report_guesses(inventory, standing)
+        inventory.add_problem(f"Every scan has the same patient id, so a split by patient is impossible. {_REMEDY}")
+    unconfirmed = {
+        scan.file: guesses[scan.file] for scan in scans if scan.file in guesses and scan.patient not in in_table
+    }
+    if unconfirmed:
+        _report_guesses(inventory, unconfirmed)
     _report_shared_ids(inventory)

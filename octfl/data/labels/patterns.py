@@ -1,15 +1,40 @@
 """The option `path_pattern`, such as `{patient}/{eye}/*`, which must fit a whole path. Only `**` spans folders."""
 
 import re
+from typing import NamedTuple
 
-MAX_LENGTH, MAX_WILDCARDS = 256, 16
+MAX_LENGTH = 256
+MAX_WILDCARDS = 16
 _PLACEHOLDERS = ("{patient}", "{eye}", "{volume}", "{visit}")
+
+
+class Span(NamedTuple):
+    """The part of a path that a placeholder matched."""
+
+    name: str
+    start: int
+    end: int
+
+
+def _possible_ends(wildcard: str, path: str, start: int, candidates: list[int]) -> list[int]:
+    """Select where a wildcard that begins at `start` may end, in order of preference."""
+    ends = [end for end in candidates if end >= start]
+    if wildcard == "**":
+        return ends[::-1]
+    if wildcard == "**/":
+        return [end for end in reversed(ends) if end == start or path[end - 1] == "/"]
+    end_of_name = f"{path}/".index("/", start)
+    ends = [end for end in ends if end <= end_of_name]
+    if wildcard == "*":
+        return ends[::-1]
+    return [end for end in ends if end > start]
 
 
 class PathPattern:
     """A compiled pattern. A placeholder takes as little as it can, and a star as much.
 
-    As one regular expression, a pattern with many stars can take hours over a path that does not fit it.
+    It is matched by backtracking with memoisation. As one regular expression, a pattern with many stars can take hours
+    over a path that does not fit it.
     """
 
     def __init__(self, pattern: str) -> None:
@@ -18,35 +43,34 @@ class PathPattern:
         if len(pattern) > MAX_LENGTH or len(self._wildcards) > MAX_WILDCARDS:
             raise ValueError(f"it is past the limit of {MAX_LENGTH} characters or {MAX_WILDCARDS} stars and names")
         names = [part for part in self._wildcards if part.startswith("{")]
-        if not names or not set(names) <= set(_PLACEHOLDERS) or any(names.count(n) > 1 for n in _PLACEHOLDERS[1:]):
+        repeated = {name for name in names if names.count(name) > 1}
+        if not names or not set(names) <= set(_PLACEHOLDERS) or repeated - {"{patient}"}:
             raise ValueError(
                 "it must hold {patient}, {eye}, {volume} or {visit}, as in '{patient}/{eye}/*', and only {patient} "
                 "more than once"
             )
-        first, *self._texts = parts[::2]
-        self._start = re.compile(re.escape(first), re.IGNORECASE)
-        ahead = [re.escape(text) for text in self._texts]
-        self._ahead = [re.compile(f"(?={text})", re.IGNORECASE) for text in (*ahead[:-1], rf"{ahead[-1]}\Z")]
+        prefix, *self._literals = parts[::2]  # one follows each wildcard
+        self._prefix = re.compile(re.escape(prefix), re.IGNORECASE)
+        escaped = [re.escape(literal) for literal in self._literals]
+        escaped[-1] += r"\Z"
+        self._lookaheads = [re.compile(f"(?={literal})", re.IGNORECASE) for literal in escaped]
 
-    def fit(self, path: str) -> list[tuple[str, int, int]] | None:
-        """Return each placeholder's name, start and end in `path`, or None if the pattern does not fit."""
-        untried = [[found.start() for found in ahead.finditer(path)] for ahead in self._ahead]
+    def fit(self, path: str) -> list[Span] | None:
+        """Return what each placeholder matches in `path`, or None if the pattern does not fit."""
+        prefix = self._prefix.match(path)
+        if prefix is None:
+            return None
+        untried_ends = [[found.start() for found in lookahead.finditer(path)] for lookahead in self._lookaheads]
 
-        def ends(wildcard: str, start: int, among: list[int]) -> list[int]:
-            if wildcard.startswith("**"):
-                later = [end for end in reversed(among) if end >= start]
-                return later if wildcard == "**" else [end for end in later if end == start or path[end - 1] == "/"]
-            within = [end for end in among if start <= end <= f"{path}/".index("/", start)]
-            return within[::-1] if wildcard == "*" else [end for end in within if end > start]
-
-        def rest(number: int, start: int) -> list[tuple[str, int, int]] | None:
-            if number == len(self._wildcards):
+        def fit_from(index: int, start: int) -> list[Span] | None:
+            if index == len(self._wildcards):
                 return []
-            wildcard = self._wildcards[number]
-            for end in ends(wildcard, start, untried[number]):
-                if (found := rest(number + 1, end + len(self._texts[number]))) is not None:
-                    return [(wildcard[1:-1], start, end), *found] if wildcard.startswith("{") else found
-                untried[number].remove(end)  # what follows fails from there, wherever this wildcard starts
+            wildcard = self._wildcards[index]
+            for end in _possible_ends(wildcard, path, start, untried_ends[index]):
+                spans = fit_from(index + 1, end + len(self._literals[index]))
+                if spans is not None:
+                    return [Span(wildcard[1:-1], start, end), *spans] if wildcard in _PLACEHOLDERS else spans
+                untried_ends[index].remove(end)  # what follows fails from there, wherever this wildcard starts
             return None
 
-        return rest(0, begun.end()) if (begun := self._start.match(path)) else None
+        return fit_from(0, prefix.end())

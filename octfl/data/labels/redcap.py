@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from octfl.common.text import fold
-from octfl.data.labels.sheets import open_sheets, tidy
+from octfl.data.grouping import first, only
+from octfl.data.labels.sheets import cell_at, open_sheets, tidy
 
-EVENT, FORM = {"redcapeventname", "eventname"}, {"redcaprepeatinstrument", "repeatinstrument"}
+EVENT = {"redcapeventname", "eventname"}
 INSTANCE = {"redcaprepeatinstance", "repeatinstance"}
-_HEADERS = (  # as the web page and the API write them
+_DICTIONARY_HEADERS = (  # as the web page and the API write them
     {"variable/fieldname", "fieldname"},
     {"fieldlabel"},
     {"fieldtype"},
@@ -27,8 +28,12 @@ class Field(NamedTuple):
     question: str
     choices: dict[str, str]
 
+    def choice_text(self, code: str) -> str:
+        """Return the text of a choice, or the code itself if the field has no such choice."""
+        return self.choices.get(_code(code), code)
 
-def _plain(text: str) -> str:
+
+def _without_html(text: str) -> str:
     return " ".join(re.sub(r"</?[a-zA-Z][^<>]*>", " ", text).split())
 
 
@@ -37,19 +42,28 @@ def _code(text: str) -> str:
     return re.sub(r"\W", "_", text.strip().lower())
 
 
+def _field(question: str, field_type: str, listed_choices: str) -> Field:
+    """Parse a field, whose choices are listed as `1, CNV | 2, DME`."""
+    choices = {}
+    if field_type in ("radio", "dropdown", "checkbox"):
+        for choice in listed_choices.split("|"):
+            code, comma, text = choice.partition(",")
+            if comma:
+                choices[_code(code)] = _without_html(text)
+    return Field(_without_html(question), choices)
+
+
 def read_dictionary(path: Path) -> dict[str, Field]:
     """Read a data dictionary's fields, by name. The first is the record's id."""
     for sheet in open_sheets(path):
         rows = sheet.rows()
         header = [fold(tidy(cell)) for cell in next(rows, [])]
-        places = [i for names in _HEADERS for i, cell in enumerate(header) if cell in names]
-        if len(places) == len(_HEADERS):
+        positions = [index for names in _DICTIONARY_HEADERS for index, cell in enumerate(header) if cell in names]
+        if len(positions) == len(_DICTIONARY_HEADERS):
             fields = {}
             for row in rows:
-                name, question, kind, listed = (tidy(row[i]) if i < len(row) else "" for i in places)
-                choices = [choice.partition(",") for choice in listed.split("|") if "," in choice]
-                coded = {_code(code): _plain(text) for code, _, text in choices}
-                fields[name] = Field(_plain(question), coded if kind in ("radio", "dropdown", "checkbox") else {})
+                name, *definition = (cell_at(row, position) for position in positions)
+                fields[name] = _field(*definition)
             return fields
     raise ValueError("it lacks the columns of a REDCap data dictionary")
 
@@ -72,9 +86,11 @@ def is_ticked(cell: str) -> bool:
     return fold(cell) not in _UNTICKED
 
 
-def choice_text(code: str, field: Field | None) -> str:
-    """Return the text of a choice, or the code itself if the dictionary has none."""
-    return field.choices.get(_code(code), code) if field else code
+def _scopes(row: dict[str, str], role: str) -> list[tuple[str, ...]]:
+    """List the sets of rows that share this row's value for a role, narrowest first."""
+    record = role, row["record"]
+    event = *record, row.get("event", "")
+    return [event, record] if role in ("patient", "eye") else [event]
 
 
 def fill_from_other_forms(rows: Sequence[dict[str, str]]) -> None:
@@ -83,20 +99,15 @@ def fill_from_other_forms(rows: Sequence[dict[str, str]]) -> None:
     REDCap gives each repeating form rows of its own, and leaves the fields of all other forms blank there. Only the
     patient and the eye carry over from one event to another.
     """
-    shared: dict[tuple[str, ...], set[str]] = defaultdict(set)
-
-    def scopes(row: dict[str, str], role: str) -> list[tuple[str, ...]]:
-        event = role, row["record"], row.get("event", "")
-        return [event, event[:2]] if role in ("patient", "eye") else [event]
-
     roles = [role for role in ("patient", "eye", "visit", "file") if rows and role in rows[0]]
+    values: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for row in rows:
         for role in roles:
             if row[role] and not row.get("instance"):
-                for scope in scopes(row, role):
-                    shared[scope].add(row[role])
+                for scope in _scopes(row, role):
+                    values[scope].add(row[role])
     for row in rows:
         for role in roles:
-            known = next((shared[scope] for scope in scopes(row, role) if scope in shared), set())
-            if not row[role] and len(known) == 1:
-                row[role] = min(known)
+            if not row[role]:
+                shared = first(values.get(scope) for scope in _scopes(row, role))
+                row[role] = only(shared or ()) or ""

@@ -1,4 +1,4 @@
-"""The cells of a CSV or `.xlsx` file as text, row by row, however it was saved. Faults are `ValueError`s."""
+"""The cells of a CSV or `.xlsx` file as text, row by row, however it was saved. Failures are `ValueError`s."""
 
 import csv
 import io
@@ -16,6 +16,9 @@ from octfl.common.text import decoded, plain_cell
 MAX_BYTES = 256 * 2**20
 MAX_COLUMNS = 1024
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_END = "\ud800"  # no decoded text holds this, so only an unclosed quotation can swallow it
+_UTF_16_LETTERS = re.compile(r"[A-Za-z]\0[A-Za-z]\0")
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 
 
@@ -23,7 +26,7 @@ _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 class Sheet:
     """One way to see the file as rows: a sheet of a workbook, or a text cut at one separator."""
 
-    form: str
+    description: str
     rows: Callable[[], Iterator[list[str]]]
     name: str | None = None
     hidden: bool = False
@@ -37,15 +40,19 @@ def tidy(cell: str) -> str:
     return plain_cell(cell.replace("\0", "").strip())  # databases pad text with NUL
 
 
+def cell_at(row: list[str], position: int) -> str:
+    """Return a row's tidied cell, which is blank beyond the row's end."""
+    return tidy(row[position]) if position < len(row) else ""
+
+
 def _text_rows(text: str, separator: str) -> Iterator[list[str]]:
-    last = "\ud800"  # no decoded text holds this, and only an open quotation can swallow it
-    lines = io.StringIO(text.rstrip("\r\n") + f"\n{last}", newline="")
+    lines = io.StringIO(text.rstrip("\r\n") + f"\n{_END}", newline="")
     number = 0
     try:
         for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1):
-            if row == [last]:
+            if row == [_END]:
                 return
-            if row and last in row[-1]:
+            if row and _END in row[-1]:
                 raise ValueError(f"row {number} has a quotation mark that is never closed")
             yield row
     except csv.Error:
@@ -58,10 +65,11 @@ def _text_rows(text: str, separator: str) -> Iterator[list[str]]:
 def _text_sheets(raw: bytes) -> list[Sheet]:
     text, encoding = decoded(raw, "windows-1252")
     text = text.lstrip("\ufeff").rstrip("\0\x1a")
-    names = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+    if _UTF_16_LETTERS.search(text[:1000]):
+        raise ValueError("it seems to be UTF-16 without a byte order mark")
     return [
         Sheet(f"{encoding}, {name}", partial(_text_rows, text, separator), separator=separator)
-        for separator, name in names.items()
+        for separator, name in _SEPARATORS.items()
     ]
 
 
@@ -80,7 +88,7 @@ def _merged_down(sheet: Any) -> dict[int, list[tuple[int, int]]]:
     from openpyxl.utils import range_boundaries
 
     merged: dict[int, list[tuple[int, int]]] = {}
-    with sheet._get_source() as source:
+    with sheet._get_source() as source:  # openpyxl has no public way to read a sheet's XML
         tail = b""
         while piece := source.read(2**20):
             for cells in _MERGED.findall(tail + piece):
@@ -92,14 +100,19 @@ def _merged_down(sheet: Any) -> dict[int, list[tuple[int, int]]]:
 
 def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()
-    merged, running = _merged_down(sheet), dict[int, tuple[str, int]]()
+    merged = _merged_down(sheet)
+    open_merges: dict[int, tuple[str, int]] = {}  # the text and last row of each, by column
     for number, cells in enumerate(sheet.iter_rows(), 1):
         row = [_cell_text(cell) for cell in cells[:MAX_COLUMNS]]
-        running = {column: held for column, held in running.items() if held[1] >= number}
-        for column, (text, _) in running.items():
-            row += [""] * (column + 1 - len(row))
-            row[column] = text
-        running |= {column: (row[column], bottom) for column, bottom in merged.get(number, []) if column < len(row)}
+        for column, (text, last_row) in list(open_merges.items()):
+            if last_row < number:
+                del open_merges[column]
+            else:
+                row += [""] * (column + 1 - len(row))
+                row[column] = text
+        for column, last_row in merged.get(number, []):
+            if column < len(row):
+                open_merges[column] = row[column], last_row
         yield row
 
 
@@ -112,7 +125,10 @@ def _workbook_sheets(raw: bytes) -> list[Sheet]:
     if not any(part.filename.startswith("xl/") and part.filename.endswith(".xml") for part in parts):
         raise ValueError("it is an archive or a spreadsheet of another kind than .xlsx")
     sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
-    return [Sheet(f"sheet '{s.title}'", partial(_sheet_rows, s), s.title, s.sheet_state != "visible") for s in sheets]
+    return [
+        Sheet(f"sheet '{sheet.title}'", partial(_sheet_rows, sheet), sheet.title, hidden=sheet.sheet_state != "visible")
+        for sheet in sheets
+    ]
 
 
 def open_sheets(path: Path) -> list[Sheet]:

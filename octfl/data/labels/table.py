@@ -4,25 +4,27 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
 from octfl.common.errors import InputError
 from octfl.common.text import fold, natural, shortened, some, suggest
 from octfl.data.labels import redcap
-from octfl.data.labels.dates import AmbiguousDate, read_dates
+from octfl.data.labels.dates import AmbiguousDate, BadDate, read_dates
 from octfl.data.labels.headers import Column, Header
-from octfl.data.labels.sheets import Sheet, open_sheets, tidy
+from octfl.data.labels.sheets import Sheet, cell_at, open_sheets
 from octfl.data.labels.vocabulary import is_missing, may_be_missing
 from octfl.data.options import Reading, Role, Unsettled
-from octfl.data.readers.frame import patient_id, side_of
+from octfl.data.readers.identifiers import laterality, patient_id
 
 MAX_ROWS = 2_000_000
 MAX_CELL = 1024
-_HEADER_WITHIN = 50
+_MAX_HEADER_ROW = 50
+
 Cells = dict[str, str]
+"""A row's cells, by role. The label of each eye is under `R` and `L`, and REDCap's keys are under their names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,82 +67,97 @@ class NoHeader(Unsettled):
     likeliest: Table | None = None
 
 
-def _headers(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> Iterator[tuple[int, Header]]:
-    for number, row in enumerate(islice(sheet.rows(), _HEADER_WITHIN), 1):
-        yield number, Header(row, reading.columns, fields)
+def _headers(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> Iterator[Table]:
+    """Yield each of the sheet's first rows as the header of a table that has no rows yet."""
+    for number, row in enumerate(islice(sheet.rows(), _MAX_HEADER_ROW), 1):
+        yield Table([], "", sheet, number, Header(row, reading.columns, fields), {})
 
 
-def _header_row(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> tuple[int, Header] | None:
+def _first_usable(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> Table | None:
     try:
-        return next(((number, header) for number, header in _headers(sheet, reading, fields) if header.usable), None)
+        return next((table for table in _headers(sheet, reading, fields) if table.header.usable), None)
     except ValueError:  # of a quotation, which may be none under the right separator
         return None
 
 
 def _no_header(path: Path, sheets: list[Sheet], reading: Reading, fields: Mapping[str, redcap.Field]) -> NoHeader:
-    rows = [Table([], "", sheet, *row, {}) for sheet in sheets for row in _headers(sheet, reading, fields)]
-    likeliest = max(rows, key=lambda t: (len(t.header.found), sum(map(bool, t.header.cells))), default=None)
-    cells = [f"'{column.name[:40]}'" for column in likeliest.header.columns if column.name] if likeliest else []
+    tables = [table for sheet in sheets for table in _headers(sheet, reading, fields)]
+    likeliest = max(tables, key=lambda table: (len(table.header.candidates), table.header.filled_cells), default=None)
     label, file, patient = (reading.columns.get(role) or role for role in ("label", "file", "patient"))
-    boxes = [c for c in likeliest.header.columns if any(c.places.values())] if likeliest else []
-    error = NoHeader(
-        f"{path} has no header row with the column '{label}', and '{file}' or '{patient}'"
-        f"{f'; the likeliest row is {some(cells, 12)}' if cells else ''}. Add or rename the headers, or name your own "
-        "under 'columns' in the reading options."
-        + "".join(
-            f" The checkboxes {some([likeliest.header.cells[i] for i in box.places], 3)} are one field, '{box.name}'."
-            for box in boxes[:3]
-            if likeliest
-        )
-    )
+    message = f"{path} has no header row with the column '{label}', and '{file}' or '{patient}'"
+    if likeliest and likeliest.header.filled_cells:
+        names = [f"'{column.name[:40]}'" for column in likeliest.header.columns if column.name]
+        message += f"; the likeliest row is {some(names, 12)}"
+    message += ". Add or rename the headers, or name your own under 'columns' in the reading options."
+    if likeliest:
+        checkboxes = [column for column in likeliest.header.columns if column.is_checkbox]
+        for column in checkboxes[:3]:
+            headers = [likeliest.header.cells[position] for position in column.positions]
+            message += f" The checkboxes {some(headers, 3)} are one field, '{column.name}'."
+    error = NoHeader(message)
     error.likeliest = likeliest
     return error
 
 
-def _find_header(path: Path, reading: Reading, fields: Mapping[str, redcap.Field]) -> tuple[Sheet, int, Header]:
+def _chosen_sheets(path: Path, wanted: str | None) -> list[Sheet]:
     sheets = open_sheets(path)
-    if reading.sheet is not None and (names := [sheet.name for sheet in sheets if sheet.name]):
-        sheets = [sheet for sheet in sheets if fold(sheet.name or "") == fold(reading.sheet)]
-        if not sheets:
-            raise InputError(f"{path} has no sheet '{reading.sheet}'. {suggest(reading.sheet, names)}")
-    usable = [(sheet, *found) for sheet in sheets if (found := _header_row(sheet, reading, fields))]
-    usable = [item for item in usable if not item[0].hidden] or usable
-    usable = [item for item in usable if "label" in item[2].found.keys() - item[2].likely] or usable
-    if not usable:
+    names = [sheet.name for sheet in sheets if sheet.name]
+    if wanted is None or not names:
+        return sheets
+    chosen = [sheet for sheet in sheets if fold(sheet.name or "") == fold(wanted)]
+    if not chosen:
+        raise InputError(f"{path} has no sheet '{wanted}'. {suggest(wanted, names)}")
+    return chosen
+
+
+def _find_header(path: Path, reading: Reading, fields: Mapping[str, redcap.Field]) -> Table:
+    """Choose the sheet and its header row, preferring visible sheets and then a label column of a usual name."""
+    sheets = _chosen_sheets(path, reading.sheet)
+    tables = list(filter(None, (_first_usable(sheet, reading, fields) for sheet in sheets)))
+    tables = [table for table in tables if not table.sheet.hidden] or tables
+    tables = [table for table in tables if "label" in table.header.candidates.keys() - table.header.guessed] or tables
+    if not tables:
         raise _no_header(path, sheets, reading, fields)
-    if len(usable) > 1 and usable[0][0].name:
+    best, *others = tables
+    if others and best.sheet.name:
         raise Unsettled(
-            f"{path} has labels in {usable[0][0].form} and {usable[1][0].form}. Name one under 'sheet' in the reading "
-            "options, or keep them in one sheet.",
-            sheet=usable[0][0].name,
+            f"{path} has labels in {best.sheet.description} and {others[0].sheet.description}. Name one under 'sheet' "
+            "in the reading options, or keep them in one sheet.",
+            sheet=best.sheet.name,
         )
-    return usable[0]
+    return best
 
 
 def _roles(header: Header, path: Path) -> dict[Role, Column]:
     for role, name in header.chosen.items():
-        if name and role not in header.found:
-            raise InputError(f"{path} has no column '{name}'. {suggest(name, {c.name for c in header.columns} - {''})}")
-    for role, (first, *others) in header.found.items():
+        if name and role not in header.candidates:
+            names = {column.name for column in header.columns if column.name}
+            raise InputError(f"{path} has no column '{name}'. {suggest(name, names)}")
+    for role, (first, *others) in header.candidates.items():
         if others:
             raise Unsettled(
                 f"{path}: both '{first.name}' and '{others[0].name}' could be the {role} column. Give the name "
                 f"'{role}' to the right one alone, or name it under 'columns' in the reading options.",
                 columns={role: first.name},
             )
-    return {role: columns[0] for role, columns in header.found.items()}
+    return {role: columns[0] for role, columns in header.candidates.items()}
+
+
+def _columns_in_use(table: Table) -> dict[str, Column]:
+    header = table.header
+    redcap_keys = {"record": header.record, "event": header.event, "instance": header.instance}
+    named = [*table.roles.items(), *header.by_eye.items(), *redcap_keys.items()]
+    return {name: column for name, column in named if column}
 
 
 def _cells(table: Table, reading: Reading, path: Path) -> dict[int, Cells]:
     """Read the cells that are in use, by row number and role. Codes that the site's options name stay codes."""
-    header, found = table.header, {}
-    columns: dict[str, Column] = {**table.roles, **header.by_eye}  # type: ignore[dict-item]
-    if header.from_redcap:
-        keys = {"record": header.record, "event": header.event, "instance": header.instance}
-        columns |= {key: found[0] for key, found in keys.items() if found}
-    labels = frozenset(map(fold, [*reading.spellings, *(reading.classes or [])]))
-    kept = {role: frozenset(map(fold, reading.eyes)) if role == "eye" else labels for role in columns}
-    places = [place for column in columns.values() for place in column.places]
+    header = table.header
+    columns = _columns_in_use(table)
+    named_labels = frozenset(map(fold, [*reading.spellings, *(reading.classes or [])]))
+    named_eyes = frozenset(map(fold, reading.eyes))
+    positions = [position for column in columns.values() for position in column.positions]
+    cells_by_row = {}
     for number, row in table.cells():
         if number > MAX_ROWS:
             raise ValueError(f"it is past the limit of {MAX_ROWS:,} rows")
@@ -149,15 +166,20 @@ def _cells(table: Table, reading: Reading, path: Path) -> dict[int, Cells]:
                 f"{path}, row {number} has more cells than the header. Put text that holds the separator "
                 "in double quotes."
             )
-        cells = {role: column.cell(row, kept[role]) for role, column in columns.items()}
-        if long := next((role for role, cell in cells.items() if len(cell) > MAX_CELL), None):
-            raise InputError(
-                f"{path}, row {number}: the cell under '{columns[long].name}' ('{shortened(cells[long], 30)}') is past "
-                f"the limit of {MAX_CELL:,} characters. Shorten it, or move the text to another column."
-            )
-        if any(cells.values()) and not all(i < len(row) and tidy(row[i]) == header.cells[i] for i in places):
-            found[number] = cells
-    return found
+        cells = {
+            role: column.cell(row, kept_codes=named_eyes if role == "eye" else named_labels)
+            for role, column in columns.items()
+        }
+        for role, cell in cells.items():
+            if len(cell) > MAX_CELL:
+                raise InputError(
+                    f"{path}, row {number}: the cell under '{columns[role].name}' ('{shortened(cell, 30)}') is past "
+                    f"the limit of {MAX_CELL:,} characters. Shorten it, or move the text to another column."
+                )
+        repeats_header = all(cell_at(row, position) == header.cells[position] for position in positions)
+        if any(cells.values()) and not repeats_header:
+            cells_by_row[number] = cells
+    return cells_by_row
 
 
 def _is_blank(cell: str) -> bool:
@@ -165,35 +187,38 @@ def _is_blank(cell: str) -> bool:
 
 
 def _visits(table: Table, cells: dict[int, Cells], reading: Reading, path: Path) -> dict[str, str]:
-    """Read the dates of the visits. A column that was only likely to hold them loses that role if it does not."""
-    given = {cell: n for n, row in reversed(cells.items()) if not _is_blank(cell := row.get("visit", ""))}
+    """Read each distinct date. A column that was only guessed to hold the visits loses that role if it fails."""
+    first_rows: dict[str, int] = {}
+    for number, row in cells.items():
+        first_rows.setdefault(row.get("visit", ""), number)
     try:
-        return read_dates(reversed(given), reading.day_first)
-    except ValueError as error:
-        if "visit" in table.header.likely:
+        return read_dates([cell for cell in first_rows if not _is_blank(cell)], reading.day_first)
+    except BadDate as error:
+        if "visit" in table.header.guessed:
             del table.roles["visit"]
             return {}
-        where = f"{path}, row {given[str(error)]}: the date '{shortened(str(error))}'"
+        where = f"{path}, row {first_rows[error.cell]}: the date '{shortened(error.cell)}'"
         if isinstance(error, AmbiguousDate):
             message = f"{where} can be read in two ways. Set 'day_first' to true or false in the reading options."
             raise Unsettled(message, day_first=True) from None
         raise InputError(f"{where} cannot be read, or not as the others are. Write it as in 2024-03-31.") from None
 
 
-def _sides(table: Table, cells: dict[int, Cells], reading: Reading) -> dict[str, str | None]:
-    """Read each distinct eye as `R`, `L`, `B` or None. A column that was only likely to hold them must have no None."""
-    given = {fold(code): eye for code, eye in reading.eyes.items()}
+def _lateralities(table: Table, cells: dict[int, Cells], reading: Reading) -> dict[str, str | None]:
+    """Read each distinct eye as `R`, `L`, `B` or None. A column that was only guessed loses that role on any None."""
+    codes = {fold(code): eye for code, eye in reading.eyes.items()}
     distinct = {row.get("eye", "") for row in cells.values()}
-    sides = {cell: side_of(given.get(fold(cell), cell)) if cell else "B" for cell in distinct}
-    if "eye" in table.header.likely and None in sides.values():
+    lateralities = {cell: laterality(codes.get(fold(cell), cell)) if cell else "B" for cell in distinct}
+    if "eye" in table.header.guessed and None in lateralities.values():
         del table.roles["eye"]
-        return dict.fromkeys(sides, "B")
-    return sides
+        return dict.fromkeys(lateralities, "B")
+    return lateralities
 
 
 def eye_codes(codes: list[str]) -> dict[str, str]:
     """Guess the option `eyes` for codes that were not understood: the right eye usually comes first."""
-    return dict(zip(sorted(codes, key=natural), ["OD", "OS", *["OU"] * len(codes)], strict=False))
+    eyes = chain(["OD", "OS"], repeat("OU"))
+    return dict(zip(sorted(codes, key=natural), eyes, strict=False))
 
 
 def _whole_number(cell: str) -> int:
@@ -204,52 +229,85 @@ def _whole_number(cell: str) -> int:
     return int(value) if value.is_integer() else 0
 
 
-def _rows(
-    number: int, cells: Cells, sides: dict[str, str | None], visits: dict[str, str], table: Table, path: Path
-) -> Iterator[Row]:
-    file, frame, eye = cells.get("file", ""), cells.get("frame", ""), cells.get("eye", "")
-    if (whole := _whole_number(frame) if frame else None) == 0:
-        raise InputError(f"{path}, row {number}: the frame is '{frame}'. Give a whole number from 1, or none.")
-    if frame and not file:
-        raise InputError(f"{path}, row {number} gives a frame but no file. Add the file.")
-    if not file and not sides[eye]:
-        raise Unsettled(
-            f"{path}, row {number}: the eye is '{eye}', in the column '{table.roles['eye'].name}'. Give OD or R, OS or "
-            "L, or OU or none for both; or say what each code means under 'eyes' in the reading options.",
-            eyes=eye_codes([cell for cell, side in sides.items() if not side]),
-        )
-    if "\n" in file or "\r" in file:
-        raise InputError(f"{path}, row {number}: the file's name runs over several lines. Check its quotation marks.")
-    own = sides[eye] if sides[eye] != "B" else None
-    patient, visit = patient_id(cells.get("patient")), visits.get(cells.get("visit", ""))
-    for side in list(table.header.by_eye) or [""]:
-        if not (side and own) or side == own:
-            label = " ".join(cells.get(side or "label", "").split()) or None
-            unknown = None if sides[eye] or side else eye
-            yield Row(
-                number, file, label, patient, whole, side or own, cells.get("split"), visit, side or None, unknown
+@dataclass(frozen=True)
+class _RowParser:
+    """Makes rows of cells, given the reading of each distinct eye and date."""
+
+    table: Table
+    path: Path
+    lateralities: dict[str, str | None]
+    visits: dict[str, str]
+
+    def _check(self, number: int, file: str, frame: str, eye: str) -> None:
+        where = f"{self.path}, row {number}"
+        if frame and not _whole_number(frame):
+            raise InputError(f"{where}: the frame is '{frame}'. Give a whole number from 1, or none.")
+        if frame and not file:
+            raise InputError(f"{where} gives a frame but no file. Add the file.")
+        if not file and not self.lateralities[eye]:
+            raise Unsettled(
+                f"{where}: the eye is '{eye}', in the column '{self.table.roles['eye'].name}'. Give OD or R, OS or L, "
+                "or OU or none for both; or say what each code means under 'eyes' in the reading options.",
+                eyes=eye_codes([cell for cell, side in self.lateralities.items() if not side]),
             )
+        if "\n" in file or "\r" in file:
+            raise InputError(f"{where}: the file's name runs over several lines. Check its quotation marks.")
+
+    def parse(self, number: int, cells: Cells) -> list[Row]:
+        """Make one row, or one for each eye if the table has a label column for each."""
+        file, frame, eye = (cells.get(role, "") for role in ("file", "frame", "eye"))
+        self._check(number, file, frame, eye)
+        side = self.lateralities[eye]
+        row = Row(
+            number,
+            file,
+            label=_label(cells.get("label", "")),
+            patient=patient_id(cells.get("patient")),
+            frame=_whole_number(frame) if frame else None,
+            eye=None if side == "B" else side,
+            split=cells.get("split"),
+            visit=self.visits.get(cells.get("visit", "")),
+            unknown_eye=None if side else eye,
+        )
+        if not self.table.header.by_eye:
+            return [row]
+        return [
+            replace(row, label=_label(cells[column_eye]), eye=column_eye, side=column_eye, unknown_eye=None)
+            for column_eye in self.table.header.by_eye
+            if row.eye in (None, column_eye)
+        ]
+
+
+def _label(cell: str) -> str | None:
+    return " ".join(cell.split()) or None
+
+
+def _describe(table: Table, path: Path, dictionary: Path | None) -> str:
+    """Say in a sentence how the table was read."""
+    uses: dict[str, str] = {column.name: role for role, column in table.roles.items()}
+    for eye, column in table.header.by_eye.items():
+        uses[column.name] = "right eye's label" if eye == "R" else "left eye's label"
+    columns = ", ".join(f"'{name}'" if fold(name) == use else f"'{name}' as {use}" for name, use in uses.items())
+    opening = "Labels are from" if "label" in table.roles else "The scans are described by"
+    choices = f", with the choices in {dictionary.name}" if dictionary else ""
+    return f"{opening} {path.name} ({table.sheet.description}; columns {columns}){choices}."
 
 
 def _read(path: Path, reading: Reading, fields: Mapping[str, redcap.Field]) -> Table:
-    sheet, top, header = _find_header(path, reading, fields)
-    table = Table([], "", sheet, top, header, _roles(header, path))
+    table = _find_header(path, reading, fields)
+    table.roles.update(_roles(table.header, path))
     cells = _cells(table, reading, path)
-    if header.from_redcap:
+    if table.header.from_redcap:
         redcap.fill_from_other_forms(list(cells.values()))
-        cells = {n: row for n, row in cells.items() if any(row.get(role) for role in ("file", "label", "R", "L"))}
-    sides, visits = _sides(table, cells, reading), _visits(table, cells, reading, path)
-    rows = [row for number, own in cells.items() for row in _rows(number, own, sides, visits, table, path)]
-    named: dict[str, str] = {column.name: role for role, column in table.roles.items()}
-    named |= {column.name: f"{'right' if eye == 'R' else 'left'} eye's label" for eye, column in header.by_eye.items()}
-    used = ", ".join(f"'{name}'" + f" as {role}" * (fold(name) != role) for name, role in named.items())
-    what = "Labels are from" if "label" in table.roles else "The scans are described by"
-    decoded = f", with the choices in {reading.dictionary.name}" if reading.dictionary else ""
-    return table._replace(rows=rows, note=f"{what} {path.name} ({sheet.form}; columns {used}){decoded}.")
+        cells = {number: row for number, row in cells.items() if any(map(row.get, ("file", "label", "R", "L")))}
+    parser = _RowParser(table, path, _lateralities(table, cells, reading), _visits(table, cells, reading, path))
+    rows = [row for number, row_cells in cells.items() for row in parser.parse(number, row_cells)]
+    return table._replace(rows=rows, note=_describe(table, path, reading.dictionary))
 
 
 @contextmanager
-def _naming_faults(path: Path, kind: str) -> Iterator[None]:
+def _explaining_errors(path: Path, kind: str) -> Iterator[None]:
+    """Turn any failure to read the file into an `InputError` that names it."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
@@ -265,9 +323,10 @@ def _naming_faults(path: Path, kind: str) -> Iterator[None]:
 
 def read_table(path: Path, reading: Reading | None = None) -> Table:
     """Read a CSV or `.xlsx` label table."""
-    reading, fields = reading or Reading(), {}
+    reading = reading or Reading()
+    fields = {}
     if reading.dictionary:
-        with _naming_faults(reading.dictionary, "data dictionary"):
+        with _explaining_errors(reading.dictionary, "data dictionary"):
             fields = redcap.read_dictionary(reading.dictionary)
-    with _naming_faults(path, "label table"):
+    with _explaining_errors(path, "label table"):
         return _read(path, reading, fields)

@@ -1,16 +1,17 @@
-"""What a word says of itself: that it is a diagnosis, a mark for a missing value, or a subset of the data."""
+"""Recognising common words: a diagnosis, a mark for a missing value, or a subset of the data."""
 
 import re
 from functools import lru_cache
 
 from octfl.common.text import fold, words
+from octfl.data.grouping import first
 
-_DIAGNOSES = """
+_DIAGNOSIS_LIST = """
     amd armd wetamd dryamd namd iamd earlyamd intermediateamd cme cnv control csc cscr csr diabeticretinopathy dme dmo
     dr drusen epiretinalmembrane erm ga geographicatrophy glaucoma healthy macularhole mh mnv no normal pcv ped rao rvo
     brvo crvo vid vmt
 """
-_MISSING = """
+_MISSING_LIST = """
     nan null nil nat <na> n/a n.a n/d n.d k.a #na #null! \\n missing blank empty unk pending tbd tbc todo inconclusive
     exclude excluded -9 -99 -999 999 9999
 """
@@ -24,16 +25,18 @@ _FINDING = re.compile(
     r"|pathol|fluid|^holes?$|^others?$|^abnormal$"
 )
 _LIKE_A_NOTE = re.compile(r"( \S+){6}|</|\*")
-_OF_GRADING = re.compile(r"^(not|to) |grad(ed|ing)|qualit|exclu|reject|discard|review|artefact|artifact|blur")
+_ABOUT_GRADING = re.compile(r"^(not|to) |grad(ed|ing)|qualit|exclu|reject|discard|review|artefact|artifact|blur")
 _HEDGES = {"possible", "possibly", "probable", "probably", "likely", "maybe", "query", "suspect", "suspected"}
-_CONTAINERS = """
+_GENERIC_LIST = """
     all archive backup batch bscan bscans copy data dataset dcm dicom download downloads export exported exports extra
     files fold folder holdout image images img imgs incoming jpeg jpg misc new oct old part pictures png raw scan scans
     set temp tif tiff tmp unsorted upload volume volumes
     baseline day followup month session visit week year center centre clinic hospital site
     cirrus heidelberg optovue spectralis topcon triton zeiss
 """
-_KNOWN, _NO_VALUE, _ANY_FILES = set(_DIAGNOSES.split()), set(_MISSING.split()), set(_CONTAINERS.split())
+_DIAGNOSES = set(_DIAGNOSIS_LIST.split())
+_MISSING = set(_MISSING_LIST.split())
+_GENERIC = set(_GENERIC_LIST.split())
 _SUBSET = re.compile(
     r"(?:oct|data|images?)?(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id|idation)?)"
     r"(?:set|data|dataset|images?|imgs|scans|split)?[0-9]*"
@@ -42,23 +45,26 @@ _SUBSET = re.compile(
 
 def is_diagnosis(name: str) -> bool:
     """Tell whether this is a class name in common use for retinal OCT. Any other name may be a class too."""
-    return fold(name) in _KNOWN
+    return fold(name) in _DIAGNOSES
 
 
 def is_missing(name: str) -> bool:
     """Tell whether this stands for no label."""
-    return any(key in _NO_VALUE or _NEGATED.fullmatch(key) for key in {fold(name), fold(name[:200].strip("<>()[]"))})
+    unbracketed = name[:200].strip("<>()[]")
+    return any(key in _MISSING or _NEGATED.fullmatch(key) for key in {fold(name), fold(unbracketed)})
 
 
-def speaks_of_a_finding(name: str) -> bool:
+def names_a_finding(name: str) -> bool:
     """Tell whether a word of this name is a diagnosis, or has a stem that diagnoses of the retina have."""
-    return is_diagnosis(name) or any((word != "no" and word in _KNOWN) or _FINDING.search(word) for word in words(name))
+    if is_diagnosis(name):
+        return True
+    return any(word in _DIAGNOSES or _FINDING.search(word) for word in words(name) if word != "no")
 
 
-def is_for_any_files(name: str) -> bool:
+def is_generic_folder(name: str) -> bool:
     """Tell whether this says only how files were made or kept, as `batch2`, `Week 4` or `Spectralis export` does."""
     letters = {word for word in words(name) if not word.isdigit()}
-    return bool(letters) and (letters <= _ANY_FILES or fold(name) in _ANY_FILES)
+    return bool(letters) and (letters <= _GENERIC or fold(name) in _GENERIC)
 
 
 def is_doubtful(name: str) -> bool:
@@ -66,9 +72,9 @@ def is_doubtful(name: str) -> bool:
     found = words(name)
     if not _HEDGES.isdisjoint(found) or _LIKE_A_NOTE.search(name):
         return True
-    if "with" in found and sum(word in _KNOWN - {"no"} for word in found) > 1:
+    if "with" in found and sum(word in _DIAGNOSES - {"no"} for word in found) > 1:
         return True
-    return bool(_OF_GRADING.search(" ".join(found))) and not speaks_of_a_finding(name)
+    return bool(_ABOUT_GRADING.search(" ".join(found))) and not names_a_finding(name)
 
 
 def may_be_missing(name: str) -> bool:
@@ -80,4 +86,4 @@ def may_be_missing(name: str) -> bool:
 def subset_of(name: str | None) -> str | None:
     """Return `train`, `val` or `test` for any usual name of one."""
     found = _SUBSET.fullmatch(fold(name or ""))
-    return next(filter(None, found.groups())) if found else None
+    return first(found.groups()) if found else None

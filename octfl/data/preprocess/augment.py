@@ -24,6 +24,8 @@ def blur(images: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
 
 
 class _PerScan(Randomizable, Transform):
+    """A transform that draws its parameters separately for each scan of a batch."""
+
     def on_device(self, values: np.ndarray, batch: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(values, dtype=batch.dtype).to(batch.device, non_blocking=True)
 
@@ -42,14 +44,19 @@ class RandAffine(_PerScan):
     """Shift and zoom by up to a share of the side, and rotate by up to some degrees."""
 
     def __init__(self, shift: float = 0, degrees: float = 0, zoom: float = 0) -> None:
-        self.shift, self.degrees, self.zoom = shift, degrees, zoom
+        self.shift = shift
+        self.degrees = degrees
+        self.zoom = zoom
 
     def __call__(self, data: torch.Tensor) -> torch.Tensor:
         across, down, turn, closer = self.R.uniform(-1, 1, (4, len(data)))
-        angle, scale = np.radians(turn * self.degrees), 1 + closer * self.zoom
-        cos, sin = scale * np.cos(angle), scale * np.sin(angle)
+        angle = np.radians(turn * self.degrees)
+        scale = 1 + closer * self.zoom
+        cos = scale * np.cos(angle)
+        sin = scale * np.sin(angle)
         matrices = np.stack([cos, -sin, 2 * self.shift * across, sin, cos, 2 * self.shift * down], axis=1)
-        grid = functional.affine_grid(self.on_device(matrices, data).view(-1, 2, 3), list(data.shape), False)
+        affines = self.on_device(matrices, data).view(-1, 2, 3)
+        grid = functional.affine_grid(affines, list(data.shape), align_corners=False)
         return functional.grid_sample(data, grid, align_corners=False)
 
 
@@ -100,7 +107,7 @@ def augmenter(names: Sequence[str], seed: int) -> Callable[[torch.Tensor], torch
     composed = Compose([AUGMENTATIONS[name]() for name in names]).set_random_state(seed=seed)
 
     def augment(images: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(images.device.type, enabled=False):  # bf16 cannot address a pixel
+        with torch.autocast(images.device.type, enabled=False):  # bf16 is too coarse for sampling coordinates
             return composed(images)
 
     return augment

@@ -1,15 +1,17 @@
 """Decoding one file into B-scans. The format is told from the content, not from the name."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from octfl.common.errors import InputError
+from octfl.data.readers.findings import NotLoaded, Skipped, refusing_on_failure
 from octfl.data.readers.formats import Format, recognise
-from octfl.data.readers.frame import Crop, DecodeOptions, Frame, Refused, Skipped
+from octfl.data.readers.frame import Crop, DecodeOptions, Frame
 from octfl.data.readers.heidelberg import read_e2e, read_vol
 from octfl.data.readers.images import read_image
 from octfl.data.readers.medmnist import read_octmnist
+
+_READERS = {Format.IMAGE: read_image, Format.VOL: read_vol, Format.E2E: read_e2e, Format.OCTMNIST: read_octmnist}
 
 
 def _reader(kind: Format) -> Callable[[Path, DecodeOptions], Iterator[Frame]]:
@@ -19,21 +21,7 @@ def _reader(kind: Format) -> Callable[[Path, DecodeOptions], Iterator[Frame]]:
         return read_dicom
     if kind is Format.HEYEX_XML:
         raise Skipped("a list of pictures")
-    return {Format.IMAGE: read_image, Format.VOL: read_vol, Format.E2E: read_e2e, Format.OCTMNIST: read_octmnist}[kind]
-
-
-@contextmanager
-def refusing_on_failure() -> Iterator[None]:
-    """Turn any error of a decoder into `Refused`. Its words can quote a patient's details, and are dropped."""
-    try:
-        yield
-    except (Skipped, Refused):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise Refused(f"{error.strerror}; check the file and its permissions") from error
-        cause = type(error).__name__
-        raise Refused(f"it is damaged, cut off or cannot be decoded ({cause}); export it again") from error
+    return _READERS[kind]
 
 
 def read_frames(path: Path, options: DecodeOptions | None = None) -> Iterator[Frame]:
@@ -44,15 +32,16 @@ def read_frames(path: Path, options: DecodeOptions | None = None) -> Iterator[Fr
         Refused: The file is damaged or cannot be read.
     """
     with refusing_on_failure():
-        yield from _reader(recognise(path))(path, options or DecodeOptions())
+        read = _reader(recognise(path))
+        yield from read(path, options or DecodeOptions())
 
 
 def loaded_frames(folder: Path, file: str, crop: Crop | None, first: int = 1) -> Iterator[Frame]:
-    """Decode the frames of a file that an inventory has loaded, and so has admitted already."""
+    """Decode the frames of a file that an inventory has loaded. The site's options have admitted it already."""
     options = DecodeOptions(crop and crop.of(file), burned_in=True, secondary_captures=True, first=first)
     try:
         yield from read_frames(folder / file, options)
-    except (Skipped, Refused) as error:
+    except NotLoaded as error:
         raise InputError(f"Cannot read {folder / file}: {error}.") from None
 
 

@@ -1,117 +1,160 @@
 """Judging whether a picture looks like an upright B-scan.
 
-In one, each column runs from a dark background through a band of bright, speckled tissue and back, and few rows do.
-Its brightness rises sharply at the retina's surface, and fades slowly below.
-`benchmarks/picture_rule.py` measures the limits below on real scans.
+In a B-scan, each column runs from a dark background through a band of bright, speckled tissue and back, and few rows
+do. Brightness rises sharply at the retina's surface, and fades slowly below it. The limits were set on real scans.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-_SMALLEST, _SAMPLES, _BLOCK = 64, 128, 4
-_WHITE, _BLACK = 0.97, 0.03
-_MOST_MEDIAN = 0.58
-_MOST_FLOOR = 0.53
-_LEAST_LEVELNESS = -0.9
-_LEAST_RISE, _STEP = -0.25, 6
-_FEW_LEVELS, _MOST_IN_FEW_LEVELS, _MOST_TISSUE_IN_FEW_LEVELS = 12, 0.75, 0.25
-_OR_SKIP = "or list them in 'skip_files'"
-DRAWN = f"have only a few grey levels, as segmentation masks and drawings do. Take them out, {_OR_SKIP}"
-INVERTED = f"seem inverted, with dark tissue on white. Export them white on black, {_OR_SKIP}"
-SIDEWAYS = f"seem to be lying on their side. Turn them so that the layers run across, {_OR_SKIP}"
-UPSIDE_DOWN = f"seem to be upside down. Turn them so that the vitreous is on top, {_OR_SKIP}"
-NO_LAYERS = f"show no bright retina on a dark background, and may be fundus pictures. Take them out, {_OR_SKIP}"
+from octfl.data.readers.findings import Flaw
+
+_MIN_SIDE = 64
+_SAMPLE_SIDE = 128
+_BLOCK_SIDE = 4
+_NEAR_WHITE = 0.97
+_NEAR_BLACK = 0.03
+_WEDGE_SHARE = 0.2  # of white pixels, above which a block belongs to a wedge left by alignment
+
+_MAX_MEDIAN = 0.58
+_MAX_FLOOR = 0.53
+_MIN_LEVELNESS = -0.9
+_MIN_RISE = -0.25
+_RISE_ROWS = 6
+
+_FEW_LEVELS = 12
+_MAX_SHARE_IN_FEW_LEVELS = 0.75
+_MAX_TISSUE_SHARE_IN_FEW_LEVELS = 0.25
+_TISSUE_LEVELS = slice(32, 245)
+
+
+class Measures(NamedTuple):
+    """The statistics of a picture that tell a B-scan from other pictures.
+
+    Attributes:
+        median: The median brightness.
+        floor: A typical column's darkest value, as a share of its brightest.
+        levelness: The log ratio of how strongly the columns and the rows cross a bright band.
+    """
+
+    median: float
+    floor: float
+    levelness: float
+
+
+def sampled(pixels: np.ndarray, white: int) -> np.ndarray:
+    """Pick a square of evenly spread pixels, scaled from 0 to 1."""
+    rows, columns = (np.linspace(0, size - 1, _SAMPLE_SIDE).astype(int) for size in pixels.shape)
+    return np.divide(pixels[rows].take(columns, axis=1), white, dtype=np.float32)
+
+
+def _quantile(values: np.ndarray, denominator: int) -> float:
+    """Return the value that lies 1/`denominator` of the way up the sorted values, without interpolation."""
+    return np.sort(values, axis=None)[values.size // denominator]
+
+
+def _pool_columns(values: np.ndarray) -> np.ndarray:
+    """Average each `_BLOCK_SIDE` neighbouring columns."""
+    weights = np.full(_BLOCK_SIDE, 1 / _BLOCK_SIDE, np.float32)
+    return (values.reshape(-1, _BLOCK_SIDE) @ weights).reshape(*values.shape[:-1], -1)
 
 
 def _is_drawn(sample: np.ndarray) -> bool:
     """Tell whether a few grey levels fill the picture, and its tissue lacks the speckle that even a dark scan has."""
     levels = np.rint(sample * 255).astype(np.int16)
-    counts = np.bincount(levels.ravel(), minlength=256)
-    if np.sort(counts)[-_FEW_LEVELS:].sum() <= _MOST_IN_FEW_LEVELS * sample.size:
+    histogram = np.bincount(levels.ravel(), minlength=256)
+    if np.sort(histogram)[-_FEW_LEVELS:].sum() <= _MAX_SHARE_IN_FEW_LEVELS * sample.size:
         return False
-    tissue, steps = np.sort(counts[32:245]), np.abs(np.diff(levels))[(levels[:, 1:] >= 32) & (levels[:, 1:] < 245)]
-    return bool(
-        tissue[-_FEW_LEVELS // 2 :].sum() >= _MOST_TISSUE_IN_FEW_LEVELS * tissue.sum()
-        and (np.count_nonzero(steps <= 4) >= steps.size / 3 or np.count_nonzero(counts) <= _FEW_LEVELS)
-    )
+    tissue_histogram = np.sort(histogram[_TISSUE_LEVELS])
+    if tissue_histogram[-_FEW_LEVELS // 2 :].sum() < _MAX_TISSUE_SHARE_IN_FEW_LEVELS * tissue_histogram.sum():
+        return False
+    is_tissue = (levels >= _TISSUE_LEVELS.start) & (levels < _TISSUE_LEVELS.stop)
+    steps = np.abs(np.diff(levels))[is_tissue[:, 1:]]
+    is_smooth = np.count_nonzero(steps <= 4) >= steps.size / 3
+    return bool(is_smooth or np.count_nonzero(histogram) <= _FEW_LEVELS)
 
 
-def _band(blocks: np.ndarray) -> float:
-    """Measure how far the brightest band rises above the dark on both its sides, in three columns of four at least."""
-    above, below = np.minimum.accumulate(blocks), np.minimum.accumulate(blocks[::-1])[::-1]
-    return float(np.sort((blocks - np.maximum(above, below)).max(axis=0))[len(blocks) // 4]) + 0.01
+def _band_contrast(blocks: np.ndarray) -> float:
+    """Measure how far the brightest band rises above the dark on both its sides, in at least three columns of four."""
+    darkest_above = np.minimum.accumulate(blocks)
+    darkest_below = np.minimum.accumulate(blocks[::-1])[::-1]
+    contrasts = (blocks - np.maximum(darkest_above, darkest_below)).max(axis=0)
+    return float(_quantile(contrasts, 4)) + 0.01
 
 
 def _floor(blocks: np.ndarray, wedges: np.ndarray) -> float:
     """Measure a typical column's darkest block against its brightest, away from white wedges and a black surround."""
-    black = np.pad(blocks < _BLACK, 1)
-    black = black[:-2] | black[1:-1] | black[2:]
-    inside = ~(black[:, :-2] | black[:, 1:-1] | black[:, 2:] | wedges)
+    black = np.pad(blocks < _NEAR_BLACK, 1)
+    near_black = black[:-2] | black[1:-1] | black[2:]
+    near_black = near_black[:, :-2] | near_black[:, 1:-1] | near_black[:, 2:]
+    inside = ~(near_black | wedges)
     columns = inside.sum(axis=0) > len(blocks) // 2
-    floors = np.where(inside, blocks, 1).min(axis=0)[columns] / np.where(inside, blocks, 0).max(axis=0)[columns]
-    return float(np.sort(floors)[len(floors) // 2]) if len(floors) > len(blocks) // 4 else 0.0
+    darkest = np.where(inside, blocks, 1).min(axis=0)[columns]
+    brightest = np.where(inside, blocks, 0).max(axis=0)[columns]
+    return float(_quantile(darkest / brightest, 2)) if len(darkest) > len(blocks) // 4 else 0.0
 
 
-def _across(values: np.ndarray) -> np.ndarray:
-    """Average each `_BLOCK` neighbouring columns."""
-    return (values.reshape(-1, _BLOCK) @ np.full(_BLOCK, 1 / _BLOCK, np.float32)).reshape(*values.shape[:-1], -1)
+def measures(sample: np.ndarray, aspect: float) -> Measures:
+    """Measure a sample of a picture whose width over its height is `aspect`."""
+    layers = np.stack([sample, sample > _NEAR_WHITE])
+    row_sums = layers.reshape(2, -1, _BLOCK_SIDE, _SAMPLE_SIDE).sum(axis=2)
+    blocks, white_shares = _pool_columns(row_sums) / _BLOCK_SIDE
+    wedges = white_shares > _WEDGE_SHARE
 
+    ordered = np.sort(blocks, axis=None)
+    median_with_wedges = ordered[ordered.size // 2]
+    median_without_wedges = ordered[int((~wedges).sum()) // 2]
+    median = (median_with_wedges + median_without_wedges) / 2
 
-def measures(sample: np.ndarray, aspect: float) -> tuple[float, float, float]:
-    """Measure a sample's median brightness, its floor, and how much more its columns than its rows cross a band.
-
-    The last allows for the picture's `aspect`, width over height, since a wide scan is steeper once it is square.
-    """
-    blocks, whites = _across(np.stack([sample, sample > _WHITE]).reshape(2, -1, _BLOCK, _SAMPLES).sum(axis=2)) / _BLOCK
-    wedges, ordered = whites > 0.2, np.sort(blocks, axis=None)
-    median = (ordered[ordered.size // 2] + ordered[int((~wedges).sum()) // 2]) / 2  # with the white, and without it
-    plain = np.where(wedges, ordered[ordered.size // 10], blocks)
-    levelness = np.log(_band(plain) / _band(plain.T)) + 1.5 * np.log(np.clip(aspect, 2 / 3, 4))
-    return float(median), _floor(blocks, wedges), float(levelness)
+    blanked = np.where(wedges, ordered[ordered.size // 10], blocks)
+    levelness = np.log(_band_contrast(blanked) / _band_contrast(blanked.T))
+    levelness += 1.5 * np.log(np.clip(aspect, 2 / 3, 4))  # a wide scan's layers are steeper in the square sample
+    return Measures(float(median), _floor(blocks, wedges), float(levelness))
 
 
 def rise(sample: np.ndarray) -> float:
-    """Measure how much steeper the columns brighten than they darken on the way down, from -1 to 1."""
-    columns, whites = _across(np.stack([sample, sample > _WHITE]))
-    near = np.pad(whites > 0.2, ((2, 2), (0, 0)))
-    wedges = np.any([near[shift : shift + _SAMPLES] for shift in range(5)], axis=0)
-    tissue = np.where(wedges, 0, columns - np.sort(columns, axis=None)[columns.size // 10])
-    tissue = (tissue[:-2] + tissue[1:-1] + tissue[2:]).clip(0) / 3
-    shown = np.sqrt(tissue / (tissue.max(axis=0) + 0.02) + 0.05)
-    steps = shown[_STEP:] - shown[:-_STEP]
-    cubes = steps * steps * steps
+    """Measure the skewness of the vertical gradient, from -1 to 1. It is positive in an upright B-scan."""
+    columns, white_shares = _pool_columns(np.stack([sample, sample > _NEAR_WHITE]))
+    wedges = np.pad(white_shares > _WEDGE_SHARE, ((2, 2), (0, 0)))
+    near_wedges = np.any([wedges[shift : shift + _SAMPLE_SIDE] for shift in range(5)], axis=0)
+    tissue = np.where(near_wedges, 0, columns - _quantile(columns, 10))
+    smoothed = (tissue[:-2] + tissue[1:-1] + tissue[2:]).clip(0) / 3
+    normalised = np.sqrt(smoothed / (smoothed.max(axis=0) + 0.02) + 0.05)
+    gradient = normalised[_RISE_ROWS:] - normalised[:-_RISE_ROWS]
+    cubes = gradient * gradient * gradient
     return float(cubes.sum() / (np.abs(cubes).sum() + 1e-6))
-
-
-def sampled(pixels: np.ndarray, white: int) -> np.ndarray:
-    """Pick a square of evenly spread pixels, from 0 to 1."""
-    rows, columns = (np.linspace(0, size - 1, _SAMPLES).astype(int) for size in pixels.shape)
-    return np.divide(pixels[rows].take(columns, axis=1), white, dtype=np.float32)
-
-
-def fault(pixels: np.ndarray, white: int) -> str | None:
-    """Say how a picture differs from an upright B-scan, as a `Frame.warning`. Tiny, blank and dim ones pass."""
-    if min(pixels.shape) < _SMALLEST:
-        return None
-    sample, aspect = sampled(pixels, white), pixels.shape[1] / pixels.shape[0]
-    if is_dim(pixels, white) or np.ptp(sample) < 1 / 8:
-        return DRAWN if 1 < len(np.unique(sample)) <= _FEW_LEVELS else None
-    median, floor, levelness = measures(sample, aspect)
-    if median > _MOST_MEDIAN and measures(1 - sample, aspect)[1] <= _MOST_FLOOR and not _is_drawn(1 - sample):
-        return INVERTED
-    if _is_drawn(sample):
-        return DRAWN
-    if levelness < _LEAST_LEVELNESS and measures(sample.T, 1 / aspect)[1] <= _MOST_FLOOR:
-        return SIDEWAYS
-    if floor > _MOST_FLOOR or median > _MOST_MEDIAN:
-        return NO_LAYERS
-    return UPSIDE_DOWN if rise(sample) < _LEAST_RISE else None
 
 
 def is_dim(pixels: np.ndarray, white: int) -> bool:
     """Tell whether a picture keeps to the bottom of its range, but for white marks and a few other pixels.
 
-    That is the lowest sixteenth, or at 16 bits the lowest quarter, which 14-bit values fill.
+    The bottom is the lowest sixteenth, or at 16 bits the lowest quarter, which 14-bit values fill.
     """
-    sample = pixels[:: max(1, len(pixels) // _SMALLEST), :: max(1, pixels.shape[1] // _SMALLEST)]
-    lit = np.count_nonzero((sample >= white / (4 if white == 2**16 - 1 else 16)) & (sample < white * _WHITE))
+    row_step, column_step = (max(1, size // _MIN_SIDE) for size in pixels.shape)
+    sample = pixels[::row_step, ::column_step]
+    bottom = white / 4 if white == 2**16 - 1 else white / 16
+    lit = np.count_nonzero((sample >= bottom) & (sample < white * _NEAR_WHITE))
     return bool(lit < 0.005 * sample.size)
+
+
+def find_flaw(pixels: np.ndarray, white: int) -> Flaw | None:
+    """Say how a picture differs from an upright B-scan. Tiny, blank and dim pictures pass."""
+    height, width = pixels.shape
+    if min(height, width) < _MIN_SIDE:
+        return None
+    sample = sampled(pixels, white)
+    if is_dim(pixels, white) or np.ptp(sample) < 1 / 8:
+        return Flaw.DRAWN if 1 < len(np.unique(sample)) <= _FEW_LEVELS else None
+    aspect = width / height
+    measured = measures(sample, aspect)
+    too_bright = measured.median > _MAX_MEDIAN
+    if too_bright and measures(1 - sample, aspect).floor <= _MAX_FLOOR and not _is_drawn(1 - sample):
+        return Flaw.INVERTED
+    if _is_drawn(sample):
+        return Flaw.DRAWN
+    if measured.levelness < _MIN_LEVELNESS and measures(sample.T, 1 / aspect).floor <= _MAX_FLOOR:
+        return Flaw.SIDEWAYS
+    if too_bright or measured.floor > _MAX_FLOOR:
+        return Flaw.NO_LAYERS
+    return Flaw.UPSIDE_DOWN if rise(sample) < _MIN_RISE else None

@@ -4,14 +4,7 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from octfl.data.readers.frame import Refused, Skipped
-
-UNUSED_TABLE = "a table that is not in use; if it holds the labels, name it with --labels or 'labels'"
-ARCHIVE = "an archive; unpack it if it holds scans"
-UNKNOWN_DATA = "binary data of a kind that octfl does not know"
-SECONDARY_CAPTURE = "a DICOM secondary capture, often a report; if it is a B-scan, set 'load_secondary_captures'"
-PRIVATE_DICOM = "DICOM of a private class"
-RAW_DICOM = "DICOM Raw Data"
+from octfl.data.readers.findings import FileKind, Refused, Skipped
 
 
 class Format(Enum):
@@ -32,14 +25,14 @@ _SIGNATURES = {
     Format.E2E: re.compile(rb"CMDb"),
     Format.HEYEX_XML: re.compile(rb"[^A-Za-z]{0,8}(<.*)?<\0?H\0?E\0?D\0?X", re.DOTALL),
 }
-_FOREIGN_SIGNATURES = {
+_UNSUPPORTED_SIGNATURES = {
     re.compile(rb"FOCTFDA"): ".fda",
     re.compile(rb"FOCTFDS"): ".fds",
     re.compile(rb"GIF8[79]a"): ".gif",
     re.compile(rb"RIFF.{4}WEBP", re.DOTALL): ".webp",
     re.compile(rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51"): ".jp2",
 }
-_FOREIGN = {
+_UNSUPPORTED = {
     ".fda": "Topcon .fda",
     ".fds": "Topcon .fds",
     ".img": "headerless Zeiss .img",
@@ -65,20 +58,15 @@ _FOREIGN = {
     ".ppm": "Netpbm",
 }
 _SCAN_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom", ".vol", ".e2e"}
-_OTHERS = {
-    **dict.fromkeys(
-        [".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".json", ".jsonl"], UNUSED_TABLE
-    ),
-    **dict.fromkeys([".parquet", ".feather", ".sav", ".dta", ".sas7bdat", ".rds", ".mdb", ".accdb"], UNUSED_TABLE),
-    **dict.fromkeys([".xlsb", ".arrow", ".rdata", ".db", ".sqlite", ".pkl", ".pickle"], UNUSED_TABLE),
-    **dict.fromkeys([".zip", ".7z", ".rar", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".iso"], ARCHIVE),
-    **dict.fromkeys([".doc", ".docx", ".odt", ".ppt", ".pptx", ".exe", ".dll"], "a document or program"),
-    ".pdf": "a PDF",
-}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers", ".json", ".jsonl"}
+_TABLE_SUFFIXES |= {".parquet", ".feather", ".arrow", ".sav", ".dta", ".sas7bdat", ".rds", ".rdata", ".pkl", ".pickle"}
+_TABLE_SUFFIXES |= {".mdb", ".accdb", ".db", ".sqlite"}
+_ARCHIVE_SUFFIXES = {".zip", ".7z", ".rar", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".iso"}
+_DOCUMENT_SUFFIXES = {".doc", ".docx", ".odt", ".ppt", ".pptx", ".exe", ".dll"}
 _ARCHIVE_SIGNATURE = re.compile(rb"PK\x03\x04|\x1f\x8b|7z\xbc\xaf|Rar!|BZh|\xfd7zXZ|.{257}ustar", re.DOTALL)
 _NAMED_AS_LABELS = re.compile("label|grad|diagnos|annot|truth|metadata")
-_NAME_AND_MORE = re.compile(rb"\.(?:png|jpe?g|tiff?|bmp|dcm)[\"']?[ \t,;:|]+[\"']?\w", re.IGNORECASE)
-_SMALLEST_SCAN = 2**14
+_FILE_NAME_AND_CELL = re.compile(rb"\.(?:png|jpe?g|tiff?|bmp|dcm)[\"']?[ \t,;:|]+[\"']?\w", re.IGNORECASE)
+_MIN_SCAN_BYTES = 2**14
 
 
 def _head(path: Path) -> bytes:
@@ -86,29 +74,47 @@ def _head(path: Path) -> bytes:
         return file.read(1024)
 
 
-def _other_kind(path: Path, head: bytes) -> str:
-    if _ARCHIVE_SIGNATURE.match(head):
-        return ARCHIVE
-    if _NAMED_AS_LABELS.search(path.name.lower()) or len(_NAME_AND_MORE.findall(head)) > 1:
-        return UNUSED_TABLE
-    return UNKNOWN_DATA if b"\0" in head and path.stat().st_size >= _SMALLEST_SCAN else "not an image"
+def _why_skipped(path: Path, head: bytes) -> Skipped:
+    """Say what a file that is no scan is instead: by its suffix, or else by its name and first bytes."""
+    archive = Skipped("an archive; unpack it if it holds scans", FileKind.ARCHIVE)
+    table = Skipped(
+        "a table that is not in use; if it holds the labels, name it with --labels or 'labels'", FileKind.TABLE
+    )
+    suffix = path.suffix.lower()
+    if suffix == ".pdf":
+        return Skipped("a PDF")
+    if suffix in _DOCUMENT_SUFFIXES:
+        return Skipped("a document or program")
+    if suffix in _TABLE_SUFFIXES:
+        return table
+    if suffix in _ARCHIVE_SUFFIXES or _ARCHIVE_SIGNATURE.match(head):
+        return archive
+    if _NAMED_AS_LABELS.search(path.name.lower()) or len(_FILE_NAME_AND_CELL.findall(head)) > 1:
+        return table
+    if b"\0" in head and path.stat().st_size >= _MIN_SCAN_BYTES:
+        return Skipped("binary data of a kind that octfl does not know", FileKind.UNKNOWN_DATA)
+    return Skipped("not an image")
 
 
 def recognise(path: Path) -> Format:
     """Tell the file's format, or raise `Skipped` or `Refused`."""
-    head, name = _head(path), path.name.lower()
-    for kind, signature in _SIGNATURES.items():
+    head = _head(path)
+    for file_format, signature in _SIGNATURES.items():
         if signature.match(head):
-            return kind
+            return file_format
+    name = path.name.lower()
     suffix = ".nii.gz" if name.endswith(".nii.gz") else path.suffix.lower()
     if suffix == ".npz" and "octmnist" in name:  # only the name tells it from the other MedMNIST sets
         return Format.OCTMNIST
-    suffix = next((s for signature, s in _FOREIGN_SIGNATURES.items() if signature.match(head)), suffix)
-    if suffix in _FOREIGN:
-        raise Refused(f"octfl cannot read {_FOREIGN[suffix]} files; export DICOM, PNG or TIFF")
+    for signature, true_suffix in _UNSUPPORTED_SIGNATURES.items():
+        if signature.match(head):
+            suffix = true_suffix
+    if suffix in _UNSUPPORTED:
+        raise Refused(f"octfl cannot read {_UNSUPPORTED[suffix]} files; export DICOM, PNG or TIFF")
     if suffix in _SCAN_SUFFIXES:
-        raise Refused(f"it is {'not an image, despite its name' if head else 'empty'}; export it again")
-    raise Skipped(_OTHERS.get(suffix) or _other_kind(path, head))
+        fault = "not an image, despite its name" if head else "empty"
+        raise Refused(f"it is {fault}; export it again")
+    raise _why_skipped(path, head)
 
 
 def may_crash(path: Path) -> bool:

@@ -12,32 +12,50 @@ from datetime import date, timedelta
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from octfl.data.readers.frame import (
-    DAMAGED,
-    DecodeOptions,
-    Frame,
-    Metadata,
-    Refused,
-    check_size,
-    eye_of,
-    patient_id,
-    short_digest,
-)
+from octfl.data.readers.findings import DAMAGED, Flaw, Refused
+from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, check_size
 from octfl.data.readers.geometry import describes_circle
+from octfl.data.readers.identifiers import eye_of, patient_id, short_digest
 
 _VOL_HEADER = struct.Struct("<12x3I24x2I28x4sQi36xI21s3xd1876x")
 _PATTERNS = {1: "line", 2: "circle", 3: "volume", 4: "fast volume", 5: "star"}
 _NO_DATA = np.finfo(np.float32).max
-_SATURATED = "hold raw values above 1, which show as white. Check that they are OCT scans, and export them again"
+_MIN_BSCAN_HEADER_BYTES = 256
 
-_E2E_DIRECTORY, _E2E_ENTRY, _E2E_CONTAINER = 36, 44, 60
-_E2E_IMAGE, _E2E_BSCAN = struct.Struct("<5I"), 0x02200201
-_IMAGE, _PATIENT, _LATERALITY, _STRUCTURE, _PATTERN, _EXAMINED = 0x40000000, 9, 11, 9005, 9006, 10005
-_SERIES_LOST = "hold a series that is damaged, which is left out. Export them again"
+_E2E_FIRST_DIRECTORY = 36  # its offset
+_E2E_ENTRY_BYTES = 44
+_E2E_CONTAINER_BYTES = 60
+_E2E_IMAGE_HEADER = struct.Struct("<5I")
+_E2E_BSCAN = 0x02200201  # the kind of image
+
+# The types of an .e2e directory's entries
+_IMAGE = 0x40000000
+_PATIENT = 9
+_LATERALITY = 11
+_STRUCTURE = 9005
+_PATTERN = 9006
+_EXAMINED = 10005
+
+_SeriesKey = tuple[int, int, int]
+"""The ids of a patient, a study and a series in the scanner's database."""
+
+
+class _VolHeader(NamedTuple):
+    width: int
+    bscans: int
+    height: int
+    localizer_width: int
+    localizer_height: int
+    eye: bytes
+    examined: int
+    pattern: int
+    database_id: int
+    patient_id: bytes
+    birth_date: float
 
 
 def _eyepy(module: str) -> Any:
@@ -66,38 +84,40 @@ def read_vol(path: Path, options: DecodeOptions) -> Iterator[Frame]:
     """Read the B-scans of a raw export, without its localizer."""
     to_display = _eyepy("core.utils").from_vol_intensity
     with path.open("rb") as file:
-        width, count, height, slo_width, slo_height, eye, time, pattern, number, name, born = _VOL_HEADER.unpack(
-            file.read(_VOL_HEADER.size)
-        )
-        check_size(height, width, count)
-        start, size = _VOL_HEADER.size + slo_width * slo_height, 4 * height * width
+        header = _VolHeader(*_VOL_HEADER.unpack(file.read(_VOL_HEADER.size)))
+        check_size(header.height, header.width, header.bscans)
+        start = _VOL_HEADER.size + header.localizer_width * header.localizer_height
         file.seek(start + 12)
-        lead = int.from_bytes(file.read(4), "little")  # of the header before each B-scan
-        if lead < 256 or path.stat().st_size < start + count * (lead + size):
+        bscan_header_bytes = int.from_bytes(file.read(4), "little")
+        pixel_bytes = 4 * header.height * header.width
+        stride = bscan_header_bytes + pixel_bytes
+        if bscan_header_bytes < _MIN_BSCAN_HEADER_BYTES or path.stat().st_size < start + header.bscans * stride:
             raise Refused(DAMAGED)
         metadata = Metadata(
-            patient=_patient(_text(name), number),
-            eye=eye_of(_text(eye)),
-            series=_PATTERNS.get(pattern),
-            visit=_day(time),
-            born=short_digest(born),
-            circle=_PATTERNS.get(pattern) == "circle",
+            patient=_patient(_text(header.patient_id), header.database_id),
+            eye=eye_of(_text(header.eye)),
+            series=_PATTERNS.get(header.pattern),
+            visit=_day(header.examined),
+            birth_digest=short_digest(header.birth_date),
+            circle=_PATTERNS.get(header.pattern) == "circle",
         )
-        for index in range(options.first - 1, count):
-            file.seek(start + index * (lead + size) + lead)
-            raw = np.frombuffer(file.read(size), "<f4").reshape(height, width)
+        for index in range(options.first - 1, header.bscans):
+            file.seek(start + index * stride + bscan_header_bytes)
+            raw = np.frombuffer(file.read(pixel_bytes), "<f4").reshape(header.height, header.width)
             raw = np.where((raw > 0) & (raw < _NO_DATA), raw, np.float32(0))
-            warning = _SATURATED if (raw > 1).mean() > 0.1 else None
-            yield Frame(to_display(raw), 255, metadata, warning)
+            flaw = Flaw.SATURATED if (raw > 1).mean() > 0.1 else None
+            yield Frame(to_display(raw), 255, metadata, flaw)
 
 
-class _E2e:
+class _E2eFile:
     """An open `.e2e` file: a chain of directories, whose entries belong to a patient, study, series or slice."""
 
     def __init__(self, file: BinaryIO, end: int) -> None:
-        self.file, self.end, self.format = file, end, _eyepy("io.he.e2e_format")
+        self.file = file
+        self.end = end
+        self.format = _eyepy("io.he.e2e_format")
         self.details: dict[tuple[int, ...], Any] = {}
-        self.images: dict[tuple[int, int, int], list[Any]] = defaultdict(list)
+        self.images: dict[_SeriesKey, list[Any]] = defaultdict(list)
         for entry in sorted(self._entries(), key=lambda entry: entry.start):
             series = entry.patient_id, entry.study_id, entry.series_id
             if entry.type == _IMAGE and entry.slice_id >= 0:
@@ -106,21 +126,23 @@ class _E2e:
                 owner = series[:1] if entry.type == _PATIENT else series
                 self.details.setdefault((int(entry.type), *owner), entry)
 
-    def _directory(self, place: int) -> Any:
-        self.file.seek(place)
+    def _directory(self, offset: int) -> Any:
+        self.file.seek(offset)
         return self.format.header_format.parse_stream(self.file)
 
     def _entries(self) -> Iterator[Any]:
-        place, limit = self._directory(_E2E_DIRECTORY).current, self.end
-        while place:
-            directory = self._directory(place)
-            if place + directory.num_entries * _E2E_ENTRY > limit:  # each lies before the last, so no chain loops
+        offset = self._directory(_E2E_FIRST_DIRECTORY).current
+        limit = self.end
+        while offset:
+            directory = self._directory(offset)
+            if offset + directory.num_entries * _E2E_ENTRY_BYTES > limit:  # this also stops a chain that loops
                 raise Refused(DAMAGED)
             for _ in range(directory.num_entries):
                 entry = self.format.folderheader_format.parse_stream(self.file)
                 if entry.start > entry.pos:
                     yield entry
-            place, limit = directory.prev, place
+            limit = offset
+            offset = directory.prev
 
     def _detail(self, *key: int) -> Any:
         """Read an item that describes the scans, if it is there and can be understood."""
@@ -129,30 +151,32 @@ class _E2e:
             return self.format.datacontainer_format.parse_stream(self.file).item
         return None
 
-    def metadata(self, series: tuple[int, int, int]) -> Metadata:
+    def metadata(self, series: _SeriesKey) -> Metadata:
         """Read a series' metadata: whom and what it shows."""
-        patient, side = self._detail(_PATIENT, series[0]), self._detail(_LATERALITY, *series)
-        words = [item.text[0] for kind in (_STRUCTURE, _PATTERN) if (item := self._detail(kind, *series)) and item.text]
+        patient = self._detail(_PATIENT, series[0])
+        side = self._detail(_LATERALITY, *series)
         time = self._detail(_EXAMINED, *series)
+        descriptions = [self._detail(_STRUCTURE, *series), self._detail(_PATTERN, *series)]
+        words = [item.text[0] for item in descriptions if item and item.text]
         return Metadata(
             patient=_patient(patient and patient.patient_id, series[0]),
             eye=eye_of(side and side.laterality.name),
             series=", ".join(words) or None,
             series_id=str(series[2]),
             visit=time.examination_time[:10] if time and not time.examination_time.startswith("1601") else None,
-            born=short_digest(patient and patient.birthdate),
+            birth_digest=short_digest(patient and patient.birthdate),
             sex=patient.sex if patient and patient.sex in ("F", "M") else None,
             circle=describes_circle(" ".join(words), single=False),
         )
 
-    def bscans(self, series: tuple[int, int, int]) -> list[int] | None:
+    def bscan_offsets(self, series: _SeriesKey) -> list[int] | None:
         """List the offsets of a series' B-scans, in order, or return None if one of them is damaged."""
         starts: dict[int, int] = {}
         for entry in self.images[series]:
-            if entry.start + _E2E_CONTAINER + max(entry.size, _E2E_IMAGE.size) > self.end:
+            if entry.start + _E2E_CONTAINER_BYTES + max(entry.size, _E2E_IMAGE_HEADER.size) > self.end:
                 return None
-            self.file.seek(entry.start + _E2E_CONTAINER)
-            _, kind, values, height, width = _E2E_IMAGE.unpack(self.file.read(_E2E_IMAGE.size))
+            self.file.seek(entry.start + _E2E_CONTAINER_BYTES)
+            _, kind, values, height, width = _E2E_IMAGE_HEADER.unpack(self.file.read(_E2E_IMAGE_HEADER.size))
             if kind == _E2E_BSCAN:
                 if not 0 < values == height * width <= entry.size // 2:
                     return None
@@ -160,39 +184,50 @@ class _E2e:
                 starts.setdefault(entry.slice_id, entry.start)
         return [starts[number] for number in sorted(starts)]
 
-    def stored(self, start: int) -> np.ndarray:
+    def stored_values(self, start: int) -> np.ndarray:
         """Read the 16-bit values of one B-scan."""
-        self.file.seek(start + _E2E_CONTAINER)
-        *_, height, width = _E2E_IMAGE.unpack(self.file.read(_E2E_IMAGE.size))
+        self.file.seek(start + _E2E_CONTAINER_BYTES)
+        *_, height, width = _E2E_IMAGE_HEADER.unpack(self.file.read(_E2E_IMAGE_HEADER.size))
         return np.frombuffer(self.file.read(2 * height * width), "<u2").reshape(height, width)
 
 
 def e2e_intensity(stored: np.ndarray) -> np.ndarray:
     """Convert stored values to linear ones. They are unsigned floats, with 6 bits of exponent and 10 of mantissa."""
-    return np.ldexp(1 + (stored & 1023) / 1024, (stored >> 10).astype(int) - 63).astype(np.float32)
+    mantissa = 1 + (stored & 1023) / 1024
+    exponent = (stored >> 10).astype(int) - 63
+    return np.ldexp(mantissa, exponent).astype(np.float32)
 
 
 @cache
-def _e2e_greys() -> tuple[np.ndarray, np.ndarray]:
-    """The grey of each stored value, and the one that release 0.1.0 took from eyepy, which reverses the mantissa."""
+def _e2e_grey_tables() -> tuple[np.ndarray, np.ndarray]:
+    """Tabulate each stored value's grey level, and the level that the pixel hash covers.
+
+    The hash is defined on eyepy's decoding, which reverses the mantissa's bits. Audit logs hold such hashes, and a hash
+    chain cannot be rewritten.
+    """
     stored = np.arange(2**16)
-    reversed_mantissa = sum((stored >> bit & 1) << (9 - bit) for bit in range(10))
     greys = _eyepy("core.utils").from_e2e_intensity(e2e_intensity(stored))
-    return greys, greys[stored & ~1023 | reversed_mantissa]
+    reversed_mantissa = sum(((stored >> bit) & 1) << (9 - bit) for bit in range(10))
+    return greys, greys[(stored & ~1023) | reversed_mantissa]
 
 
 def read_e2e(path: Path, options: DecodeOptions) -> Iterator[Frame]:
     """Read the B-scans of every series, numbered on from one series to the next."""
-    greys, first_greys = _e2e_greys()
+    greys, hashed_greys = _e2e_grey_tables()
     with path.open("rb") as file:
-        e2e = _E2e(file, path.stat().st_size)
-        found = {series: e2e.bscans(series) for series in sorted(e2e.images)}
-        frame_metadata = {series: e2e.metadata(series) for series in found}
-        frames = [(start, frame_metadata[series]) for series, starts in found.items() for start in starts or []]
-        warning = _SERIES_LOST if None in found.values() else None
+        e2e = _E2eFile(file, path.stat().st_size)
+        frames = []
+        flaw = None
+        for series in sorted(e2e.images):
+            offsets = e2e.bscan_offsets(series)
+            if offsets is None:
+                flaw = Flaw.DAMAGED_SERIES
+            else:
+                metadata = e2e.metadata(series)
+                frames += [(offset, metadata) for offset in offsets]
         if not frames:
-            raise Refused(DAMAGED if warning else "no B-scan is found in it; if it holds any, export DICOM or images")
+            raise Refused(DAMAGED if flaw else "no B-scan is found in it; if it holds any, export DICOM or images")
         check_size(1, 1, len(frames))
-        for start, metadata in frames[options.first - 1 :]:
-            stored = e2e.stored(start)
-            yield Frame(greys[stored], 255, metadata, warning, first_decoded=first_greys[stored])
+        for offset, metadata in frames[options.first - 1 :]:
+            stored = e2e.stored_values(offset)
+            yield Frame(greys[stored], 255, metadata, flaw, hashed_pixels=hashed_greys[stored])

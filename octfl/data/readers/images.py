@@ -6,21 +6,14 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
-from octfl.data.readers.frame import (
-    DAMAGED,
-    MAX_FRAMES,
-    MAX_PIXELS,
-    DecodeOptions,
-    Frame,
-    Refused,
-    Skipped,
-    check_size,
-    in_frame,
-)
+from octfl.data.readers.findings import DAMAGED, Refused, Skipped, in_frame
+from octfl.data.readers.frame import MAX_FRAMES, MAX_PIXELS, DecodeOptions, Frame, check_size
 from octfl.data.readers.pictures import grey_scan
 
-_SUBFILE_TYPE, _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 254, 258, 262, 0
+_WHITE_IS_ZERO = 0  # a TIFF page's photometric interpretation
+_THUMBNAIL = 1  # a bit of its subfile type
 
 
 def _values(image: Image.Image) -> tuple[np.ndarray, int]:
@@ -29,12 +22,14 @@ def _values(image: Image.Image) -> tuple[np.ndarray, int]:
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
-        values, white = np.asarray(image), 4095 if tags.get(_BITS) == (12,) else 65535
+        values = np.asarray(image)
+        white = 4095 if tags.get(Tag.BitsPerSample) == (12,) else 65535
         if image.mode == "F" or values.min() < 0 or values.max() > white:
             raise Refused("its floating-point or 32-bit pixels have no fixed white; export it at 8 or 16 bits")
         pixels = values.astype(np.uint16)
-        inverted = tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow inverts these only up to 8 bits
-        return white - pixels if inverted else pixels, white
+        if tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO:  # Pillow inverts these only up to 8 bits
+            pixels = white - pixels
+        return pixels, white
     if image.mode == "L" or (image.mode == "RGB" and not image.has_transparency_data):
         return np.asarray(image), 255
     on_black = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
@@ -48,12 +43,13 @@ def _pages(image: Image.Image, path: Path) -> list[int]:
             raise Refused("it is an animation; export one picture for each B-scan, or a multi-page TIFF")
         check_size(image.height, image.width, 1)
         return [0]
-    pages, end = [], path.stat().st_size
+    pages = []
+    end = path.stat().st_size
     for page in range(MAX_FRAMES + 1):
         image.seek(page)
         check_size(image.height, image.width, page + 1)
         tags = image.tag_v2  # type: ignore[attr-defined]
-        if not tags.get(_SUBFILE_TYPE, 0) & 1:
+        if not tags.get(Tag.NewSubfileType, 0) & _THUMBNAIL:
             pages.append(page)
         if tags.next is None or tags.next >= end:
             raise Refused(DAMAGED)
@@ -72,7 +68,7 @@ def read_image(path: Path, options: DecodeOptions) -> Iterator[Frame]:
                 with in_frame(page + 1) if page else nullcontext():
                     image.seek(page)
                     values, white = _values(image)
-                pixels, warning = grey_scan(values, white, options.crop)
-                yield Frame(pixels, white, warning=warning)
+                pixels, flaw = grey_scan(values, white, options.crop)
+                yield Frame(pixels, white, flaw=flaw)
     except Image.DecompressionBombError:
         raise Refused(f"its size is past the limit of {MAX_PIXELS:,} pixels a frame; export it again") from None

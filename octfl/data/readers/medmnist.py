@@ -8,19 +8,20 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, Refused, check_size
+from octfl.data.readers.findings import Refused
+from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, check_size
 
 MAX_PICTURES = 500_000
 _CLASSES = ("CNV", "DME", "DRUSEN", "NORMAL")
 _SUBSETS = ("train", "val", "test")
-_UNLIKE = "its arrays are not those of OCTMNIST; download it again"
+_NOT_OCTMNIST = "its arrays are not those of OCTMNIST; download it again"
 
 
 def _header(array: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     read = npy.read_array_header_1_0 if npy.read_magic(array) == (1, 0) else npy.read_array_header_2_0
-    shape, by_column, dtype = read(array)
-    if by_column or dtype.kind not in "iu" or not shape:
-        raise Refused(_UNLIKE)
+    shape, fortran_order, dtype = read(array)
+    if fortran_order or dtype.kind not in "iu" or not shape:
+        raise Refused(_NOT_OCTMNIST)
     if shape[0] > MAX_PICTURES:
         raise Refused(f"its pictures are past the limit of {MAX_PICTURES:,}; download it again")
     return shape, dtype
@@ -30,24 +31,26 @@ def _labels(array: IO[bytes]) -> list[int]:
     shape, dtype = _header(array)
     labels = np.frombuffer(array.read(shape[0] * dtype.itemsize), dtype).tolist()
     if shape[1:] not in ((), (1,)) or not set(labels) <= set(range(len(_CLASSES))):
-        raise Refused(_UNLIKE)
+        raise Refused(_NOT_OCTMNIST)
     return labels
 
 
 def read_octmnist(path: Path, options: DecodeOptions) -> Iterator[Frame]:
     """Read the training, validation and test pictures, numbered on in that order."""
-    before = options.first - 1
+    to_skip = options.first - 1
     with zipfile.ZipFile(path) as archive:
         for subset in _SUBSETS:
             with archive.open(f"{subset}_labels.npy") as column, archive.open(f"{subset}_images.npy") as images:
-                labels, (shape, dtype) = _labels(column), _header(images)
+                labels = _labels(column)
+                shape, dtype = _header(images)
                 if len(shape) != 3 or shape[0] != len(labels) or dtype != np.uint8:
-                    raise Refused(_UNLIKE)
-                check_size(shape[1], shape[2], 1)
-                size = shape[1] * shape[2]
-                if before < len(labels):
-                    images.seek(images.tell() + before * size)
-                for label in labels[before:]:
-                    pixels = np.frombuffer(images.read(size), np.uint8).reshape(shape[1:])
-                    yield Frame(pixels, 255, Metadata(label=_CLASSES[label], subset=subset, alone=True))
-                before = max(0, before - len(labels))
+                    raise Refused(_NOT_OCTMNIST)
+                _, height, width = shape
+                check_size(height, width, 1)
+                size = height * width
+                if to_skip < len(labels):
+                    images.seek(images.tell() + to_skip * size)
+                for label in labels[to_skip:]:
+                    pixels = np.frombuffer(images.read(size), np.uint8).reshape(height, width)
+                    yield Frame(pixels, 255, Metadata(label=_CLASSES[label], subset=subset, unrelated_frames=True))
+                to_skip = max(0, to_skip - len(labels))

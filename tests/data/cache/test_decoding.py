@@ -7,9 +7,10 @@ import pytest
 from pydicom import uid
 
 from octfl.data.cache import contents, decoding, workers
+from octfl.data.cases import patient_groups
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.preprocess.retina import prepare
-from octfl.data.records import Preparation, Scan, patient_groups
+from octfl.data.records import Preparation, Scan
 from tests.data.makers import SCAN, octmnist, reasons, save, save_in_syntax
 from tests.support import dicom, save_pictures
 

@@ -5,8 +5,8 @@ import pytest
 
 import octfl
 from octfl.common.errors import InputError
+from octfl.data.cases import patient_groups
 from octfl.data.readers import original_frame
-from octfl.data.records import patient_groups
 from tests.data.makers import inventory_of, octmnist, save
 from tests.support import save_pictures
 

@@ -177,12 +177,14 @@ def test_a_cell_past_the_limit_is_named_briefly_unless_its_column_is_not_in_use(
         read(tmp_path, b"file,label" + b",x" * 20_000)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("label", ["CNV", "Ödem", "œdème – sévère", "µ", "degeneración húmeda"])
-def test_every_encoding_of_the_first_release_still_loads(encoding, label, tmp_path):
+def test_every_usual_encoding_loads(encoding, label, tmp_path):
     assert read(tmp_path, f"file,label\r\na.png,{label}\r\n".encode(encoding))[0][1] == label
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_bom_may_begin_in_another_script(encoding, tmp_path):
-    assert read(tmp_path, "备注,file,label\n,a.png,正常\n".encode(encoding)) == [("a.png", "正常", None)]
+@pytest.mark.parametrize("text", ["file,label\na.png,Ödem\n", "备注,file,label\n,a.png,正常\n"])
+def test_utf_16_without_a_byte_order_mark_is_refused(encoding, text, tmp_path):
+    with pytest.raises(InputError, match="Save it again as UTF-8"):
+        read(tmp_path, text.encode(encoding))

@@ -5,6 +5,7 @@ from PIL import Image, ImageFilter
 import octfl
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.readers import appearance
+from octfl.data.readers.findings import Flaw
 from tests.data.makers import deepened, encoded, inventory_of, save
 from tests.support import dicom
 
@@ -32,20 +33,20 @@ def fundus(scan, radius=1):
         (lambda scan: np.repeat(scan, 3, axis=0), None),
         (lambda scan: np.pad(scan, ((150, 0), (0, 0)), constant_values=255), None),
         (lambda scan: np.uint8(255 * (scan / 255) ** 2.5), None),
-        (np.rot90, appearance.SIDEWAYS),
-        (np.transpose, appearance.SIDEWAYS),
-        (np.flipud, appearance.UPSIDE_DOWN),
-        (np.invert, appearance.INVERTED),
-        (lambda scan: 255 - np.where(scan < 30, 0, scan), appearance.INVERTED),
-        (mask, appearance.DRAWN),
-        (lambda scan: np.uint8(mask(scan) > 0) * 255, appearance.DRAWN),
-        (fundus, appearance.NO_LAYERS),
-        (lambda scan: fundus(scan, radius=2), appearance.NO_LAYERS),
+        (np.rot90, Flaw.SIDEWAYS),
+        (np.transpose, Flaw.SIDEWAYS),
+        (np.flipud, Flaw.UPSIDE_DOWN),
+        (np.invert, Flaw.INVERTED),
+        (lambda scan: 255 - np.where(scan < 30, 0, scan), Flaw.INVERTED),
+        (mask, Flaw.DRAWN),
+        (lambda scan: np.uint8(mask(scan) > 0) * 255, Flaw.DRAWN),
+        (fundus, Flaw.NO_LAYERS),
+        (lambda scan: fundus(scan, radius=2), Flaw.NO_LAYERS),
     ],
 )
 def test_a_picture_that_is_no_upright_bscan_is_told_by_its_fault_at_any_depth(spoil, fault):
-    assert [appearance.fault(spoil(scan), 255) for scan in SCANS] == [fault] * 4
-    assert appearance.fault(deepened(spoil(SCANS[0]), 12), 4095) == fault
+    assert [appearance.find_flaw(spoil(scan), 255) for scan in SCANS] == [fault] * 4
+    assert appearance.find_flaw(deepened(spoil(SCANS[0]), 12), 4095) == fault
 
 
 def test_such_files_are_named_and_can_be_skipped_but_one_poor_frame_of_a_volume_is_not(tmp_path, cache):
@@ -53,7 +54,7 @@ def test_such_files_are_named_and_can_be_skipped_but_one_poor_frame_of_a_volume_
     save(tmp_path / "CNV/blink", dicom(np.stack([*SCANS[:2], ~SCANS[2]]), PatientID="2"))
     save(tmp_path / "CNV/turned", dicom(np.stack([scan.T for scan in SCANS]), PatientID="3"))
     inventory = inventory_of(tmp_path, cache)
-    assert inventory.remarks == {"CNV/a-1-1.jpg": [appearance.DRAWN], "CNV/turned": [appearance.SIDEWAYS]}
+    assert inventory.flaws == {"CNV/a-1-1.jpg": [Flaw.DRAWN], "CNV/turned": [Flaw.SIDEWAYS]}
     assert "skip_files:\n- CNV/a-1-1.jpg\n- CNV/turned\n" in octfl.suggest_reading(tmp_path)
 
 
@@ -76,4 +77,4 @@ def test_the_edge_of_a_deep_shadow_is_no_seam(tmp_path, cache):
 @pytest.mark.slow
 @pytest.mark.real_scans
 def test_no_real_scan_of_another_scanner_raises_an_alarm(octdl, cache):
-    assert inventory_of(octdl, cache).remarks == {}
+    assert inventory_of(octdl, cache).flaws == {}

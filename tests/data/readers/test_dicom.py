@@ -9,10 +9,10 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.fileset import FileSet
 
 import octfl
+from octfl.data.cases import patient_groups
 from octfl.data.readers import dicom as dicom_reader
 from octfl.data.readers import original_frame, read_frames
-from octfl.data.readers.frame import Refused
-from octfl.data.records import patient_groups
+from octfl.data.readers.findings import Flaw, Refused
 from tests.data.makers import (
     SCAN,
     VOLUME,
@@ -246,11 +246,7 @@ def test_constant_frames_and_dim_volumes_are_reported_but_one_dim_frame_is_not(t
     save(tmp_path / "A/blank", dicom(np.stack([SCAN, SCAN * 0])))
     save(tmp_path / "A/dim", dicom(VOLUME.astype(np.uint16), 16))
     save(tmp_path / "A/fine", dicom(np.stack([SCAN, SCAN // 32])))
-    remarks = inventory_of(tmp_path, cache).remarks
-    assert {file: [text[:16] for text in texts] for file, texts in remarks.items()} == {
-        "A/blank": ["have a frame of "],
-        "A/dim": ["use only a slive"],
-    }
+    assert inventory_of(tmp_path, cache).flaws == {"A/blank": [Flaw.CONSTANT], "A/dim": [Flaw.NARROW_RANGE]}
 
 
 @pytest.mark.parametrize("syntax", [uid.DeflatedExplicitVRLittleEndian, uid.JPEGLSLossless])

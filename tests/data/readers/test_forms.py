@@ -12,7 +12,8 @@ from octfl.data.cache.decoding import prepared_images
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.preprocess.transforms import PrepareScan
 from octfl.data.readers import original_frame, read_frames
-from octfl.data.readers.frame import Frame, Refused, Skipped
+from octfl.data.readers.findings import Refused, Skipped
+from octfl.data.readers.frame import Frame
 from octfl.data.records import Preparation
 from tests.data.makers import (
     SCAN,

@@ -90,7 +90,7 @@ def test_the_frames_beside_a_circle_keep_their_numbers_and_another_anatomy_is_qu
     save(tmp_path / "A/v", dicom(VOLUME, SeriesDescription="Optic Disc Cube", PerFrameFunctionalGroupsSequence=groups))
     inventory = inventory_of(tmp_path, cache)
     assert [scan.frame for scan in inventory.scans] == [2, 3]
-    assert inventory.remedies[inventory.problems[0]] == {"skip_series": ["Optic Disc"]}
+    assert inventory.findings[0].options == {"skip_series": ["Optic Disc"]}
 
 
 def test_the_crop_of_retina_mm_is_as_deep_in_the_eye_whatever_the_scans_depth(tmp_path, cache):

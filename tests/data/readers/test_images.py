@@ -13,7 +13,7 @@ from octfl.data.options import Reading
 from octfl.data.phantoms import phantom
 from octfl.data.preprocess.retina import prepare
 from octfl.data.readers import original_frame
-from octfl.data.readers.frame import Refused
+from octfl.data.readers.findings import Flaw, Refused
 from octfl.data.records import Preparation
 from octfl.review import pictures
 from tests.data.makers import SCAN, VOLUME, deepened, encoded, inventory_of, pixels_of, reasons, save, side_by_side
@@ -64,11 +64,11 @@ def test_odd_pictures_are_loaded_and_flagged(tmp_path, cache):
     inventory = inventory_of(tmp_path, cache)
 
     assert len(inventory.scans) == 7
-    assert {file: text[:16] for file, (text,) in inventory.remarks.items()} == {
-        "A/12-in-16.png": "use only a slive",
-        "A/left.jpg": "seem to show a f",
-        "A/lined.png": "hold real colour",
-        "A/right.png": "seem to show a f",
+    assert inventory.flaws == {
+        "A/12-in-16.png": [Flaw.NARROW_RANGE],
+        "A/left.jpg": [Flaw.SIDE_BY_SIDE],
+        "A/lined.png": [Flaw.COLOUR],
+        "A/right.png": [Flaw.SIDE_BY_SIDE],
     }
 
 
@@ -83,7 +83,7 @@ def test_the_crop_gives_the_plain_scan_and_only_touches_its_own_files(tmp_path, 
 
     inventory = take_inventory(tmp_path, cache, preparation=preparation, reading=reading)
 
-    assert inventory.remarks == {}
+    assert inventory.flaws == {}
     assert "the crop leaves nothing of its 64 x 48" in reasons(inventory)["A/screen-2.png"]
     expected = prepare(np.float32(WIDE) / 255, preparation)
     np.testing.assert_array_equal(prepared_images(cache, preparation, inventory.scans)[:], [expected] * 2)
@@ -110,7 +110,7 @@ def test_content_decides_and_litter_is_never_a_scan_or_a_class(tmp_path, cache):
 def test_specks_slivers_and_blank_pictures_are_prepared_without_a_fault(tmp_path, cache):
     for i, (shape, value) in enumerate([((1, 1), 255), ((1, 900), 9), ((900, 1), 255), ((96, 400), 255), ((9, 9), 0)]):
         save(tmp_path / f"A/{i}.png", np.full(shape, value, np.uint8))
-    assert len(take_inventory(tmp_path, cache, preparation=Preparation("retina", 32)).remarks) == 5
+    assert len(take_inventory(tmp_path, cache, preparation=Preparation("retina", 32)).flaws) == 5
 
 
 def test_the_review_page_shows_a_scan_as_the_run_cropped_it(tmp_path, cache):

@@ -6,7 +6,8 @@ import pytest
 
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.readers import read_frames
-from octfl.data.readers.frame import Frame, Refused
+from octfl.data.readers.findings import Refused
+from octfl.data.readers.frame import Frame
 from octfl.data.readers.heidelberg import e2e_intensity
 from tests.data.makers import (
     SCAN,
@@ -34,7 +35,7 @@ def test_a_vol_file_reads_as_eyepy_shows_it_with_missing_data_black(tmp_path):
 
     np.testing.assert_array_equal([frame.pixels for frame in frames], eyepy.import_heyex_vol(path).data)
     assert not frames[0].pixels[:5].any()
-    assert (frames[0].metadata.patient, frames[0].metadata.eye, frames[0].warning) == ("P7", "L", None)
+    assert (frames[0].metadata.patient, frames[0].metadata.eye, frames[0].flaw) == ("P7", "L", None)
 
 
 def test_a_star_scan_without_a_typed_id_is_read_under_the_scanners_number(tmp_path):
