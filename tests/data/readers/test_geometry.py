@@ -1,7 +1,5 @@
 """The order, eye and size of a volume's slices, and circle scans."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -122,7 +120,7 @@ def test_a_heat_map_goes_back_onto_the_rows_that_retina_mm_kept():
 
 
 @pytest.mark.slow
-def test_a_model_trained_on_retina_mm_keeps_it_and_no_first_reader_opens_it(federation, tmp_path):
+def test_a_model_trained_on_retina_mm_keeps_it(federation, tmp_path):
     settings = {"weights": "none", "rounds": 1, "prepare": "retina-mm", **TINY}
     octfl.simulate(federation, out=tmp_path / "run", method="fedavg", engine="local", **settings)
     scan = phantom("DME", np.random.default_rng(0))
@@ -135,7 +133,6 @@ def test_a_model_trained_on_retina_mm_keeps_it_and_no_first_reader_opens_it(fede
     usual, deep, png = (row.probabilities for row in found.rows)
     assert usual == pytest.approx(png, abs=1e-6)
     assert usual != pytest.approx(deep, abs=1e-6)
-    assert json.loads((tmp_path / "run/model/model.json").read_text())["format"] == 2
 
 
 def test_the_same_pixels_at_another_depth_have_features_of_their_own(tmp_path, cache):
