@@ -1,7 +1,7 @@
 format: 2
 method: label-check
 definition:
-  class: octfl.methods.concord.fine_tuning:LabelCheck
+  class: octfl.methods.label_check.method:LabelCheck
   settings: octfl.methods.label_check.settings:LabelCheckSettings
   description: >-
     Says which sites' labels are wrong, or that none are, and corrects them. Needs no training.

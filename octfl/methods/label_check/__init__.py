@@ -1,1 +1,1 @@
-"""The label check: does it take a noise matrix to explain a site's labels? See `docs/label-check.md`."""
+"""The label check: it tests whether a noise matrix is needed to explain a site's labels, and corrects them if so."""

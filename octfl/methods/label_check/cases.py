@@ -12,76 +12,85 @@ from octfl.data.cases import members
 from octfl.data.records import numbered
 from octfl.models.volume_rule import VolumeRule, by_case, most_suspicious
 
-_OWN, _HEALTHY, _OTHERS = 0.25, 0.6, 0.15
-"""The prior that a slice of a diseased eye shows its disease, nothing, or any other disease.
+# The prior of a slice of a diseased eye. The first is low on purpose: a lesion overcomes it, while a prior above the
+# eye's true share of diseased slices would have the classifier find disease in healthy ones to make up the number.
+_PRIOR_OWN_DISEASE = 0.25
+_PRIOR_HEALTHY = 0.6
+_PRIOR_OTHER_DISEASES = 0.15
+_SURELY_DISEASED_SHARE = 0.1
 
-The first is low on purpose. A lesion overcomes it, while one above an eye's true share would have the classifier find
-disease in healthy slices to make up the number.
-"""
-_SURE_SHARE = 0.1
 
+def _slice_posteriors(class_log_likelihoods: np.ndarray, healthy: int) -> np.ndarray:
+    """For each diagnosis that a case could have, the class probabilities of its n slices. Shape (C, n, C).
 
-def _slice_posteriors(looks: np.ndarray, healthy: int) -> np.ndarray:
-    """Shape (C, n, C). For each diagnosis of a case, the classes of its slices, as in multiple-instance learning.
-
-    A healthy eye has only healthy slices. In a diseased one, the tenth that look most like the disease do show it.
+    This is the assumption of multiple-instance learning. A healthy eye has only healthy slices. In a diseased eye,
+    the tenth of the slices that look most like the disease do show it.
     """
-    classes = looks.shape[1]
-    own = np.eye(classes)
-    shares = np.where(own, _OWN, _OTHERS / max(classes - 2, 1))
-    shares[:, healthy] = _HEALTHY
-    found = softmax(looks + np.log(shares)[:, None], axis=2)
-    for c in range(classes):
-        sure = len(looks) if c == healthy else ceil(_SURE_SHARE * len(looks) - 1e-9)
-        found[c, np.argsort(-found[c, :, c], kind="stable")[:sure]] = own[c]
-    return found
+    slices, classes = class_log_likelihoods.shape
+    identity = np.eye(classes)
+    priors = np.where(identity, _PRIOR_OWN_DISEASE, _PRIOR_OTHER_DISEASES / max(classes - 2, 1))
+    priors[:, healthy] = _PRIOR_HEALTHY
+    posteriors = softmax(class_log_likelihoods + np.log(priors)[:, None], axis=2)
+    for diagnosis in range(classes):
+        certain = slices if diagnosis == healthy else ceil(_SURELY_DISEASED_SHARE * slices - 1e-9)
+        likeliest_first = np.argsort(-posteriors[diagnosis, :, diagnosis], kind="stable")
+        posteriors[diagnosis, likeliest_first[:certain]] = identity[diagnosis]
+    return posteriors
 
 
 class Cases:
-    """Some scans as cases. A slice to which a person gave another label has left its case.
+    """Some scans, grouped into cases. A slice to which a person gave another label has left its case.
 
     Attributes:
         healthy: The class that means no finding. Without one, the slices of a case are averaged, and share its label.
         of_scan: Shape (N,). Each scan's case, numbered in order of appearance.
-        first: Shape (K,). Each case's first scan.
-        several: Shape (K,). Whether a case has several slices.
-        members: The scans of each of those.
+        first_scan: Shape (K,). Each case's first scan.
+        is_volume: Shape (K,). Whether a case has several slices.
+        volumes: The scans of each case that has several.
     """
 
-    def __init__(self, numbers: np.ndarray, labels: np.ndarray, healthy: int | None) -> None:
-        self.healthy, self.of_scan = healthy, numbered(list(zip(numbers.tolist(), labels.tolist(), strict=True)))
-        _, self.first, sizes = np.unique(self.of_scan, return_index=True, return_counts=True)
-        self.several, self.members = sizes > 1, members(self.of_scan)
+    def __init__(self, case_numbers: np.ndarray, labels: np.ndarray, healthy: int | None) -> None:
+        self.healthy = healthy
+        self.of_scan = numbered(list(zip(case_numbers.tolist(), labels.tolist(), strict=True)))
+        _, self.first_scan, sizes = np.unique(self.of_scan, return_index=True, return_counts=True)
+        self.is_volume = sizes > 1
+        self.volumes = members(self.of_scan)
 
     def rule(self, log_shares: np.ndarray, calibration: np.ndarray | None) -> VolumeRule | None:
-        """The rule for slices whose logits assume those class shares."""
+        """The volume rule for slices whose logits assume those class shares. None without a healthy class."""
         return None if self.healthy is None else VolumeRule.of(self.healthy, log_shares, calibration)
 
     def logits(self, logits: np.ndarray, log_shares: np.ndarray, calibration: np.ndarray | None) -> np.ndarray:
-        """Shape (K, C), from the scans' `logits`. Both assume those class shares."""
-        if not self.members:
+        """The cases' logits, (K, C), from the scans' `logits`. Both assume those class shares."""
+        if not self.volumes:
             return logits
-        whole = by_case(softmax(logits, axis=1), self.members, self.rule(log_shares, calibration))[self.first]
-        pooled = np.log(whole + 1e-6) + (0 if self.healthy is None else log_shares)
-        return np.where(self.several[:, None], pooled, logits[self.first])
+        rule = self.rule(log_shares, calibration)
+        probabilities = by_case(softmax(logits, axis=1), self.volumes, rule)[self.first_scan]
+        pooled = np.log(probabilities + 1e-6)
+        if rule:  # a rule's probabilities assume equal class shares
+            pooled += log_shares
+        return np.where(self.is_volume[:, None], pooled, logits[self.first_scan])
 
-    def targets(self, looks: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
-        """Shape (N, C). Each scan's class weights.
+    def targets(self, class_log_likelihoods: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
+        """Each scan's class probabilities, (N, C).
 
         Args:
-            looks: Shape (N, C). The log-likelihood of each scan under each class, up to a constant for the scan.
-            diagnoses: Shape (K, C). Each case's class weights.
+            class_log_likelihoods: Shape (N, C). Those of each scan, up to a constant for the scan.
+            diagnoses: Shape (K, C). Each case's class probabilities.
         """
         targets = diagnoses[self.of_scan]
-        if self.healthy is not None:
-            for rows in self.members:
-                targets[rows] = np.tensordot(targets[rows[0]], _slice_posteriors(looks[rows], self.healthy), 1)
+        if self.healthy is None:
+            return targets
+        for rows in self.volumes:
+            posteriors = _slice_posteriors(class_log_likelihoods[rows], self.healthy)
+            targets[rows] = np.tensordot(targets[rows[0]], posteriors, 1)
         return targets
 
-    def drivers(self, looks: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """Shape (N,). For each scan, the most suspicious slice of its case, were the case of `classes`, (K,)."""
-        drivers = np.arange(len(looks))
-        for rows in self.members:
-            label = classes[self.of_scan[rows[0]]]
-            drivers[rows] = rows[most_suspicious(softmax(looks[rows], axis=1), label, self.healthy)]
+    def drivers(self, class_log_likelihoods: np.ndarray, case_classes: np.ndarray) -> np.ndarray:
+        """For each scan, (N,), the slice of its case that matters most if the cases are of `case_classes`, (K,)."""
+        drivers = np.arange(len(class_log_likelihoods))
+        for rows in self.volumes:
+            probabilities = softmax(class_log_likelihoods[rows], axis=1)
+            label = case_classes[self.of_scan[rows[0]]]
+            drivers[rows] = rows[most_suspicious(probabilities, label, self.healthy)]
         return drivers

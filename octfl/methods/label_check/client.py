@@ -1,219 +1,220 @@
-"""The site's steps in the label check."""
+"""The site's steps in the label check. They follow those of the ridge fit, in the same round."""
 
 import numpy as np
 from scipy.special import rel_entr
 
-from octfl.audit.store import NO_LABEL
-from octfl.data.cases import healthy_class, members
+from octfl.data.cases import healthy_class
 from octfl.data.preprocess.retina import layered_and_upright
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
-from octfl.federation.privacy.gate import CountTable
 from octfl.federation.protocol.records import Empty
-from octfl.federation.protocol.scatter import Scatter
-from octfl.federation.step import Step
-from octfl.methods.label_check import messages as m
-from octfl.methods.label_check.calibration import derivatives, label_shift
+from octfl.federation.protocol.statistics import CountTable
+from octfl.federation.step import SummedStep
 from octfl.methods.label_check.cases import Cases
 from octfl.methods.label_check.classes import class_moments
-from octfl.methods.label_check.familiarity import compare_with_others, separation
-from octfl.methods.label_check.local_fit import LocalFit
+from octfl.methods.label_check.messages import (
+    Classifier,
+    Classifiers,
+    Conclusion,
+    Evidence,
+    Findings,
+    LabelSummary,
+    StartDerivatives,
+    StartFit,
+    StartFits,
+    Starts,
+)
 from octfl.methods.label_check.renaming import best_renaming, blamed, renamings, wrong_labels
-from octfl.methods.label_check.ridge import LeavePatientOut, power_sums, second_moments, standardised
-from octfl.methods.label_check.scans import Scans
 from octfl.methods.label_check.settings import CheckSettings
+from octfl.methods.label_check.similarity import class_separation, transfer_from_other_sites
+from octfl.methods.label_check.site_check import SiteCheck
+from octfl.methods.ridge.calibration import label_shift
+from octfl.methods.ridge.histograms import bin_of, histogram_of
+from octfl.methods.ridge.site_fit import CalibrationData, SiteFit
 
-FIT = "label check"
-"""The key of the `LocalFit` in `site.scratch`."""
-_DOUBTED = 0.05
-_BEYOND_THE_CUT = 0.4
 _LEAST_GAIN = 5
-_MOST_LOOKED_AT = 1000
-_PRICE_OF_BLAME, _INFORMATION_WEIGHT = 20, 0.25
+_MOST_SCANS_INSPECTED = 1000
+_PENALTY_FOR_NOISE_MATRIX = 20
+_INFORMATION_WEIGHT = 0.25
 
 
-def _labelled(site: Site[CheckSettings]) -> Scans:
-    numbers = np.flatnonzero(site.labels.given != NO_LABEL)
-    return Scans.of(site, numbers, site.labels.given[numbers])
-
-
-@Step
-def count_holdings(site: Site[CheckSettings], request: Model) -> m.Holdings:
-    """Pass the labelled scans through the frozen trunk, and count their patients."""
-    scans = _labelled(site)
-    site.scratch["features"] = site.embed(site.settings.check_backbone, request.weights, scans.numbers)
-    return scans.holdings()
-
-
-@Step
-def sum_powers(site: Site[CheckSettings], request: Empty) -> m.Moments:
-    """Report the sums that standardise the features."""
-    scans = site.scratch["scans"] = _labelled(site)
-    sums = power_sums(site.scratch["features"], scans.weights * scans.shared)
-    return m.Moments(sums=scans.aggregate(sums), patients=scans.patients(scans.reportable(scans.one_hot)))
-
-
-@Step
-def embed_scans(site: Site[CheckSettings], request: Model) -> m.Moments:
-    """Do both in one exchange, in a run without masks, which takes no census."""
-    count_holdings.run(site, request)
-    return sum_powers.run(site, Empty())
-
-
-@Step
-def sum_products(site: Site[CheckSettings], request: m.Standardisation) -> m.Products:
-    """Standardise the features, and report as much of their second moments as may leave."""
-    scans: Scans = site.scratch["scans"]
-    scans.judged = request.common[scans.labels]
-    x = standardised(site.scratch.pop("features"), request.mean, request.scale)
-    moments, scatter = scans.share_moments(x)
-    if isinstance(scatter, Scatter) and members(site.labels.cases) and len(scatter.top.weights):
-        # Few patients may send few directions, but their many slices have many. The diagonal understates the next ones.
-        scatter.rest.values[:-1] += _BEYOND_THE_CUT * scatter.top.weights[-1]
-    moments += second_moments(x, scans.weights * ~scans.shared)
-    site.scratch |= {"x": x, "moments": moments, "scatter": scatter}
-    return m.Products(scatter=scatter)
-
-
-@Step
-def leave_patients_out(site: Site[CheckSettings], request: m.Pooled) -> m.Histograms:
-    """Put the site's exact share into the pooled moments, and prepare the scores that leave each patient out."""
-    scans, x, own, scatter = (site.scratch.pop(key) for key in ("scans", "x", "moments", "scatter"))
-    others = request.moments - (scatter.matrix() if scatter else 0)
-    ridge = LeavePatientOut(x, scans.groups, scans.weights, others + own)
+@SummedStep
+def summarise_labels(site: Site[CheckSettings], request: Empty) -> LabelSummary:
+    """Begin the check. Report the patients with each label, and how well the labels separate the scans."""
+    fit = site.working(SiteFit)
+    scans = fit.scans
+    labels = site.labels.given[scans.numbers]
     healthy = healthy_class(site.settings.classes or [], site.settings.healthy_class)
-    cases = Cases(site.labels.cases[scans.numbers], scans.labels, healthy)
-    fit = site.scratch[FIT] = LocalFit(scans, ridge, others, cases)
+    check = SiteCheck(fit, labels, site.classes, Cases(site.labels.cases[scans.numbers], labels, healthy))
+    site.set_working(check)
     if not scans.shared.any():
-        return m.Histograms()
-    gap, fit.separation_z = separation(fit, site.rng("sample"))
-    fit.separation = int(m.bin_of(gap))
-    return m.Histograms(
-        leverage=scans.aggregate(fit.leverage_histogram()),
-        separation=scans.aggregate(np.bincount([fit.separation], minlength=m.BINS)),
+        return LabelSummary()
+    separation, check.separation_z = class_separation(check, site.rng("sample"))
+    check.separation_bin = int(bin_of(separation))
+    return LabelSummary(
+        patients=scans.patients_by_class(scans.reportable(check.one_hot)),
+        separation=scans.aggregate(histogram_of(np.array([separation]))),
     )
 
 
-@Step
-def begin_starts(site: Site[CheckSettings], request: m.Starts) -> m.Fits:
-    """Report the sums by recorded label for each start, at full weight where the site is one of its anchors."""
-    fit: LocalFit = site.scratch[FIT]
-    anchors = [site.trusted or low <= fit.separation <= high for low, high in request.anchors]
-    return m.Fits(starts=[m.Fit(sums=sums) for sums in fit.begin(request.leverage, anchors, _DOUBTED)])
+@SummedStep
+def begin_starts(site: Site[CheckSettings], request: Starts) -> StartFits:
+    """Report the class sums by recorded label for each start, at full weight where the site is an anchor."""
+    check = site.working(SiteCheck)
+    check.begin(request, site.trusted)
+    return StartFits(starts=[StartFit(sums=start.summed.by_class) for start in check.starts.values()])
 
 
-@Step
-def calibrate_scores(site: Site[CheckSettings], request: m.Classifiers) -> m.AllDerivatives:
-    """Report the derivatives of the calibration's loss."""
-    fit: LocalFit = site.scratch[FIT]
-    found = []
-    weights = fit.scans.weights * fit.scans.shared * fit.scans.judged
+@SummedStep
+def calibrate_scores(site: Site[CheckSettings], request: Classifiers) -> StartDerivatives:
+    """Report the derivatives of the calibration loss for each start."""
+    check = site.working(SiteCheck)
+    derivatives = []
     for classifier in request.starts:
-        start, scores = fit.starts[classifier.start], fit.score(classifier)
-        shift = label_shift(start.targets, fit.scans.weights, classifier.shares())
-        terms = derivatives(scores, classifier.matrix, shift, start.targets, weights * (start.trust == 1))
-        found.append(fit.scans.share_derivatives(*terms))
-    return m.AllDerivatives(starts=found)
-
-
-class _Comparison:
-    """Both models of the site's labels under one classifier. Arrays have an entry for each renaming."""
-
-    def __init__(self, site: Site[CheckSettings], classifier: m.Classifier) -> None:
-        fit: LocalFit = site.scratch[FIT]
-        self.start, self.logits = fit.starts[classifier.start], fit.case_logits(classifier)
-        scans, self.labels = fit.scans, fit.judged_labels
-        looks = self.labels.with_copied_labels(self.logits[fit.judged], fit.cases.healthy) - np.log(classifier.shares())
-        self.clean, self.noisy = (self.labels.fit(looks, noisy=noisy) for noisy in (False, True))
-        self.start.fit = self.noisy
-        self.gain = self.noisy.log_likelihood - self.clean.log_likelihood
-        self.rate = 1 - np.trace(self.noisy.counts) / self.noisy.counts.sum()
-        # The renamings' totals would give away the row of a label that too few scans have.
-        self.counts = self.noisy.counts * scans.one_hot[scans.shared].any(axis=0)[:, None]
-        names = renamings(classifier.candidate)
-        self.wrong, self.blamed = wrong_labels(self.counts, names), blamed(self.counts, names)
-        # At a large site even labels that are better than the clean model expects add up to a gain.
-        self.flagged = (
-            self.gain > max(_LEAST_GAIN, site.settings.min_evidence) and self.rate > site.settings.min_noise_rate
+        scores = check.scores(classifier)
+        start = check.starts[classifier.start]
+        data = CalibrationData(
+            targets=start.targets,
+            weights=check.scans.weights * check.judged_scans * start.full_weight,
+            biases=label_shift(start.targets, check.scans.weights, classifier.class_shares()),
         )
+        derivatives.append(check.fit.derivatives(scores, classifier.matrix, data))
+    return StartDerivatives(starts=derivatives)
 
 
-def _can_judge(site: Site[CheckSettings]) -> bool:
-    scans: Scans = site.scratch[FIT].scans
-    return patients_in(scans.groups[scans.judged]) >= max(site.min_class_count, 2)
+class _ModelComparison:
+    """The clean and the noisy model of the site's labels, fitted under one classifier.
+
+    Attributes:
+        logits: Shape (K, C). The cases' logits.
+        gain: The noisy model's log-likelihood, less the clean model's.
+        noise_rate: The noisy model's share of wrong labels.
+        flagged: Whether both pass their thresholds. At a large site, a tiny rate can add up to a large gain.
+        counts: Shape (C, C). The expected counts by label and class. Rows of labels that are not shared are zero,
+            since the renamings' totals would give them away.
+        wrong: The number of wrong labels under each renaming.
+        blamed: Whether each renaming leaves the site with many wrong labels.
+    """
+
+    def __init__(self, check: SiteCheck, classifier: Classifier, settings: CheckSettings) -> None:
+        labels = check.judged_labels
+        self.logits = check.classify(classifier)
+        judged_logits = labels.pool_copied_labels(self.logits[check.judged_cases], check.cases.healthy)
+        log_likelihoods = judged_logits - np.log(classifier.class_shares())
+        self.clean = labels.fit(log_likelihoods, noisy=False)
+        self.noisy = labels.fit(log_likelihoods, noisy=True)
+        check.starts[classifier.start].noise_fit = self.noisy
+
+        self.gain = self.noisy.log_likelihood - self.clean.log_likelihood
+        self.noise_rate = 1 - np.trace(self.noisy.counts) / self.noisy.counts.sum()
+        self.flagged = self.gain > max(_LEAST_GAIN, settings.min_evidence) and self.noise_rate > settings.min_noise_rate
+
+        shared_labels = check.one_hot[check.scans.shared].any(axis=0)
+        self.counts = self.noisy.counts * shared_labels[:, None]
+        tried = renamings(classifier.candidate)
+        self.wrong = wrong_labels(self.counts, tried)
+        self.blamed = blamed(self.counts, tried)
 
 
-def _score(found: _Comparison, classifier: m.Classifier, trusted: bool) -> float:
+def _has_enough_patients(check: SiteCheck) -> bool:
+    return patients_in(check.scans.groups[check.judged_scans]) >= max(check.scans.min_class_count, 2)
+
+
+def _start_score(check: SiteCheck, models: _ModelComparison, classifier: Classifier, trusted: bool) -> float:
     """The site's share of the score by which the best start is chosen.
 
-    The log-likelihood alone is too kind to a start that blurs two classes which most sites mix up, and so blames
-    nobody. What the scans' looks say of their classes, as mutual information, tells against such a start.
+    The log-likelihood alone favours a start that merges two classes which most sites mix up, and so blames nobody.
+    The mutual information between scans and classes counts against such a start.
     """
-    information = found.labels.weights @ rel_entr(found.noisy.prior, classifier.shares()).sum(axis=1)
-    with_matrix = 0 if trusted else max(found.gain - _PRICE_OF_BLAME, 0)
-    return found.clean.log_likelihood + with_matrix + _INFORMATION_WEIGHT * information
+    divergences = rel_entr(models.noisy.prior, classifier.class_shares()).sum(axis=1)
+    information = check.judged_labels.weights @ divergences
+    penalised_gain = 0 if trusted else max(models.gain - _PENALTY_FOR_NOISE_MATRIX, 0)
+    return models.clean.log_likelihood + penalised_gain + _INFORMATION_WEIGHT * information
 
 
-def _fit(site: Site[CheckSettings], classifier: m.Classifier) -> m.Fit:
-    fit: LocalFit = site.scratch[FIT]
-    if not _can_judge(site):
-        fit.case_logits(classifier)
-        return m.Fit(sums=fit.believe(fit.starts[classifier.start]))
-    found = _Comparison(site, classifier)
-    believed = {"anchors": found.start.anchor, "trusted": False, "unflagged": not found.flagged}
-    posterior = None if site.trusted or believed[classifier.believe] else found.noisy.posterior
-    counts, scans = found.counts, fit.scans
-    return m.Fit(
-        sums=fit.believe(found.start, posterior),
-        score=_score(found, classifier, site.trusted),
-        blamed=scans.aggregate(found.blamed.astype(float), scans.judged),
-        contradicted=scans.aggregate(found.blamed * float(site.trusted), scans.judged),
-        wrong=scans.aggregate(found.wrong, scans.judged),
-        votes=CountTable(rows=counts * ~blamed(counts, best_renaming(counts)[None]), patients=scans.class_patients),
+def _fit_start(site: Site[CheckSettings], classifier: Classifier) -> StartFit:
+    check = site.working(SiteCheck)
+    start = check.starts[classifier.start]
+    if not _has_enough_patients(check):
+        check.classify(classifier)
+        check.update_targets(start)
+        return StartFit(sums=start.summed.by_class)
+
+    models = _ModelComparison(check, classifier, site.settings)
+    believed = (
+        site.trusted
+        or (classifier.believe == "anchors" and start.anchor)
+        or (classifier.believe == "unflagged" and not models.flagged)
+    )
+    check.update_targets(start, None if believed else models.noisy.posterior)
+
+    blamed_at_best = blamed(models.counts, best_renaming(models.counts)[None])
+    return StartFit(
+        sums=start.summed.by_class,
+        score=_start_score(check, models, classifier, site.trusted),
+        blamed=check.scans.aggregate(models.blamed.astype(float), check.judged_scans),
+        contradicted=check.scans.aggregate(models.blamed * float(site.trusted), check.judged_scans),
+        wrong=check.scans.aggregate(models.wrong, check.judged_scans),
+        votes=CountTable(rows=models.counts * ~blamed_at_best, patients=check.class_patients),
     )
 
 
-@Step
-def fit_noise_models(site: Site[CheckSettings], request: m.Classifiers) -> m.Fits:
-    """Fit both models of the labels for each start, and report the sums under the new targets."""
-    return m.Fits(starts=[_fit(site, classifier) for classifier in request.starts])
+@SummedStep
+def fit_noise_models(site: Site[CheckSettings], request: Classifiers) -> StartFits:
+    """Fit both models of the labels for each start, and report the class sums under the new targets."""
+    return StartFits(starts=[_fit_start(site, classifier) for classifier in request.starts])
 
 
-@Step
-def weigh_evidence(site: Site[CheckSettings], request: m.Conclusion) -> m.Findings:
+def _layered_and_upright_shares(site: Site[CheckSettings], check: SiteCheck) -> np.ndarray:
+    """The shares of a sample of scans that look like B-scans, and like upright ones. Each patient counts once."""
+    scans = check.scans
+    sample = np.sort(site.rng("upright").permutation(len(scans.numbers))[:_MOST_SCANS_INSPECTED])
+    tests = layered_and_upright(site.embed.bands(scans.numbers[sample]))
+    return np.average(tests, axis=1, weights=scans.weights[sample] ** 2)
+
+
+@SummedStep
+def weigh_evidence(site: Site[CheckSettings], request: Conclusion) -> Findings:
     """Fit both models once more for the chosen start, and report what the verdict rests on."""
-    fit: LocalFit = site.scratch[FIT]
-    scans = fit.scans
-    fit.starts = {request.classifier.start: fit.starts[request.classifier.start]}
-    if not _can_judge(site):
-        return m.Findings(evidence=m.Evidence(judged=fit.judged.sum()))
-    found = _Comparison(site, request.classifier)
-    recorded, posterior = fit.diagnoses()[fit.judged], found.noisy.posterior
-    diagnoses = fit.diagnoses(posterior if found.flagged and not site.trusted else None)
-    targets = fit.cases.targets(found.start.looks, diagnoses)
-    transfer = compare_with_others(fit, request.classifier.without(found.start.sent), targets, site.rng("sample"))
-    sample = np.sort(site.rng("upright").permutation(len(scans.numbers))[:_MOST_LOOKED_AT])
-    shapes = layered_and_upright(site.embed.bands(scans.numbers[sample]))
-    layered, upright = np.average(shapes, axis=1, weights=scans.weights[sample] ** 2)
-    evidence = m.Evidence(
-        judged=fit.judged.sum(),
-        patients=found.labels.patients,
-        gain=found.gain,
-        noise_rate=found.rate,
-        flagged=found.flagged,
-        contested=(found.blamed[request.rivals] != found.blamed[0]).any(),
-        agreement=np.average(found.noisy.prior.argmax(axis=1) == found.labels.labels, weights=found.labels.weights),
-        sharpness=np.average(found.noisy.prior.max(axis=1), weights=found.labels.weights),
+    check = site.working(SiteCheck)
+    start = check.starts[request.classifier.start]
+    check.starts = {request.classifier.start: start}
+    if not _has_enough_patients(check):
+        return Findings(evidence=Evidence(judged=check.judged_cases.sum()))
+
+    models = _ModelComparison(check, request.classifier, site.settings)
+    posterior = models.noisy.posterior
+    diagnoses = check.diagnoses(posterior if models.flagged and not site.trusted else None)
+    targets = check.cases.targets(start.class_log_likelihoods, diagnoses)
+    other_sums = request.classifier.unsealed_sums() - start.summed.sent
+    layered, upright = _layered_and_upright_shares(site, check)
+    labels = check.judged_labels
+    table = check.diagnoses()[check.judged_cases].T @ posterior
+    evidence = Evidence(
+        judged=check.judged_cases.sum(),
+        patients=labels.patients,
+        gain=models.gain,
+        noise_rate=models.noise_rate,
+        flagged=models.flagged,
+        contested=(models.blamed[request.rivals] != models.blamed[0]).any(),
+        agreement=np.average(models.noisy.prior.argmax(axis=1) == labels.labels, weights=labels.weights),
+        sharpness=np.average(models.noisy.prior.max(axis=1), weights=labels.weights),
         layered=layered,
         upright=upright,
-        separation_z=fit.separation_z,
-        transfer=transfer,
-        # Rounding must not withhold a row.
-        table=CountTable(rows=recorded.T @ posterior * (1 + 1e-9), patients=scans.class_patients),
+        separation_z=check.separation_z,
+        transfer=transfer_from_other_sites(check, other_sums, targets, site.rng("sample")),
+        # The factor keeps rounding from taking a row's total just below `min_class_count`.
+        table=CountTable(rows=table * (1 + 1e-9), patients=check.class_patients),
     )
-    reportable = scans.reportable(diagnoses[fit.cases.of_scan])
-    moments = class_moments(found.logits[fit.cases.of_scan], reportable * scans.weights[:, None])
-    return m.Findings(
-        evidence=evidence, patients=scans.patients(reportable), logits=scans.by_class(moments, reportable)
+
+    scans = check.scans
+    reportable = scans.reportable(diagnoses[check.cases.of_scan])
+    moments = class_moments(models.logits[check.cases.of_scan], reportable * scans.weights[:, None])
+    return Findings(
+        evidence=evidence,
+        patients=scans.patients_by_class(reportable),
+        logit_moments=scans.by_class(moments, reportable),
     )
+
+
+STEPS = (summarise_labels, begin_starts, calibrate_scores, fit_noise_models, weigh_evidence)

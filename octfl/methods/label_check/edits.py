@@ -1,4 +1,10 @@
-"""The step that turns a site's posteriors into edits, proposals, suspects and soft targets."""
+"""The step that turns a site's posteriors into edits, proposals, suspects and soft targets.
+
+Arrays here have a row for each of the site's N scans, with or without a label.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -8,18 +14,15 @@ from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
 from octfl.methods.common.vectors import one_hot
 from octfl.methods.label_check.cases import Cases
-from octfl.methods.label_check.client import FIT
-from octfl.methods.label_check.local_fit import LocalFit
 from octfl.methods.label_check.settings import ConcordSettings
-from octfl.methods.label_check.slices import keep_looks
+from octfl.methods.label_check.site_check import SiteCheck, Start
+from octfl.methods.label_check.slices import remember_slice_likelihoods
 
-BELIEF = "belief in labels"
-"""The key in `site.scratch`, at a noisy site, of each scan's probability that its label is right."""
-_REASONS = (
-    "It looks like other patients' scans of another class.",
-    "The slices that stand out in this eye look like other patients' scans of another class.",
-    "Too few slices of this eye look like other patients' scans of any disease.",
-)
+_SCAN_REASON = "It looks like other patients' scans of another class."
+_DISEASED_EYE_REASON = "The slices that stand out in this eye look like other patients' scans of another class."
+_HEALTHY_EYE_REASON = "Too few slices of this eye look like other patients' scans of any disease."
+
+Action = Literal["edit", "propose", "list"]
 
 
 class Correction(Record):
@@ -28,84 +31,126 @@ class Correction(Record):
     Attributes:
         trunk: The hash of the trunk's weights.
         allowed: Shape (C, C). Whether a label may change from the row's class to the column's.
-        noisy: The site's verdict is noisy, so its policy decides whether edits apply.
-        doubted: The site looks noisy but the check cannot be sure, so edits are only proposed.
-        soft: Training follows, so the posteriors are kept as targets.
+        action: What happens to a label that is probably wrong. `edit`: the site's policy decides whether it changes.
+            `propose`: only a person can change it. `list`: it is marked as a suspect.
+        for_training: Whether training follows, so that the posteriors are kept as soft targets.
     """
 
     trunk: str
     allowed: np.ndarray
-    noisy: bool
-    doubted: bool
-    soft: bool
+    action: Action
+    for_training: bool
 
 
-def within(posterior: np.ndarray, labels: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """The posteriors, with the weight of each class that a scan's label may not change to given to that label."""
+@dataclass(frozen=True)
+class LabelProbabilities:
+    """At a noisy site, each scan's posterior probability that its label is right. Shape (N,)."""
+
+    values: np.ndarray
+
+
+def restricted(posterior: np.ndarray, labels: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """The posteriors, with the probability of each class that a label may not change to moved to that label."""
     kept = posterior * allowed[labels]
     kept[np.arange(len(labels)), labels] += 1 - kept.sum(axis=1)
     return kept.clip(0, 1)
 
 
 def soft_targets(posterior: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The posteriors, with each scan's label raised to tie with any likelier class, so that it stays on top."""
+    """The posteriors, with each scan's label raised to tie with any likelier class, so that none outranks it."""
     targets = posterior.copy()
     targets[np.arange(len(labels)), labels] = posterior.max(axis=1)
     return targets / targets.sum(axis=1, keepdims=True)
 
 
-def _targets(cases: Cases, looks: np.ndarray, posterior: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Shape (N, C). The scans' soft targets. In a case, the label stays on top for the slice that shows it best."""
-    targets = cases.targets(looks, soft_targets(posterior, labels)[cases.first])
-    best = np.array([rows[targets[rows, labels[rows]].argmax()] for rows in cases.members], dtype=int)
-    targets[best] = soft_targets(targets[best], labels[best])
+def _slice_targets(
+    cases: Cases, class_log_likelihoods: np.ndarray, posterior: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """The labelled scans' soft targets. In each case, the slice that best shows the label keeps it on top."""
+    targets = cases.targets(class_log_likelihoods, soft_targets(posterior, labels)[cases.first_scan])
+    best_slices = np.array([rows[targets[rows, labels[rows]].argmax()] for rows in cases.volumes], dtype=int)
+    targets[best_slices] = soft_targets(targets[best_slices], labels[best_slices])
     return targets
 
 
-def _reasons(cases: Cases, likeliest: np.ndarray) -> np.ndarray:
-    """Shape (N,). For a case, the reason speaks of the whole eye."""
-    kinds = cases.several[cases.of_scan] * (1 + (likeliest == cases.healthy))
-    return np.array(_REASONS, dtype=object)[kinds]
+def _posterior(site: Site[ConcordSettings], check: SiteCheck, start: Start, allowed: np.ndarray) -> np.ndarray:
+    """Each scan's class probabilities, (N, C). A scan that was not judged keeps its label."""
+    given = site.labels.given
+    posterior = one_hot(given, site.classes)
+    if start.noise_fit:
+        judged = check.scans.numbers[check.judged_scans]
+        by_case = check.diagnoses(start.noise_fit.posterior)
+        posterior[judged] = restricted(by_case[check.cases.of_scan[check.judged_scans]], given[judged], allowed)
+    return posterior
+
+
+def _prepare_training(
+    site: Site[ConcordSettings], check: SiteCheck, start: Start, posterior: np.ndarray | None, labels: np.ndarray
+) -> np.ndarray | None:
+    """Keep what training needs, and return the soft targets if any. `posterior` is given only at a noisy site."""
+    given = site.labels.given
+    numbers = check.scans.numbers
+    cases = check.cases
+    if posterior is not None:
+        site.set_working(LabelProbabilities(posterior[np.arange(len(given)), given]))
+    if cases.volumes and cases.healthy is not None:
+        class_log_likelihoods = np.zeros((len(given), site.classes))
+        class_log_likelihoods[numbers] = start.class_log_likelihoods
+        remember_slice_likelihoods(site, class_log_likelihoods, cases.healthy)
+    if posterior is None and not cases.volumes:
+        return None
+    targets = one_hot(given, site.classes) if posterior is None else posterior.copy()
+    targets[numbers] = _slice_targets(cases, start.class_log_likelihoods, targets[numbers], labels[numbers])
+    return targets
+
+
+def _reasons(check: SiteCheck, likeliest: np.ndarray) -> list[str]:
+    """The reason for changing each scan to its `likeliest` class. That of a slice speaks of the whole eye."""
+    reasons = np.full(len(likeliest), _SCAN_REASON, dtype=object)
+    for rows in check.cases.volumes:
+        slices = check.scans.numbers[rows]
+        looks_healthy = likeliest[slices[0]] == check.cases.healthy
+        reasons[slices] = _HEALTHY_EYE_REASON if looks_healthy else _DISEASED_EYE_REASON
+    return reasons.tolist()
+
+
+def _drivers(check: SiteCheck, start: Start, likeliest: np.ndarray) -> np.ndarray:
+    """For each scan, the slice of its case that a reviewer should see first."""
+    numbers = check.scans.numbers
+    case_classes = likeliest[numbers][check.cases.first_scan]
+    drivers = np.arange(len(likeliest))
+    drivers[numbers] = numbers[check.cases.drivers(start.class_log_likelihoods, case_classes)]
+    return drivers
 
 
 @Step
 def correct_labels(site: Site[ConcordSettings], request: Correction) -> Empty:
     """Propose the likeliest class where it is likely enough, and mark the other doubtful labels as suspects.
 
-    The slices of a case share one posterior, so it changes whole or not at all.
+    The slices of a case share one posterior, so a case changes whole or not at all.
     """
-    fit: LocalFit = site.scratch[FIT]
-    (start,), given, cases, numbers = fit.starts.values(), site.labels.given, fit.cases, fit.scans.numbers
-    posterior, judged = one_hot(given, site.classes), numbers[fit.scans.judged]
-    if start.fit:
-        found = fit.diagnoses(start.fit.posterior)[cases.of_scan[fit.scans.judged]]
-        posterior[judged] = within(found, given[judged], request.allowed)
-    likeliest, confidence = posterior.argmax(axis=1), posterior.max(axis=1)
-    differs = (likeliest != given) & (given != NO_LABEL)
-    changes = differs & (confidence >= site.settings.min_confidence) & (request.noisy or request.doubted)
-    labels, targets = np.where(changes, likeliest, given), None
-    if request.soft and request.noisy:
-        site.scratch[BELIEF] = posterior[np.arange(len(given)), given]
-    if request.soft and (request.noisy or cases.members):
-        targets = posterior.copy() if request.noisy else one_hot(given, site.classes)
-        targets[numbers] = _targets(cases, start.looks, targets[numbers], labels[numbers])
-    if request.soft and cases.members and cases.healthy is not None:
-        looks = np.zeros_like(posterior)
-        looks[numbers] = start.looks
-        keep_looks(site, looks, cases.healthy)
-    drivers, reasons = np.arange(len(given)), np.full(len(given), _REASONS[0], dtype=object)
-    drivers[numbers] = numbers[cases.drivers(start.looks, likeliest[numbers][cases.first])]
-    reasons[numbers] = _reasons(cases, likeliest[numbers])
+    check = site.working(SiteCheck)
+    (start,) = check.starts.values()
+    given = site.labels.given
+    posterior = _posterior(site, check, start, request.allowed)
+    likeliest = posterior.argmax(axis=1)
+    confidence = posterior.max(axis=1)
+    doubtful = (likeliest != given) & (given != NO_LABEL)
+    changed = doubtful & (confidence >= site.settings.min_confidence) & (request.action != "list")
+    labels = np.where(changed, likeliest, given)
+    targets = None
+    if request.for_training:
+        targets = _prepare_training(site, check, start, posterior if request.action == "edit" else None, labels)
     site.labels.propose(
         Proposal(
             labels=labels,
-            reason=reasons.tolist(),
+            reason=_reasons(check, likeliest),
             scores={"confidence": confidence},
             model=request.trunk,
-            suspects=np.where(differs & ~changes, likeliest, NO_LABEL),
+            suspects=np.where(doubtful & ~changed, likeliest, NO_LABEL),
             targets=targets,
-            binding=not request.doubted,
-            drivers=drivers,
+            binding=request.action != "propose",
+            drivers=_drivers(check, start, likeliest),
         )
     )
     return Empty()

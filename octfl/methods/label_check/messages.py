@@ -1,91 +1,48 @@
-"""The requests and replies of the label check. Up to the verdict, the coordinator uses only the replies' sums."""
+"""The requests and replies of the label check. Up to the verdict, the coordinator uses only the replies' sums.
+
+The check alternates between the classifier and the sites' noise models. That has local optima, so it follows several
+*starts* at once. Each start begins by believing the labels of some sites, its *anchors*.
+"""
 
 from typing import Annotated, Literal
 
 import numpy as np
 
-from octfl.federation.privacy.gate import Aggregate, CountTable, PerSite, Shape, WholeScatter
 from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.scatter import Scatter
+from octfl.federation.protocol.statistics import Aggregate, CountTable, PerSite, Shape
 from octfl.federation.protocol.sums import Sealed
 from octfl.federation.protocol.vector import ForSites
-from octfl.methods.label_check.calibration import hessian_blocks
 from octfl.methods.label_check.renaming import renamings
+from octfl.methods.ridge.histograms import BINS
+from octfl.methods.ridge.messages import ByClass, Derivatives
 
-BINS = 256
-_EVEN = 0.3
-_EDGES = np.geomspace(1e-4, 1e4, BINS - 1)
+_SHRINKAGE_TO_EQUAL_SHARES = 0.3
 Believe = Literal["anchors", "trusted", "unflagged"]
-ByClass = dict[int, Aggregate]
-ClassSums = Annotated[ByClass, Shape("check_inputs")]
 ByRenaming = Annotated[Aggregate | None, Shape(lambda classes: len(renamings(range(classes))))]
 
 
-def bin_of(values: np.ndarray | float) -> np.ndarray:
-    """The numbers of the fixed bins, of equal ratio, that positive values fall in."""
-    return np.searchsorted(_EDGES, values)
-
-
-def quantile_of(histogram: np.ndarray, share: float) -> float:
-    """The upper edge of the bin that holds that quantile."""
-    return float(_EDGES[min(np.searchsorted(np.cumsum(histogram), histogram.sum() * share), BINS - 2)])
-
-
-class Holdings(Record):
-    """A site's part of a census. It leaves only under masks.
+class LabelSummary(Record):
+    """What the starts are chosen from.
 
     Attributes:
-        alone: Its patients in each class that it could report on by itself.
-        small: Those in each of the others.
-        sites: 1 if it can report on any class by itself.
-        small_sites: If it cannot, 1 for each class that it holds.
-        least: Its `min_class_count`.
+        patients: The site's number of patients with each label.
+        separation: A histogram with one count, for the site's `class_separation`.
     """
 
-    alone: Annotated[np.ndarray, Shape("classes")]
-    small: Annotated[np.ndarray, Shape("classes")]
-    sites: int
-    small_sites: Annotated[np.ndarray, Shape("classes")]
-    least: Annotated[int, PerSite]
-
-
-class Moments(Record):
-    """Σ w·z and Σ w·z² of the features, each followed by Σ w, and the number of patients with each label."""
-
-    sums: Annotated[Aggregate | None, Shape(2, "check_inputs")] = None
     patients: Annotated[ByClass, Shape(1)] = {}
-
-
-class Standardisation(Record):
-    """x = (z − mean) / scale. `common` marks the labels that enough patients have for their scans to be judged."""
-
-    mean: np.ndarray
-    scale: np.ndarray
-    common: np.ndarray
-
-
-class Products(Record):
-    """The site's share of Σ w·xxᵀ."""
-
-    scatter: Annotated[Scatter | WholeScatter | None, Shape("check_inputs")] = None
-
-
-class Pooled(Record):
-    """Σ w·xxᵀ over all sites."""
-
-    moments: np.ndarray
-
-
-class Histograms(Record):
-    """The leverage of the site's scans, and a single count for how far apart its classes lie."""
-
-    leverage: Annotated[Aggregate | None, Shape(BINS)] = None
     separation: Annotated[Aggregate | None, Shape(BINS)] = None
 
 
 class Starts(Record):
-    """The histogram of leverage at all sites, and for each start the bins of separation that its anchors lie in."""
+    """How the sites are to begin.
 
+    Attributes:
+        judged_classes: Shape (C,). Whether enough patients have each label for its scans to be judged.
+        leverage: The histogram of leverage at all sites.
+        anchors: For each start, the lowest and highest bin of class separation that makes a site an anchor.
+    """
+
+    judged_classes: np.ndarray
     leverage: np.ndarray
     anchors: list[tuple[int, int]]
 
@@ -95,15 +52,15 @@ class Classifier(Record):
 
     Attributes:
         start: The start's number.
-        sums: Shape (D, C). B, summed over all sites. Under masks the coordinator cannot read it: the starts and passes
-            weigh the sites differently, so that their differences would be single sites' sums.
-        scale: Shape (C,). Multiplies B's columns.
+        sums: Shape (D, C). The class sums B of all sites. Under masks they are sealed from the coordinator: starts
+            and passes weigh the sites differently, so their differences would give single sites' sums.
+        scale: Shape (C,). Multiplies the columns of B.
         renaming: How the classes are renamed after that. `matrix` has the new names.
         candidate: One more renaming for the sites to try.
-        matrix: Shape (C, C). The calibration's M.
+        matrix: Shape (C, C). The calibration matrix M.
         believe: Whose labels the next targets take as right: the start's `anchors`, the `trusted` sites, or those
-            and the `unflagged` ones. Elsewhere the targets are the noise model's posteriors.
-        case_calibration: Shape (C + 2,). That of whole cases, where they are enough to fit one.
+            and the `unflagged` ones. At the other sites, the targets are the noise model's posteriors.
+        case_calibration: Shape (C + 2,). The calibration of whole cases, where there are enough to fit one.
     """
 
     start: int
@@ -115,22 +72,23 @@ class Classifier(Record):
     believe: Believe
     case_calibration: np.ndarray | None = None
 
-    def masses(self) -> np.ndarray:
-        """Shape (C,). The constant feature's sums."""
+    def class_weights(self) -> np.ndarray:
+        """Each class's total weight in B, up to a constant factor. It is never sealed. Shape (C,)."""
         return self.sums.last_row if isinstance(self.sums, Sealed) else self.sums[-1]
 
-    def without(self, share: np.ndarray) -> np.ndarray:
-        """Shape (D, C). At a site, B less its own share."""
+    def unsealed_sums(self) -> np.ndarray:
+        """B, which a site always receives as an array."""
         assert isinstance(self.sums, np.ndarray)
-        return self.sums - share
+        return self.sums
 
-    def shares(self) -> np.ndarray:
-        """Shape (C,). The classes' shares at all sites.
+    def class_shares(self) -> np.ndarray:
+        """The classes' shares at all sites, (C,).
 
-        They are drawn towards even ones, or else dividing by them would make every scan look like a vanishing class.
+        They are shrunk towards equal shares. Dividing by a share near 0 would make every scan look like that class.
         """
-        masses = (self.masses() * self.scale)[self.renaming]
-        return (masses / max(masses.sum(), 1e-12)) * (1 - _EVEN) + _EVEN / len(masses)
+        weights = (self.class_weights() * self.scale)[self.renaming]
+        shares = weights / max(weights.sum(), 1e-12)
+        return shares * (1 - _SHRINKAGE_TO_EQUAL_SHARES) + _SHRINKAGE_TO_EQUAL_SHARES / len(weights)
 
 
 class Classifiers(Record):
@@ -139,32 +97,25 @@ class Classifiers(Record):
     starts: list[Classifier]
 
 
-class Derivatives(Record):
-    """Of the site's calibration loss in M."""
-
-    gradient: Annotated[Aggregate | None, Shape("classes", "classes")] = None
-    hessian: Annotated[Aggregate | None, Shape("classes", "classes", lambda c: c * hessian_blocks(c))] = None
-
-
-class AllDerivatives(Record):
-    """The derivatives for each start."""
+class StartDerivatives(Record):
+    """The calibration's derivatives for each start."""
 
     starts: list[Derivatives]
 
 
-class Fit(Record):
-    """How one start explains the site's labels.
+class StartFit(Record):
+    """How one start explains a site's labels.
 
     Attributes:
         sums: The site's share of B, by class, under its new targets.
         score: Its share of the score by which the best start is chosen.
         blamed: 1 for each renaming that leaves the site with many wrong labels.
-        contradicted: The same, at a trusted site.
+        contradicted: The same, but 0 unless the site is trusted.
         wrong: The number of its wrong labels under each renaming.
-        votes: Its labels by name (rows) and class (columns), if some renaming makes nearly all of them right.
+        votes: Its counts by label (rows) and class (columns), if some renaming makes nearly all labels right.
     """
 
-    sums: ClassSums = {}
+    sums: Annotated[ByClass, Shape("check_inputs")] = {}
     score: float = 0
     blamed: ByRenaming = None
     contradicted: ByRenaming = None
@@ -172,28 +123,28 @@ class Fit(Record):
     votes: Annotated[CountTable | None, Shape("classes", "classes")] = None
 
 
-class Fits(Record):
+class StartFits(Record):
     """The fit of each start."""
 
-    starts: Annotated[list[Fit], ForSites]
+    starts: Annotated[list[StartFit], ForSites]
 
 
 class Conclusion(Record):
-    """The chosen start's classifier, and the numbers of the renamings that would blame no more sites."""
+    """The chosen start's classifier, and its `rivals`: the numbers of the renamings that blame no more sites."""
 
     classifier: Classifier
     rivals: list[int]
 
 
 class Transfer(Record):
-    """How a site's scans look to a classifier of the other sites alone.
+    """How a classifier that is fitted to the other sites alone does on a site's scans.
 
     Attributes:
-        leverage: The median leverage of its scans, over that of the other sites' own.
+        leverage: The median leverage of its scans, over that of the other sites' own scans.
         offset: The share of that leverage which its patients have in common, as another scanner would cause.
-        label_auc: How well that classifier ranks the scans by their recorded labels. None if they have only one.
-        class_auc: The same, by their likeliest classes.
-        agreement: The share of the scans that it gives their recorded label.
+        label_auc: That classifier's AUC for the recorded labels. None if the site has too few of a second label.
+        class_auc: Its AUC for the scans' likeliest classes.
+        agreement: The share of the scans for which it predicts the recorded label.
     """
 
     leverage: float
@@ -207,17 +158,18 @@ class Evidence(Record):
     """What a site's verdict rests on.
 
     Attributes:
-        judged: The number of its scans that could be judged.
-        patients: The number of patients whom they show.
-        gain: The noise matrix's gain in log-likelihood over the clean model.
+        judged: The number of its labels that could be judged. A case has one.
+        patients: The number of patients whom those belong to.
+        gain: The log-likelihood of the noisy model, less that of the clean model.
         noise_rate: The estimated share of wrong labels.
-        flagged: Whether both pass their thresholds.
-        contested: Whether a rival renaming would change who is blamed here.
-        agreement: The share of its scans that look most like their own label.
-        sharpness: The mean probability of a scan's likeliest class, from its looks alone.
+        flagged: Whether the gain and the rate both pass their thresholds.
+        contested: Whether a rival renaming would change whether this site is blamed.
+        agreement: The share of its scans for which the classifier predicts the recorded label.
+        sharpness: The mean probability of the predicted class.
         layered: The share of its scans that have the level layers of a B-scan.
-        upright: The share that also have the choroid below them.
-        separation_z: How far beyond chance its scans with the same label look alike. None if it has one label.
+        upright: The share that also have the choroid below those layers.
+        separation_z: The z-score of its class separation among shuffled labels. None if it has one label.
+        transfer: How the other sites' classifier does here.
         table: The expected number of scans by recorded label (rows) and true class (columns).
     """
 
@@ -237,8 +189,8 @@ class Evidence(Record):
 
 
 class Findings(Record):
-    """A site's evidence, and by class its number of patients and the moments of its logits, 1 and then l."""
+    """A site's evidence, and for each class its number of patients and the `class_moments` of its logits."""
 
     evidence: Annotated[Evidence, PerSite]
     patients: Annotated[ByClass, Shape(1)] = {}
-    logits: Annotated[ByClass, Shape(lambda c: c + 1, lambda c: c + 1)] = {}
+    logit_moments: Annotated[ByClass, Shape(lambda c: c + 1, lambda c: c + 1)] = {}

@@ -1,14 +1,16 @@
-"""The two models of one site's labels: that they are right, or that a noise matrix made them.
+"""The two models of one site's labels: the clean model, in which they are right, and the noisy one.
 
-With p_c a scan's probability of class c, from its looks, its label has the likelihood Σ_c p_c·T[label, c]
-for a noise matrix T. The scans of one patient are a mixture of three kinds, whose shares each site learns:
+With p_c the classifier's probability that a scan is of class c, its label has the likelihood Σ_c p_c·T[label, c], for
+a noise matrix T. The clean model fixes T near the identity, and the noisy model estimates it.
+
+A patient's scans are not independent. Each patient follows one of three patterns, whose shares each site estimates:
 
 0. each scan has a class and a label of its own;
-1. they have one class, and each was labelled on its own;
-2. they have one class, and got one label together, so that they are all right or all wrong.
+1. the scans have one class, and each was labelled on its own;
+2. the scans have one class and were labelled together, so that all are right or all are wrong.
 
-The slices that got one label together count here as one scan. Both models are fitted by expectation-maximisation,
-along with the site's class shares.
+A case of several slices counts here as one scan. Both models are fitted by expectation-maximisation, along with the
+site's class shares.
 """
 
 from dataclasses import dataclass, replace
@@ -18,15 +20,20 @@ from scipy.sparse import csr_array
 from scipy.special import gammaln, softmax
 
 from octfl.methods.common.vectors import one_hot
-from octfl.methods.label_check.calibration import PSEUDO_COUNT
+from octfl.methods.ridge.calibration import PSEUDO_COUNT
 
-SLIP = 0.02
-"""The share of labels that even the clean model lets be drawn at random."""
+_CLEAN_RANDOM_SHARE = 0.02
+"""The share of labels that even the clean model takes to be drawn at random."""
+_INITIAL_RANDOM_SHARE = 0.4
+"""The same share in the noise matrix from which the noisy model's fit starts."""
 _MOST_SCANS_PER_PATIENT = 4
-_MOST_STEPS, _TOLERANCE = 30, 0.05
+_MOST_ITERATIONS = 30
+_TOLERANCE = 0.05
 _INDEPENDENCE = 0.3
-"""A patient's n scans of one class say as much about it as n to this power of unrelated ones."""
-_VOLUME_FROM, _TELLING_SHARE = 10, 0.15
+"""A patient's n scans of one class carry as much evidence as n to this power of independent scans."""
+_FEWEST_SCANS_OF_A_VOLUME = 10
+_DISEASED_SHARE_OF_A_VOLUME = 0.15
+_HEALTHY_SHARE_OF_A_VOLUME = 0.5
 _CONCENTRATIONS = np.array([3.0, 10, 30, 100, 1000])
 
 
@@ -35,10 +42,10 @@ class NoiseFit:
     """A model of a site's labels, fitted to them.
 
     Attributes:
-        log_likelihood: Of the labels. The noise matrix, if it is free, is integrated out.
-        posterior: Shape (N, C). Each scan's true class, given its looks and the labels.
-        prior: Shape (N, C). The same, given its looks alone.
+        log_likelihood: The labels' log-likelihood. An estimated noise matrix is integrated out.
+        posterior: Shape (N, C). The probabilities of each scan's true class, given the images and the labels.
         counts: Shape (C, C). The expected number of labellings by recorded label (rows) and true class (columns).
+        prior: Shape (N, C). The probabilities of each scan's true class, given its image alone.
     """
 
     log_likelihood: float
@@ -53,21 +60,21 @@ def symmetric_matrix(classes: int, rate: float) -> np.ndarray:
 
 
 def estimate_matrix(counts: np.ndarray) -> tuple[np.ndarray, float]:
-    """The noise matrix behind `counts`, and the price of its parameters in log-likelihood.
+    """Estimate the noise matrix from `counts`. Also returns the penalty for its parameters, in log-likelihood.
 
-    Each column has a Dirichlet prior about symmetric noise, as concentrated as the counts bear out. So scattered
-    mistakes cost hardly more than one parameter, and a mistake that was not yet seen is not taken for impossible.
-    The price is Cheeseman and Stutz's: the counts' log-likelihood at the estimate, less their marginal one.
+    Each column has a Dirichlet prior centred on symmetric noise, whose concentration is chosen by empirical Bayes. So
+    scattered mistakes cost hardly more than one parameter, and an unseen mistake is not taken for impossible. The
+    penalty is Cheeseman and Stutz's: the counts' log-likelihood at the estimate, less their log marginal likelihood.
     """
     rate = (counts.sum() - np.trace(counts) + 1) / (counts.sum() + 2)
     priors = _CONCENTRATIONS[:, None, None] * symmetric_matrix(len(counts), rate)
-    marginals = (gammaln(priors + counts) - gammaln(priors)).sum(axis=(1, 2))
-    marginals -= (gammaln(_CONCENTRATIONS[:, None] + counts.sum(axis=0)) - gammaln(_CONCENTRATIONS[:, None])).sum(
-        axis=1
-    )
-    matrix = counts + priors[marginals.argmax()]
+    concentrations = _CONCENTRATIONS[:, None]
+    by_cell = gammaln(priors + counts) - gammaln(priors)
+    by_column = gammaln(concentrations + counts.sum(axis=0)) - gammaln(concentrations)
+    log_marginals = by_cell.sum(axis=(1, 2)) - by_column.sum(axis=1)
+    matrix = counts + priors[log_marginals.argmax()]
     matrix /= matrix.sum(axis=0)
-    return matrix, float(np.vdot(counts, np.log(matrix)) - marginals.max())
+    return matrix, float(np.vdot(counts, np.log(matrix)) - log_marginals.max())
 
 
 def _normalised(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -77,78 +84,115 @@ def _normalised(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Labels:
-    """A site's labels and patients, to which the two models are fitted.
+    """A site's N labels and their P patients, to which the two models are fitted.
 
-    A patient counts as at most four scans, so that one odd volume cannot accuse a site.
+    Attributes:
+        labels: Shape (N,).
+        patients: P.
+        weights: Shape (N,). A patient counts as at most four scans, so that one odd volume cannot accuse a site.
     """
 
-    def __init__(self, labels: np.ndarray, groups: np.ndarray, classes: int, whole: np.ndarray | None = None) -> None:
-        """`whole` marks the entries that stand for a case of several slices."""
-        _, self._groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        self.labels, self.patients, self._several = labels, len(sizes), sizes > 1
-        self.weights = np.minimum(1, _MOST_SCANS_PER_PATIENT / sizes)[self._groups]
-        self._mean = csr_array((1 / sizes[self._groups], (self._groups, np.arange(len(labels)))))
+    def __init__(
+        self, labels: np.ndarray, groups: np.ndarray, classes: int, is_volume: np.ndarray | None = None
+    ) -> None:
+        """`is_volume` marks the entries that stand for a case of several slices."""
+        _, self._patient, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        self.labels = labels
+        self.patients = len(sizes)
+        self.weights = np.minimum(1, _MOST_SCANS_PER_PATIENT / sizes)[self._patient]
         self._one_hot = one_hot(labels, classes)
-        shares = self._mean @ self._one_hot
-        self._counted = shares * np.minimum(sizes, _MOST_SCANS_PER_PATIENT)[:, None]
-        self._sharpening = np.minimum(sizes, _MOST_SCANS_PER_PATIENT)[:, None] ** _INDEPENDENCE
-        order = np.argsort(keys := self._groups * classes + labels, kind="stable")
-        alike = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-        one_for_each_eye = np.count_nonzero(shares, axis=1)[self._groups] <= min(2, classes - 1)
-        alike = alike if whole is None else [rows[~whole[rows]] for rows in alike]
-        self._volumes = [rows for rows in alike if len(rows) >= _VOLUME_FROM and one_for_each_eye[rows[0]]]
-        self._commonest, self._unanimous = shares.argmax(axis=1), np.count_nonzero(shares, axis=1) == 1
+        self._has_several_scans = sizes > 1
+        self._mean_by_patient = csr_array((1 / sizes[self._patient], (self._patient, np.arange(len(labels)))))
 
-    def with_copied_labels(self, logits: np.ndarray, healthy: int | None) -> np.ndarray:
-        """The logits, with those of single scans whose label may have been copied replaced by the most telling ones'.
+        label_shares = self._mean_by_patient @ self._one_hot
+        capped_sizes = np.minimum(sizes, _MOST_SCANS_PER_PATIENT)[:, None]
+        self._label_counts = label_shares * capped_sizes
+        self._effective_sizes = capped_sizes**_INDEPENDENCE
+        self._commonest_label = label_shares.argmax(axis=1)
+        self._distinct_labels = np.count_nonzero(label_shares, axis=1)
+        self._possible_volumes = self._find_possible_volumes(classes, is_volume)
 
-        Many scans of one patient with one label can be an eye whose diagnosis was written beside each slice. Nothing
-        says that they are a case, so they are only spared where they bear that label out: by a few slices for a
-        disease, and by half for the `healthy` class.
+    def _find_possible_volumes(self, classes: int, is_volume: np.ndarray | None) -> list[np.ndarray]:
+        """Sets of many single scans with one patient and one label, if the patient has at most a label for each eye."""
+        keys = self._patient * classes + self.labels
+        order = np.argsort(keys, kind="stable")
+        sets = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+        if is_volume is not None:
+            sets = [rows[~is_volume[rows]] for rows in sets]
+        one_label_per_eye = self._distinct_labels[self._patient] <= min(2, classes - 1)
+        return [rows for rows in sets if len(rows) >= _FEWEST_SCANS_OF_A_VOLUME and one_label_per_eye[rows[0]]]
+
+    def pool_copied_labels(self, logits: np.ndarray, healthy: int | None) -> np.ndarray:
+        """The logits, with those of an undeclared volume replaced by the mean of the slices that support its label.
+
+        Many scans of one patient with one label can be an eye whose diagnosis was copied to each slice. Nothing says
+        that they are a case, so they are pooled only if enough slices are predicted to have that label: a few for a
+        disease, and half for the `healthy` class.
         """
         logits = logits.copy()
-        for rows in self._volumes:
-            own, label = logits[rows], self.labels[rows[0]]
-            needed = round((0.5 if label == healthy else _TELLING_SHARE) * len(rows))
+        for rows in self._possible_volumes:
+            own = logits[rows]
+            label = self.labels[rows[0]]
+            share = _HEALTHY_SHARE_OF_A_VOLUME if label == healthy else _DISEASED_SHARE_OF_A_VOLUME
             margins = own[:, label] - np.delete(own, label, axis=1).max(axis=1)
-            if margins[telling := np.argsort(margins)[-needed:]].min() > 0:
-                logits[rows] = own[telling].mean(axis=0)
+            supporting = np.argsort(margins)[-round(share * len(rows)) :]
+            if margins[supporting].min() > 0:
+                logits[rows] = own[supporting].mean(axis=0)
         return logits
 
-    def _expect(
-        self, scans: np.ndarray, patients: np.ndarray, matrix: np.ndarray, kinds: np.ndarray
+    def _expectation(
+        self, scan_priors: np.ndarray, patient_priors: np.ndarray, matrix: np.ndarray, pattern_shares: np.ndarray
     ) -> tuple[NoiseFit, np.ndarray]:
-        """One step of expectation. Also returns each patient's probability of the three kinds."""
-        own, own_fit = _normalised(scans * matrix[self.labels])
-        apart, apart_fit = _normalised(patients * np.exp(self._counted @ np.log(matrix)))
-        together, together_fit = _normalised(patients * matrix[self._commonest])
-        fits = [np.bincount(self._groups, self.weights * own_fit), apart_fit, together_fit]
-        likelihoods = np.exp(np.column_stack(fits)) * kinds
-        likelihoods[:, 2] *= self._unanimous
-        chosen, fit = _normalised(likelihoods)
-        own, apart, together = own * chosen[self._groups, :1], apart * chosen[:, 1:2], together * chosen[:, 2:]
-        counts = (self._one_hot.T * self.weights) @ own + self._counted.T @ apart + (self._counted > 0).T @ together
-        return NoiseFit(float(fit.sum()), own + (apart + together)[self._groups], counts, scans), chosen
+        """The E-step. Also returns each patient's probabilities of the three patterns, (P, 3)."""
+        # The posterior of the class, and the labels' log-likelihood, under each pattern.
+        independent, scan_log_likelihoods = _normalised(scan_priors * matrix[self.labels])
+        one_class, one_class_log_likelihoods = _normalised(patient_priors * np.exp(self._label_counts @ np.log(matrix)))
+        one_label, one_label_log_likelihoods = _normalised(patient_priors * matrix[self._commonest_label])
+        independent_log_likelihoods = np.bincount(self._patient, self.weights * scan_log_likelihoods)
 
-    def fit(self, looks: np.ndarray, *, noisy: bool) -> NoiseFit:
-        """Fit the noisy model, whose noise matrix is free, or the clean one.
+        by_pattern = [independent_log_likelihoods, one_class_log_likelihoods, one_label_log_likelihoods]
+        joint = np.exp(np.column_stack(by_pattern)) * pattern_shares
+        joint[:, 2] *= self._distinct_labels == 1
+        patterns, patient_log_likelihoods = _normalised(joint)
+
+        independent = independent * patterns[self._patient, :1]
+        one_class = one_class * patterns[:, 1:2]
+        one_label = one_label * patterns[:, 2:]
+        counts = (
+            (self._one_hot.T * self.weights) @ independent
+            + self._label_counts.T @ one_class
+            + (self._label_counts > 0).T @ one_label
+        )
+        posterior = independent + (one_class + one_label)[self._patient]
+        return NoiseFit(float(patient_log_likelihoods.sum()), posterior, counts, scan_priors), patterns
+
+    def fit(self, class_log_likelihoods: np.ndarray, *, noisy: bool) -> NoiseFit:
+        """Fit the noisy model, or the clean one.
 
         Args:
-            looks: Shape (N, C). The log-likelihood of each scan under each class, up to a constant for the scan.
+            class_log_likelihoods: Shape (N, C). Those of each scan, up to a constant for the scan.
         """
-        classes, kinds = looks.shape[1], np.full(3, 1 / 3)
-        p, pooled = (softmax(rows, axis=1) + 1e-12 for rows in (looks, self._mean @ looks * self._sharpening))
-        shares = self.weights @ (p if noisy else self._one_hot) + PSEUDO_COUNT
-        matrix = symmetric_matrix(classes, (0.4 if noisy else SLIP) * (1 - 1 / classes))
-        price, before = 0.0, -np.inf
-        for _ in range(_MOST_STEPS):
-            scans = _normalised(p * shares)[0]
-            found, chosen = self._expect(scans, _normalised(pooled * shares)[0], matrix, kinds)
-            result = replace(found, log_likelihood=found.log_likelihood - price)
-            if abs(found.log_likelihood - before) < _TOLERANCE:
+        classes = class_log_likelihoods.shape[1]
+        by_patient = self._mean_by_patient @ class_log_likelihoods * self._effective_sizes
+        scan_likelihoods = softmax(class_log_likelihoods, axis=1) + 1e-12
+        patient_likelihoods = softmax(by_patient, axis=1) + 1e-12
+
+        class_counts = self.weights @ (scan_likelihoods if noisy else self._one_hot) + PSEUDO_COUNT
+        random_share = _INITIAL_RANDOM_SHARE if noisy else _CLEAN_RANDOM_SHARE
+        matrix = symmetric_matrix(classes, random_share * (1 - 1 / classes))
+        pattern_shares = np.full(3, 1 / 3)
+        penalty = 0.0
+        previous = -np.inf
+        for _ in range(_MOST_ITERATIONS):
+            scan_priors = _normalised(scan_likelihoods * class_counts)[0]
+            patient_priors = _normalised(patient_likelihoods * class_counts)[0]
+            fit, patterns = self._expectation(scan_priors, patient_priors, matrix, pattern_shares)
+            result = replace(fit, log_likelihood=fit.log_likelihood - penalty)
+            if abs(fit.log_likelihood - previous) < _TOLERANCE:
                 break
-            before, kinds = found.log_likelihood, (self._several @ chosen + 1) / (self._several.sum() + 3)
-            shares = self.weights @ found.posterior + PSEUDO_COUNT
+            previous = fit.log_likelihood
+            pattern_shares = (self._has_several_scans @ patterns + 1) / (self._has_several_scans.sum() + 3)
+            class_counts = self.weights @ fit.posterior + PSEUDO_COUNT
             if noisy:
-                matrix, price = estimate_matrix(found.counts)
+                matrix, penalty = estimate_matrix(fit.counts)
         return result

@@ -9,8 +9,8 @@ import octfl
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
 from octfl.federation.server.checkpoint import Checkpoint
+from octfl.methods.concord.closed_form_head import linear_head, with_random_columns
 from octfl.methods.configuration import configure
-from octfl.methods.ridge.closed_form_head import linear_head, with_random_columns
 from tests.support import TINY, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -30,7 +30,7 @@ def untrained(tiny_network, federation, tmp_path_factory):
         request = decode(message, Request)
         if request.step == "train":
             sent.update(request.body["weights"])
-        return None if (site, request.step) == ("site-3", "score_head") else deliver(message)
+        return None if (site, request.step) == ("site-3", "sum_head_targets") else deliver(message)
 
     return run, sent, run_over_network(federation, run, "concord", fault=watch, **STILL)
 
@@ -72,7 +72,7 @@ def test_a_kept_head_is_not_fitted_again(untrained, federation, tmp_path):
     model = untrained[0] / "model"
     settings = TINY | STILL | {"weights": str(model)}
     octfl.simulate(federation, out=tmp_path / "run", method="concord", engine="local", **settings)
-    assert "pass_backbone" not in steps(tmp_path / "run", "site-1")
+    assert "embed_for_head" not in steps(tmp_path / "run", "site-1")
     before, after = (load_file(folder / "model.safetensors") for folder in (model, tmp_path / "run/model"))
     for name in ("head.weight", "head.bias"):
         np.testing.assert_allclose(after[name], before[name], atol=1e-4)
@@ -84,8 +84,10 @@ def test_sites_may_withhold_the_heads_statistics_and_the_rate_decays(federation,
     monkeypatch.setattr(torch.optim, "Adam", lambda p, rate, *a, **k: rates.append(rate) or adam(p, rate, *a, **k))
     withheld = {"all": {"head_statistics": False}}
     summary = run_over_network(federation, tmp_path / "run", "concord", site=withheld, rounds=3, rate_decay=0.2)
-    (sent,) = (m for m in lines(tmp_path / "run/sites/site-1/messages.jsonl") if m["step"] == "pass_backbone")
-    assert not [field for field in sent["fields"] if field.startswith("body")]
+    sent = lines(tmp_path / "run/sites/site-1/messages.jsonl")
+    for_the_head = sent[[message["step"] for message in sent].index("sum_head_powers") :][:4]
+    assert for_the_head[-1]["step"] == "sum_head_targets"
+    assert not [field for message in for_the_head for field in message["fields"] if field.startswith("body")]
     assert any("began with a random head" in note for note in summary["notes"])
     assert rates[::3] == pytest.approx([1e-3, 2e-4, 1e-4])
 

@@ -15,7 +15,7 @@ from octfl.audit.targets import read_targets
 from octfl.common.errors import InputError
 from octfl.common.seeds import stream
 from octfl.data.phantoms import write_phantoms
-from octfl.federation.privacy.gate import Aggregate
+from octfl.federation.protocol.statistics import Aggregate
 from octfl.methods.label_check.case_calibration import CaseDerivatives, case_derivatives, next_calibration
 from octfl.methods.label_check.cases import Cases
 from octfl.storage.files import save_csv

@@ -143,7 +143,7 @@ def test_two_classes_that_look_the_same_and_a_class_of_few_patients_are_left_alo
     assert changes(tmp_path / "run/sites/site-3") == {("CNV", "DME"): 8, ("DME", "CNV"): 8}
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert "changed no label between them: NORMAL and TWIN." in page
-    assert "Too few patients stand for RARE" in page
+    assert "Too few patients were found to have RARE" in page
 
 
 def test_a_site_that_holds_anothers_scans_is_named_from_sums_alone_and_by_the_simulation(federation, tmp_path):
@@ -186,16 +186,15 @@ def test_the_check_begins_again_without_a_site_that_drops_out(federation, tmp_pa
     assert sites == run_over_network(fed, tmp_path / "without", "label-check")["sites"]
 
 
-def test_settings_of_the_release_keep_its_trunk_and_are_obeyed(federation, tmp_path, caplog):
+def test_settings_of_the_release_keep_its_trunk_and_are_obeyed(federation, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text("format: 1\ncheck_weights: imagenet\nmin_evidence_per_scan: 0.05\nmin_confidence: 1\n")
 
     summary = check(federation, tmp_path / "run", config=config)
 
-    sent = next(line for line in lines(tmp_path / "run/sites/site-1/messages.jsonl") if line["step"] == "embed_scans")
+    sent = next(line for line in lines(tmp_path / "run/sites/site-1/messages.jsonl") if line["step"] == "sum_powers")
     assert "check_backbone: resnet18-lite" in (tmp_path / "run/config.yaml").read_text()
     assert sent["fields"]["body.sums.values"] == [2, 1537]
-    assert "'min_evidence_per_scan' has no effect" in caplog.text
     (noisy,) = (site for site in summary["sites"].values() if site["flagged"])
     assert (noisy["edits"], noisy["suspects"] > 10) == (0, True)
     assert verdicts(check(federation, tmp_path / "lenient", config=config, min_noise_rate=0.7)).count("noisy") == 0

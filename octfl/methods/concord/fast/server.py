@@ -7,41 +7,66 @@ import numpy as np
 from octfl.common.errors import RunError
 from octfl.common.progress import log
 from octfl.common.text import counted
-from octfl.federation.evaluation import Model
 from octfl.federation.method import State
-from octfl.federation.protocol.records import Empty
 from octfl.federation.protocol.site_counts import SiteCounts
-from octfl.methods.concord.fast import private_client, private_server, unlabelled
-from octfl.methods.concord.fast.client import Head, calibrate_model, score_left_out, sum_targets
-from octfl.methods.concord.fast.refitting import calibrate, refit
+from octfl.methods.concord.fast import client
 from octfl.methods.concord.fast.settings import FastSettings
-from octfl.methods.concord.fine_tuning import CheckedState, LabelCheck
-from octfl.methods.label_check.calibration import first_matrix
-from octfl.methods.label_check.messages import quantile_of
-from octfl.methods.label_check.pooling import Pool, by_class, over_pool, values
-from octfl.methods.label_check.ridge import CONSTANT, ridge_inverse
+from octfl.methods.concord.private import client as private_client
+from octfl.methods.concord.private.server import fit_privately
+from octfl.methods.concord.unlabelled import client as unlabelled_client
+from octfl.methods.concord.unlabelled.server import refit_with_unlabelled
+from octfl.methods.label_check.features import load_trunk, with_trunk_fit
+from octfl.methods.label_check.method import CheckedState, LabelCheck
 from octfl.methods.label_check.settings import ConcordSettings
-from octfl.methods.label_check.slices import WEIGHING
-from octfl.models.frozen import TRUNK
-from octfl.models.heads import with_head
+from octfl.methods.label_check.slices import SLICE_WEIGHTING
+from octfl.methods.ridge.cohort import SiteDropped
+from octfl.methods.ridge.histograms import quantile_of
+from octfl.methods.ridge.messages import Solution, array_of
+from octfl.methods.ridge.regression import CONSTANT, ridge_inverse
+from octfl.methods.ridge.server import FederatedRidge, reported_classes
+from octfl.models.frozen import frozen_model_weights
+from octfl.models.heads import RidgeHead
 from octfl.models.saved import model_hash
-from octfl.models.trunk_weights import trunk_weights
 
-_UNSURE_SHARE, _NEVER_UNSURE_FROM = 0.15, 0.99
+_UNSURE_SHARE = 0.15
+"""The model calls this share of the training scans unsure, by their left-out probabilities."""
+_NEVER_UNSURE_FROM = 0.99
 _UNFAMILIAR_SHARE = 0.05
+"""The model calls this share of the training scans unfamiliar, by their leverage."""
 
 
 class FastState(CheckedState):
-    """The model, and how it does at each site on patients left out of the fit.
+    """The state of `concord-fast`.
 
     Attributes:
+        left_out: How the model does at each site, on patients left out of the fit.
         guessing: The sites whose unlabelled scans are in the fit.
-        offer: What those need for their proposals.
+        offer: What those sites need to propose labels for them.
     """
 
     left_out: dict[str, SiteCounts] = {}
     guessing: list[str] = []
-    offer: unlabelled.Offer | None = None
+    offer: unlabelled_client.Offer | None = None
+
+
+def _unfamiliar_above(ridge: FederatedRidge) -> float:
+    return quantile_of(ridge.leverage, 1 - _UNFAMILIAR_SHARE)
+
+
+def _head_tensors(ridge: FederatedRidge, solution: Solution, odds_histogram: np.ndarray) -> dict[str, np.ndarray]:
+    """The tensors of the `RidgeHead` for a finished fit."""
+    inverse = ridge_inverse(ridge.moments, np.dtype(np.float64))
+    mean = ridge.standardisation.mean
+    scale = ridge.standardisation.scale
+    odds = quantile_of(odds_histogram, 1 - _UNSURE_SHARE)
+    return {
+        "scale": np.append(1 / scale, CONSTANT),
+        "shift": np.append(-mean / scale, 0),
+        "coefficients": (inverse @ solution.sums @ solution.matrix).T,
+        "inverse": inverse,
+        "unfamiliar_above": np.array([_unfamiliar_above(ridge)]),
+        "unsure_below": np.array([min(1 / (1 + odds), _NEVER_UNSURE_FROM)]),
+    }
 
 
 class ConcordFast(LabelCheck):
@@ -50,89 +75,83 @@ class ConcordFast(LabelCheck):
     settings: FastSettings
     settings_type = FastSettings
     state_type = FastState
-    steps = (*LabelCheck.steps, *private_client.STEPS, *unlabelled.STEPS, sum_targets, calibrate_model, score_left_out)
+    steps = (*LabelCheck.steps, *client.STEPS, *unlabelled_client.STEPS, *private_client.STEPS)
     trains = True
 
     @classmethod
     def loss_terms(cls, settings: ConcordSettings) -> list[str]:
         if settings.privacy_budget:
             return []
-        terms = ["less weight for scans with a doubtful label, under the policy review", WEIGHING]
-        return terms + ["the model's own guesses as the targets of unlabelled scans"] * cls._uses_unlabelled(settings)
+        terms = ["less weight for scans with a doubtful label, under the policy review", SLICE_WEIGHTING]
+        if cls.uses_unlabelled(settings):
+            terms.append("the model's own guesses as the targets of unlabelled scans")
+        return terms
 
     @classmethod
-    def _uses_unlabelled(cls, settings: ConcordSettings) -> bool:
+    def uses_unlabelled(cls, settings: ConcordSettings) -> bool:
         return isinstance(settings, FastSettings) and settings.use_unlabelled
 
-    @classmethod
-    def _required_features(cls, settings: ConcordSettings) -> set[str]:
-        return {private_server.FEATURE} if settings.privacy_budget else super()._required_features(settings)
-
-    def _fit(self, state: FastState, pool: Pool) -> None:
-        sums = by_class(pool.sum(sum_targets, Empty()).sums).T
-        if np.count_nonzero(learnt := sums[-1] > 0) < 2:
+    def _fit(self, state: FastState, labelled: FederatedRidge) -> None:
+        """Give `state` the model, from the fit to the labelled scans and then from any unlabelled ones."""
+        solution = labelled.solve(client.sum_targets)
+        if solution is None:
             raise RunError("Fewer than two classes have 'min_class_count' patients to report on. Add patients.")
-        head = Head(sums=sums, matrix=first_matrix(pool.classes))
-        calibrate(pool, head)
-        moments, leverage = pool.moments, pool.leverage
-        if again := refit(self.federation, pool, head, quantile_of(leverage, 1 - _UNFAMILIAR_SHARE)):
-            head, moments, leverage = again.head, again.moments, again.leverage
-        left_out = pool.gather(score_left_out, head)
-        state.left_out = {site: reply.counts for site, reply in left_out.each.items()}
-        odds = quantile_of(values(left_out.total.doubt), 1 - _UNSURE_SHARE)
-        inverse, standard = ridge_inverse(moments, np.dtype(np.float64)), pool.standardisation
-        tensors = {
-            "scale": np.append(1 / standard.scale, CONSTANT),
-            "shift": np.append(-standard.mean / standard.scale, 0),
-            "coefficients": (inverse @ head.sums @ head.matrix).T,
-            "inverse": inverse,
-            "unfamiliar_above": [quantile_of(leverage, 1 - _UNFAMILIAR_SHARE)],
-            "unsure_below": [min(1 / (1 + odds), _NEVER_UNSURE_FROM)],
-        }
-        state.weights = with_head(
-            {TRUNK + name: array for name, array in pool.trunk.weights.items()},
-            {name: np.ascontiguousarray(values, dtype=np.float32) for name, values in tensors.items()},
-        )
-        if again:
-            model, absent = model_hash(state.weights), np.flatnonzero(~learnt).tolist()
-            state.guessing, state.offer = (
-                again.sites,
-                unlabelled.Offer(matrix=head.matrix, model=model, unlearnt=absent),
+        unlearnt = np.flatnonzero(~reported_classes(solution.sums)).tolist()
+        ridge = labelled
+        refit = refit_with_unlabelled(labelled, solution, _unfamiliar_above(labelled))
+        if refit:
+            ridge = refit.ridge
+            solution = refit.solution
+
+        scores = labelled.cohort.sum(client.score_left_out, client.Scoring(solution=solution, rule=state.rule))
+        state.left_out = {site: reply.counts for site, reply in scores.each.items()}
+        head = _head_tensors(ridge, solution, array_of(scores.total.odds))
+        state.weights = frozen_model_weights(ridge.encoder.weights, head)
+        state.head_kind = RidgeHead.kind
+
+        if refit:
+            state.guessing = ridge.cohort.sites
+            state.offer = unlabelled_client.Offer(
+                matrix=solution.matrix, model=model_hash(state.weights), unlearnt=unlearnt
             )
-            state.note(f"The model also learnt from {counted(again.scans, 'unlabelled scan')}, by its own guesses.")
-        if unlearnt := [name for name, known in zip(self.federation.classes, learnt, strict=True) if not known]:
-            state.note(
-                f"No site has 'min_class_count' patients of {', '.join(unlearnt)}, so the model has not learnt it."
-            )
+            state.note(f"The model also learnt from {counted(refit.scans, 'unlabelled scan')}, by its own guesses.")
+        if unlearnt:
+            names = ", ".join(self.federation.classes[c] for c in unlearnt)
+            state.note(f"No site has 'min_class_count' patients of {names}, so the model has not learnt it.")
 
     def _fit_unchecked(self) -> FastState:
         """Fit the model where one site alone has labels, so that there are none to compare them with."""
-        settings, state = self.settings, FastState()
+        state = FastState()
         state.note(f"Only {self.federation.sites[0]} has labels. The check compares sites, so they were not checked.")
-        if self.federation._with_cases:
+        if self.federation.roster.sites_with_volume_labels:
             state.note("Without the check, every slice of a volume or eye was trained on that case's one label.")
         for note in state.notes:
             log.warning("%s", note)
-        weights = trunk_weights(settings.check_backbone, self.federation.weights_source(settings.check_weights))
-        over_pool(self.federation, Model(weights=weights), partial(self._fit, state))
+        with_trunk_fit(self.federation, load_trunk(self.federation, self.settings), partial(self._fit, state))
+        return state
+
+    def _check_and_fit(self) -> FastState:
+        checked = self.check_and_correct()
+        state = FastState(judgements=checked.judgements, notes=checked.notes, rule=checked.rule)
+        try:
+            self._fit(state, checked.ridge)
+        except SiteDropped:  # the check's second moments include that site
+            with_trunk_fit(self.federation, checked.ridge.encoder, partial(self._fit, state))
         return state
 
     def start(self) -> State:
         if self.settings.privacy_budget:
-            private_server.fit_privately(self.federation, self.settings, state := FastState())
+            state = FastState()
+            fit_privately(self.federation, self.settings, state)
             return state
         if len(self.federation.sites) < 2:
             return self._fit_unchecked()
-        checked, pool = self._check_and_correct()
-        state = FastState(judgements=checked.judgements, notes=checked.notes, rule=checked.rule)
-        self._send_rule(state)
-        over_pool(self.federation, pool.trunk, partial(self._fit, state), pool)
-        return state
+        return self._check_and_fit()
 
     def round(self, state: State, t: int) -> None:
-        """The model is whole by now. A site proposes once in a round, so its guesses wait for this one."""
+        """Propose labels for the unlabelled scans. A site proposes once in a round, and the check used the first."""
         if isinstance(state, FastState) and state.offer:
-            self.federation.ask(unlabelled.offer_guesses, dict.fromkeys(state.guessing, state.offer))
+            self.federation.ask(unlabelled_client.offer_guesses, dict.fromkeys(state.guessing, state.offer))
 
-    def _site_counts(self, state: State) -> dict[str, SiteCounts] | None:
+    def site_counts(self, state: State) -> dict[str, SiteCounts] | None:
         return state.left_out if isinstance(state, FastState) and not self.settings.holdback else None

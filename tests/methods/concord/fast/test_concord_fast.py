@@ -8,13 +8,12 @@ from scipy.special import softmax
 
 import octfl
 from octfl.data.cache.store import Cache, user_cache
+from octfl.data.cases import patient_groups
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES
-from octfl.data.records import patient_groups
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
-from octfl.methods.configuration import configure
-from octfl.methods.label_check.ridge import patient_weights
+from octfl.methods.ridge.regression import patient_weights
 from octfl.models.trunk_weights import trunk_weights
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
@@ -34,7 +33,7 @@ def test_it_corrects_the_noisy_site_and_its_model_predicts_what_the_summary_says
 
     assert min(summary["truth"]["recovery"], summary["truth"]["precision"], summary["test"]["accuracy"]) > 0.9
     assert scored["accuracy"] == pytest.approx(summary["test"]["accuracy"])
-    assert json.loads((fast_run / "model/model.json").read_text())["format"] == 2
+    assert json.loads((fast_run / "model/model.json").read_text())["head"] == "ridge"
     page = (fast_run / "report.html").read_text(encoding="utf-8")
     assert [text in page for text in ("left out of the fit", "<h2>Training", "learning_rate")] == [True, False, False]
 
@@ -88,17 +87,10 @@ def test_a_site_lost_after_the_check_leaves_the_model_of_the_others(federation, 
     never = {"all": {"label_edits": "never"}}
 
     def drop(site, message, deliver):
-        return None if (site, decode(message, Request).step) == ("site-1", "calibrate_model") else deliver(message)
+        return None if (site, decode(message, Request).step) == ("site-1", "calibrate_fit") else deliver(message)
 
     summary = run_over_network(federation, tmp_path / "lost", "concord-fast", site=never, fault=drop)
     run_over_network(fed, tmp_path / "without", "concord-fast", site=never)
 
     assert [(absence["round"], absence["site"]) for absence in summary["missing"]] == [(0, "site-1")]
     np.testing.assert_equal(head(tmp_path / "lost"), head(tmp_path / "without"))
-
-
-def test_settings_of_training_are_accepted_with_a_notice(caplog):
-    settings = configure("concord-fast", None, {"rounds": 20, "mahalanobis_head": True, "batch_size": 16})[1]
-
-    assert (settings.rounds, settings.mahalanobis_head) == (1, False)
-    assert [f"'{key}' has no effect" in caplog.text for key in ("rounds", "batch_size")] == [True, False]

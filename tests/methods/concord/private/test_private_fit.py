@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from octfl.federation.privacy.sums import patient_sum
 from octfl.methods.common.vectors import unit
-from octfl.methods.concord.fast import private_fit as fit
-from octfl.models.frozen import RidgeHead
+from octfl.methods.concord.private import descent
+from octfl.models.heads import LogisticHead
 from octfl.models.weights import load_weights
 
 D, C = 6, 3
@@ -23,12 +23,12 @@ def test_each_patients_mean_is_scaled_by_its_length_or_the_floor():
 
 
 def releases(patients, features, labels, direction, length, coefficients):
-    x = fit.inputs(features, direction, length)
+    x = descent.inputs(features, direction, length)
     return {
-        "patients": fit.patient_count(patients),
-        "direction": fit.direction_sum(patients, features),
-        "lengths": fit.length_histogram(patients, features, direction),
-        "gradient": fit.gradient_sum(patients, x, labels, coefficients),
+        "patients": descent.patient_count(patients),
+        "direction": descent.direction_sum(patients, features),
+        "lengths": descent.length_histogram(patients, features, direction),
+        "gradient": descent.gradient_sum(patients, x, labels, coefficients),
     }
 
 
@@ -55,7 +55,7 @@ def test_one_patient_with_any_scans_moves_no_release_by_more_than_one(
 
     after, before = releases(*data, *request), releases(*(part[~added] for part in data), *request)
 
-    assert after.keys() == fit.SHARES.keys()
+    assert after.keys() == descent.SHARES.keys()
     for name in after:
         assert np.linalg.norm(after[name] - before[name]) <= 1 + 1e-4, name
 
@@ -72,19 +72,19 @@ def test_the_typical_length_is_found_through_noise(length):
     features = np.column_stack([np.full(500, 5 * length), length * unit(rng.normal(size=(500, 8)))])
     features *= rng.lognormal(0, 0.2, (500, 1))
 
-    histogram = fit.length_histogram(np.arange(500), features, np.eye(9)[0])
+    histogram = descent.length_histogram(np.arange(500), features, np.eye(9)[0])
 
-    assert fit.typical_length(histogram + rng.normal(0, 10, fit.BINS)) == pytest.approx(length, rel=0.08)
+    assert descent.typical_length(histogram + rng.normal(0, 10, descent.BINS)) == pytest.approx(length, rel=0.08)
 
 
 def test_the_stored_head_gives_the_probabilities_that_training_saw_and_doubts_long_inputs():
     rng = np.random.default_rng(0)
     features, direction, coefficients = rng.normal(3, 1, (50, D)), unit(np.ones(D)), rng.normal(size=(C, D + 1))
-    x = fit.inputs(features, direction, 2)
+    x = descent.inputs(features, direction, 2)
 
-    load_weights(head := RidgeHead(D, C), fit.head_tensors(direction, 2, coefficients))
+    load_weights(head := LogisticHead(D, C), descent.head_tensors(direction, 2, coefficients))
 
     z = torch.from_numpy(features).float()
-    np.testing.assert_allclose(head(z).softmax(dim=1), fit.probabilities(x, coefficients), atol=1e-5)
+    np.testing.assert_allclose(head(z).softmax(dim=1), descent.probabilities(x, coefficients), atol=1e-5)
     np.testing.assert_equal(head.unfamiliar(z).numpy(), long := np.linalg.norm(x[:, :-1], axis=1) > 1.4)
     assert 0 < long.sum() < 50

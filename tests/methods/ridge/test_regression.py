@@ -2,32 +2,35 @@ import numpy as np
 import pytest
 
 from octfl.federation.protocol.scatter import Scatter
-from octfl.methods.label_check import ridge
+from octfl.methods.ridge import regression
+from octfl.methods.ridge.truncation import eigenpairs
 
 
 def test_a_patients_scans_weigh_one_over_the_root_of_their_number():
-    assert ridge.patient_weights(np.array([0, 1, 1, 1, 1])).tolist() == [1, 0.5, 0.5, 0.5, 0.5]
+    assert regression.patient_weights(np.array([0, 1, 1, 1, 1])).tolist() == [1, 0.5, 0.5, 0.5, 0.5]
 
 
 def test_two_sites_sums_standardise_as_all_scans_together_would():
     features, weights = np.array([[1.0], [3.0], [8.0]]), np.array([1, 1, 2.0])
-    sums = ridge.power_sums(features[:1], weights[:1]) + ridge.power_sums(features[1:], weights[1:])
+    sums = regression.power_sums(features[:1], weights[:1]) + regression.power_sums(features[1:], weights[1:])
     # The mean is (1 + 3 + 16) / 4 = 5, and the variance (16 + 4 + 18) / 4 = 9.5.
-    assert np.ravel(ridge.mean_and_scale(sums)) == pytest.approx([5, 9.5**0.5], rel=1e-3)
+    assert np.ravel(regression.mean_and_scale(sums)) == pytest.approx([5, 9.5**0.5], rel=1e-3)
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 2, 3, 3, 5), (1, 2, 20, 20)], ids=["few scans", "more scans than features"])
 def test_the_scores_and_the_leverage_are_those_of_a_refit_without_the_patient(sizes):
     rng = np.random.default_rng(0)
     groups = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
-    x, elsewhere = (np.column_stack([rng.normal(size=(n, 7)), np.full(n, ridge.CONSTANT)]) for n in (len(groups), 30))
-    weights, targets = ridge.patient_weights(groups), rng.dirichlet(np.ones(3), len(x))
+    x, elsewhere = (
+        np.column_stack([rng.normal(size=(n, 7)), np.full(n, regression.CONSTANT)]) for n in (len(groups), 30)
+    )
+    weights, targets = regression.patient_weights(groups), rng.dirichlet(np.ones(3), len(x))
     others = elsewhere.T @ rng.dirichlet(np.ones(3), 30)
-    moments = ridge.second_moments(x, weights) + elsewhere.T @ elsewhere
+    moments = regression.second_moments(x, weights) + elsewhere.T @ elsewhere
 
-    found = ridge.LeavePatientOut(x, groups, weights, moments)
+    found = regression.LeavePatientOut(x, groups, weights, moments)
 
-    penalty = ridge.RIDGE * (weights.sum() + 30) * np.eye(8)
+    penalty = regression.RIDGE * (weights.sum() + 30) * np.eye(8)
     for patient in range(len(sizes)):
         own, rest = groups == patient, (x.T * weights)[:, groups != patient]
         inverse = np.linalg.inv(rest @ x[~own] + elsewhere.T @ elsewhere + penalty)
@@ -38,9 +41,9 @@ def test_the_scores_and_the_leverage_are_those_of_a_refit_without_the_patient(si
 
 def test_a_small_sites_scatter_keeps_its_diagonal_and_half_of_its_directions():
     x, weights = np.random.default_rng(0).normal(size=(30, 100)), np.ones(30)
-    moments = ridge.second_moments(x, weights)
+    moments = regression.second_moments(x, weights)
 
-    scatter = Scatter.cut(*ridge.eigenpairs(x, weights, moments), np.diag(moments), 30, 30, 100)
+    scatter = Scatter.cut(*eigenpairs(x, weights, moments), np.diag(moments), 30, 30, 100)
 
     np.testing.assert_allclose(np.diag(scatter.matrix()), (x**2).sum(axis=0))
     np.testing.assert_allclose(scatter.matrix(), Scatter.of(x, 30).matrix(), atol=1e-8)

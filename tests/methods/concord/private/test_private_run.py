@@ -221,7 +221,7 @@ def changing(step, /, **changes):
 @pytest.mark.parametrize(
     "fault",
     [
-        changing("embed_patients", step="octfl.score_site"),
+        changing("embed_patients", step="score_site"),
         changing("embed_patients", step="embed_scans"),
         changing("count_patients", body={"number": 1}),
         changing("count_patients", round=1),

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from octfl.methods.label_check import calibration
+from octfl.methods.ridge import calibration
 
 
 def scans(classes, count=40):
@@ -32,7 +32,7 @@ def test_the_derivatives_are_those_of_the_weighted_cross_entropy():
 @pytest.mark.parametrize("classes", [3, 17], ids=["the whole Hessian", "its blocks"])
 def test_newton_steps_on_two_sites_sums_learn_a_confusion_that_both_have(classes):
     scores, _, weights = scans(classes, 4000)
-    planted, matrix = calibration.first_matrix(classes), calibration.first_matrix(classes)
+    planted, matrix = calibration.initial_matrix(classes), calibration.initial_matrix(classes)
     planted[:2, :2] = 5
     targets = softmax(scores @ planted, axis=1)
     for _ in range(30):

@@ -13,8 +13,7 @@ import octfl
 from octfl.experiments.split.truth import read_truth
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
-from octfl.methods.concord.fast.guessing import grading_order, surest
-from octfl.methods.concord.fast.settings import FastSettings
+from octfl.methods.concord.unlabelled.ranking import grading_order, surest
 from octfl.methods.configuration import configure
 from tests.support import lay_out, lines, run_over_network, without_labels
 
@@ -38,13 +37,11 @@ def test_the_narrowest_margin_is_graded_first_and_each_patient_has_a_turn():
     assert grading_order(P[:0], none, none).tolist() == []
 
 
-def test_a_new_run_uses_them_but_not_a_released_job_or_a_private_run(caplog):
+def test_a_new_run_uses_them_but_not_a_private_run():
     private = {"epsilon": 4, "classes": ["CNV", "DME"]}
     assert configure("concord-fast", None, {})[1].use_unlabelled
-    assert not FastSettings().use_unlabelled
     assert not configure("concord-fast", None, private)[1].use_unlabelled
     assert not configure("concord-fast", None, private | {"use_unlabelled": True})[1].use_unlabelled
-    assert caplog.text.count("'use_unlabelled' has no effect") == 1
 
 
 def fit(fed, out, **settings):

@@ -10,23 +10,28 @@ from octfl.audit.store import NO_LABEL, Proposal
 from octfl.data.cases import healthy_class
 from octfl.federation.client.private_gate import Noised, Release, private_step
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
-from octfl.federation.privacy.gate import Aggregate, PerSite, Shape
-from octfl.federation.protocol.messages import Sha256
+from octfl.federation.protocol.messages import Model, Sha256
 from octfl.federation.protocol.records import Empty, Record
-from octfl.methods.concord.fast import private_fit as fit
+from octfl.federation.protocol.statistics import Aggregate, PerSite, Shape
 from octfl.methods.concord.fast.settings import FastSettings
+from octfl.methods.concord.private import descent
 from octfl.methods.label_check.cases import Cases
-from octfl.models.volume_rule import VolumeRule, by_case
+from octfl.models.volume_rule import by_case
 
-_KEY = "private run"
+_REASON = "The model of a private run gives it another class."
 
 
 @dataclass
-class _Local:
-    """The scans that take part, and their features and then inputs.
+class _PrivateFit:
+    """A site's state in a private run, over the N scans that take part.
 
-    Patients go by id alone. To join those who share a picture would let one patient change another's weight.
+    Attributes:
+        numbers: Their places among all of the site's scans.
+        patients: Each one's patient, by id alone. Merging patients who share a picture would let one patient change
+            another's weight.
+        labels: The source labels, with people's decisions.
+        features: The trunk's raw features.
+        x: The model's inputs, from `scale_features` on.
     """
 
     numbers: np.ndarray
@@ -43,7 +48,7 @@ class Centring(Release):
 
 
 class Scaling(Record):
-    """That direction, and the typical length of what is left."""
+    """The mean direction, and the typical length of the features without their component along it."""
 
     direction: np.ndarray
     length: float
@@ -77,7 +82,7 @@ class Directions(Noised):
 class Lengths(Noised):
     """The histogram of the centred features' lengths."""
 
-    sum: Annotated[Aggregate, Shape(fit.BINS)]
+    sum: Annotated[Aggregate, Shape(descent.BINS)]
 
 
 class Gradients(Noised):
@@ -87,6 +92,7 @@ class Gradients(Noised):
 
 
 def _uncounted(values: np.ndarray) -> Aggregate:
+    """Wrap a sum without its count of scans, which no noise would protect."""
     return Aggregate(count=0, values=values)
 
 
@@ -99,64 +105,68 @@ def embed_patients(site: Site[FastSettings], request: Model) -> Empty:
     if len(numbers):
         features = site.embed(site.settings.check_backbone, request.weights, numbers, lenient=True)
     patients = np.unique(ids[numbers], return_inverse=True)[1]
-    site.scratch[_KEY] = _Local(numbers, patients, site.labels.given[numbers], features)
+    site.set_working(_PrivateFit(numbers, patients, site.labels.given[numbers], features))
     return Empty()
 
 
-@private_step(fit.SHARES["patients"])
+@private_step(descent.SHARES["patients"])
 def count_patients(site: Site[FastSettings], request: Release) -> Patients:
     """Count the patients who take part."""
-    return Patients(sum=_uncounted(fit.patient_count(site.scratch[_KEY].patients)))
+    return Patients(sum=_uncounted(descent.patient_count(site.working(_PrivateFit).patients)))
 
 
-@private_step(fit.SHARES["direction"])
+@private_step(descent.SHARES["direction"])
 def sum_directions(site: Site[FastSettings], request: Release) -> Directions:
     """Sum the directions of the patients' features."""
-    local: _Local = site.scratch[_KEY]
-    return Directions(sum=_uncounted(fit.direction_sum(local.patients, local.features)))
+    fit = site.working(_PrivateFit)
+    return Directions(sum=_uncounted(descent.direction_sum(fit.patients, fit.features)))
 
 
-@private_step(fit.SHARES["lengths"])
+@private_step(descent.SHARES["lengths"])
 def count_lengths(site: Site[FastSettings], request: Centring) -> Lengths:
     """Count the patients by the length of their centred features."""
-    local: _Local = site.scratch[_KEY]
-    return Lengths(sum=_uncounted(fit.length_histogram(local.patients, local.features, request.direction)))
+    fit = site.working(_PrivateFit)
+    return Lengths(sum=_uncounted(descent.length_histogram(fit.patients, fit.features, request.direction)))
 
 
 @private_step()
 def scale_features(site: Site[FastSettings], request: Scaling) -> Empty:
     """Turn the features into the model's inputs."""
-    local: _Local = site.scratch[_KEY]
-    local.x = fit.inputs(local.features, request.direction, request.length)
+    fit = site.working(_PrivateFit)
+    fit.x = descent.inputs(fit.features, request.direction, request.length)
     return Empty()
 
 
-@private_step(fit.SHARES["gradient"], times=fit.STEPS)
+@private_step(descent.SHARES["gradient"], times=descent.STEPS)
 def sum_gradients(site: Site[FastSettings], request: Descent) -> Gradients:
     """Sum the patients' gradients, on the source labels and people's decisions."""
-    local: _Local = site.scratch[_KEY]
-    return Gradients(sum=_uncounted(fit.gradient_sum(local.patients, local.x, local.labels, request.coefficients)))
+    fit = site.working(_PrivateFit)
+    return Gradients(sum=_uncounted(descent.gradient_sum(fit.patients, fit.x, fit.labels, request.coefficients)))
 
 
 @private_step()
 def check_against_model(site: Site[FastSettings], request: Finished) -> Empty:
-    """Propose the model's class wherever it is sure of another. No policy applies that, and no word of it leaves.
+    """Propose the model's class wherever it is sure that the label is wrong. Only a person can apply that.
 
-    A whole volume or eye gets one answer, since a diseased one has slices that look healthy.
+    Nothing about the proposals leaves the site. A whole volume or eye gets one answer, since a diseased one has slices
+    that look healthy.
     """
-    local: _Local = site.scratch[_KEY]
-    numbers, labels, settings = local.numbers, site.labels.given.copy(), site.settings
-    healthy = healthy_class(settings.classes or [], settings.healthy_class)
-    cases = Cases(site.labels.cases[numbers], local.labels, healthy)
-    looks = np.nan_to_num(local.x @ request.coefficients.T)
-    rule = None if healthy is None else VolumeRule.of(healthy, np.zeros(site.classes))
-    p = by_case(softmax(looks, axis=1), cases.members, rule)
-    confidence, drivers = np.full(len(labels), np.nan), np.arange(len(labels))
-    confidence[numbers], drivers[numbers] = p.max(axis=1), numbers[cases.drivers(looks, p.argmax(axis=1)[cases.first])]
-    labels[numbers] = np.where(confidence[numbers] >= settings.min_confidence, p.argmax(axis=1), local.labels)
-    reason = "The model of a private run gives it another class."
+    fit = site.working(_PrivateFit)
+    numbers = fit.numbers
+    healthy = healthy_class(site.settings.classes or [], site.settings.healthy_class)
+    cases = Cases(site.labels.cases[numbers], fit.labels, healthy)
+    logits = np.nan_to_num(fit.x @ request.coefficients.T)
+    probabilities = by_case(softmax(logits, axis=1), cases.volumes, cases.rule(np.zeros(site.classes), None))
+    predicted = probabilities.argmax(axis=1)
+
+    labels = site.labels.given.copy()
+    confidence = np.full(len(labels), np.nan)
+    confidence[numbers] = probabilities.max(axis=1)
+    labels[numbers] = np.where(confidence[numbers] >= site.settings.min_confidence, predicted, fit.labels)
+    drivers = np.arange(len(labels))
+    drivers[numbers] = numbers[cases.drivers(logits, predicted[cases.first_scan])]
     site.labels.propose(
-        Proposal(labels, reason, {"confidence": confidence}, request.model, binding=False, drivers=drivers)
+        Proposal(labels, _REASON, {"confidence": confidence}, request.model, binding=False, drivers=drivers)
     )
     return Empty()
 

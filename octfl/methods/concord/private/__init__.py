@@ -1,0 +1,1 @@
+"""`concord-fast` with differential privacy: logistic regression by noisy gradient descent, without a label check."""

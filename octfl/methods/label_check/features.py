@@ -1,0 +1,60 @@
+"""The ridge fit on the frozen trunk's features, which the label check and `concord-fast` share."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from octfl.audit.store import NO_LABEL
+from octfl.data.cases import members
+from octfl.federation.client.site import Site
+from octfl.federation.protocol.messages import Model
+from octfl.federation.protocol.statistics import SizedRequest
+from octfl.federation.server.exchange import Federation
+from octfl.federation.step import SummedStep
+from octfl.methods.label_check.settings import CheckSettings
+from octfl.methods.ridge import client as ridge_client
+from octfl.methods.ridge.cohort import retry_without_dropped_sites
+from octfl.methods.ridge.messages import PatientCounts, PowerSums
+from octfl.methods.ridge.scans import FitScans
+from octfl.methods.ridge.server import FeatureSource, FederatedRidge
+from octfl.methods.ridge.site_fit import SiteFit
+from octfl.models.trunk_weights import trunk_weights
+
+ResultT = TypeVar("ResultT")
+
+
+def _labelled_scans(site: Site[CheckSettings]) -> FitScans:
+    numbers = np.flatnonzero(site.labels.given != NO_LABEL)
+    return FitScans.labelled(site, numbers, site.labels.given[numbers])
+
+
+@SummedStep
+def embed_scans(site: Site[CheckSettings], request: Model) -> PatientCounts:
+    """Pass the labelled scans through the frozen trunk, and count their patients."""
+    scans = _labelled_scans(site)
+    features = site.embed(site.settings.check_backbone, request.weights, scans.numbers)
+    fit = SiteFit(scans, features, pad_truncated=bool(members(site.labels.cases)))
+    return ridge_client.begin_fit(site, fit, site.labels.given[scans.numbers])
+
+
+@SummedStep
+def sum_powers(site: Site[CheckSettings], request: SizedRequest) -> PowerSums:
+    """Report the sums that standardise the features, over the scans that the census admits."""
+    fit = site.working(SiteFit)
+    fit.scans = _labelled_scans(site)
+    return fit.power_sums()
+
+
+STEPS = (embed_scans, sum_powers, *ridge_client.STEPS)
+_TRUNK_FEATURES = FeatureSource(embed_scans, sum_powers, "check_inputs")
+
+
+def load_trunk(federation: Federation, settings: CheckSettings) -> Model:
+    """The weights of the frozen trunk that the settings name."""
+    return Model(weights=trunk_weights(settings.check_backbone, federation.weights_source(settings.check_weights)))
+
+
+def with_trunk_fit(federation: Federation, trunk: Model, work: Callable[[FederatedRidge], ResultT]) -> ResultT:
+    """Begin a fit on the trunk's features and call `work` with it. If a site drops out, both are repeated."""
+    return retry_without_dropped_sites(lambda: work(FederatedRidge.begin(federation, _TRUNK_FEATURES, trunk)))

@@ -1,0 +1,154 @@
+"""A site's side of a ridge fit. N scans, D features with the constant, C classes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from octfl.federation.client.patients import patients_in
+from octfl.federation.protocol.scatter import Scatter
+from octfl.federation.protocol.statistics import WholeScatter
+from octfl.methods.ridge import calibration
+from octfl.methods.ridge.histograms import histogram_of
+from octfl.methods.ridge.messages import ByClass, ClassSums, Derivatives, PowerSums, SecondMoments
+from octfl.methods.ridge.regression import LeavePatientOut, power_sums, second_moments, standardised
+from octfl.methods.ridge.scans import FitScans
+from octfl.methods.ridge.truncation import truncated
+
+
+@dataclass(frozen=True)
+class SummedTargets:
+    """Some targets, and the site's share of B under them.
+
+    Attributes:
+        targets: Shape (N, C). The targets of all the site's scans, which its own scores use.
+        sent: Shape (D, C). The share of B that may leave, which covers only the reportable targets.
+        by_class: That share, wrapped for the gate.
+    """
+
+    targets: np.ndarray
+    sent: np.ndarray
+    by_class: ByClass
+
+
+@dataclass(frozen=True)
+class CalibrationData:
+    """What the calibration is fitted to at a site: targets, (N, C), weights, (N,), and the site's biases, (C,)."""
+
+    targets: np.ndarray
+    weights: np.ndarray
+    biases: np.ndarray
+
+
+class SiteFit:
+    """A site's state in a ridge fit. It lives for one round, and never leaves.
+
+    The stages are `power_sums`, `standardise` and `pool`, in that order. Any number of targets can then be summed and
+    scored. A fit with a single set of targets can keep them here, with `set_targets`.
+
+    Attributes:
+        scans: The scans and their weights. They may be replaced until `power_sums`.
+        x: Shape (N, D). The standardised features, from `standardise` on.
+        other_moments: Shape (D, D). Σ w·xxᵀ of the other sites, from `pool` on.
+        regression: The leave-one-patient-out regression, from `pool` on.
+        summed: The targets of `set_targets`.
+        left_out_scores: Shape (N, C). The scores under those targets, once the pooled B has arrived.
+    """
+
+    x: np.ndarray
+    other_moments: np.ndarray
+    regression: LeavePatientOut
+    summed: SummedTargets
+    _own_moments: np.ndarray
+    _sent_moments: Scatter | WholeScatter | None
+    _calibration_data: CalibrationData
+
+    def __init__(self, scans: FitScans, features: np.ndarray, *, pad_truncated: bool = False) -> None:
+        """`features` are raw, (N, D − 1). `pad_truncated` applies only to moments that leave without masks."""
+        self.scans = scans
+        self.left_out_scores: np.ndarray | None = None
+        self._features = features
+        self._pad_truncated = pad_truncated
+
+    def power_sums(self) -> PowerSums:
+        """The sums from which the features' mean and scale are pooled."""
+        if not self.scans.shared.any():
+            return PowerSums()
+        return PowerSums(sums=self.scans.aggregate(power_sums(self._features, self.scans.shared_weights)))
+
+    def standardise(self, mean: np.ndarray, scale: np.ndarray) -> SecondMoments:
+        """Standardise the features, and return as much of their second moments as may leave."""
+        scans = self.scans
+        self.x = standardised(self._features, mean, scale)
+        del self._features
+        shared_moments = second_moments(self.x, scans.shared_weights)
+        self._sent_moments = self._sendable(shared_moments)
+        self._own_moments = shared_moments + second_moments(self.x, scans.weights * ~scans.shared)
+        return SecondMoments(scatter=self._sent_moments)
+
+    def _sendable(self, moments: np.ndarray) -> Scatter | WholeScatter | None:
+        scans = self.scans
+        count = int(scans.shared.sum())
+        if not count:
+            return None
+        if scans.census:
+            return WholeScatter.of(moments, count)
+        patients = patients_in(scans.groups[scans.shared])
+        return truncated(self.x, scans.shared_weights, moments, count, patients, self._pad_truncated)
+
+    def pool(self, moments: np.ndarray) -> None:
+        """Prepare the left-out scores from all sites' `moments`, with this site's exact share for the one it sent."""
+        self.other_moments = moments - self._sent_moments.matrix() if self._sent_moments else moments
+        exact = self.other_moments + self._own_moments
+        self.regression = LeavePatientOut(self.x, self.scans.groups, self.scans.weights, exact)
+        del self._own_moments, self._sent_moments
+
+    def leverage_histogram(self) -> np.ndarray:
+        """The histogram of the shared scans' leverage."""
+        return histogram_of(self.regression.leverage[self.scans.shared])
+
+    def sum_targets(
+        self, targets: np.ndarray, site_weight: float = 1, scan_weights: np.ndarray | float = 1
+    ) -> SummedTargets:
+        """Compute the site's share of B for `targets`, (N, C).
+
+        Args:
+            site_weight: Multiplies all of the site's targets.
+            scan_weights: Shape (N, 1). Multiplies each scan's target in the share that leaves, and only there.
+        """
+        reportable = self.scans.reportable(targets)
+        sent = site_weight * self.regression.sums(reportable * scan_weights)
+        return SummedTargets(targets * site_weight, sent, self.scans.by_class(sent.T, reportable))
+
+    def scores(self, sums: np.ndarray, own: SummedTargets, class_scale: np.ndarray | float = 1) -> np.ndarray:
+        """The scans' left-out scores, (N, C).
+
+        Args:
+            sums: B of all sites, which includes the share in `own`.
+            class_scale: Shape (C,). Multiplies the columns of B.
+        """
+        return self.regression.scores((sums - own.sent) * class_scale, own.targets * class_scale)
+
+    def derivatives(self, scores: np.ndarray, matrix: np.ndarray, data: CalibrationData) -> Derivatives:
+        """The derivatives of the shared scans' calibration loss at `matrix`."""
+        if not self.scans.shared.any():
+            return Derivatives()
+        weights = data.weights * self.scans.shared
+        gradient, hessian = calibration.derivatives(scores, matrix, data.biases, data.targets, weights)
+        return Derivatives(gradient=self.scans.aggregate(gradient), hessian=self.scans.aggregate(hessian))
+
+    def set_targets(self, targets: np.ndarray, calibration_data: CalibrationData) -> ClassSums:
+        """Keep the fit's targets and what it is calibrated to, and return the site's share of B."""
+        self.summed = self.sum_targets(targets)
+        self.left_out_scores = None
+        self._calibration_data = calibration_data
+        return ClassSums(sums=self.summed.by_class)
+
+    def kept_scores(self, sums: np.ndarray) -> np.ndarray:
+        """The left-out scores under the kept targets. They are computed once, since B stays while M is fitted."""
+        if self.left_out_scores is None:
+            self.left_out_scores = self.scores(sums, self.summed)
+        return self.left_out_scores
+
+    def kept_derivatives(self, sums: np.ndarray, matrix: np.ndarray) -> Derivatives:
+        """The calibration's derivatives under the kept targets."""
+        return self.derivatives(self.kept_scores(sums), matrix, self._calibration_data)
