@@ -17,7 +17,7 @@ from octfl.federation.protocol.messages import Response
 from octfl.federation.protocol.records import decode
 from octfl.federation.server.public_images import public_images
 from octfl.federation.settings import Settings
-from octfl.methods.baselines.fedned import negative_loss
+from octfl.methods.baselines.fedned import negative_distillation_loss
 from octfl.methods.common.averaging import distance
 from octfl.training.device import choose_compute
 from octfl.training.loop import outputs
@@ -118,7 +118,7 @@ def test_fedned_distils_away_from_the_bad_teacher_at_its_rate(warm, planted, fed
         for found in (reply["supervised"]["weights"], before, after)
     )
 
-    losses = [negative_loss(student, teacher[:, None]).mean() for student in students]
+    losses = [negative_distillation_loss(student, teacher[:, None]).mean() for student in students]
     assert losses[1] < 0.99 * losses[0]
     assert np.abs(after["head.weight"] - before["head.weight"]).max() == pytest.approx(10 * 1e-4, rel=0.1)
     assert all(np.array_equal(after[name], before[name]) for name in after if not name.startswith("head."))

@@ -1,4 +1,4 @@
-"""FedELC (Jiang et al., CIKM 2024): noisy sites learn their labels along with the model."""
+"""FedELC (Jiang et al., CIKM 2024): noisy sites learn soft labels along with the model."""
 
 from collections.abc import Mapping
 
@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
 from octfl.federation.method import State
+from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import LOGIT_ADJUSTMENT, trained
@@ -21,7 +21,8 @@ from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import distillation, entropy
 
-_SCALE = 10
+_LOGIT_SCALE = 10  # a label's logits start as its one-hot vector times this
+_LEARNT_LABELS_KEY = "learnt"
 
 
 class LearntLabels(Record):
@@ -30,61 +31,80 @@ class LearntLabels(Record):
     logits: np.ndarray
 
 
-def learning_loss(
+def label_learning_loss(
     logits: torch.Tensor, label_logits: torch.Tensor, given: torch.Tensor, settings: FedElcSettings
 ) -> torch.Tensor:
-    """FedELC's loss; `given` is one-hot. Its divergence runs from the prediction, with gradient, to the label."""
-    apart = distillation(label_logits, logits, 1) + settings.sharpness_weight * entropy(logits)
-    return apart / logits.shape[1] - settings.given_weight * (given * label_logits.log_softmax(dim=1)).sum(dim=1)
+    """FedELC's loss: KL(prediction ‖ learnt label), entropy, and compatibility with the one-hot `given` label."""
+    classes = logits.shape[1]
+    divergence = distillation(label_logits, logits, 1)
+    prediction_loss = (divergence + settings.sharpness_weight * entropy(logits)) / classes
+    compatibility = (given * label_logits.log_softmax(dim=1)).sum(dim=1)
+    return prediction_loss - settings.given_weight * compatibility
 
 
-def label_step(logits: np.ndarray, predicted: np.ndarray, given: np.ndarray, settings: FedElcSettings) -> np.ndarray:
-    """One step of the labels' logits down the gradient of `learning_loss`."""
-    soft = softmax(logits, axis=1)
-    return logits - settings.label_rate * ((soft - predicted) / soft.shape[1] + settings.given_weight * (soft - given))
+def label_gradient_step(
+    label_logits: np.ndarray, probabilities: np.ndarray, given: np.ndarray, settings: FedElcSettings
+) -> np.ndarray:
+    """Move the labels' logits one step down the gradient of `label_learning_loss`."""
+    soft_labels = softmax(label_logits, axis=1)
+    classes = soft_labels.shape[1]
+    gradient = (soft_labels - probabilities) / classes + settings.given_weight * (soft_labels - given)
+    return label_logits - settings.label_rate * gradient
 
 
-def merged(logits: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """Merge the labels' logits with the trained model's predictions, in equal parts."""
-    return _SCALE * (softmax(logits, axis=1) + predicted) / 2
+def merge_with_predictions(label_logits: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Average the learnt labels with the trained model's probabilities, and return the result as logits."""
+    return _LOGIT_SCALE * (softmax(label_logits, axis=1) + probabilities) / 2
 
 
-def _propose(site: Site[FedElcSettings]) -> np.ndarray:
+def _propose_learnt_labels(site: Site[FedElcSettings]) -> np.ndarray:
     """Propose the labels learnt so far, and return their logits."""
-    given, learnt = site.labels.given, site.recall("learnt", LearntLabels)
-    logits = _SCALE * one_hot(given, site.classes)
-    if learnt:
-        logits = np.where((site.labels.decided | (given == NO_LABEL))[:, None], logits, learnt.logits)
-        targets = softmax(logits, axis=1).astype(np.float32)
-        labels = np.where(given == NO_LABEL, NO_LABEL, targets.argmax(axis=1))
-        reason = "Its label, learnt along with the model, has moved to another class."
-        site.labels.propose(Proposal(labels, reason, {"confidence": logits.max(axis=1) / _SCALE}, targets=targets))
-    return logits
+    given = site.labels.given
+    given_logits = _LOGIT_SCALE * one_hot(given, site.classes)
+    learnt = site.recall(_LEARNT_LABELS_KEY, LearntLabels)
+    if learnt is None:
+        return given_logits
+    is_fixed = site.labels.decided | (given == NO_LABEL)
+    label_logits = np.where(is_fixed[:, None], given_logits, learnt.logits)
+    targets = softmax(label_logits, axis=1).astype(np.float32)
+    labels = np.where(given == NO_LABEL, NO_LABEL, targets.argmax(axis=1))
+    reason = "Its label, learnt along with the model, has moved to another class."
+    scores = {"confidence": label_logits.max(axis=1) / _LOGIT_SCALE}
+    site.labels.propose(Proposal(labels, reason, scores, targets=targets))
+    return label_logits
 
 
 @Step
 def train_with_labels(site: Site[FedElcSettings], request: Model) -> Update:
-    """Train a noisy site on the targets in force, then move its learnt labels for the next round."""
-    logits, model, settings = _propose(site), site.model(request.weights), site.settings
-    targets, given, steps = site.labels.targets(), one_hot(site.labels.given, site.classes), []
-    in_force = np.where(targets.max(axis=1, keepdims=True) == 1, _SCALE * targets, np.log(targets + 1e-12))
+    """Train a noisy site on the targets in force, then update its learnt labels for the next round."""
+    label_logits = _propose_learnt_labels(site)
+    model = site.model(request.weights)
+    given = one_hot(site.labels.given, site.classes)
+    targets = site.labels.targets()
+    is_hard = targets.max(axis=1, keepdims=True) == 1
+    target_logits = np.where(is_hard, _LOGIT_SCALE * targets, np.log(targets + 1e-12))
+    batch_predictions = []
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
-        outputs = model(batch.images)
-        steps.append((batch.scans, outputs.detach().softmax(dim=1)))
-        return learning_loss(outputs, batch.take(in_force), batch.take(given), settings)
+        logits = model(batch.images)
+        batch_predictions.append((batch.scans, logits.detach().softmax(dim=1)))
+        return label_learning_loss(logits, batch.take(target_logits), batch.take(given), site.settings)
 
     update = trained(site, model, loss)
-    for scans, predicted in steps:
-        logits[scans] = label_step(logits[scans], predicted.cpu().numpy(), given[scans], settings)
-    site.remember("learnt", LearntLabels(logits=merged(logits, softmax(site.score(model)[1], axis=1))))
+    for scans, probabilities in batch_predictions:
+        label_logits[scans] = label_gradient_step(
+            label_logits[scans], probabilities.cpu().numpy(), given[scans], site.settings
+        )
+    _, final_logits = site.score(model)
+    merged = merge_with_predictions(label_logits, softmax(final_logits, axis=1))
+    site.remember(_LEARNT_LABELS_KEY, LearntLabels(logits=merged))
     return update
 
 
 @Step
 def settle_labels(site: Site[FedElcSettings], request: Empty) -> Empty:
     """Propose the labels that the last round learnt."""
-    _propose(site)
+    _propose_learnt_labels(site)
     return Empty()
 
 
@@ -93,16 +113,18 @@ class FedElc(SplitByLoss[FedElcSettings]):
 
     settings_type = FedElcSettings
     steps = (train_adjusted, measure_losses, train_with_labels, settle_labels)
-    warm_up = 1 / 6
+    warm_up_share = 1 / 6
 
     @classmethod
     def loss_terms(cls, settings: FedElcSettings) -> list[str]:
         return [LOGIT_ADJUSTMENT, "divergence from the label, in place of cross entropy, and entropy, at noisy sites"]
 
-    def train_judged(self, state: State, t: int) -> Mapping[str, Update]:
-        ask = self.federation.ask
-        clean = ask(train_adjusted, dict.fromkeys(state.sites("clean"), DistillationRequest(weights=state.weights)))
-        return clean | ask(train_with_labels, dict.fromkeys(state.sites("noisy"), Model(weights=state.weights)))
+    def train_stage_two(self, state: State, t: int) -> Mapping[str, Update]:
+        clean_requests = dict.fromkeys(state.sites("clean"), DistillationRequest(weights=state.weights))
+        noisy_requests = dict.fromkeys(state.sites("noisy"), Model(weights=state.weights))
+        from_clean = self.federation.ask(train_adjusted, clean_requests)
+        from_noisy = self.federation.ask(train_with_labels, noisy_requests)
+        return from_clean | from_noisy
 
     def close(self, state: State) -> None:
         self.federation.ask(settle_labels, dict.fromkeys(state.sites("noisy"), Empty()))

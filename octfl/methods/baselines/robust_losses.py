@@ -1,11 +1,11 @@
-"""FedProx, SCE and FedLSR: federated averaging with another loss."""
+"""FedProx, SCE and FedLSR: federated averaging with another local loss."""
 
 import torch
 
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
-from octfl.federation.step import Step
+from octfl.federation.protocol.messages import Model
+from octfl.federation.step import SummedStep
 from octfl.methods.baselines.fedavg import averaged, label_loss, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.views import strong_view
@@ -21,13 +21,22 @@ from octfl.training.losses import (
     symmetric_cross_entropy,
 )
 
+_LSR_SHARPENING_TEMPERATURE = 0.5
+_LSR_LOGIT_SCALE = 3  # the inverse temperature of the consistency term
+_LSR_RAMP_SHARE = 0.2
 
-@Step
+
+@SummedStep
 def train_near(site: Site[FedProxSettings], request: Model) -> Update:
     """Train with a proximal term, which holds the model near the weights received."""
     model = site.model(request.weights)
-    plain, drift = label_loss(site, adjust=False), squared_drift(model)
-    return trained(site, model, lambda model, batch: plain(model, batch) + site.settings.proximal / 2 * drift())
+    supervised_loss = label_loss(site, adjust=False)
+    drift = squared_drift(model)
+
+    def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+        return supervised_loss(model, batch) + site.settings.proximal / 2 * drift()
+
+    return trained(site, model, loss)
 
 
 class FedProx(Method[FedProxSettings, State]):
@@ -39,21 +48,23 @@ class FedProx(Method[FedProxSettings, State]):
 
     @classmethod
     def loss_terms(cls, settings: FedProxSettings) -> list[str]:
-        return ["distance from the global model"] * bool(settings.proximal)
+        return ["distance from the global model"] if settings.proximal else []
 
     def round(self, state: State, t: int) -> None:
         averaged(self.federation, state, train_near, Model(weights=state.weights))
 
 
-@Step
+@SummedStep
 def train_symmetric(site: Site[SceSettings], request: Model) -> Update:
     """Train with symmetric cross entropy."""
-    labels, weights = site.labels.current, (site.settings.forward_weight, site.settings.reverse_weight)
-    return trained(
-        site,
-        site.model(request.weights),
-        lambda model, batch: symmetric_cross_entropy(model(batch.images), batch.take(labels), *weights),
-    )
+    labels = site.labels.current
+    settings = site.settings
+
+    def loss(model: Classifier, batch: Batch) -> torch.Tensor:
+        logits = model(batch.images)
+        return symmetric_cross_entropy(logits, batch.take(labels), settings.forward_weight, settings.reverse_weight)
+
+    return trained(site, site.model(request.weights), loss)
 
 
 class Sce(Method[SceSettings, State]):
@@ -77,30 +88,35 @@ class RampRequest(Model):
     ramp: float
 
 
-def self_regularised(
-    views: tuple[torch.Tensor, ...], labels: torch.Tensor, share: float, ramp: float, settings: FedLsrSettings
+def self_regularisation_loss(
+    view_logits: tuple[torch.Tensor, ...], labels: torch.Tensor, share: float, ramp: float, settings: FedLsrSettings
 ) -> torch.Tensor:
-    """FedLSR's loss, from two views' logits. `share` is the first view's in the mixed prediction."""
-    first, second = views
-    sharp = sharpen(share * first.softmax(dim=1) + (1 - share) * second.softmax(dim=1), 0.5)
-    peaked = [(3 * logits).softmax(dim=1).clamp(min=1e-6) for logits in views]
-    disagreement = settings.consistency_weight * ramp * jensen_shannon(*peaked)
+    """FedLSR's loss, from the logits of two views. `share` is the first view's weight in the mixed prediction."""
+    first, second = view_logits
+    mixed = share * first.softmax(dim=1) + (1 - share) * second.softmax(dim=1)
+    sharpened = sharpen(mixed, _LSR_SHARPENING_TEMPERATURE)
+    peaked = [(_LSR_LOGIT_SCALE * logits).softmax(dim=1).clamp(min=1e-6) for logits in view_logits]
+    consistency = settings.consistency_weight * ramp * jensen_shannon(*peaked)
     if settings.variant == "paper":
-        doubt = (entropy(first) + entropy(second)) / 2
-        return cross_entropy((sharp + 1e-12).log(), labels) + disagreement + settings.confidence_weight * doubt
-    return (
-        cross_entropy(sharp, labels) + disagreement / sharp.shape[1] + settings.confidence_weight * entropy(peaked[0])
-    )
+        mean_entropy = (entropy(first) + entropy(second)) / 2
+        supervised = cross_entropy((sharpened + 1e-12).log(), labels)
+        return supervised + consistency + settings.confidence_weight * mean_entropy
+    # The authors' code passes probabilities where logits are expected, and averages the divergence over the classes.
+    classes = sharpened.shape[1]
+    return cross_entropy(sharpened, labels) + consistency / classes + settings.confidence_weight * entropy(peaked[0])
 
 
-@Step
+@SummedStep
 def train_two_views(site: Site[FedLsrSettings], request: RampRequest) -> Update:
-    """Train on each scan and on a stronger view of it."""
-    labels, view, rng = site.labels.current, strong_view(site, "view"), site.rng("mix")
+    """Train on each scan and on a more strongly augmented view of it."""
+    labels = site.labels.current
+    augment_strongly = strong_view(site, "view")
+    rng = site.rng("mix")
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
-        views = model(torch.cat([batch.images, view(batch.plain)])).chunk(2)
-        return self_regularised(views, batch.take(labels), rng.random(), request.ramp, site.settings)
+        views = torch.cat([batch.images, augment_strongly(batch.plain)])
+        view_logits = model(views).chunk(2)
+        return self_regularisation_loss(view_logits, batch.take(labels), rng.random(), request.ramp, site.settings)
 
     return trained(site, site.model(request.weights), loss)
 
@@ -117,5 +133,5 @@ class FedLsr(Method[FedLsrSettings, State]):
         return ["sharpened mix of two views' predictions", "agreement of two views", "entropy"]
 
     def round(self, state: State, t: int) -> None:
-        request = RampRequest(weights=state.weights, ramp=min(1, t / (0.2 * state.planned)))
-        averaged(self.federation, state, train_two_views, request)
+        ramp = min(1, t / (_LSR_RAMP_SHARE * state.planned))
+        averaged(self.federation, state, train_two_views, RampRequest(weights=state.weights, ramp=ramp))

@@ -8,5 +8,8 @@ _OVERRIDE = {"verdict": "clean", "reason": "It is named in 'trusted_sites'."}
 
 
 def override_trusted(judgements: Mapping[str, Judgement], trusted: Collection[str]) -> dict[str, Judgement]:
-    """Call the `trusted` sites clean, whatever their evidence, which stays on record."""
-    return {site: own.model_copy(update=_OVERRIDE) if site in trusted else own for site, own in judgements.items()}
+    """Judge the `trusted` sites as clean whatever their evidence, which stays on record."""
+    return {
+        site: judgement.model_copy(update=_OVERRIDE) if site in trusted else judgement
+        for site, judgement in judgements.items()
+    }

@@ -1,4 +1,4 @@
-"""Directions and lengths of feature vectors."""
+"""Small array helpers: normalising, interpolating and one-hot encoding."""
 
 import numpy as np
 

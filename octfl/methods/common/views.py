@@ -11,10 +11,11 @@ from octfl.training.loop import Batch
 
 
 def strong_view(site: Site[Any], purpose: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Make a function that gives a random view of plain images, under `augment` and `extra_augment`."""
-    from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and the coordinator does without it
+    """Make a function that applies both `augment` and `extra_augment` to a batch. `purpose` names its random stream."""
+    from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and only sites need it
 
-    return augmenter([*site.settings.augment, *site.settings.extra_augment], draw_seed(site.rng(purpose)))
+    augmentations = [*site.settings.augment, *site.settings.extra_augment]
+    return augmenter(augmentations, draw_seed(site.rng(purpose)))
 
 
 def two_views(batch: Batch) -> torch.Tensor:

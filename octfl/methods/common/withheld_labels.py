@@ -10,32 +10,40 @@ from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
 
-_KEY = "doubts"  # in saved rounds
+_SUSPECTS_KEY = "doubts"
 
 
 class Suspects(Record):
-    """For each scan whose label was set aside, (N,): the class that the model prefers, and its probability."""
+    """The scans whose label was withheld or overridden in the latest round.
+
+    Attributes:
+        likelier: Shape (N,). The class that the model predicts instead, or `NO_LABEL` for any other scan.
+        confidence: Shape (N,). The model's top probability.
+    """
 
     likelier: np.ndarray
     confidence: np.ndarray
 
 
-def set_aside(site: Site[Any], proposal: Proposal, probabilities: np.ndarray) -> None:
-    """Propose labels for this round. Those of a trusted site, and those that a person decided on, stay."""
+def propose_for_round(site: Site[Any], proposal: Proposal, probabilities: np.ndarray) -> None:
+    """Propose labels for this round only. A trusted site's labels, and those that a person decided on, stay."""
     given = site.labels.given
-    labels = np.where((given == NO_LABEL) | site.labels.decided | site.trusted, given, proposal.labels)
-    likeliest, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
-    scores = {**proposal.scores, "top_probability": confidence}
-    site.labels.propose(replace(proposal, labels=labels, scores=scores))
-    likelier = np.where((labels != given) & (likeliest != given), likeliest, NO_LABEL)
-    site.remember(_KEY, Suspects(likelier=likelier, confidence=confidence))
+    is_fixed = (given == NO_LABEL) | site.labels.decided | site.trusted
+    labels = np.where(is_fixed, given, proposal.labels)
+    predicted = probabilities.argmax(axis=1)
+    confidence = probabilities.max(axis=1)
+    site.labels.propose(replace(proposal, labels=labels, scores={**proposal.scores, "top_probability": confidence}))
+    is_suspect = (labels != given) & (predicted != given)
+    site.remember(_SUSPECTS_KEY, Suspects(likelier=np.where(is_suspect, predicted, NO_LABEL), confidence=confidence))
 
 
 @Step
 def restore_labels(site: Site[Any], request: Empty) -> Empty:
-    """Put every label back, and leave the last round's suspects for people to review."""
-    if last := site.recall(_KEY, Suspects):
-        reason = "Its label was set aside in the last round, and the model takes it for another class."
-        suspects = np.where(last.likelier == site.labels.given, NO_LABEL, last.likelier)
-        site.labels.propose(Proposal(site.labels.given, reason, {"confidence": last.confidence}, suspects=suspects))
+    """Restore every given label, and log the last round's suspects for people to review."""
+    latest = site.recall(_SUSPECTS_KEY, Suspects)
+    if latest:
+        given = site.labels.given
+        suspects = np.where(latest.likelier == given, NO_LABEL, latest.likelier)
+        reason = "Its label was withheld in the last round, and the model predicts another class."
+        site.labels.propose(Proposal(given, reason, {"confidence": latest.confidence}, suspects=suspects))
     return Empty()

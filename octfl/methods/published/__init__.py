@@ -1,1 +1,1 @@
-"""The published methods that octfl was built to run."""
+"""Published methods for noisy labels, class imbalance and unlabelled scans in federated learning."""

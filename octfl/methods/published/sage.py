@@ -1,5 +1,6 @@
-"""SAGE (Liu et al., CVPR 2025): sure predictions are the targets of unlabelled scans, as far as two models agree."""
+"""SAGE (Liu et al., CVPR 2025): pseudo-labels for unlabelled scans, softened where local and global models disagree."""
 
+import math
 from collections.abc import Callable
 from itertools import chain, islice, repeat
 
@@ -8,9 +9,9 @@ import torch
 from torch.nn import functional
 
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
-from octfl.federation.step import Step, also_without_labels
+from octfl.federation.protocol.messages import Model
+from octfl.federation.step import SummedStep, also_without_labels
 from octfl.methods.baselines.fedavg import averaged, label_loss, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.views import strong_view
@@ -24,60 +25,86 @@ _HALVING_GAP = 0.05
 """The gap between the two models' confidences that halves λ, so κ = ln 2 / 0.05."""
 
 
-def pseudo_targets(local: torch.Tensor, received: torch.Tensor, threshold: float) -> torch.Tensor:
-    """The targets, (B, C), from the probabilities of the site's and of the global model. A masked scan's are zeros."""
-    own, shared = local.max(dim=1, keepdim=True), received.max(dim=1, keepdim=True)
-    sure = own.values >= threshold
-    weight = sure * 0.5 ** ((own.values - shared.values).abs() / _HALVING_GAP)
-    classes = torch.arange(local.shape[1], device=local.device)
-    targets = weight * (classes == own.indices) + (1 - weight) * (classes == shared.indices)
-    return targets * (sure | (shared.values >= threshold))
+def pseudo_targets(
+    local_probabilities: torch.Tensor, global_probabilities: torch.Tensor, threshold: float
+) -> torch.Tensor:
+    """Blend the two models' one-hot predictions into targets, (B, C). They are zeros where neither is confident."""
+    local_confidence, local_class = local_probabilities.max(dim=1, keepdim=True)
+    global_confidence, global_class = global_probabilities.max(dim=1, keepdim=True)
+    local_is_confident = local_confidence >= threshold
+    global_is_confident = global_confidence >= threshold
+    gap = (local_confidence - global_confidence).abs()
+    local_weight = local_is_confident * 0.5 ** (gap / _HALVING_GAP)
+    classes = torch.arange(local_probabilities.shape[1], device=local_probabilities.device)
+    targets = local_weight * (classes == local_class) + (1 - local_weight) * (classes == global_class)
+    return targets * (local_is_confident | global_is_confident)
 
 
 def pseudo_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The KL divergence from the targets to the predictions, averaged over all scans, the masked ones included."""
+    """The KL divergence from the targets to the predictions, averaged over all scans, those without a target too."""
     return functional.kl_div(logits.log_softmax(dim=1), targets, reduction="batchmean")
 
 
-def _dealer(scans: np.ndarray, rng: np.random.Generator) -> Callable[[int], np.ndarray]:
-    """Make a function that deals so many of `scans`, or all if they are fewer, and shuffles when they run out."""
-    deck = chain.from_iterable(map(rng.permutation, repeat(scans)))
-    return lambda count: np.fromiter(islice(deck, min(count, len(scans))), np.int64)
+def cycling_sampler(scans: np.ndarray, rng: np.random.Generator) -> Callable[[int], np.ndarray]:
+    """Make a function that draws up to `count` of `scans` without replacement, and reshuffles when they run out."""
+    shuffled = chain.from_iterable(map(rng.permutation, repeat(scans)))
+
+    def sample(count: int) -> np.ndarray:
+        return np.fromiter(islice(shuffled, min(count, len(scans))), np.int64)
+
+    return sample
 
 
 @also_without_labels
-@Step
+@SummedStep
 def train_sage(site: Site[SageSettings], request: Model) -> Update:
-    """Train on both kinds of scan. An epoch passes once over the kind that needs more steps, and repeats the other."""
-    model, labelled, unlabelled = site.model(request.weights), site.labelled(), site.unlabelled()
+    """Train on labelled and unlabelled scans.
+
+    An epoch passes once over the kind that needs more steps, and cycles through the other kind.
+    """
+    model = site.model(request.weights)
+    labelled = site.labelled()
+    unlabelled = site.unlabelled()
     if not len(unlabelled):
         return trained(site, model, label_loss(site, adjust=False))
-    settings, compute, labels = site.settings, site.compute, site.labels.current
-    received, strong = site.model(request.weights, "teacher").eval(), strong_view(site, "strong")
-    ratio, guessed = settings.unlabelled_ratio, compute.tensor(np.zeros(1, np.float32))
+    settings = site.settings
+    compute = site.compute
+    labels = site.labels.current
+    global_model = site.model(request.weights, "teacher").eval()
+    augment_strongly = strong_view(site, "strong")
+    ratio = settings.unlabelled_ratio
     mostly_unlabelled = len(unlabelled) > ratio * len(labelled)
-    deal = _dealer(labelled if mostly_unlabelled else unlabelled, site.rng("deal"))
+    sample_other_kind = cycling_sampler(labelled if mostly_unlabelled else unlabelled, site.rng("deal"))
+    pseudo_label_count = compute.tensor(np.zeros(1, np.float32))
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
         if mostly_unlabelled:
-            known, bare = deal(-(-len(batch.scans) // ratio)), batch.scans
+            labelled_scans = sample_other_kind(math.ceil(len(batch.scans) / ratio))
+            unlabelled_scans = batch.scans
         else:
-            known, bare = batch.scans, deal(ratio * len(batch.scans))
-        plain, count = compute.images(site.images[np.concatenate([known, bare])]), len(known)
-        weak = batch.augment(plain)
-        logits = model(torch.cat([weak[:count], strong(plain[count:])]))
+            labelled_scans = batch.scans
+            unlabelled_scans = sample_other_kind(ratio * len(batch.scans))
+        count = len(labelled_scans)
+        images = compute.images(site.images[np.concatenate([labelled_scans, unlabelled_scans])])
+        weak_views = batch.augment(images)
+        logits = model(torch.cat([weak_views[:count], augment_strongly(images[count:])]))
         with torch.no_grad():
-            local, shared = (network(weak[count:]).softmax(dim=1) for network in (model, received))
-            targets = pseudo_targets(local, shared, settings.pseudo_confidence)
-            guessed.add_(targets.sum())
-        supervised = cross_entropy(logits[:count], compute.tensor(labels[known])).sum() / max(count, 1)
+            local_probabilities = model(weak_views[count:]).softmax(dim=1)
+            global_probabilities = global_model(weak_views[count:]).softmax(dim=1)
+            targets = pseudo_targets(local_probabilities, global_probabilities, settings.pseudo_confidence)
+            pseudo_label_count.add_(targets.sum())
+        supervised = cross_entropy(logits[:count], compute.tensor(labels[labelled_scans])).sum() / max(count, 1)
         return supervised + settings.pseudo_weight * pseudo_loss(logits[count:], targets)
 
-    scans, size = (unlabelled, ratio * settings.batch_size) if mostly_unlabelled else (labelled, settings.batch_size)
     # Without labels a step can have no gradient, and Adam would then take a full step on the weight decay alone.
-    mean = site.fit(model, loss, scans, batch_size=size, weight_decay=settings.weight_decay * bool(len(labelled)))
-    learnt = bool(len(labelled) or guessed.item())
-    return Update(weights=weights_of(model), scans=(len(labelled) + len(unlabelled)) * learnt, loss=mean)
+    weight_decay = settings.weight_decay if len(labelled) else 0
+    if mostly_unlabelled:
+        mean_loss = site.fit(model, loss, unlabelled, batch_size=ratio * settings.batch_size, weight_decay=weight_decay)
+    else:
+        mean_loss = site.fit(model, loss, labelled, weight_decay=weight_decay)
+    had_targets = len(labelled) > 0 or pseudo_label_count.item() > 0
+    scans = len(labelled) + len(unlabelled) if had_targets else 0
+    return Update(weights=weights_of(model), scans=scans, loss=mean_loss)
 
 
 class Sage(Method[SageSettings, State]):
@@ -89,11 +116,11 @@ class Sage(Method[SageSettings, State]):
 
     @classmethod
     def loss_terms(cls, settings: SageSettings) -> list[str]:
-        return ["sure predictions as the targets of unlabelled scans, for one step at a time"]
+        return ["confident predictions as pseudo-labels for unlabelled scans, for one step at a time"]
 
     @classmethod
-    def _uses_unlabelled(cls, settings: SageSettings) -> bool:
+    def uses_unlabelled(cls, settings: SageSettings) -> bool:
         return True
 
     def round(self, state: State, t: int) -> None:
-        averaged(self.federation, state, train_sage, Model(weights=state.weights), self.federation._everyone)
+        averaged(self.federation, state, train_sage, Model(weights=state.weights), self.federation.roster.all_sites)

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from octfl.federation.privacy.gate import Aggregate
+from octfl.federation.protocol.statistics import Aggregate
 from octfl.methods.common.class_means import pooled_means
 from octfl.methods.published import fedgrc
 from octfl.training.losses import contrastive

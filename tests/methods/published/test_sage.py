@@ -37,10 +37,10 @@ def test_the_loss_is_a_divergence_averaged_over_masked_scans_too():
 
 
 def test_every_scan_is_dealt_before_any_comes_again():
-    deal = sage._dealer(np.arange(10, 16), np.random.default_rng(0))
+    deal = sage.cycling_sampler(np.arange(10, 16), np.random.default_rng(0))
     first = np.concatenate([deal(4), deal(4), deal(4)])
     assert sorted(first[:6]) == sorted(first[6:]) == list(range(10, 16))
-    assert (len(deal(99)), len(sage._dealer(np.arange(0), np.random.default_rng(0))(4))) == (6, 0)
+    assert (len(deal(99)), len(sage.cycling_sampler(np.arange(0), np.random.default_rng(0))(4))) == (6, 0)
 
 
 def weights(run):

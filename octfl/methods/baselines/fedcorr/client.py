@@ -1,6 +1,5 @@
-"""FedCorr at a site: its measures and steps."""
+"""FedCorr at a site: training with mixup, measuring the local intrinsic dimension (LID), and relabelling."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import numpy as np
@@ -10,27 +9,29 @@ from scipy.special import logsumexp, softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
-from octfl.federation.privacy.gate import Aggregate, Shape
+from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
+from octfl.federation.protocol.statistics import Aggregate, Shape
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import trained
 from octfl.methods.common.averaging import Update
-from octfl.methods.common.mixtures import split
+from octfl.methods.common.mixtures import high_group
 from octfl.methods.settings import FedCorrSettings
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
 from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, mixer, squared_drift
 
-_NEIGHBOURS, _MOST_DIMENSIONS = 20, 100
-_LOSSES = "misfit"  # the key in saved rounds
+_LID_NEIGHBOURS = 20
+_MAX_LID = 100
+_LOSSES_KEY = "misfit"
+_CORRECTIONS_KEY = "moved"
 
 
 class TurnRequest(Model):
-    """A request for a site's turn in Stage 1, with the latest estimate of its noise."""
+    """A request for a site's turn in Stage 1, with the latest estimate of its noise rate."""
 
-    noise: float
+    noise_rate: float
 
 
 class TurnReply(Record):
@@ -41,7 +42,7 @@ class TurnReply(Record):
 
 
 class NoiseEstimate(Record):
-    """The share of the site's labels that look wrong."""
+    """The estimated share of the site's labels that are wrong."""
 
     noise: float
 
@@ -54,7 +55,7 @@ class MixupReply(Record):
 
 
 class RelabelRequest(Model):
-    """A request to relabel after Stage 2. `learnt`, (C,), marks the classes that the model has had scans of."""
+    """A request to relabel after Stage 2. `learnt`, (C,), marks the classes that the model has trained on."""
 
     learnt: np.ndarray
 
@@ -66,10 +67,17 @@ class PerScan(Record):
 
 
 def intrinsic_dimension(distances: np.ndarray) -> np.ndarray:
-    """Each scan's local intrinsic dimension, (N,), from its distances to the K nearest, (N, K), in order."""
-    count = distances.shape[1]
-    logs = np.log(np.maximum(distances, 1e-12) / (distances[:, -1:] + 1e-6)).sum(axis=1)
-    return -count / np.minimum(-count / _MOST_DIMENSIONS, logs)
+    """Estimate each scan's LID, (N,), from the sorted distances to its K nearest neighbours, (N, K)."""
+    neighbours = distances.shape[1]
+    log_ratios = np.log(np.maximum(distances, 1e-12) / (distances[:, -1:] + 1e-6))
+    return -neighbours / np.minimum(-neighbours / _MAX_LID, log_ratios.sum(axis=1))
+
+
+def _mean_intrinsic_dimension(probabilities: np.ndarray) -> float:
+    neighbours = min(_LID_NEIGHBOURS, len(probabilities) - 1)
+    ranks = list(range(2, neighbours + 2))  # rank 1 is the point itself
+    distances, _ = KDTree(probabilities).query(probabilities, k=ranks)
+    return intrinsic_dimension(distances).mean()
 
 
 def probability_loss(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -77,74 +85,84 @@ def probability_loss(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarra
     return logsumexp(probabilities, axis=1) - probabilities[np.arange(len(labels)), labels]
 
 
-def candidates(scores: np.ndarray, share: float) -> tuple[float, np.ndarray]:
-    """The share of scans in the high group, and the numbers of the worst `share` of those."""
-    high = split(scores)
-    count = 0 if high is None else int(high.sum())
-    return count / max(len(scores), 1), np.argsort(-scores, kind="stable")[: int(share * count)]
+def relabel_candidates(losses: np.ndarray, share: float) -> tuple[float, np.ndarray]:
+    """Return the share of scans in the high-loss group, and the indices of the worst `share` of that group."""
+    is_high = high_group(losses)
+    high_count = 0 if is_high is None else int(is_high.sum())
+    worst_first = np.argsort(-losses, kind="stable")
+    return high_count / max(len(losses), 1), worst_first[: int(share * high_count)]
 
 
-def _train(site: Site[FedCorrSettings], model: Classifier, extra: Callable[[], torch.Tensor | float]) -> Update:
-    targets, rng = site.labels.targets(), site.rng("mixup")
+def _train_with_mixup(site: Site[FedCorrSettings], model: Classifier, proximal_weight: float = 0) -> Update:
+    targets = site.labels.targets()
+    rng = site.rng("mixup")
+    drift = squared_drift(model) if proximal_weight else None
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
-        mix = mixer(rng.random(), site.compute.tensor(rng.permutation(len(batch.scans))))
-        return cross_entropy(model(mix(batch.images)), mix(batch.take(targets))) + extra()
+        share = rng.random()
+        partners = site.compute.tensor(rng.permutation(len(batch.scans)))
+        mix = mixer(share, partners)
+        losses = cross_entropy(model(mix(batch.images)), mix(batch.take(targets)))
+        if drift is None:
+            return losses
+        return losses + proximal_weight * (drift() + 1e-12).sqrt()
 
     return trained(site, model, loss)
 
 
-def _relabel(site: Site[FedCorrSettings], request: Model, scans: np.ndarray, reason: str) -> None:
-    """Relabel those of `scans` that the model is sure of. Earlier edits stay."""
-    probabilities, given = softmax(site.score(site.model(request.weights))[1], axis=1), site.labels.given
-    earlier = site.recall("moved", PerScan)
-    moved = earlier.values.copy() if earlier else np.full_like(given, NO_LABEL)
-    sure = scans[probabilities[scans].max(axis=1) > site.settings.threshold()]
-    moved[sure] = probabilities[sure].argmax(axis=1)
-    labels = np.where((moved != NO_LABEL) & (given != NO_LABEL), moved, given)
+def _relabel(site: Site[FedCorrSettings], request: Model, candidates: np.ndarray, reason: str) -> None:
+    """Give the predicted class to those `candidates` whose prediction is confident. Earlier corrections stay."""
+    given = site.labels.given
+    _, logits = site.score(site.model(request.weights))
+    probabilities = softmax(logits, axis=1)
+    earlier = site.recall(_CORRECTIONS_KEY, PerScan)
+    corrections = earlier.values.copy() if earlier else np.full_like(given, NO_LABEL)
+    confident = candidates[probabilities[candidates].max(axis=1) > site.settings.threshold()]
+    corrections[confident] = probabilities[confident].argmax(axis=1)
+    labels = np.where((corrections != NO_LABEL) & (given != NO_LABEL), corrections, given)
     scores = {"confidence": probabilities[np.arange(len(labels)), labels]}
     site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
-    site.remember("moved", PerScan(values=moved))
+    site.remember(_CORRECTIONS_KEY, PerScan(values=corrections))
 
 
 @Step
 def train_in_turn(site: Site[FedCorrSettings], request: TurnRequest) -> TurnReply:
-    """Train in Stage 1, then measure every scan under the model just trained."""
-    model, pull = site.model(request.weights), site.settings.noise_pull * request.noise
-    drift = squared_drift(model)
-    update = _train(site, model, lambda: pull and pull * (drift() + 1e-12).sqrt())
-    probabilities = softmax(site.score(model)[1].astype(np.float64), axis=1)
+    """Train in Stage 1, then store each scan's loss and report the LID under the trained model."""
+    model = site.model(request.weights)
+    update = _train_with_mixup(site, model, proximal_weight=site.settings.noise_pull * request.noise_rate)
+    _, logits = site.score(model)
+    probabilities = softmax(logits.astype(np.float64), axis=1)
     labels = site.labels.current
     losses = np.where(labels == NO_LABEL, np.nan, probability_loss(probabilities, labels))
-    site.remember(_LOSSES, PerScan(values=losses))
-    probabilities = probabilities[~site.labels.excluded]
-    nearest = list(range(2, min(_NEIGHBOURS, len(probabilities) - 1) + 2))
-    distances = KDTree(probabilities).query(probabilities, k=nearest)[0]
-    return TurnReply(update=update, dimension=intrinsic_dimension(distances).mean())
+    site.remember(_LOSSES_KEY, PerScan(values=losses))
+    return TurnReply(update=update, dimension=_mean_intrinsic_dimension(probabilities[~site.labels.excluded]))
 
 
 @Step
 def relabel_worst(site: Site[FedCorrSettings], request: Model) -> NoiseEstimate:
-    """Estimate a noisy site's noise in Stage 1, and relabel its worst scans."""
-    scores = site.recall(_LOSSES, PerScan)
-    assert scores, "only a site that has had its turn is judged"
-    scans = np.flatnonzero(np.isfinite(scores.values))
-    noise, worst = candidates(scores.values[scans], site.settings.relabel_share)
-    _relabel(site, request, scans[worst], "Stage 1: its loss is among the site's largest, and the model is sure of it.")
-    return NoiseEstimate(noise=noise)
+    """Estimate a noisy site's noise rate in Stage 1, and relabel its scans with the largest losses."""
+    losses = site.recall(_LOSSES_KEY, PerScan)
+    assert losses, "only a site that has had its turn is judged"
+    labelled = np.flatnonzero(np.isfinite(losses.values))
+    noise_rate, worst = relabel_candidates(losses.values[labelled], site.settings.relabel_share)
+    reason = "Stage 1: its loss is among the site's largest, and the model's prediction is confident."
+    _relabel(site, request, labelled[worst], reason)
+    return NoiseEstimate(noise=noise_rate)
 
 
 @Step
 def train_mixing(site: Site[FedCorrSettings], request: Model) -> MixupReply:
     """Train with mixup, in Stages 2 and 3."""
-    update, patients = _train(site, site.model(request.weights), lambda: 0.0), site.class_patients()
-    return MixupReply(update=update, holds=Aggregate(count=update.scans, values=patients >= site.min_class_count))
+    update = _train_with_mixup(site, site.model(request.weights))
+    holds_class = site.class_patients() >= site.min_class_count
+    return MixupReply(update=update, holds=Aggregate(count=update.scans, values=holds_class))
 
 
 @Step
 def relabel_all(site: Site[FedCorrSettings], request: RelabelRequest) -> Empty:
     """Relabel a noisy site's scans after Stage 2, except those of a class that the model has not learnt."""
-    scans = site.labelled()
-    reason = "After Stage 2: the model trained at the clean sites is sure of its class."
-    _relabel(site, request, scans[request.learnt[site.labels.current[scans]]], reason)
+    labelled = site.labelled()
+    of_learnt_class = request.learnt[site.labels.current[labelled]]
+    reason = "After Stage 2: the model trained at the clean sites predicts this class with confidence."
+    _relabel(site, request, labelled[of_learnt_class], reason)
     return Empty()

@@ -1,4 +1,4 @@
-"""A small conditional GAN that makes more scans of a site's rare classes. Neither it nor they leave the site."""
+"""A small conditional GAN that generates scans of a site's rare classes. Neither it nor they leave the site."""
 
 from itertools import pairwise
 from typing import Any
@@ -15,7 +15,14 @@ from octfl.methods.common.vectors import one_hot
 from octfl.models.weights import seeded
 from octfl.training.loop import Batch, Recipe, fit
 
-_NOISE, _SIDE, _BATCH, _WIDTHS = 32, 64, 16, (64, 32, 16, 8)
+_NOISE_SIZE = 32
+_IMAGE_SIDE = 64
+_CHANNELS = (64, 32, 16, 8)  # of the generator's feature maps, from 4 × 4 pixels to 32 × 32
+_SMALLEST_MAP = (_CHANNELS[0], 4, 4)
+_SMALLEST_MAP_SIZE = _CHANNELS[0] * 4 * 4
+_CLASS_SCALE = 4  # so that the one-hot class is not lost among the noise inputs
+_TRAINING_BATCH = 16
+_SAMPLING_BATCH = 256
 _TAIL_SHARE = 0.2
 
 
@@ -23,8 +30,8 @@ class SyntheticScans(Record):
     """One synthetic scan for each real scan of a tail class.
 
     Attributes:
-        twin_of: Shape (M,). The numbers of those real scans.
-        labels: Shape (M,). The class that each was made as.
+        twin_of: Shape (M,). The indices of those real scans.
+        labels: Shape (M,). The class that each was generated for.
         pixels: Shape (M, H, W), uint8.
         quality: Shape (M,). The discriminator's probability that each is real.
     """
@@ -36,75 +43,110 @@ class SyntheticScans(Record):
 
 
 class _Discriminator(nn.Module):
+    """Has one real-or-fake logit per class, and returns that of each image's one-hot class."""
+
     def __init__(self, classes: int) -> None:
         super().__init__()
-        steps = [(nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2)) for a, b in pairwise((1, *_WIDTHS[::-1]))]
-        self.scores = nn.Sequential(*sum(steps, ()), nn.Flatten(), nn.Linear(_WIDTHS[0] * 16, classes))
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise((1, *reversed(_CHANNELS))):
+            layers += [nn.Conv2d(inputs, outputs, kernel_size=4, stride=2, padding=1), nn.LeakyReLU(0.2)]
+        self.logits = nn.Sequential(*layers, nn.Flatten(), nn.Linear(_SMALLEST_MAP_SIZE, classes))
 
     def forward(self, images: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-        return (self.scores(images * 2 - 1).float() * classes).sum(dim=1)
+        return (self.logits(images * 2 - 1).float() * classes).sum(dim=1)
+
+
+def _upsampling(inputs: int, outputs: int) -> nn.Module:
+    return nn.ConvTranspose2d(inputs, outputs, kernel_size=4, stride=2, padding=1)
 
 
 class _Gan(nn.Module):
-    """The generator and the discriminator. Classes are one-hot, and images `_SIDE` pixels square."""
+    """The generator and the discriminator. Classes are one-hot, and images are `_IMAGE_SIDE` pixels square."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
-        steps = [(nn.ConvTranspose2d(a, b, 4, 2, 1), nn.GroupNorm(4, b), nn.ReLU()) for a, b in pairwise(_WIDTHS)]
-        start = nn.Linear(_NOISE + classes, _WIDTHS[0] * 16), nn.Unflatten(1, (_WIDTHS[0], 4, 4)), nn.ReLU()
+        blocks: list[nn.Module] = []
+        for inputs, outputs in pairwise(_CHANNELS):
+            blocks += [_upsampling(inputs, outputs), nn.GroupNorm(4, outputs), nn.ReLU()]
         self.generator = nn.Sequential(
-            *start, *sum(steps, ()), nn.ConvTranspose2d(_WIDTHS[-1], 1, 4, 2, 1), nn.Sigmoid()
+            nn.Linear(_NOISE_SIZE + classes, _SMALLEST_MAP_SIZE),
+            nn.Unflatten(1, _SMALLEST_MAP),
+            nn.ReLU(),
+            *blocks,
+            _upsampling(_CHANNELS[-1], 1),
+            nn.Sigmoid(),
         )
         self.discriminator = _Discriminator(classes)
 
     def forward(self, noise: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-        return self.generator(torch.cat([noise, classes * 4], dim=1)).float()
+        return self.generator(torch.cat([noise, classes * _CLASS_SCALE], dim=1)).float()
 
     def loss(self, real: torch.Tensor, noise: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-        """The sum of the generator's and the discriminator's losses. Each gets gradient only from its own."""
-        made, judge = self(noise, classes), self.discriminator
-        fixed = {name: tensor.detach() for name, tensor in judge.named_parameters()}
-        fooled = torch.func.functional_call(judge, fixed, (made, classes))
-        return functional.softplus(torch.stack([-judge(real, classes), judge(made.detach(), classes), -fooled])).sum(0)
+        """The sum of the discriminator's and the generator's losses. Each network gets only its own loss's gradient."""
+        fake = self(noise, classes)
+        frozen = {name: parameter.detach() for name, parameter in self.discriminator.named_parameters()}
+        generator_logits = torch.func.functional_call(self.discriminator, frozen, (fake, classes))
+        real_logits = self.discriminator(real, classes)
+        fake_logits = self.discriminator(fake.detach(), classes)
+        return functional.softplus(torch.stack([-real_logits, fake_logits, -generator_logits])).sum(dim=0)
 
 
-def tail_classes(counts: np.ndarray, least: int) -> np.ndarray:
-    """The classes with at least `least` scans, but under a fifth of the largest class's."""
-    return np.flatnonzero((counts >= least) & (counts < _TAIL_SHARE * counts.max()))
+def tail_classes(counts: np.ndarray, min_count: int) -> np.ndarray:
+    """The classes with at least `min_count` scans, but under a fifth of the largest class's."""
+    return np.flatnonzero((counts >= min_count) & (counts < _TAIL_SHARE * counts.max()))
 
 
-def _resized(images: torch.Tensor, side: int) -> torch.Tensor:
+def _resize(images: torch.Tensor, side: int) -> torch.Tensor:
     return functional.interpolate(images, size=(side, side), mode="bilinear", antialias=True)
 
 
-def synthesise(site: Site[Any], steps: int) -> SyntheticScans:
-    """Train a generator on the site's labelled scans, with each class drawn equally often, and sample the tail."""
-    labels, counts, compute, rng = site.labels.current, site.class_counts(), site.compute, site.rng("generator")
-    tail = np.flatnonzero(np.isin(labels, tail_classes(counts, site.min_class_count)))
-    if not len(tail):
-        return SyntheticScans(twin_of=tail, labels=tail, pixels=np.zeros((0, 1, 1), np.uint8), quality=np.zeros(0))
-    with seeded(draw_seed(rng)):
-        gan = _Gan(site.classes).to(compute.device)
-    classes, usable = (
-        one_hot(labels, site.classes),
-        np.flatnonzero((labels >= 0) & (counts[labels] >= site.min_class_count)),
-    )
-    chances = 1 / counts[labels[usable]]
+def _draw_noise(site: Site[Any], count: int, rng: np.random.Generator) -> torch.Tensor:
+    return site.compute.tensor(rng.standard_normal((count, _NOISE_SIZE)))
 
-    def noise(count: int) -> torch.Tensor:
-        return compute.tensor(rng.standard_normal((count, _NOISE)))
+
+def _train_gan(site: Site[Any], steps: int, rng: np.random.Generator) -> _Gan:
+    """Train a GAN on the site's labelled scans, drawing each class equally often."""
+    with seeded(draw_seed(rng)):
+        gan = _Gan(site.classes).to(site.compute.device)
+    labels = site.labels.current
+    counts = site.class_counts()
+    classes = one_hot(labels, site.classes)
+    usable = np.flatnonzero((labels >= 0) & (counts[labels] >= site.min_class_count))
+    sampling_weights = 1 / counts[labels[usable]]
+    scans = rng.choice(usable, steps * _TRAINING_BATCH, p=sampling_weights / sampling_weights.sum())
 
     def loss(gan: _Gan, batch: Batch) -> torch.Tensor:
-        return gan.loss(_resized(batch.images, _SIDE), noise(len(batch.scans)), batch.take(classes))
+        noise = _draw_noise(site, len(batch.scans), rng)
+        return gan.loss(_resize(batch.images, _IMAGE_SIDE), noise, batch.take(classes))
 
-    scans = rng.choice(usable, steps * _BATCH, p=chances / chances.sum())
-    fit(gan, site.images, scans, loss, Recipe(1, _BATCH, 1e-3, 0, site.settings.augment, momentum=0.5), compute, rng)
-    pixels, quality = [], []
+    recipe = Recipe(
+        epochs=1,
+        batch_size=_TRAINING_BATCH,
+        learning_rate=1e-3,
+        weight_decay=0,
+        augment=site.settings.augment,
+        momentum=0.5,
+    )
+    fit(gan, site.images, scans, loss, recipe, site.compute, rng)
+    return gan
+
+
+def synthesise(site: Site[Any], steps: int) -> SyntheticScans:
+    """Train a GAN for `steps` steps, and generate one scan for each real scan of a tail class."""
+    labels = site.labels.current
+    tail = np.flatnonzero(np.isin(labels, tail_classes(site.class_counts(), site.min_class_count)))
+    if not len(tail):
+        return SyntheticScans(twin_of=tail, labels=tail, pixels=np.zeros((0, 1, 1), np.uint8), quality=np.zeros(0))
+    rng = site.rng("generator")
+    gan = _train_gan(site, steps, rng)
+    pixels = []
+    quality = []
     with torch.inference_mode():
-        for wanted in compute.tensor(classes[tail]).split(256):
-            made = gan(noise(len(wanted)), wanted)
-            quality.append(gan.discriminator(made, wanted).sigmoid().cpu().numpy())
-            pixels.append((_resized(made, site.settings.image_size)[:, 0] * 255).round().byte().cpu().numpy())
+        for classes in site.compute.tensor(one_hot(labels[tail], site.classes)).split(_SAMPLING_BATCH):
+            fake = gan(_draw_noise(site, len(classes), rng), classes)
+            quality.append(gan.discriminator(fake, classes).sigmoid().cpu().numpy())
+            images = _resize(fake, site.settings.image_size)[:, 0]
+            pixels.append((images * 255).round().byte().cpu().numpy())
     return SyntheticScans(
         twin_of=tail, labels=labels[tail], pixels=np.concatenate(pixels), quality=np.concatenate(quality)
     )

@@ -1,4 +1,4 @@
-"""A site's mixture on the sphere, and how typical each scan's place in it is of its label."""
+"""A site's mixture model on the unit sphere, and how typical each scan's cluster is of its label."""
 
 import numpy as np
 from scipy.special import softmax
@@ -8,7 +8,11 @@ from octfl.federation.protocol.records import Record
 from octfl.methods.common.mixtures import fit_two_gaussians
 from octfl.methods.common.vectors import blend, one_hot, unit
 
-_FIRST_BACKGROUND = 0.05
+_INITIAL_BACKGROUND = 0.05
+_KMEANS_ITERATIONS = 10
+_TEMPERATURE = 2
+_CLUSTER_PSEUDO_COUNT = 5  # shared among the clusters
+_PSEUDO_COUNT = 0.5  # for the background, and for each cell of the template
 
 
 class Mixture(Record):
@@ -18,6 +22,7 @@ class Mixture(Record):
         means: Shape (G, D). Of unit length.
         concentrations: Shape (G,).
         weights: Shape (G,). They sum to 1 without the background's.
+        background: The background's weight.
     """
 
     means: np.ndarray
@@ -25,71 +30,76 @@ class Mixture(Record):
     weights: np.ndarray
     background: float
 
-    def responsibilities(self, z: np.ndarray, reliability: np.ndarray) -> np.ndarray:
-        """Each scan's posterior of each component, (N, 1 + G), with the background first."""
-        clusters = reliability[:, None] * self.concentrations * (z @ self.means.T) + np.log(self.weights)
-        return softmax(np.column_stack([np.full(len(z), np.log(self.background)), clusters]) / 2, axis=1)
+    def responsibilities(self, embeddings: np.ndarray, reliability: np.ndarray) -> np.ndarray:
+        """Each scan's tempered posterior of each component, (N, 1 + G), with the background first."""
+        similarities = embeddings @ self.means.T
+        cluster_logits = reliability[:, None] * self.concentrations * similarities + np.log(self.weights)
+        background_logits = np.full(len(embeddings), np.log(self.background))
+        return softmax(np.column_stack([background_logits, cluster_logits]) / _TEMPERATURE, axis=1)
 
-    def towards(self, fitted: "Mixture", share: float) -> "Mixture":
+    def towards(self, other: "Mixture", share: float) -> "Mixture":
         """Interpolate `share` of the way to another mixture."""
         return Mixture(
-            means=unit(blend(self.means, fitted.means, share)),
-            concentrations=blend(self.concentrations, fitted.concentrations, share),
-            weights=blend(self.weights, fitted.weights, share),
-            background=np.clip(self.background + share * (fitted.background - self.background), 0.001, 0.2),
+            means=unit(blend(self.means, other.means, share)),
+            concentrations=blend(self.concentrations, other.concentrations, share),
+            weights=blend(self.weights, other.weights, share),
+            background=np.clip(self.background + share * (other.background - self.background), 0.001, 0.2),
         )
 
 
-def concentration(resultant: np.ndarray, dimensions: int) -> np.ndarray:
+def concentration(resultant_length: np.ndarray, dimensions: int) -> np.ndarray:
     """Estimate a von Mises-Fisher concentration from the length of the mean of unit vectors."""
-    length = np.clip(resultant, 1e-6, 1 - 1e-6)
+    length = np.clip(resultant_length, 1e-6, 1 - 1e-6)
     return length * (dimensions - length**2) / (1 - length**2)
 
 
-def view_agreement(z: np.ndarray, other: np.ndarray, usable: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """The agreement of each scan's two views, (N,), relative to the median of the `usable` scans."""
-    found = concentration(np.linalg.norm(z + other, axis=1) / 2, z.shape[1])
-    return np.clip(found / (np.median(found[usable]) + 1e-8), 0.2, 2)
+def view_agreement(first: np.ndarray, second: np.ndarray, usable: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """The concentration of each scan's two unit embeddings, (N,), relative to the median of the `usable` scans."""
+    concentrations = concentration(np.linalg.norm(first + second, axis=1) / 2, first.shape[1])
+    return np.clip(concentrations / (np.median(concentrations[usable]) + 1e-8), 0.2, 2)
 
 
-def fitted_mixture(z: np.ndarray, responsibilities: np.ndarray) -> Mixture:
-    """The mixture that these responsibilities imply."""
-    sums, sizes = responsibilities[:, 1:].T @ z, responsibilities[:, 1:].sum(axis=0)
+def fit_mixture(embeddings: np.ndarray, responsibilities: np.ndarray) -> Mixture:
+    """The M-step: the mixture that these responsibilities, (N, 1 + G), imply."""
+    sums = responsibilities[:, 1:].T @ embeddings
+    sizes = responsibilities[:, 1:].sum(axis=0)
+    resultant_lengths = np.linalg.norm(sums, axis=1) / (sizes + 1e-8)
     return Mixture(
         means=unit(sums),
-        concentrations=concentration(np.linalg.norm(sums, axis=1) / (sizes + 1e-8), z.shape[1]).clip(0.5, 100),
-        weights=(sizes + 5 / len(sizes)) / (sizes.sum() + 5),
-        background=(responsibilities[:, 0].sum() + 0.5) / (len(z) + 0.5),
+        concentrations=concentration(resultant_lengths, embeddings.shape[1]).clip(0.5, 100),
+        weights=(sizes + _CLUSTER_PSEUDO_COUNT / len(sizes)) / (sizes.sum() + _CLUSTER_PSEUDO_COUNT),
+        background=(responsibilities[:, 0].sum() + _PSEUDO_COUNT) / (len(embeddings) + _PSEUDO_COUNT),
     )
 
 
-def first_mixture(z: np.ndarray, clusters: int, seed: int) -> Mixture:
+def initial_mixture(embeddings: np.ndarray, clusters: int, seed: int) -> Mixture:
     """Initialise a mixture by spherical k-means."""
-    centres = kmeans_plusplus(z, clusters, random_state=seed)[0]
-    for _ in range(10):
-        members = one_hot((z @ centres.T).argmax(axis=1), clusters)
-        centres = np.where(members.sum(axis=0)[:, None] > 0, unit(members.T @ z), centres)
-    fitted = fitted_mixture(z, np.column_stack([np.zeros(len(z)), members]))
-    return fitted.model_copy(update={"means": centres, "background": _FIRST_BACKGROUND})
+    centres, _ = kmeans_plusplus(embeddings, clusters, random_state=seed)
+    for _ in range(_KMEANS_ITERATIONS):
+        members = one_hot((embeddings @ centres.T).argmax(axis=1), clusters)
+        has_members = members.sum(axis=0) > 0
+        centres = np.where(has_members[:, None], unit(members.T @ embeddings), centres)
+    mixture = fit_mixture(embeddings, np.column_stack([np.zeros(len(embeddings)), members]))
+    return mixture.model_copy(update={"means": centres, "background": _INITIAL_BACKGROUND})
 
 
-def template(shares: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    """Each class's distribution over the clusters, (C, G), from the scans' `shares` in them, (N, G)."""
-    counts = 0.5 + one_hot(labels, classes).T @ shares
+def class_template(memberships: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Each class's distribution over the clusters, (C, G), from the scans' soft `memberships`, (N, G)."""
+    counts = _PSEUDO_COUNT + one_hot(labels, classes).T @ memberships
     return counts / counts.sum(axis=1, keepdims=True)
 
 
-def typicality(shares: np.ndarray, labels: np.ndarray, template: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def template_match(memberships: np.ndarray, labels: np.ndarray, template: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each scan's match with its label's row of the template, and that match relative to the best possible."""
-    match = (template[labels] * shares).sum(axis=1)
+    match = (template[labels] * memberships).sum(axis=1)
     return match, match / template.max(axis=1)[labels]
 
 
-def fitting(scores: np.ndarray, judged: np.ndarray) -> np.ndarray | None:
-    """The chance, (N,), that each scan is a typical one: 1 if it is not `judged`. None without two groups."""
-    groups = fit_two_gaussians(1 - scores[judged])
-    if groups is None:
+def typical_probability(matches: np.ndarray, is_judged: np.ndarray) -> np.ndarray | None:
+    """Each scan's probability, (N,), of being in the high-match group: 1 if not judged. None without two groups."""
+    mixture = fit_two_gaussians(1 - matches[is_judged])
+    if mixture is None:
         return None
-    chances = np.ones(len(scores))
-    chances[judged] = groups.low()
-    return chances
+    probabilities = np.ones(len(matches))
+    probabilities[is_judged] = mixture.low_posterior()
+    return probabilities

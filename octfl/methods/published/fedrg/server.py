@@ -3,27 +3,27 @@
 import numpy as np
 
 from octfl.common.seeds import draw_seed
-from octfl.federation.evaluation import Model
 from octfl.federation.method import Method, State
+from octfl.federation.protocol.messages import Model
 from octfl.methods.baselines.fedavg import averaged
-from octfl.methods.common.schedules import require_rounds, share_of
+from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.published.fedrg.client import pretrain, train_absorbing
 from octfl.methods.settings import FedRgSettings
 from octfl.models.heads import Projector, head_of, with_head
 from octfl.models.weights import seeded, weights_of
 
 
-class RgState(State):
-    """FedRG's state: the model, and its linear head while the projector stands in for that."""
+class FedRgState(State):
+    """FedRG's state: the model, and its linear head, which is set aside while pre-training uses a projector."""
 
     head: dict[str, np.ndarray] = {}
 
 
-class FedRg(Method[FedRgSettings, RgState]):
+class FedRg(Method[FedRgSettings, FedRgState]):
     """FedRG's rounds: contrastive pre-training, then training through each site's transition matrix."""
 
     settings_type = FedRgSettings
-    state_type = RgState
+    state_type = FedRgState
     steps = (pretrain, train_absorbing)
 
     @classmethod
@@ -34,18 +34,20 @@ class FedRg(Method[FedRgSettings, RgState]):
     def check(cls, settings: FedRgSettings, sites: list[str]) -> None:
         require_rounds(settings.rounds, 2, "fedrg trains first without labels and then with them")
 
-    def start(self) -> RgState:
+    def start(self) -> FedRgState:
         weights = self.federation.initial_weights()
         with seeded(draw_seed(self.federation.rng("projector"))):
             projector = Projector(self.settings.dimensions()["features"])
-        return RgState(weights=with_head(weights, weights_of(projector)), head=head_of(weights))
+        return FedRgState(weights=with_head(weights, weights_of(projector)), head=head_of(weights))
 
-    def round(self, state: RgState, t: int) -> None:
+    def round(self, state: FedRgState, t: int) -> None:
         federation = self.federation
-        if t < min(share_of(state.planned, self.settings.pretraining_share), state.planned - 1):
+        pretraining_rounds = min(share_of_rounds(state.planned, self.settings.pretraining_share), state.planned - 1)
+        if t < pretraining_rounds:
             averaged(federation, state, pretrain, Model(weights=state.weights))
             return
         if state.head:
-            state.weights, state.head = with_head(state.weights, state.head), {}
+            state.weights = with_head(state.weights, state.head)
+            state.head = {}
         replies = averaged(federation, state, train_absorbing, Model(weights=state.weights))
         federation.measures["flagged"] = {site: reply.flagged for site, reply in replies.items()}

@@ -7,9 +7,9 @@ import torch
 
 from octfl.audit.store import Proposal
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation import Model
-from octfl.federation.privacy.gate import Aggregate, Shape
+from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
+from octfl.federation.protocol.statistics import Aggregate, Shape
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import Training, label_loss, logit_offset, trained
 from octfl.methods.common.averaging import Update
@@ -20,16 +20,22 @@ from octfl.models.saved import model_hash
 from octfl.training.loop import Batch, features
 from octfl.training.losses import cross_entropy, distillation
 
-_DESCRIBED_FROM = 20
+_PREFERRED_MIN_SCANS = 20  # smaller classes are compared only if the site lacks two of this size
 _TEMPERATURE = 0.8
+_SETTLED_KEY = "settled"
 
 
 class StageOneRequest(Training):
-    """A request to train alone and, if `describe`, compare the classes, oversampled to one size if `balance`."""
+    """A request to train locally in Stage I.
+
+    Attributes:
+        compare_classes: Whether to report how similar the classes' dominant feature directions are.
+        balance_classes: Whether to oversample the classes to one size for that comparison.
+    """
 
     learning_rate: float
-    describe: bool
-    balance: bool
+    compare_classes: bool
+    balance_classes: bool
 
 
 class StageOneReply(Record):
@@ -53,42 +59,42 @@ class SubspaceRequest(Model):
 
 
 class StageTwoRequest(Training):
-    """A request to train in Stage II. `weight` is the share of distillation in the loss of an unsettled scan."""
+    """A request to train in Stage II, with the share of distillation in the loss of an unsettled scan."""
 
-    weight: float
+    distillation_weight: float
 
 
 class SettledScans(Record):
-    """A mask, (N,), of the scans whose label in force the latest refresh bore out. A mere proposal settles nothing."""
+    """A mask, (N,), of the scans whose label in force agrees with the latest relabelling. A proposal does not count."""
 
     scans: np.ndarray
 
 
-def _describe(site: Site[StageOneSettings], model: Classifier, balance: bool) -> dict[str, Aggregate]:
-    counts, patients = site.class_counts(), site.class_patients()
-    classes = np.flatnonzero((counts >= _DESCRIBED_FROM) & (patients >= site.min_class_count))
-    if len(classes) < 2:
-        classes = np.flatnonzero(patients >= site.min_class_count)
-    if len(classes) < 2:
-        return {}
-    z, rng, directions = features(model, site.images, site.compute), site.rng("balance"), []
-    for c in classes:
-        scans = np.flatnonzero(site.labels.current == c)
+def _comparable_classes(site: Site[StageOneSettings]) -> np.ndarray:
+    has_enough_patients = site.class_patients() >= site.min_class_count
+    large_classes = np.flatnonzero(has_enough_patients & (site.class_counts() >= _PREFERRED_MIN_SCANS))
+    return large_classes if len(large_classes) >= 2 else np.flatnonzero(has_enough_patients)
+
+
+def _dominant_directions(
+    site: Site[StageOneSettings], model: Classifier, classes: np.ndarray, balance: bool
+) -> np.ndarray:
+    """The first singular direction of each class's features, (len(classes), D)."""
+    scan_features = features(model, site.images, site.compute)
+    largest_count = site.class_counts().max()
+    rng = site.rng("balance")
+    directions = []
+    for label in classes:
+        scans = np.flatnonzero(site.labels.current == label)
         if balance:
-            scans = np.concatenate([scans, rng.choice(scans, counts.max() - len(scans))])
-        directions.append(spectral.first_direction(z[scans]))
-    stacked, similarity = np.stack(directions), np.zeros((site.classes, site.classes))
-    similarity[np.ix_(classes, classes)] = np.abs(stacked @ stacked.T)
-    fewest = patients[classes].min()
-    return {
-        "descriptors": Aggregate(count=counts[classes].sum(), values=spectral.descriptors(stacked), patients=fewest),
-        "similarity": Aggregate(count=counts[classes].min(), values=similarity, patients=fewest),
-    }
+            scans = np.concatenate([scans, rng.choice(scans, largest_count - len(scans))])
+        directions.append(spectral.first_direction(scan_features[scans]))
+    return np.stack(directions)
 
 
 @Step
 def train_alone(site: Site[StageOneSettings], request: StageOneRequest) -> StageOneReply:
-    """Train alone in Stage I, and describe how alike the classes then look."""
+    """Train locally in Stage I, and report how similar the classes' dominant directions then are."""
     model = site.model(request.weights)
     update = trained(
         site,
@@ -98,48 +104,67 @@ def train_alone(site: Site[StageOneSettings], request: StageOneRequest) -> Stage
         learning_rate=request.learning_rate,
         weight_decay=site.settings.stage1_weight_decay,
     )
-    described = _describe(site, model, request.balance) if request.describe else {}
-    return StageOneReply(update=update, **described)
+    classes = _comparable_classes(site)
+    if not request.compare_classes or len(classes) < 2:
+        return StageOneReply(update=update)
+    directions = _dominant_directions(site, model, classes, request.balance_classes)
+    similarity = np.zeros((site.classes, site.classes))
+    similarity[np.ix_(classes, classes)] = np.abs(directions @ directions.T)
+    counts = site.class_counts()[classes]
+    patients = site.class_patients()[classes].min()
+    return StageOneReply(
+        update=update,
+        descriptors=Aggregate(count=counts.sum(), values=spectral.descriptors(directions), patients=patients),
+        similarity=Aggregate(count=counts.min(), values=similarity, patients=patients),
+    )
 
 
 @Step
 def describe_classes(site: Site[FedSirSettings], request: Model) -> Spectra:
-    """Report a clean site's directions of each class, under the reference model."""
-    z, labels = features(site.model(request.weights), site.images, site.compute), site.labels.current
-    rank, principal = site.settings.principal_rank, site.settings.full_residual
-    held = [c for c in range(site.classes) if c in labels]
-    return Spectra(by_class={c: spectral.class_spectrum(z[labels == c], rank, principal=principal) for c in held})
+    """Report a clean site's spectrum of each class, under the reference model."""
+    settings = site.settings
+    labels = site.labels.current
+    scan_features = features(site.model(request.weights), site.images, site.compute)
+    spectra = {}
+    for label in np.flatnonzero(site.class_counts()).tolist():
+        spectra[label] = spectral.class_spectrum(
+            scan_features[labels == label], settings.principal_rank, principal=settings.full_residual
+        )
+    return Spectra(by_class=spectra)
 
 
 @Step
 def relabel_scans(site: Site[FedSirSettings], request: SubspaceRequest) -> Empty:
     """Relabel a noisy site's scans, afresh from the given labels, where alignment and residual agree."""
-    z = features(site.model(request.weights), site.images, site.compute)
-    labels, settled, scores = spectral.relabel(z, site.labels.given, request.subspaces, site.settings.relabel_margin)
+    scan_features = features(site.model(request.weights), site.images, site.compute)
+    labels, settled, scores = spectral.relabel(
+        scan_features, site.labels.given, request.subspaces, site.settings.relabel_margin
+    )
     reason = "Compared with the clean sites' classes by main direction and by residual."
     site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
-    site.remember("settled", SettledScans(scans=settled & (site.labels.current == labels)))
+    site.remember(_SETTLED_KEY, SettledScans(scans=settled & (site.labels.current == labels)))
     return Empty()
 
 
 @Step
 def train_distilling(site: Site[FedSirSettings], request: StageTwoRequest) -> Update:
-    """Train in Stage II. Unsettled scans also learn from the global model as it was received."""
-    settled = site.recall("settled", SettledScans)
-    unsettled = ~settled.scans if settled else np.ones(len(site.images), dtype=bool)
-    teacher = site.model(request.weights, "teacher").eval() if request.weight else None
-    labels, offset, tensor = (site.labels.current, logit_offset(site, request.logit_adjust), site.compute.tensor)
+    """Train in Stage II. Unsettled scans also distil from the global model as it was received."""
+    settled = site.recall(_SETTLED_KEY, SettledScans)
+    is_unsettled = ~settled.scans if settled else np.ones(len(site.images), dtype=bool)
+    teacher = site.model(request.weights, "teacher").eval() if request.distillation_weight else None
+    labels = site.labels.current
+    offset = logit_offset(site, request.logit_adjust)
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
         logits = model(batch.images) + offset
         losses = cross_entropy(logits, batch.take(labels))
-        if teacher is None or not unsettled[batch.scans].any():
+        if teacher is None or not is_unsettled[batch.scans].any():
             return losses
-        rows = tensor(np.flatnonzero(unsettled[batch.scans]))
+        rows = site.compute.tensor(np.flatnonzero(is_unsettled[batch.scans]))
         with torch.no_grad():
-            taught = teacher(batch.images[rows])
-        return losses.index_add(
-            0, rows, distillation(logits[rows], taught, _TEMPERATURE) - losses[rows], alpha=request.weight
-        )
+            teacher_logits = teacher(batch.images[rows])
+        # In those rows: (1 - weight) * cross entropy + weight * distillation.
+        difference = distillation(logits[rows], teacher_logits, _TEMPERATURE) - losses[rows]
+        return losses.index_add(0, rows, difference, alpha=request.distillation_weight)
 
     return trained(site, site.model(request.weights), loss)

@@ -1,20 +1,27 @@
 """The spectral maths, in float64. Features are (N, D) and never centred; no result depends on a vector's sign."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Annotated
 
 import numpy as np
 
-from octfl.federation.privacy.gate import Directions, Shape
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import Directions, Shape
 
 RESIDUAL_RANK = 12
-_RELIABLE_SCANS = 100
-_LEAST_EIGENGAP = 0.03
+_MIN_RELIABLE_SCANS = 100
+_MIN_EIGENGAP = 0.03
 
 
 class ClassSpectrum(Record):
-    """One site's spectrum of one class: its first direction, then some later ones, and how far the first leads."""
+    """The singular value decomposition of one class's features at one site.
+
+    Attributes:
+        directions: The first right singular vector, then the principal or the residual ones.
+        gap: The relative gap between the first two singular values.
+        share: The first singular value's share of their sum.
+    """
 
     count: int
     directions: Annotated[Directions | None, Shape("features")]
@@ -29,14 +36,17 @@ class Subspace(Record):
     residual: np.ndarray
 
 
-def _svd(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    _, values, vectors = np.linalg.svd(np.linalg.qr(features.astype(np.float64), mode="r"), full_matrices=False)
+def _svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The singular values and right singular vectors. Going through QR avoids forming the N left ones."""
+    triangle = np.linalg.qr(matrix.astype(np.float64), mode="r")
+    _, values, vectors = np.linalg.svd(triangle, full_matrices=False)
     return values, vectors
 
 
 def first_direction(features: np.ndarray) -> np.ndarray:
     """The first right singular vector."""
-    return _svd(features)[1][0]
+    _, vectors = _svd(features)
+    return vectors[0]
 
 
 def descriptors(directions: np.ndarray) -> np.ndarray:
@@ -54,20 +64,24 @@ def noisy_posteriors(by_site: np.ndarray, seed: int) -> np.ndarray:
         return np.zeros(len(by_site))
     scaled = (by_site - by_site.mean(axis=0)) / np.where(spread < 1e-12, 1, spread)
     mixture = GaussianMixture(2, covariance_type="full", n_init=30, reg_covar=1e-6, random_state=seed).fit(scaled)
-    return mixture.predict_proba(scaled)[:, mixture.means_[:, 0].argmax()]
+    noisy_component = mixture.means_[:, 0].argmax()
+    return mixture.predict_proba(scaled)[:, noisy_component]
 
 
 def class_spectrum(features: np.ndarray, rank: int | None = None, *, principal: bool = False) -> ClassSpectrum:
     """Decompose a class's features.
 
-    The residual directions follow the first `rank`; unset, the fewest that hold 10/11 of the singular values.
-    With `principal`, those first directions are returned in place of the residual ones.
+    Args:
+        rank: The number of principal directions. Unset: the fewest that hold 10/11 of the singular values' sum.
+        principal: After the first direction, return the other principal ones in place of the residual ones.
     """
     values, vectors = _svd(features)
     total = max(values.sum(), 1e-300)
-    rank = rank or int(np.argmax(11 * np.cumsum(values) >= 10 * total * (1 - 1e-9))) + 1
-    later = range(1, rank) if principal else range(rank, len(values))
-    chosen = [0, *(i for i in later[:RESIDUAL_RANK] if i < len(values))]
+    if rank is None:
+        holds_enough = 11 * np.cumsum(values) >= 10 * total * (1 - 1e-9)
+        rank = int(np.argmax(holds_enough)) + 1
+    later = range(1, min(rank, len(values))) if principal else range(rank, len(values))
+    chosen = [0, *later[:RESIDUAL_RANK]]
     return ClassSpectrum(
         count=len(features),
         directions=Directions(count=len(features), vectors=vectors[chosen], weights=values[chosen] / total),
@@ -76,63 +90,85 @@ def class_spectrum(features: np.ndarray, rank: int | None = None, *, principal: 
     )
 
 
-def _principal(bases: Sequence[np.ndarray], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _mean_projector_eigenpairs(bases: Sequence[np.ndarray], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors (as rows) of Σ w·VᵀV / Σ w, largest first."""
-    values, vectors = _svd(
-        np.concatenate([np.sqrt(w / weights.sum()) * b for b, w in zip(bases, weights, strict=True)])
-    )
+    scaled = [np.sqrt(weight / weights.sum()) * basis for basis, weight in zip(bases, weights, strict=True)]
+    values, vectors = _svd(np.concatenate(scaled))
     return values**2, vectors
 
 
-def consensus(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
-    """Merge the clean sites' spectra of a class, or take the largest holder's where they are few or disagree."""
-    views = [(s, s.directions.vectors) for s in spectra if s.directions and len(s.directions.vectors) > 1]
-    if not views:
+def consensus_subspace(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
+    """Merge the clean sites' spectra of a class. Where they are too few or disagree, take the largest site's."""
+    usable = []
+    reliable_bases = []
+    weights = []
+    for spectrum in spectra:
+        if spectrum.directions is None or len(spectrum.directions.vectors) < 2:
+            continue
+        usable.append((spectrum.count, spectrum.directions.vectors))
+        if spectrum.count >= _MIN_RELIABLE_SCANS and spectrum.gap * spectrum.share > 0:
+            reliable_bases.append(spectrum.directions.vectors)
+            weights.append(spectrum.count * spectrum.gap * spectrum.share)
+    if not usable:
         return None
-    reliable = [(s, vectors) for s, vectors in views if s.count >= _RELIABLE_SCANS and s.gap * s.share > 0]
-    if len(reliable) > 1:
-        weights = np.array([s.count * s.gap * s.share for s, _ in reliable])
-        values, firsts = _principal([vectors[:1] for _, vectors in reliable], weights)
-        if values[0] - values[1] >= _LEAST_EIGENGAP:
-            values, residual = _principal([vectors[1:] for _, vectors in reliable], weights)
+    if len(reliable_bases) >= 2:
+        values, firsts = _mean_projector_eigenpairs([basis[:1] for basis in reliable_bases], np.array(weights))
+        if values[0] - values[1] >= _MIN_EIGENGAP:
+            values, residual = _mean_projector_eigenpairs([basis[1:] for basis in reliable_bases], np.array(weights))
             return Subspace(direction=firsts[0], residual=residual[values > 1e-12][:RESIDUAL_RANK])
-    _, vectors = max(views, key=lambda view: view[0].count)
-    return Subspace(direction=vectors[0], residual=vectors[1:])
+    _, basis = max(usable, key=itemgetter(0))
+    return Subspace(direction=basis[0], residual=basis[1:])
 
 
 def pooled_subspace(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
     """Pool every clean site's principal directions of a class. The residual basis is their orthogonal complement."""
-    views = [s.directions for s in spectra if s.directions and s.directions.weights.any()]
-    if not views:
+    scaled_bases = []
+    for spectrum in spectra:
+        directions = spectrum.directions
+        if directions and directions.weights.any():
+            # Singular values arrive as shares. The first grows as the root of the count, which restores their scale.
+            singular_values = np.sqrt(directions.count) * (directions.weights / directions.weights[0])
+            scaled_bases.append(singular_values[:, None] * directions.vectors)
+    if not scaled_bases:
         return None
-    # Singular values arrive as shares. The first grows as the root of the count, which restores their scale.
-    scaled = [np.sqrt(view.count) * (view.weights / view.weights[0])[:, None] * view.vectors for view in views]
-    vectors = np.linalg.svd(np.concatenate(scaled))[2]
-    return Subspace(direction=vectors[0], residual=vectors[max(map(len, scaled)) :])
+    rank = max(len(basis) for basis in scaled_bases)
+    _, _, vectors = np.linalg.svd(np.concatenate(scaled_bases))
+    return Subspace(direction=vectors[0], residual=vectors[rank:])
+
+
+def _residual_size(features: np.ndarray, subspace: Subspace) -> np.ndarray:
+    """The root mean square of each scan's coordinates in the residual basis, (N,)."""
+    return np.sqrt(((features @ subspace.residual.T) ** 2).mean(axis=1))
 
 
 def relabel(
-    features: np.ndarray, observed: np.ndarray, subspaces: Mapping[int, Subspace], margin: float = 0
+    features: np.ndarray, given: np.ndarray, subspaces: Mapping[int, Subspace], margin: float = 0
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """Give a scan the class that it both aligns with best and leaves the least residual in.
 
     Returns:
-        The labels, whether each is settled, and the scores behind them, all of shape (N,). A scan keeps its
+        The labels, whether each is settled, and the scores behind them, all of shape (N,). A scan keeps its given
         label, unsettled, where the two tests disagree, where its least residual is not below the next by the
-        share `margin`, or where its observed class has no subspace.
+        share `margin`, or where its given class has no subspace.
     """
-    z, classes = features.astype(np.float64), np.array(sorted(subspaces))
-    lengths = np.maximum(np.linalg.norm(z, axis=1), 1e-300)
-    alignment = np.column_stack([np.abs(z @ subspaces[c].direction) / lengths for c in classes])
-    residual = np.column_stack([np.sqrt(((z @ subspaces[c].residual.T) ** 2).mean(axis=1)) for c in classes])
-    best = alignment.argmax(axis=1)
-    least, second = np.sort(residual, axis=1).T[:2]
-    settled = (best == residual.argmin(axis=1)) & (least <= (1 - margin) * second) & np.isin(observed, classes)
-    rows, own = np.arange(len(z)), np.searchsorted(classes, observed).clip(max=len(classes) - 1)
+    features = features.astype(np.float64)
+    classes = np.array(sorted(subspaces))
+    norms = np.maximum(np.linalg.norm(features, axis=1), 1e-300)
+    alignment = np.column_stack([np.abs(features @ subspaces[label].direction) / norms for label in classes])
+    residual = np.column_stack([_residual_size(features, subspaces[label]) for label in classes])
+
+    best_column = alignment.argmax(axis=1)
+    tests_agree = best_column == residual.argmin(axis=1)
+    sorted_residuals = np.sort(residual, axis=1)
+    leads_by_margin = sorted_residuals[:, 0] <= (1 - margin) * sorted_residuals[:, 1]
+    settled = tests_agree & leads_by_margin & np.isin(given, classes)
+
+    rows = np.arange(len(features))
+    given_column = np.searchsorted(classes, given).clip(max=len(classes) - 1)
     scores = {
-        "alignment": alignment[rows, best],
-        "residual": residual[rows, best],
-        "alignment_recorded": alignment[rows, own],
-        "residual_recorded": residual[rows, own],
+        "alignment": alignment[rows, best_column],
+        "residual": residual[rows, best_column],
+        "alignment_recorded": alignment[rows, given_column],
+        "residual_recorded": residual[rows, given_column],
     }
-    return np.where(settled, classes[best], observed), settled, scores
+    return np.where(settled, classes[best_column], given), settled, scores

@@ -1,4 +1,8 @@
-"""TABASCO's sample selection: two scores for each scan, and the choice between them for each class."""
+"""TABASCO's sample selection: two scores for each scan, and the choice between them for each class.
+
+The scores are the weighted Jensen-Shannon divergence (WJSD) of a prediction from the label, and the adaptive centroid
+distance (ACD), which despite its name is a similarity to the class's centroid.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,77 +15,111 @@ from octfl.methods.common.vectors import unit
 from octfl.training.losses import jensen_shannon
 
 Rule = Literal["wjsd", "acd_near", "acd_far", "kept"]
-FEWEST_IN_CLASS, _FEWEST_KEPT = 10, 2
-
-
-def weighted_divergence(predicted: np.ndarray, c: int) -> np.ndarray:
-    """WJSD: each prediction's divergence from the label `c`, magnified where the whole class is mistaken."""
-    label, mean = np.broadcast_to(np.eye(predicted.shape[1])[c], predicted.shape), predicted.mean(axis=0)
-    weights = np.minimum(predicted.max(axis=1) / np.maximum(predicted[:, c], 1e-12), mean.max() / max(mean[c], 1e-12))
-    return weights * jensen_shannon(torch.tensor(predicted), torch.tensor(label)).numpy()
-
-
-def confident(predicted: np.ndarray) -> tuple[int, np.ndarray]:
-    """The class that the model takes these scans for on average, and a mask of those that it is surest of."""
-    mean = predicted.mean(axis=0)
-    top = int(mean.argmax())
-    threshold = (np.maximum(1, predicted[:, top] / mean[top]) * predicted[:, top]).mean()
-    sure = (predicted.argmax(axis=1) == top) & (predicted[:, top] > threshold)
-    return top, sure if sure.any() else ~sure
-
-
-def prefers_divergence(divergence: TwoGaussians, closeness: TwoGaussians) -> bool:
-    """Whether WJSD separates the class better than the distance to its centroid does."""
-    far = closeness.low() > 0.5
-    groups = [divergence.scaled[far], divergence.scaled[~far]]
-    low = divergence.low(np.array([group.mean() for group in groups])) > 0.5
-    if low[0] == low[1]:
-        return not low[0]
-    spreads = [group.std() or 0.1 for group in groups]
-    return bool(spreads[low.argmin()] / spreads[low.argmax()] < 0.65)
-
-
-def taken_over(c: int, centroids: dict[int, np.ndarray], sizes: dict[int, int]) -> bool:
-    """Whether the centroid of `c` is really that of another class, which has more confident scans."""
-    own = centroids[c]
-    k = max((k for k in centroids if k != c), key=lambda k: own @ centroids[k])
-    alike = abs(1 - np.exp(own @ centroids[k] - own @ own)) < 0.1
-    return bool(alike and sizes[c] < sizes[k] and unit(own) @ unit(centroids[k]) > 0.5)
+MIN_SCANS_IN_CLASS = 10
+_MIN_SCANS_KEPT = 2
+_SPREAD_RATIO = 0.65
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The outcome of selection: each scan's posterior of the kept group and both scores, and each class's rule."""
+    """The outcome of sample selection.
 
-    belief: np.ndarray
-    divergence: np.ndarray
-    closeness: np.ndarray
+    Attributes:
+        clean_probability: Shape (N,). A scan keeps its label if this is over one half.
+        wjsd, acd: Shape (N,). NaN in a class that is too small to judge.
+        rules: The rule that split each class. A class that keeps all its labels has none.
+    """
+
+    clean_probability: np.ndarray
+    wjsd: np.ndarray
+    acd: np.ndarray
     rules: dict[int, Rule]
 
 
-def select(features: np.ndarray, predicted: np.ndarray, labels: np.ndarray) -> Selection:
-    """Judge each class's scans among themselves. A scan keeps its label if its belief is over one half."""
-    members = {c: labels == c for c in range(predicted.shape[1]) if (labels == c).sum() >= FEWEST_IN_CLASS}
-    units = unit(features - features[labels >= 0].mean(axis=0))
-    sure = {c: confident(predicted[rows]) for c, rows in members.items()}
-    centroids = {c: units[members[c]][mask].mean(axis=0) for c, (_, mask) in sure.items()}
-    sizes = {c: int(mask.sum()) for c, (_, mask) in sure.items()}
-    found = Selection(np.ones(len(labels)), np.full(len(labels), np.nan), np.full(len(labels), np.nan), {})
-    for c, rows in members.items():
-        found.divergence[rows], found.closeness[rows] = (
-            weighted_divergence(predicted[rows], c),
-            units[rows] @ centroids[c],
-        )
-        by_divergence = fit_two_gaussians(found.divergence[rows])
-        by_closeness = (
-            fit_two_gaussians(found.closeness[rows]) if len(centroids) > 1 and sure[c][0] in centroids else None
-        )
-        rule: Rule = "kept"
-        if by_closeness and not (by_divergence and prefers_divergence(by_divergence, by_closeness)):
-            rule = "acd_far" if taken_over(c, centroids, sizes) else "acd_near"
-            belief = by_closeness.low() if rule == "acd_far" else 1 - by_closeness.low()
-        elif by_divergence:
-            rule, belief = "wjsd", by_divergence.low()
-        if rule != "kept" and (belief > 0.5).sum() >= _FEWEST_KEPT:
-            found.belief[rows], found.rules[c] = belief, rule
-    return found
+def weighted_divergence(probabilities: np.ndarray, label: int) -> np.ndarray:
+    """WJSD: each prediction's divergence from the class `label`, weighted up where the whole class is mispredicted."""
+    one_hot_labels = np.broadcast_to(np.eye(probabilities.shape[1])[label], probabilities.shape)
+    mean = probabilities.mean(axis=0)
+    scan_ratios = probabilities.max(axis=1) / np.maximum(probabilities[:, label], 1e-12)
+    class_ratio = mean.max() / max(mean[label], 1e-12)
+    divergences = jensen_shannon(torch.tensor(probabilities), torch.tensor(one_hot_labels)).numpy()
+    return np.minimum(scan_ratios, class_ratio) * divergences
+
+
+def confident_scans(probabilities: np.ndarray) -> tuple[int, np.ndarray]:
+    """Return the class that these scans are predicted as on average, and a mask of the most confident ones.
+
+    If no scan stands out, all count as confident.
+    """
+    mean = probabilities.mean(axis=0)
+    top_class = int(mean.argmax())
+    confidence = probabilities[:, top_class]
+    threshold = (np.maximum(1, confidence / mean[top_class]) * confidence).mean()
+    is_confident = (probabilities.argmax(axis=1) == top_class) & (confidence > threshold)
+    return top_class, is_confident if is_confident.any() else np.ones_like(is_confident)
+
+
+def prefers_wjsd(wjsd: TwoGaussians, acd: TwoGaussians) -> bool:
+    """Whether WJSD separates the class better than ACD, judged by the WJSD values within ACD's two groups."""
+    is_far = acd.low_posterior() > 0.5
+    groups = [wjsd.scaled[is_far], wjsd.scaled[~is_far]]
+    has_low_wjsd = wjsd.low_posterior(np.array([group.mean() for group in groups])) > 0.5
+    if has_low_wjsd[0] == has_low_wjsd[1]:
+        return not has_low_wjsd[0]
+    spreads = [group.std() or 0.1 for group in groups]
+    high_group_spread = spreads[has_low_wjsd.argmin()]
+    low_group_spread = spreads[has_low_wjsd.argmax()]
+    return bool(high_group_spread / low_group_spread < _SPREAD_RATIO)
+
+
+def centroid_is_foreign(label: int, centroids: dict[int, np.ndarray], confident_counts: dict[int, int]) -> bool:
+    """Whether a class's centroid is really that of the nearest other class, which has more confident scans."""
+    own = centroids[label]
+    others = [other for other in centroids if other != label]
+    nearest = max(others, key=lambda other: own @ centroids[other])
+    nearly_equal = abs(1 - np.exp(own @ centroids[nearest] - own @ own)) < 0.1
+    same_direction = unit(own) @ unit(centroids[nearest]) > 0.5
+    return bool(nearly_equal and same_direction and confident_counts[label] < confident_counts[nearest])
+
+
+def select(features: np.ndarray, probabilities: np.ndarray, labels: np.ndarray) -> Selection:
+    """Split each class's scans into clean and noisy, by whichever score separates them better."""
+    masks = {label: labels == label for label in range(probabilities.shape[1])}
+    members = {label: mask for label, mask in masks.items() if mask.sum() >= MIN_SCANS_IN_CLASS}
+    embeddings = unit(features - features[labels >= 0].mean(axis=0))
+    predicted_class = {}
+    centroids = {}
+    confident_counts = {}
+    for label, rows in members.items():
+        predicted_class[label], is_confident = confident_scans(probabilities[rows])
+        centroids[label] = embeddings[rows][is_confident].mean(axis=0)
+        confident_counts[label] = int(is_confident.sum())
+
+    selection = Selection(
+        clean_probability=np.ones(len(labels)),
+        wjsd=np.full(len(labels), np.nan),
+        acd=np.full(len(labels), np.nan),
+        rules={},
+    )
+    rule: Rule
+    for label, rows in members.items():
+        selection.wjsd[rows] = weighted_divergence(probabilities[rows], label)
+        selection.acd[rows] = embeddings[rows] @ centroids[label]
+        by_wjsd = fit_two_gaussians(selection.wjsd[rows])
+        acd_applies = len(centroids) > 1 and predicted_class[label] in centroids
+        by_acd = fit_two_gaussians(selection.acd[rows]) if acd_applies else None
+        if by_wjsd and (by_acd is None or prefers_wjsd(by_wjsd, by_acd)):
+            rule = "wjsd"
+            clean_probability = by_wjsd.low_posterior()
+        elif by_acd is None:
+            continue
+        elif centroid_is_foreign(label, centroids, confident_counts):
+            rule = "acd_far"
+            clean_probability = by_acd.low_posterior()
+        else:
+            rule = "acd_near"
+            clean_probability = 1 - by_acd.low_posterior()
+        if (clean_probability > 0.5).sum() >= _MIN_SCANS_KEPT:
+            selection.clean_probability[rows] = clean_probability
+            selection.rules[label] = rule
+    return selection

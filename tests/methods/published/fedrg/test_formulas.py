@@ -2,7 +2,7 @@ import numpy as np
 
 from octfl.methods.common.vectors import unit
 from octfl.methods.published.fedrg import geometry
-from octfl.methods.published.fedrg.client import absorbing_loss
+from octfl.methods.published.fedrg.client import noise_absorbing_loss
 from octfl.methods.settings import FedRgSettings
 from octfl.training.losses import contrastive
 from tests.methods.worked import close, labels, rows
@@ -26,23 +26,23 @@ def test_responsibilities():
 
 def test_the_mixtures_update():
     z, shares = np.array([[1, 0, 0], [0.6, 0.8, 0], [0, 1, 0]]), np.array([[1, 8, 1], [1, 4, 5], [1, 1, 8]]) / 10
-    found = MIXTURE.towards(geometry.fitted_mixture(z, shares), 0.5)
+    found = MIXTURE.towards(geometry.fit_mixture(z, shares), 0.5)
     close(found.means, [(0.9816, 0.1907, 0), (0.1602, 0.9871, 0)], 1e-3)
     close([*found.concentrations, *found.weights, found.background], (8.8066, 10.3709, 0.4968, 0.5032, 0.1393), 1e-3)
 
 
 def test_the_first_mixture_finds_planted_clusters():
     z = unit(np.eye(16)[np.arange(90) % 3] + np.random.default_rng(0).normal(0, 0.05, (90, 16)))
-    found = geometry.first_mixture(z, 3, seed=0)
+    found = geometry.initial_mixture(z, 3, seed=0)
     close(np.sort(found.means[:, :3].max(axis=0)), (1, 1, 1), 0.01)
     close(found.weights, [1 / 3] * 3)
 
 
 def test_scores():
     shares, given = np.array([[9, 1], [8, 2], [1, 9], [1, 9], [2, 8]]) / 10, np.array([0, 0, 0, 1, 1])
-    close(template := geometry.template(shares, given, 3), [(0.575, 0.425), (0.2667, 0.7333), (0.5, 0.5)], 1e-3)
+    close(template := geometry.class_template(shares, given, 3), [(0.575, 0.425), (0.2667, 0.7333), (0.5, 0.5)], 1e-3)
     expected = [(0.56, 0.545, 0.44, 0.6867, 0.64), (0.9739, 0.9478, 0.7652, 0.9364, 0.8727)]
-    close(geometry.typicality(shares, given, template), expected, 1e-3)
+    close(geometry.template_match(shares, given, template), expected, 1e-3)
 
 
 def test_the_loss():
@@ -50,5 +50,5 @@ def test_the_loss():
         rows((0.7, 0.2, 0.1), (0.1, 0.8, 0.1)).log(),
         rows((0.9, 0.05, 0.05), (0.3, 0.6, 0.1), (0, 0, 1)),
     )
-    close(absorbing_loss(logits, labels(0, 0), rows(0, 1), transition, FedRgSettings()), 3.3723, 1e-3)
-    close(absorbing_loss(logits, labels(0, 0), rows(0, 0), transition, FedRgSettings()), 3.3723 - 1.1087, 1e-3)
+    close(noise_absorbing_loss(logits, labels(0, 0), rows(0, 1), transition, FedRgSettings()), 3.3723, 1e-3)
+    close(noise_absorbing_loss(logits, labels(0, 0), rows(0, 0), transition, FedRgSettings()), 3.3723 - 1.1087, 1e-3)

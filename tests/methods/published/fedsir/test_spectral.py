@@ -19,7 +19,7 @@ def subspaces(rng, flip=1):
     }
     for first, _ in views.values():
         first.directions.vectors *= flip
-    return {c: spectral.consensus(view) for c, view in views.items()}
+    return {c: spectral.consensus_subspace(view) for c, view in views.items()}
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -69,7 +69,7 @@ def test_no_label_moves_to_or_from_a_class_that_no_clean_site_supplies():
 def test_small_holders_do_not_blur_the_largest_ones_view():
     rng = np.random.default_rng(0)
     large, small = (spectral.class_spectrum(classes_in_subspaces(rng, np.full(n, c))) for n, c in ((60, 0), (30, 1)))
-    np.testing.assert_array_equal(spectral.consensus([small, large]).direction, large.directions.vectors[0])
+    np.testing.assert_array_equal(spectral.consensus_subspace([small, large]).direction, large.directions.vectors[0])
 
 
 @pytest.mark.parametrize(("rank", "axes"), [(1, [0]), (3, [0, 1, 2]), (9, [0, 1, 2, 3]), (None, [0, 1])])
