@@ -15,7 +15,7 @@ import typer
 from octfl.cli import audit, data, deploy, evaluation, jobs, labels, models, results, review, runs
 from octfl.cli.common import command_group
 from octfl.common.errors import InputError, OctflError
-from octfl.common.progress import log
+from octfl.common.progress import lacks_bar, log
 from octfl.common.text import printable
 
 _EXIT_FAILED = 1
@@ -76,7 +76,9 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # exported tables must not depend on the locale
     atexit.register(gc.freeze)  # skips the slow garbage collection of every loaded library at exit
-    log.handlers = [_StderrHandler()]
+    handler = _StderrHandler()
+    handler.addFilter(lacks_bar)
+    log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO)
     # SystemExit runs the `finally` blocks that stop child processes. The default handler would skip them.

@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from nvflare.apis.fl_constant import FLContextKey
@@ -18,6 +19,8 @@ from octfl.flare.gpus import device_for
 from octfl.flare.job_state import Progress, Resumption, is_supervised
 from octfl.flare.names import COORDINATOR_FILE, PROGRESS_GROUP, RESULT_FOLDER
 from octfl.flare.outcome import store_failure
+from octfl.storage.files import write_json
+from octfl.storage.versions import Version
 
 with importing():
     from octfl.federation.config import CoordinatorConfig
@@ -25,6 +28,8 @@ with importing():
     from octfl.federation.settings import RunSettings
     from octfl.flare.jobs import read_job
     from octfl.flare.link import FlareLink, SupervisedLink
+    from octfl.reporting.summary import Summary
+    from octfl.runs.folder import publish_summary
     from octfl.runs.runner import RUN_LOG, finish_run
 
 _PROGRESS_LINES = 50
@@ -49,6 +54,14 @@ def _initial_progress(run_folder: Path, settings: RunSettings, resumption: Resum
     progress.rounds = settings.planned_rounds
     progress.round = min(progress.round, progress.rounds)
     return progress
+
+
+def _publish(config: CoordinatorConfig, run_folder: Path, summary: Summary) -> None:
+    """Write the summary and report, or hand the summary to the simulation that started this process."""
+    if config.summary_to is None:
+        publish_summary(run_folder, summary)
+    else:
+        write_json(config.summary_to, summary.as_json(), Version.SUMMARY)
 
 
 class Coordinator(Controller):
@@ -85,12 +98,14 @@ class Coordinator(Controller):
         resumption = Resumption.from_meta(fl_ctx.get_prop(FLContextKey.JOB_META) or {})
         self._folder = open_run(config.runs, job_id, method, settings, resumption)
         job_folder = Path(workspace.get_run_dir(job_id))
-        if is_supervised(job_folder):
-            progress = _initial_progress(self._folder, settings, resumption)
-            with closing(SupervisedLink(self, fl_ctx, abort_signal, job_folder, progress)) as link:
-                finish_run(self._folder, method, settings, link, config, "nvflare")
-        else:
-            finish_run(self._folder, method, settings, FlareLink(self, fl_ctx, abort_signal), config, "nvflare")
+        with ExitStack() as stack:
+            link: FlareLink
+            if is_supervised(job_folder):
+                progress = _initial_progress(self._folder, settings, resumption)
+                link = stack.enter_context(closing(SupervisedLink(self, fl_ctx, abort_signal, job_folder, progress)))
+            else:
+                link = FlareLink(self, fl_ctx, abort_signal)
+            finish_run(self._folder, method, settings, link, config, "nvflare", partial(_publish, config))
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         """Do the run, and copy its results, or its failure and partial results, to the job's result folder."""

@@ -19,7 +19,8 @@ from octfl.flare.jobs import write_job
 from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOLDER
 from octfl.flare.outcome import raise_stored_failure, relay_log
 from octfl.flare.processes import marked_environment, safe_python, safe_temporary_folder, stop_marked
-from octfl.reporting.stored import SUMMARY
+from octfl.reporting.stored import SUMMARY, read_summary
+from octfl.reporting.summary import Summary
 from octfl.runs.runner import RUN_LOG
 
 _BYTES_PER_SITE = 700 * 2**20
@@ -40,7 +41,8 @@ def _write_workspace(
     write_job(scratch / "job", method, settings.model_copy(update={"resume_from": run_id, "gpus": 0}))
     (scratch / "runs").mkdir()
     (scratch / "runs" / run_id).symlink_to(run)
-    coordinator.model_copy(update={"runs": scratch / "runs"}).write(local / COORDINATOR_FILE)
+    coordinator = coordinator.model_copy(update={"runs": scratch / "runs", "summary_to": scratch / SUMMARY})
+    coordinator.write(local / COORDINATOR_FILE)
     for name, site in sites.items():
         site.model_copy(update={"turns": scratch / "turns"}).write(simulated_site_file(local, name))
     resources = {"format_version": 2, "class_allow_list": [CONTROLLER, EXECUTOR]}
@@ -59,8 +61,8 @@ def _relay_until_exit(process: subprocess.Popen[bytes], run_log: Path) -> None:
 
 def run_simulator(
     run: Path, method: str, settings: RunSettings, sites: Mapping[str, SiteConfig], coordinator: CoordinatorConfig
-) -> None:
-    """Finish the run in `run` as an NVFlare job. NVFlare's own output goes to `nvflare.log` there."""
+) -> Summary:
+    """Finish the run in `run` as an NVFlare job, and return its summary. NVFlare's output goes to `nvflare.log`."""
     if len(sites) * _BYTES_PER_SITE > psutil.virtual_memory().available:
         log.warning(
             "The simulator starts a process for each site, and memory may not suffice. --engine local needs less."
@@ -86,8 +88,9 @@ def run_simulator(
             _relay_until_exit(process, run / RUN_LOG)
         results = scratch / "workspace" / "server" / "simulate_job" / RESULT_FOLDER
         raise_stored_failure(results, _RESUME_ADVICE)
-        if not (results / SUMMARY).exists():
+        if not (scratch / SUMMARY).exists():
             raise RunError(f"NVFlare's simulator ended before the run did; see {run / 'nvflare.log'}. {_RESUME_ADVICE}")
+        return read_summary(scratch / SUMMARY)
     finally:
         stop_marked(scratch.name, grace=0)
         shutil.rmtree(scratch, ignore_errors=True)

@@ -43,4 +43,4 @@ def test_a_simulation_killed_on_nvflare_and_resumed_equals_an_unbroken_local_one
     assert (flare / "model/model.safetensors").read_bytes() == (local / "model/model.safetensors").read_bytes()
     assert all(edits(flare, site) == edits(local, site) for site in summary["sites"])
     assert summary["truth"]["corrected"] > 0
-    assert "wrong labels put right" in (flare / "report.html").read_text(encoding="utf-8")
+    assert "wrong labels corrected" in (flare / "report.html").read_text(encoding="utf-8")

@@ -162,7 +162,7 @@ def train_to_prototypes(site: Site[CafedclSettings], request: PrototypeRequest) 
     settings = site.settings
     compute = site.compute
     labels = site.labels.current
-    model = site.model(request.weights)
+    model = site.model(request.weights, head=PrototypeHead)
     uncertainties = {}
     if not request.is_first_round:
         uncertainties = _class_uncertainties(site, _embed_all_scans(site, model), request)
@@ -192,6 +192,6 @@ def train_to_prototypes(site: Site[CafedclSettings], request: PrototypeRequest) 
 @Step
 def report_prototypes(site: Site[CafedclSettings], request: Model) -> Prototypes:
     """Report the site's prototypes under the final weights, in the closing round."""
-    embeddings = _embed_all_scans(site, site.model(request.weights))
+    embeddings = _embed_all_scans(site, site.model(request.weights, head=PrototypeHead))
     uncertainties = _class_uncertainties(site, embeddings, request)
     return Prototypes(by_class=_local_prototypes(site, embeddings, uncertainties))

@@ -118,7 +118,7 @@ class Cafedcl(Method[CafedclSettings, CafedclState]):
             head = PrototypeHead(sizes["features"], sizes["classes"], sizes["embedding"])
         head.prototypes.copy_(torch.from_numpy(simplex(sizes["classes"], sizes["embedding"]) / TEMPERATURE))
         weights = with_head(self.federation.starting_model(keep_head=False).weights, weights_of(head))
-        return CafedclState(weights=weights, trust=np.zeros(sizes["classes"]))
+        return CafedclState(weights=weights, head_kind=PrototypeHead.kind, trust=np.zeros(sizes["classes"]))
 
     def round(self, state: CafedclState, t: int) -> None:
         ramp = min(1, t / math.ceil(state.planned / 5))

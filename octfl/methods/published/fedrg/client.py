@@ -20,6 +20,7 @@ from octfl.methods.common.views import strong_view
 from octfl.methods.published.fedrg import geometry
 from octfl.methods.settings import FedRgSettings
 from octfl.models.backbones import Classifier
+from octfl.models.heads import Projector
 from octfl.models.saved import model_hash
 from octfl.training.loop import Batch, apply
 from octfl.training.losses import contrastive, symmetric_cross_entropy
@@ -76,7 +77,8 @@ def pretrain(site: Site[FedRgSettings], request: Model) -> Update:
         return contrastive(projections, scan_of_view, _TEMPERATURE)
 
     scans = np.flatnonzero(~site.labels.excluded)
-    return trained(site, site.model(request.weights), loss, scans=scans, learning_rate=site.settings.pretraining_rate)
+    model = site.model(request.weights, head=Projector)
+    return trained(site, model, loss, scans=scans, learning_rate=site.settings.pretraining_rate)
 
 
 def _embed_on_sphere(

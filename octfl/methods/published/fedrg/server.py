@@ -9,7 +9,7 @@ from octfl.methods.baselines.fedavg import averaged
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.published.fedrg.client import pretrain, train_absorbing
 from octfl.methods.settings import FedRgSettings
-from octfl.models.heads import Projector, head_of, with_head
+from octfl.models.heads import LinearHead, Projector, head_of, with_head
 from octfl.models.weights import seeded, weights_of
 
 
@@ -38,7 +38,9 @@ class FedRg(Method[FedRgSettings, FedRgState]):
         weights = self.federation.initial_weights()
         with seeded(draw_seed(self.federation.rng("projector"))):
             projector = Projector(self.settings.dimensions()["features"])
-        return FedRgState(weights=with_head(weights, weights_of(projector)), head=head_of(weights))
+        return FedRgState(
+            weights=with_head(weights, weights_of(projector)), head_kind=Projector.kind, head=head_of(weights)
+        )
 
     def round(self, state: FedRgState, t: int) -> None:
         federation = self.federation
@@ -48,6 +50,7 @@ class FedRg(Method[FedRgSettings, FedRgState]):
             return
         if state.head:
             state.weights = with_head(state.weights, state.head)
+            state.head_kind = LinearHead.kind
             state.head = {}
         replies = averaged(federation, state, train_absorbing, Model(weights=state.weights))
         federation.measures["flagged"] = {site: reply.flagged for site, reply in replies.items()}
