@@ -12,24 +12,6 @@ min_sites: null
 secure_aggregation: auto
 keep_messages: false
 resume_from: null
-backbone: resnet18-lite
-weights: imagenet
-prepare: retina
-image_size: 80
-augment:
-- flip
-rounds: 1
-local_epochs: 1
-batch_size: 16
-optimiser: adam
-learning_rate: 0.001
-weight_decay: 0.0005
-clip_norm: null
-frozen_stages: 0
-mahalanobis_head: false
-head_ridge: 0.1
-personal_scans: 64.0
-evaluate_every: 1
 check_backbone: dinov2-small
 check_weights: imagenet
 healthy_class: null
