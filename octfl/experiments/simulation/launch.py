@@ -22,7 +22,7 @@ from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import check_sites
 from octfl.federation.settings import BUILT_IN, RunSettings
 from octfl.methods import find_method
-from octfl.reporting.stored import SUMMARY, read_summary
+from octfl.reporting.stored import SUMMARY
 from octfl.reporting.summary import Summary, Truth
 from octfl.runs.folder import publish_summary
 from octfl.runs.runner import finish_run
@@ -75,7 +75,7 @@ def launch(source: Path, run: Path, method: str, settings: RunSettings, engine: 
         else:
             from octfl.flare.simulator import run_simulator  # NVFlare is slow to import
 
-            publish(run, run_simulator(run, method, settings, sites, coordinator) or read_summary(run / SUMMARY))
+            publish(run, run_simulator(run, method, settings, sites, coordinator))
     return json.loads((run / SUMMARY).read_bytes())
 
 
