@@ -183,11 +183,3 @@ def volume_key(scan: Scan) -> Hashable:
 def patient_numbers(scans: list[Scan]) -> np.ndarray:
     """Number each scan's patient, shape (N,). A volume or picture without a patient stands alone."""
     return numbered([scan.patient or volume_key(scan) for scan in scans])
-
-
-def __getattr__(name: str) -> Any:
-    if name == "patient_groups":
-        from octfl.data.cases import patient_groups
-
-        return patient_groups
-    raise AttributeError(name)

@@ -1,9 +1,10 @@
+import sys
 import time
 
 import numpy as np
 import pytest
 
-from octfl.data.cache.store import ArrayStore, Cache
+from octfl.data.cache.store import ArrayStore, Cache, user_cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.records import ImageKey, Preparation
 from tests.support import save_pictures
@@ -13,6 +14,15 @@ MIB = 2**20
 
 def keys(letters):
     return [ImageKey(letter) for letter in letters]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other platforms have folders of their own")
+def test_the_shared_cache_is_in_the_platforms_folder_unless_octfl_cache_names_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("OCTFL_CACHE", str(tmp_path / "own"))
+    assert user_cache() == tmp_path / "own"
+    monkeypatch.delenv("OCTFL_CACHE")
+    assert user_cache() == tmp_path / "octfl"
 
 
 def test_half_a_row_left_by_a_crash_does_not_shift_later_rows(cache):
