@@ -14,6 +14,7 @@ from octfl.audit.grading import GRADING_RANK
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
+from octfl.federation.protocol.messages import Model, Sha256
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.protocol.statistics import SizedRequest
 from octfl.federation.step import Step, SummedStep, also_without_labels
@@ -43,13 +44,13 @@ class FirstFit(Standardisation):
     """The fit to the labelled scans.
 
     Attributes:
-        weights: The trunk's.
+        trunk: The hash of the trunk's weights, which the site already holds.
         moments: Shape (D, D). Σ w·xxᵀ.
         sums: Shape (D, C). B.
         unfamiliar_above: The leverage above which a scan is unlike the labelled ones.
     """
 
-    weights: dict[str, np.ndarray]
+    trunk: Sha256
     moments: np.ndarray
     sums: np.ndarray
     unfamiliar_above: float
@@ -122,6 +123,14 @@ def _refit_scans(site: Site[FastSettings], first: FitScans | None) -> FitScans:
 
 
 @also_without_labels
+@Step
+def receive_trunk(site: Site[FastSettings], request: Model) -> Empty:
+    """Keep the trunk, at a site that had no part in the first fit."""
+    site.embed.keep_trunk(request.weights)
+    return Empty()
+
+
+@also_without_labels
 @SummedStep
 def count_unlabelled(site: Site[FastSettings], request: Empty) -> UnlabelledCount:
     """Count the unlabelled scans, so that the refit can be skipped where no site has any."""
@@ -134,7 +143,8 @@ def embed_unlabelled(site: Site[FastSettings], request: FirstFit) -> SecondMomen
     """Score the unlabelled scans with the first fit, and report the added scans' second moments."""
     first = site.working(SiteFit) if site.has_working(SiteFit) else None
     scans = _refit_scans(site, first.scans if first else None)
-    fit = SiteFit(scans, site.embed(site.settings.check_backbone, request.weights, scans.numbers))
+    trunk = site.embed.trunks[request.trunk]
+    fit = SiteFit(scans, site.embed(site.settings.check_backbone, trunk, scans.numbers))
     added_moments = fit.standardise(request.mean, request.scale)
 
     inverse = ridge_inverse(request.moments, fit.x.dtype)
@@ -239,4 +249,4 @@ def offer_guesses(site: Site[FastSettings], request: Offer) -> Empty:
     return Empty()
 
 
-STEPS = (count_unlabelled, embed_unlabelled, pool_unlabelled, sum_guesses, score_guesses, offer_guesses)
+STEPS = (receive_trunk, count_unlabelled, embed_unlabelled, pool_unlabelled, sum_guesses, score_guesses, offer_guesses)

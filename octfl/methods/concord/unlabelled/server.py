@@ -8,6 +8,7 @@ from octfl.methods.concord.unlabelled import client
 from octfl.methods.ridge.cohort import Cohort
 from octfl.methods.ridge.messages import PooledMoments, Solution, array_of, rows_by_class
 from octfl.methods.ridge.server import FederatedRidge
+from octfl.models.saved import model_hash
 
 REFITS = 2
 
@@ -31,8 +32,9 @@ def refit_with_unlabelled(labelled: FederatedRidge, first: Solution, unfamiliar_
     federation = labelled.cohort.federation
     if not federation.roster.sites_with_unlabelled_scans:
         return None
-    sites = [*labelled.cohort.sites, *federation.roster.sites_without_labels]
-    counts = federation.sum(client.count_unlabelled, Empty(), sites)
+    newcomers = federation.roster.sites_without_labels
+    federation.ask(client.receive_trunk, dict.fromkeys(newcomers, labelled.encoder))
+    counts = federation.sum(client.count_unlabelled, Empty(), [*labelled.cohort.sites, *newcomers])
     scans = round(counts.total.scans)
     if not scans:
         return None
@@ -41,7 +43,7 @@ def refit_with_unlabelled(labelled: FederatedRidge, first: Solution, unfamiliar_
     cohort = Cohort(federation, list(counts.each))
     request = client.FirstFit(
         **dict(labelled.standardisation),
-        weights=labelled.encoder.weights,
+        trunk=model_hash(labelled.encoder.weights),
         moments=labelled.moments,
         sums=first.sums,
         unfamiliar_above=unfamiliar_above,
