@@ -7,11 +7,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from octfl.models.backbones import Classifier
-from octfl.models.heads import LinearHead, RidgeHead, with_head  # noqa: F401
+from octfl.models.heads import LinearHead, with_head
 from octfl.models.trunks import feature_count, new_trunk, pool_all
 
 FROZEN = "frozen:"
-TRUNK = "trunk."
+_TRUNK = "trunk."
 """The prefix of the trunk's tensors among a model's weights."""
 
 
@@ -37,13 +37,13 @@ class FrozenClassifier(Classifier):
 
 def with_trunk(trunk: Mapping[str, np.ndarray], trainable: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A whole model's weights, from the two parts that `split_trunk` gives."""
-    return {TRUNK + name: array for name, array in trunk.items()} | dict(trainable)
+    return {_TRUNK + name: array for name, array in trunk.items()} | dict(trainable)
 
 
 def split_trunk(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The frozen trunk's tensors, named as in its own module, and the trainable ones. The first may be empty."""
-    trunk = {name.removeprefix(TRUNK): array for name, array in weights.items() if name.startswith(TRUNK)}
-    trainable = {name: array for name, array in weights.items() if not name.startswith(TRUNK)}
+    trunk = {name.removeprefix(_TRUNK): array for name, array in weights.items() if name.startswith(_TRUNK)}
+    trainable = {name: array for name, array in weights.items() if not name.startswith(_TRUNK)}
     return trunk, trainable
 
 

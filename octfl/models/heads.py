@@ -220,13 +220,6 @@ HEADS: dict[str, type[Head]] = {
 }
 
 
-def head_name(weights: Mapping[str, object]) -> str:
-    """The kind of head that `weights` have."""
-    from octfl.storage.migrations.model import guess_head_kind
-
-    return guess_head_kind(weights)
-
-
 def with_head(weights: Mapping[str, np.ndarray], head: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The encoder of `weights` under another head, whose tensors are named as in its own module."""
     encoder = {name: array for name, array in weights.items() if not name.startswith(HEAD)}

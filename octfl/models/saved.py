@@ -13,7 +13,7 @@ from octfl.common.errors import InputError
 from octfl.data.records import BAND, Preparation
 from octfl.models.backbones import Classifier
 from octfl.models.frozen import FROZEN
-from octfl.models.heads import HEADS, head_name
+from octfl.models.heads import HEADS
 from octfl.models.weights import Weights, network_of
 from octfl.storage.files import read_mapping, write_atomic, write_json
 from octfl.storage.migrations.model import upgrade_tensors
@@ -35,7 +35,7 @@ def save_model(
     weights: Weights,
     *,
     backbone: str,
-    head: str | None = None,
+    head: str,
     classes: Sequence[str],
     preparation: Preparation,
     origin: Mapping[str, Any],
@@ -47,9 +47,6 @@ def save_model(
         head: The head's kind, a key of `HEADS`.
         origin: Which run and labels gave the model.
     """
-    head = head or head_name(weights)  # MOVING
-    if HEADS[head].has_thresholds and not backbone.startswith(FROZEN):  # MOVING
-        backbone = FROZEN + backbone  # MOVING
     content = _stored(weights)
     record = {
         "classes": list(classes),

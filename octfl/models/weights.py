@@ -72,8 +72,6 @@ def _template(backbone: str, classes: int, size: int) -> Classifier:
 
 def network_of(backbone: str, classes: int, weights: Weights, head: type[Head] = LinearHead) -> Classifier:
     """A network with that encoder and kind of head, which holds `weights`."""
-    if head.has_thresholds and not backbone.startswith(FROZEN):  # MOVING
-        backbone = FROZEN + backbone  # MOVING
     if backbone.startswith(FROZEN):  # a trunk is large and needed once, so no copy is kept
         model = build(backbone, classes)
     else:

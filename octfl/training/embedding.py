@@ -13,7 +13,7 @@ from octfl.common.errors import InputError
 from octfl.common.progress import in_batches
 from octfl.data.cache.decoding import prepare_scans, prepared_images
 from octfl.data.cache.store import ArrayStore, Cache
-from octfl.data.records import BAND, Scan
+from octfl.data.records import BAND, ImageKey, Scan
 from octfl.models.frozen import FROZEN, split_trunk
 from octfl.models.heads import Head, head_of, head_shapes
 from octfl.models.saved import model_hash
@@ -33,7 +33,7 @@ def feature_store(cache: Cache, trunk: str, weights_hash: str, *, exact: bool = 
     return ArrayStore(cache, name, shape, np.float16)
 
 
-def _key(scan: Scan) -> str:
+def _key(scan: Scan) -> ImageKey:
     return BAND.key(scan.pixel_hash, scan.depth)
 
 
@@ -69,7 +69,7 @@ class Embedder:
         store = feature_store(self.cache, trunk, self.keep_trunk(weights), exact=exact)
         missing = store.missing(keys)
         uncached = {key: scan for key, scan in zip(keys, scans, strict=True) if key in missing}
-        not_finite = set()
+        not_finite: set[ImageKey] = set()
         for chunk, features in self._computed(trunk, weights, list(uncached.values()), exact):
             finite = np.isfinite(features).all(axis=1)
             if not (lenient or finite.all()):

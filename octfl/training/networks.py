@@ -1,7 +1,7 @@
 """Networks on the device, each built once and then only reloaded."""
 
 from octfl.models.backbones import Classifier
-from octfl.models.heads import HEADS, Head, head_name
+from octfl.models.heads import Head, LinearHead
 from octfl.models.weights import Weights, load_weights, network_of
 from octfl.training.device import Compute
 
@@ -15,9 +15,8 @@ class Networks:
         self._compute = compute
         self._built: dict[tuple[str, type[Head]], Classifier] = {}
 
-    def __call__(self, weights: Weights, role: str = "trained", *, head: type[Head] | None = None) -> Classifier:
+    def __call__(self, weights: Weights, role: str = "trained", *, head: type[Head] = LinearHead) -> Classifier:
         """The network of that role and kind of head, with `weights` loaded."""
-        head = head or HEADS[head_name(weights)]  # MOVING
         key = role, head
         if key in self._built:
             load_weights(self._built[key], weights)

@@ -30,8 +30,6 @@ from octfl.training.networks import Networks
 def require_finite_outputs(federation: Federation, state: State) -> None:
     """Try a trained encoder on a ramp of grey, since one huge last step leaves its weights and its loss finite."""
     settings = federation.settings
-    if HEADS[state.head_kind].has_thresholds:  # MOVING
-        return  # MOVING
     if not state.weights or settings.network.startswith(FROZEN):
         return
     rows, columns = settings.preparation.shape
@@ -83,8 +81,6 @@ class CentralTest:
 
     def _probabilities(self, state: State, *, exact: bool) -> np.ndarray:
         """Shape (N, C). Unless `exact`, a trained encoder runs at the lower precision of training."""
-        if HEADS[state.head_kind].has_thresholds and not self._backbone.startswith(FROZEN):  # MOVING
-            self._backbone = FROZEN + self._backbone  # MOVING
         if self._backbone.startswith(FROZEN):  # its features are cached, so all scores take one pass
             with on_all_cores():
                 return self._embed.classify(self._backbone, state.weights, HEADS[state.head_kind], len(self._classes))

@@ -22,7 +22,6 @@ from octfl.federation.server.opening import open_run
 from octfl.federation.server.roster import Roster
 from octfl.federation.server.site_scores import can_be_scored, final_counts, held_back_tables
 from octfl.federation.settings import TrainingSettings
-from octfl.models.heads import head_name
 from octfl.models.saved import model_hash
 
 Observer = Callable[[Checkpoint, State], None]
@@ -115,7 +114,6 @@ class Run:
     def _record(self, state: State, *, scored: bool) -> RoundRecord:
         federation = self._federation
         held_back = {}
-        state.head_kind = head_name(state.weights)  # MOVING
         scored = scored and can_be_scored(state)
         if scored and self._settings.holdback:
             held_back = held_back_tables(federation, state)

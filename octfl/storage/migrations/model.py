@@ -12,7 +12,6 @@ _KIND_BY_TENSOR = {
     "head.prototypes": "prototypes",
     "head.0.weight": "projector",
     "head.inverse": "ridge",
-    "head.direction": "logistic",  # MOVING
 }
 
 
@@ -43,7 +42,7 @@ def upgrade_tensors(head: str, weights: dict[str, Any]) -> dict[str, Any]:
     return kept | {"head.direction": direction.astype(np.float32)}
 
 
-def guess_head_kind(weights: Mapping[str, object]) -> str:
+def _guess_head_kind(weights: Mapping[str, object]) -> str:
     """The kind of head that the names of the tensors suggest."""
     return next((kind for name, kind in _KIND_BY_TENSOR.items() if name in weights), "linear")
 
@@ -53,7 +52,7 @@ def upgrade_state(state: dict[str, Any], settings: Mapping[str, Any]) -> dict[st
     weights = state.get("weights")
     if not weights:
         return state
-    kind = guess_head_kind(weights)
+    kind = _guess_head_kind(weights)
     if kind == "ridge" and settings.get("epsilon"):
         kind = "logistic"
     return state | {"weights": upgrade_tensors(kind, weights), "head_kind": kind}
