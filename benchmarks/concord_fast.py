@@ -1,42 +1,32 @@
-"""The accuracy of `concord-fast` with right labels, and with symmetric noise 0.4 at two sites of four."""
+"""The accuracy of `concord-fast` with right labels, and with symmetric noise 0.4 at two of four sites."""
 
-import tempfile
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
+import numpy as np
+
 import octfl
-from benchmarks.common import measure_once, parser, print_table, recorded
-from benchmarks.federations import DATA_SETS
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
+from benchmarks.support.federations import DATA_SETS, four_sites
 
-RATES = (0, 0.4)
-
-
-def main() -> None:
-    """Run what is not yet recorded, and print the table."""
-    arguments = parser(__doc__, data=True)
-    arguments.add_argument("--seeds", nargs="*", type=int, default=[4, 5, 6])
-    given = arguments.parse_args()
-    given.work.mkdir(parents=True, exist_ok=True)
-
-    def measure(data: str, seed: int, rate: float) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory(dir=given.work) as scratch:
-            fed, run = Path(scratch, "fed"), Path(scratch, "run")
-            octfl.split_data(given.data / data, out=fed, sites=4, alpha=5, noisy_share=0.5, rate=rate, seed=seed)
-            return octfl.simulate(fed, out=run, method="concord-fast", engine="local")["test"]
-
-    for seed, data, rate in product(given.seeds, DATA_SETS, RATES):
-        measure_once("concord-fast", {"data": data, "seed": seed, "rate": rate}, measure)
-
-    def average(data: str, rate: float, key: str) -> float:
-        return mean(r[key] for r in recorded("concord-fast") if (r["case"]["data"], r["case"]["rate"]) == (data, rate))
-
-    print_table(
-        ["data", "accuracy: right labels", "wrong labels", "macro-F1: right labels", "wrong labels"],
-        [[f"`{d}`", *(average(d, rate, key) for key in ("accuracy", "macro_f1") for rate in RATES)] for d in DATA_SETS],
-    )
+SEEDS = (4, 5, 6)
 
 
-if __name__ == "__main__":
-    main()
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    for seed, data, rate in product(seeds, DATA_SETS, (0, 0.4)):
+        yield {"data": data, "seed": seed, "rate": rate}
+
+
+def measure(case: Case, data: Path, scratch: Path) -> Row:
+    federation = four_sites(data / case["data"], scratch, case["seed"], case["rate"])
+    return octfl.simulate(federation, out=scratch / "run", method="concord-fast", engine="local")["test"]
+
+
+def report(rows: list[Row]) -> None:
+    lines = [
+        [*key, mean_percent(runs, "accuracy"), mean_percent(runs, "macro_f1")]
+        for key, runs in grouped(rows, "data", "rate").items()
+    ]
+    print_table(["data", "noise", "accuracy", "macro-F1"], lines)

@@ -1,8 +1,7 @@
 """Kill the real processes of a POC federation at seeded moments of one run, and check what the run leaves.
 
 The drill restarts what it has killed, as a service manager would, and gives no command but `job resume` after it has
-killed the server. It signals only processes that its own `poc_up` started. If it is itself stopped, run it again with
-the same `--work`: it goes on with the faults that are left.
+killed the server. It signals only processes that its own `poc_up` started.
 """
 
 import json
@@ -19,13 +18,16 @@ from typing import Any
 import psutil
 
 import octfl
-from benchmarks.common import measure_once, parser, print_table, recorded
+from benchmarks.support.results import Case, Row, print_table, read_rows
+from collections.abc import Iterator, Sequence
 from octfl.data.phantoms import write_phantoms
 from octfl.flare.poc import SERVER, start_participant
 from octfl.flare.processes import marked_processes
 from octfl.reporting.lines import read_lines
 
-SITES = [f"site-{k}" for k in (1, 2, 3, 4)]
+SEEDS = (4,)
+ROUNDS = 30
+SITES = ["site-1", "site-2", "site-3", "site-4"]
 SETTINGS: dict[str, Any] = {
     "backbone": "squeezenet1_1",
     "weights": "none",
@@ -46,7 +48,7 @@ KINDS = {
 }
 """What is killed, and how often in 20 faults. Two of four sites leave too few for a round. A silent site leaves its
 connection open, as after a power cut."""
-_PATIENCE = 1800
+_PATIENCE_SECONDS = 1800
 
 
 @dataclass
@@ -65,21 +67,29 @@ def victims(kind: str, sites: list[str]) -> list[str]:
     return [SERVER] if kind.startswith("server") else sites
 
 
-def plan(seed: int, kills: int, rounds: int, noisy: str) -> list[Fault]:
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    for seed in seeds:
+        yield {"seed": seed}
+
+
+def plan(seed: int, noisy_site: str) -> list[Fault]:
     """The faults, in order. The first two fall in the label check, and each of the others in a round of its own."""
     rng = Random(seed)
-    kinds = [kind for kind, count in KINDS.items() for _ in range(count)][1:-1]  # less those in the check
+    kinds = list(Counter(KINDS).elements())[1:-1]  # less the two in the check
     rng.shuffle(kinds)
+    rounds = sorted(rng.sample(range(1, ROUNDS), len(kinds)))
     later = [
         Fault(number, kind, rng.sample(SITES, 2 if kind == "two sites" else 1), rng.uniform(0, 1))
-        for number, kind in zip(sorted(rng.sample(range(1, rounds), kills - 2)), kinds, strict=False)
+        for number, kind in zip(rounds, kinds, strict=True)
     ]
-    return [Fault(0, "server", [rng.choice(SITES)], rng.uniform(1, 4)), Fault(0, "site", [noisy], 0, True), *later]
+    server_in_check = Fault(0, "server", [rng.choice(SITES)], rng.uniform(1, 4))
+    site_in_check = Fault(0, "site", [noisy_site], 0, on_edit=True)
+    return [server_in_check, site_in_check, *later]
 
 
 def wait_for(condition: Callable[[], object], pause: float) -> None:
     """Poll for up to half an hour."""
-    give_up = time.monotonic() + _PATIENCE
+    give_up = time.monotonic() + _PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > give_up:
             raise SystemExit("The drill waited in vain. See run.log in the run's folder on the server.")
@@ -110,181 +120,145 @@ def kill(processes: list[psutil.Process]) -> None:
 def hit(mark: str, participant: str, kind: str) -> bool:
     """Do a fault to a participant of the federation with that mark. Returns whether it was running a job."""
     found = processes_of(mark, participant)
-    main, jobs = found[:1], found[1:]
+    main = found[:1]
+    jobs = found[1:]
     if kind == "silent site":
         for process in main:
             process.suspend()  # until `poc_down`
-    spared = main if kind in ("job process", "silent site") else jobs if kind.endswith("main process") else []
-    kill([process for process in found if process not in spared])
+    if kind in ("job process", "silent site"):
+        kill(jobs)
+    elif kind.endswith("main process"):
+        kill(main)
+    else:
+        kill(found)
     return bool(jobs)
 
 
-def edits(state: Path) -> list[tuple[Any, ...]]:
-    """What the method did to the labels."""
-    return [(e["round"], e["file"], e["action"], e["old"], e["new"]) for e in octfl.audit_entries(state) if e["scores"]]
+def findings(states: Path) -> list[tuple[Any, ...]]:
+    """What the method did to the labels, at all sites."""
+    return [
+        (site, entry["round"], entry["file"], entry["action"], entry["old"], entry["new"])
+        for site in SITES
+        for entry in octfl.audit_entries(states / site)
+        if entry["scores"]
+    ]
 
 
 class Drill:
-    """One run under faults. `drill.json` in the folder keeps its job and the faults that have struck."""
+    """One run under faults, in a POC workspace that is up.
 
-    def __init__(self, work: Path) -> None:
-        self.work, self.poc, self.kit = work, work / "poc", work / "poc" / "admin"
-        self._path = work / "drill.json"
-        self.record = json.loads(self._path.read_text()) if self._path.exists() else {"job": None, "struck": []}
+    Attributes:
+        struck: Each fault that found its victims running a job, with the round that was in progress.
+        snapshots: The whole lines of each site's log at each kill, which must stay in that log.
+    """
 
-    def save(self) -> None:
-        """Store the record."""
-        self._path.write_text(json.dumps(self.record))
+    def __init__(self, workspace: Path, job: Path) -> None:
+        self._workspace = workspace
+        self._kit = workspace / "admin"
+        self._mark = json.loads((workspace / "poc.json").read_text())["mark"]
+        self._job_id = octfl.submit_job(job, kit=self._kit).job_id
+        self.run = workspace / "server/runs" / self._job_id
+        self.states = workspace / "sites"
+        self.struck: list[tuple[Fault, int]] = []
+        self.snapshots: list[tuple[str, bytes]] = []
 
-    @property
-    def run(self) -> Path:
-        """The run's folder on the server."""
-        return self.poc / "server" / "runs" / self.record["job"]
+    def log(self, site: str) -> bytes:
+        """A site's audit log as it is now."""
+        path = self.states / site / "audit.jsonl"
+        return path.read_bytes() if path.exists() else b""
 
-    def _entered(self, site: str) -> int:
-        rounds = (self.poc / "sites" / site / "runs" / self.record["job"]).glob("round-*.safetensors")
+    def _round_entered(self, site: str) -> int:
+        rounds = (self.states / site / "runs" / self._job_id).glob("round-*.safetensors")
         return max((int(path.stem.removeprefix("round-")) for path in rounds), default=-1)
 
     def _finished(self) -> bool:
         return (self.run / "summary.json").exists()
 
-    def _saved_rounds(self) -> int:
-        return len((self.run / "metrics.jsonl").read_text().splitlines())
-
     def _resume(self) -> bool:
         with suppress(octfl.RunError):  # the server has yet to start
-            return bool(octfl.resume_job(self.record["job"], kit=self.kit))
+            return bool(octfl.resume_job(self._job_id, kit=self._kit))
         return False
 
     def strike(self, fault: Fault) -> None:
-        """Await the fault's moment, kill, and start again what a service manager would."""
-        log = self.poc / "sites" / fault.sites[0] / "audit.jsonl"
+        """Wait for the fault's moment, kill, and restart what a service manager would."""
         names = victims(fault.kind, fault.sites)
-        mark = json.loads((self.poc / "poc.json").read_text())["mark"]
-        wait_for(lambda: self._entered(fault.sites[0]) >= fault.round or self._finished(), 0.05)
+        wait_for(lambda: self._round_entered(fault.sites[0]) >= fault.round or self._finished(), 0.05)
         # A site may have entered the round before the last kill, and not be running its job again yet.
-        wait_for(lambda: all(processes_of(mark, name)[1:] for name in names) or self._finished(), 0.05)
+        wait_for(lambda: all(processes_of(self._mark, name)[1:] for name in names) or self._finished(), 0.05)
         if fault.on_edit:
-            wait_for(lambda: b'"action":"edit"' in log.read_bytes(), 0.005)
+            wait_for(lambda: b'"action":"edit"' in self.log(fault.sites[0]), 0.005)
         time.sleep(fault.delay)
         if self._finished():
             return
-        saved = self._saved_rounds()
-        killed = [hit(mark, name, fault.kind) for name in names]
-        index = len(self.record["struck"])
-        for site in SITES:  # what the logs held at that moment must stay in them
-            with suppress(FileNotFoundError):
-                held = (self.poc / "sites" / site / "audit.jsonl").read_bytes()
-                (self.work / f"held-{index}-{site}").write_bytes(held[: held.rfind(b"\n") + 1])
-        self.record["struck"].append(asdict(fault) | {"killed": all(killed), "saved": saved})
-        self.save()
-        print(self.record["struck"][-1], flush=True)
+        saved_rounds = (self.run / "metrics.jsonl").read_text().count("\n")
+        had_jobs = [hit(self._mark, name, fault.kind) for name in names]
+        if all(had_jobs):
+            self.struck.append((fault, saved_rounds + 1 if fault.round else saved_rounds))
+        for site in SITES:
+            log = self.log(site)
+            self.snapshots.append((site, log[: log.rfind(b"\n") + 1]))
         if fault.kind != "job process":
             for name in names:
-                start_participant(self.poc, name)
+                start_participant(self._workspace, name)
         if names == [SERVER]:
             wait_for(self._resume, 1)
 
-    def conduct(self, faults: list[Fault]) -> dict[str, Any]:
-        """Take the run to its end through the faults that are left, and return its summary."""
-        octfl.poc_up(self.work / "fed", workspace=self.poc)
-        try:
-            if self.record["job"]:
-                self._resume()
-            else:
-                self.record["job"] = octfl.submit_job(self.work / "job", kit=self.kit).job_id
-                self.save()
-            for fault in faults[len(self.record["struck"]) :]:
-                self.strike(fault)
-            wait_for(self._finished, 1)
-            return octfl.resume_job(self.record["job"], kit=self.kit, wait=True).summary or {}
-        finally:
-            with suppress(octfl.OctflError):
-                octfl.poc_down(workspace=self.poc)
+    def finish(self) -> dict[str, Any]:
+        """Wait for the run's end, and return its summary."""
+        wait_for(self._finished, 1)
+        return octfl.resume_job(self._job_id, kit=self._kit, wait=True).summary or {}
 
-    def rounds_to_return(self, summary: dict[str, Any]) -> list[int]:
-        """For each killed site, the rounds that it missed before it was hit again."""
-        struck = self.record["struck"]
-        hits = [(name, f["saved"] + bool(f["round"])) for f in struck for name in victims(f["kind"], f["sites"])]
-        missed = [(absence["site"], absence["round"]) for absence in summary["missing"]]
-        causes = Counter(max((h for h in hits if h[0] == site and h[1] <= n), default=None) for site, n in missed)
-        if causes[None]:
-            raise SystemExit("A site missed a round before it had been killed. See run.log in the run's folder.")
-        return [causes[found] for found in hits if found[0] != SERVER]
+    def rounds_to_return(self, missing: list[dict[str, Any]]) -> list[int]:
+        """For each kill of a site, count the rounds that the site missed before it was killed again."""
+        kills = [(name, number) for fault, number in self.struck for name in victims(fault.kind, fault.sites)]
+        missed = Counter[tuple[str, int]]()
+        for absence in missing:
+            earlier = [(name, number) for name, number in kills if name == absence["site"] and number <= absence["round"]]
+            if not earlier:
+                raise SystemExit("A site missed a round before it had been killed. See run.log in the run's folder.")
+            missed[max(earlier)] += 1
+        return [missed[name, number] for name, number in kills if name != SERVER]
 
 
-def drill(work: Path, method: str, masked: bool, rounds: int, kills: int, seed: int) -> dict[str, Any]:
-    """Run the drill in `work`, or go on with it, and compare the outcome with a label check that nothing disturbed."""
-    if not (work / "unbroken" / "summary.json").exists():
-        settings: dict[str, Any] = SETTINGS | {"secure_aggregation": "auto" if masked else False}
-        write_phantoms(work / "phantoms", 40, seed=0)
-        octfl.split_data(work / "phantoms", out=work / "fed", sites=4, alpha=100, noisy_share=1 / 4, rate=0.5)
-        octfl.export_job(out=work / "job", method=method, rounds=rounds, **settings)
-        octfl.simulate(work / "fed", out=work / "unbroken", engine="local", method=method, rounds=1, **settings)
-    (noisy,) = json.loads((work / "unbroken" / "summary.json").read_text())["truth"]["noisy_sites"]
-    one = Drill(work)
-    summary = one.conduct(plan(seed, kills, rounds, noisy))
+def measure(case: Case, data: Path | None, scratch: Path) -> Row:
+    """Run the drill, and compare its logs with those of a label check that nothing disturbed."""
+    federation = scratch / "fed"
+    write_phantoms(scratch / "phantoms", 40, seed=0)
+    octfl.split_data(scratch / "phantoms", out=federation, sites=4, alpha=100, noisy_share=1 / 4, rate=0.5)
+    job = octfl.export_job(out=scratch / "job", method="concord", rounds=ROUNDS, **SETTINGS)
+    undisturbed = octfl.simulate(federation, out=scratch / "run", engine="local", method="concord", rounds=1, **SETTINGS)
+    (noisy_site,) = undisturbed["truth"]["noisy_sites"]
 
-    states = {site: one.poc / "sites" / site for site in SITES}
-    for state in states.values():
-        octfl.verify_audit(state, heads=one.run / "audit-heads.jsonl")
-    logs = {site: (state / "audit.jsonl").read_bytes() for site, state in states.items()}
-    made = [(site, *entry) for site, state in states.items() for entry in edits(state)]
-    expected = [(site, *entry) for site in SITES for entry in edits(work / "unbroken" / "sites" / site)]
-    targets = [e["detail"]["sha256"] for e in octfl.audit_entries(states[noisy]) if e["action"] == "targets"]
+    octfl.poc_up(federation, workspace=scratch / "poc")
+    try:
+        drill = Drill(scratch / "poc", job)
+        for fault in plan(case["seed"], noisy_site):
+            drill.strike(fault)
+        summary = drill.finish()
+    finally:
+        octfl.poc_down(workspace=scratch / "poc")
+
+    for site in SITES:
+        octfl.verify_audit(drill.states / site, heads=drill.run / "audit-heads.jsonl")
+    made = findings(drill.states)
+    expected = findings(scratch / "run/sites")
     return {
-        "faults": dict(Counter(fault["kind"] for fault in one.record["struck"] if fault["killed"])),
+        "faults": Counter(fault.kind for fault, _ in drill.struck),
         "rounds_completed": summary["rounds_completed"],
         "masked": summary["privacy"]["secure_aggregation"],
-        "interruptions": len(read_lines(one.run / "interruptions.jsonl", 1)),
-        "missed": [[absence["round"], absence["site"]] for absence in summary["missing"]],
-        "rounds_to_return": one.rounds_to_return(summary),
-        "verdicts": {site: found["verdict"] for site, found in summary["sites"].items()},
-        "logs_verified": len(states),
-        "logs_cut": sum(not logs[p.name.split("-", 2)[2]].startswith(p.read_bytes()) for p in work.glob("held-*")),
+        "rounds_to_return": drill.rounds_to_return(summary["missing"]),
+        "logs_cut": sum(not drill.log(site).startswith(snapshot) for site, snapshot in drill.snapshots),
         "entries": len(made),
         "lost": len(set(expected) - set(made)),
-        "doubled": len(made) - len({entry[:3] for entry in made}),
+        "doubled": len(made) - len({finding[:3] for finding in made}),
         "as_unbroken": made == expected,
-        "soft_target_files": len(targets),
-        "accuracy": summary["test"]["accuracy"],
     }
 
 
-def main() -> None:
-    """Run the drill unless it is recorded, and print the table."""
-    arguments = parser(__doc__, data=False)
-    arguments.add_argument("--seed", type=int, default=4)
-    arguments.add_argument("--rounds", type=int, default=30)
-    arguments.add_argument("--kills", type=int, default=20, choices=range(2, 21), metavar="2..20")
-    arguments.add_argument("--plain", action="store_true", help="without secure aggregation")
-    given = arguments.parse_args()
-    case = {
-        "method": "concord",
-        "masked": not given.plain,
-        "rounds": given.rounds,
-        "kills": given.kills,
-        "seed": given.seed,
-    }
-    work = given.work.absolute() / "-".join(map(str, ["drill", *case.values()]))
-    measure_once("fault-drill", case, lambda **chosen: drill(work, **chosen))
-    rows = [
-        [
-            row["case"]["seed"],
-            "yes" if row["masked"] else "no",
-            sum(row["faults"].values()),
-            row["rounds_completed"],
-            row["logs_verified"],
-            row["entries"],
-            row["lost"] + row["logs_cut"],
-            row["doubled"],
-            max(row["rounds_to_return"]),
-        ]
-        for row in recorded("fault-drill")
+def report(rows: list[Row]) -> None:
+    keys = ("masked", "rounds_completed", "entries", "lost", "doubled", "logs_cut", "as_unbroken")
+    lines = [
+        [row["case"]["seed"], sum(row["faults"].values()), *(row[key] for key in keys), max(row["rounds_to_return"])]
+        for row in rows
     ]
-    header = ["seed", "masked", "faults", "rounds", "logs verified", "entries", "lost", "doubled"]
-    print_table([*header, "most rounds missed for one kill"], rows)
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["seed", "kills", *keys, "most rounds missed for one kill"], lines)

@@ -3,8 +3,6 @@
 The scans are synthetic JPEGs of Kermany's usual size, each with pixels of its own, and a label table. Each start is a
 new process. Its time leaves out Python's imports, and includes starting the decoding processes. The files have just
 been written, so they come from the page cache if memory allows.
-
-    python -m benchmarks.loading --work scratch
 """
 
 import contextlib
@@ -22,7 +20,8 @@ from typing import Any
 import psutil
 from PIL import Image
 
-from benchmarks.common import measure_once, parser, print_table, recorded
+from benchmarks.support.results import Case, Row, print_table
+from collections.abc import Iterator, Sequence
 from octfl.common.seeds import stream
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache
@@ -31,8 +30,14 @@ from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.records import Preparation
 from octfl.storage.files import save_csv
 
+SEEDS = ()
 PREPARATION = Preparation("retina", 80)
 _KINDS = 500
+
+
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    for scans in (10_000, 100_000):
+        yield {"scans": scans}
 
 
 def write_scans(folder: Path, count: int) -> None:
@@ -40,8 +45,9 @@ def write_scans(folder: Path, count: int) -> None:
     rows = [("file", "label", "patient")]
     for kind in range(min(_KINDS, count)):
         label = CLASSES[kind % len(CLASSES)]
-        Image.fromarray(phantom(label, stream(kind))).resize((512, 496)).save(out := io.BytesIO(), "JPEG", quality=90)
-        content = bytearray(out.getvalue())
+        encoded = io.BytesIO()
+        Image.fromarray(phantom(label, stream(kind))).resize((512, 496)).save(encoded, "JPEG", quality=90)
+        content = bytearray(encoded.getvalue())
         steps = content.index(b"\xff\xdb") + 6
         (folder / f"{kind}").mkdir(parents=True)
         for variant, number in enumerate(range(kind, count, _KINDS)):
@@ -58,33 +64,35 @@ def _cpu_seconds() -> float:
 def start(folder: Path) -> None:
     """One start, in this process. It prints its idle memory first, and its results last."""
     print(psutil.Process().memory_info().rss, flush=True)
-    began, cpu = time.perf_counter(), _cpu_seconds()
+    began = time.perf_counter()
+    cpu_before = _cpu_seconds()
     cache = Cache(folder / "cache")
     scans = take_inventory(folder / "data", cache, preparation=PREPARATION).scans
     prepared_images(cache, PREPARATION, scans)
-    seconds, cpu = time.perf_counter() - began, _cpu_seconds() - cpu
+    seconds = time.perf_counter() - began
+    cpu = _cpu_seconds() - cpu_before
     distinct = len({scan.pixel_hash for scan in scans if scan.label})
     print(json.dumps({"seconds": seconds, "cpu_seconds": cpu, "distinct": distinct}))
 
 
 def watched_start(folder: Path) -> dict[str, Any]:
     """`start` in a new process, with the peak of its whole tree's resident memory."""
-    command = [sys.executable, "-m", "benchmarks.loading", "--start", "--work", str(folder)]
+    command = [sys.executable, "-m", "benchmarks.loading", str(folder)]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         peak = idle = int(process.stdout.readline())
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
             time.sleep(0.2)
         return json.loads(process.stdout.read()) | {"mib": round((peak - idle) / 2**20)}
 
 
-def measure(work: Path, scans: int) -> dict[str, Any]:
-    """A first and a second start on `scans` new scans, which are then deleted."""
-    work.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=work) as scratch:
-        write_scans(Path(scratch, "data"), scans)
-        first, second = watched_start(Path(scratch)), watched_start(Path(scratch))
+def measure(case: Case, data: Path | None, scratch: Path) -> Row:
+    scans = case["scans"]
+    write_scans(scratch / "data", scans)
+    first = watched_start(scratch)
+    second = watched_start(scratch)
     if {first["distinct"], second["distinct"]} != {scans}:
         raise SystemExit(f"Expected {scans} distinct labelled scans, and found {first['distinct']}.")
     return {
@@ -95,32 +103,11 @@ def measure(work: Path, scans: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    """Measure each size that has no result yet, and print them all."""
-    arguments = parser(__doc__, data=False)
-    arguments.add_argument("--scans", type=int, nargs="+", default=[10_000, 100_000])
-    arguments.add_argument("--start", action="store_true", help="make one start on WORK/data (used internally)")
-    given = arguments.parse_args()
-    if given.start:
-        start(given.work)
-        return
-    for scans in given.scans:
-        measure_once("loading", {"scans": scans}, partial(measure, given.work))
-    header = ["scans", "first start", "per scan", "cores used", "memory above idle", "second start", "of the first"]
-    rows = [
-        [
-            f"{row['case']['scans']:,}",
-            f"{row['first_seconds']:.1f} s",
-            f"{1000 * row['first_seconds'] / row['case']['scans']:.2f} ms",
-            f"{row['cores_used']:.2f}",
-            f"{row['peak_mib_above_idle']} MiB",
-            f"{row['second_seconds']:.2f} s",
-            row["second_seconds"] / row["first_seconds"],
-        ]
-        for row in recorded("loading")
-    ]
-    print_table(header, rows)
+def report(rows: list[Row]) -> None:
+    keys = ("first_seconds", "second_seconds", "cores_used", "peak_mib_above_idle")
+    lines = [[row["case"]["scans"], *(row[key] for key in keys)] for row in rows]
+    print_table(["scans", "first start, s", "second start, s", "cores used", "memory above idle, MiB"], lines)
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # the process that `watched_start` starts
+    start(Path(sys.argv[1]))

@@ -1,22 +1,22 @@
-"""The rule for upright B-scans: false alarms on real scans, and how many spoiled copies of them it names.
+"""The rule for upright B-scans: its false alarms on real scans, and how many spoiled copies it recognises."""
 
-python -m benchmarks.picture_rule FOLDER...
-"""
-
-import io
-import sys
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFilter
 
-from octfl.common.text import table
+import octfl
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
+import io
+from collections.abc import Callable
+from PIL import Image, ImageFilter
+from benchmarks.support.federations import DATA_SETS
 from octfl.data.readers import appearance, read_frames
 
-SPOIL_EVERY = 8
+SEEDS = ()
+_SPOIL_EVERY = 8
 
 
 def _mask(scan: np.ndarray) -> np.ndarray:
@@ -24,44 +24,40 @@ def _mask(scan: np.ndarray) -> np.ndarray:
     return (np.digitize(smooth, [70, 110, 150]) * 85).astype(np.uint8)
 
 
-def _as_jpeg(pixels: np.ndarray) -> np.ndarray:
-    Image.fromarray(pixels).save(out := io.BytesIO(), "JPEG")
-    return np.asarray(Image.open(out))
+def _mask_as_jpeg(scan: np.ndarray) -> np.ndarray:
+    encoded = io.BytesIO()
+    Image.fromarray(_mask(scan)).save(encoded, "JPEG")
+    return np.asarray(Image.open(encoded))
 
 
-SPOILED: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
+_SPOILED: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
     "on its side": (np.rot90, appearance.SIDEWAYS),
+    "upside down": (np.flipud, appearance.UPSIDE_DOWN),
     "inverted": (np.invert, appearance.INVERTED),
     "a mask": (_mask, appearance.DRAWN),
-    "a mask, as JPEG": (lambda scan: _as_jpeg(_mask(scan)), appearance.DRAWN),
-    "upside down": (np.flipud, appearance.UPSIDE_DOWN),
+    "a mask, as JPEG": (_mask_as_jpeg, appearance.DRAWN),
 }
 
 
-def main(folders: list[str]) -> None:
-    """Print one row for each folder."""
-    rows: list[list[object]] = [
-        ["folder", "scans", "false alarms", *SPOILED, "highest median, floor; lowest levelness, rise"]
-    ]
-    seconds, total = 0.0, 0
-    for folder in map(Path, folders):
-        named, alarms, measured = defaultdict[str, Counter[bool]](Counter), 0, []
-        for number, path in enumerate(sorted(folder.glob("*/*.jpeg"))):
-            (frame,) = read_frames(path)
-            scan, start = frame.pixels, time.process_time()
-            alarms += bool(appearance.fault(scan, 255) or appearance.is_dim(scan, 255) or frame.warning)
-            seconds += time.process_time() - start
-            sample = appearance.sampled(scan, 255)
-            measured.append((*appearance.measures(sample, scan.shape[1] / len(scan)), appearance.rise(sample)))
-            for name, (spoil, expected) in SPOILED.items() if number % SPOIL_EVERY == 0 else ():
-                found = appearance.fault(spoil(scan), 255)
-                named[name][found == expected] += 1
-        extremes = [*np.max(measured, axis=0)[:2], *np.min(measured, axis=0)[2:]]
-        shares = [f"{named[name][True]} of {named[name].total()}" for name in SPOILED]
-        rows.append([folder.name, len(measured), alarms, *shares, ", ".join(f"{value:.2f}" for value in extremes)])
-        total += len(measured)
-    print(table(rows), f"\n{1000 * seconds / total:.2f} ms of processor time a scan")
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    for data in DATA_SETS:
+        yield {"data": data}
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def measure(case: Case, data: Path, scratch: Path) -> Row:
+    row = dict.fromkeys(["scans", "false alarms", "spoiled", *_SPOILED], 0)
+    for number, path in enumerate(sorted((data / case["data"]).glob("*/*.jpeg"))):
+        (frame,) = read_frames(path)
+        scan = frame.pixels
+        row["scans"] += 1
+        row["false alarms"] += bool(appearance.fault(scan, 255) or appearance.is_dim(scan, 255) or frame.warning)
+        if number % _SPOIL_EVERY == 0:
+            row["spoiled"] += 1
+            for name, (spoil, expected) in _SPOILED.items():
+                row[name] += appearance.fault(spoil(scan), 255) == expected
+    return row
+
+
+def report(rows: list[Row]) -> None:
+    counts = ["scans", "false alarms", "spoiled", *_SPOILED]
+    print_table(["data", *counts], [[row["case"]["data"], *(row[count] for count in counts)] for row in rows])

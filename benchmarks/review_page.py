@@ -15,13 +15,16 @@ import psutil
 from PIL import Image
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from benchmarks.common import OCTFL, measure_once, parser, print_table, recorded
-from benchmarks.large_state import CLASSES, made_up_scans, write_state
+from benchmarks.support.commands import OCTFL
+from benchmarks.support.results import Case, Row, print_table
+from benchmarks.support.large_state import CLASSES, made_up_scans, write_state
 from octfl.common.seeds import stream
 from octfl.data.phantoms import phantom
 from octfl.data.readers import read_frames
 
-PICTURES, SIZE = 64, (768, 496)
+SEEDS = ()
+PICTURES = 64
+SIZE = (768, 496)
 SECONDS_LOOKING = 0.2
 """Beyond the half second for which the page takes no decision on a new scan."""
 _TIMER = """
@@ -46,9 +49,12 @@ expect();
 `saved`, which it is once it is synced to disk."""
 
 
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    yield {"scans": 100_000, "entries": 1_000_000, "presses": 60}
+
+
 def write_site(folder: Path, scans: int, entries: int) -> None:
     """Each scan has a file of its own, linked to one of a few JPEG phantoms of a real B-scan's size."""
-    shutil.rmtree(folder, ignore_errors=True)
     for name in CLASSES:
         (folder / "data" / name).mkdir(parents=True)
     originals = [folder / f"{i}.jpeg" for i in range(PICTURES)]
@@ -84,9 +90,8 @@ def opened(browser: Browser, folder: Path) -> Iterator[tuple[Page, dict[str, flo
 
 
 def spread(taken: Sequence[float]) -> dict[str, int]:
-    """The median, the 95th percentile and the largest."""
-    high = statistics.quantiles(taken, n=20, method="inclusive")[-1]
-    return {"median": round(statistics.median(taken)), "p95": round(high), "most": round(max(taken))}
+    """The median and the largest of some times."""
+    return {"median": round(statistics.median(taken)), "most": round(max(taken))}
 
 
 def press(page: Page, key: str, times: int, pause: float) -> list[dict[str, int]]:
@@ -101,54 +106,36 @@ def press(page: Page, key: str, times: int, pause: float) -> list[dict[str, int]
     return [spread(column) for column in zip(*taken, strict=True)]
 
 
-def measure(work: Path, scans: int, entries: int, presses: int) -> dict[str, Any]:
-    """A first start, which verifies and indexes the whole log, and then a later one, with a review."""
-    folder = work / "review-page"
-    write_site(folder, scans, entries)
+def measure(case: Case, data: Path | None, scratch: Path) -> Row:
+    """Time a first start, which verifies and indexes the whole log, and then a later start with a review."""
+    write_site(scratch, case["scans"], case["entries"])
+    row: Row = {}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        with opened(browser, folder) as (_, first):
-            pass
-        with opened(browser, folder) as (page, later):
-            decide, saved = press(page, "a", presses, SECONDS_LOOKING)
-            skip, _ = press(page, "ArrowDown", presses, SECONDS_LOOKING)
-            hurried, _ = press(page, "k", presses, 0)
-        moves = {"decide_ms": decide, "saved_ms": saved, "skip_ms": skip, "hurried_ms": hurried}
-        version = browser.version
-    index = sum(path.stat().st_size for path in (folder / "state/cache").glob("review.sqlite*"))
-    starts = {"first": first, "later": later}
-    rounded = {start: {name: round(value, 2) for name, value in times.items()} for start, times in starts.items()}
-    return rounded | moves | {"index_mib": round(index / 2**20), "chromium": version}
+        with opened(browser, scratch) as (_, first):
+            row["first"] = first
+        with opened(browser, scratch) as (page, later):
+            row["later"] = later
+            row["decide_ms"], row["saved_ms"] = press(page, "a", case["presses"], SECONDS_LOOKING)
+            row["hurried_ms"], _ = press(page, "k", case["presses"], 0)
+        row["chromium"] = browser.version
+    index_bytes = sum(path.stat().st_size for path in (scratch / "state/cache").glob("review.sqlite*"))
+    return row | {"index_mib": round(index_bytes / 2**20)}
 
 
-def main() -> None:
-    arguments = parser(__doc__, data=False)
-    arguments.add_argument("--scans", type=int, default=100_000)
-    arguments.add_argument("--entries", type=int, default=1_000_000)
-    arguments.add_argument("--presses", type=int, default=60, help="of each key")
-    given = arguments.parse_args()
-    case = {"scans": given.scans, "entries": given.entries, "presses": given.presses}
-    measure_once("review-page", case, partial(measure, given.work))
-    moves = {
-        "decide_ms": "next scan, after a decision",
+def report(rows: list[Row]) -> None:
+    delays = {
+        "decide_ms": "next scan after a decision",
         "saved_ms": "that decision confirmed as on disk",
-        "skip_ms": "next scan, after an arrow key",
         "hurried_ms": "next scan, deciding as fast as the page allows",
     }
-    for row in recorded("review-page"):
-        first, later = row["first"], row["later"]
-        lines: list[list[object]] = [
-            ["first start, from the command to the first scan", f"{first['start_s']:.1f} s"],
-            ["later start, from the command to the first scan", f"{later['start_s']:.1f} s"],
-            ["of which opening the page", f"{later['open_s']:.2f} s"],
-            ["server's memory after the first start", f"{first['server_mib']:.0f} MiB"],
+    for row in rows:
+        lines = [
+            ["first start, from the command to the first scan", f"{row['first']['start_s']:.1f} s"],
+            ["later start", f"{row['later']['start_s']:.1f} s"],
+            ["server's memory after the first start", f"{row['first']['server_mib']:.0f} MiB"],
             ["index on disk", f"{row['index_mib']} MiB"],
         ]
-        for name, what in moves.items():
-            taken = "{median}, {p95}, {most} ms".format(**row[name])
-            lines.append([f"{what}: median, 95th percentile, most", taken])
-        print_table([f"{row['case']['scans']:,} scans, {row['case']['entries']:,} entries", "measured"], lines)
-
-
-if __name__ == "__main__":
-    main()
+        for key, description in delays.items():
+            lines.append([description, "median {median} ms, at most {most} ms".format(**row[key])])
+        print_table([f"{row['case']['scans']:,} scans", "measured"], lines)

@@ -1,233 +1,104 @@
-"""Secure aggregation: masked runs against plain ones, the processor time that masks cost, and sites killed in turn."""
+"""The processor time that masks add to a round of `fedavg`, and their effect on `concord-fast`'s results."""
 
-import json
-import tempfile
-import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from statistics import mean, median
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
 
 import octfl
-from benchmarks.common import measure_once, parser, phantom_federation, print_table, recorded
-from benchmarks.federations import DATA_SETS
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
+import time
+from collections.abc import Mapping
+from statistics import median
+from benchmarks.support.federations import DATA_SETS, four_sites
+from benchmarks.support.phantoms import phantom_federation
 from octfl.data.cache.store import user_cache
 from octfl.federation.client.inventory import listing_classes
 from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import sharing_one_machine, site_folders
-from octfl.federation.protocol.messages import Request, Response
+from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
-from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
+from octfl.federation.server.checkpoint import Checkpoint
 from octfl.methods import find_method
 from octfl.methods.configuration import configure
 from octfl.runs.runner import finish_run
 
-NAME = "secure-aggregation"
+SEEDS = (4, 5)
+_MODES = ("plain", "masked")
 
 
-class Sites:
-    """A link to sites in this thread, one of which is killed at its message number `kill`, before or after its work.
+class _TimedLink:
+    """A link that runs the sites one after another, and notes the processor time at which each round began."""
 
-    Attributes:
-        began: The processor time at which each round's first message was sent.
-        masked: For each site and exchange, the hashes of its masked replies.
-    """
-
-    def __init__(self, federation: Path, run: Path, kill: int | None = None, worked: bool = False) -> None:
-        configs = sharing_one_machine(site_folders(federation), run / "sites", user_cache(), 1)
-        self._configs = {name: listing_classes(config) for name, config in configs.items()}
-        self._runtimes = {name: SiteRuntime(name, config, find_method) for name, config in self._configs.items()}
-        self._kill, self._worked, self.victim = kill, worked, max(self._configs)
-        self.steps: list[str] = []
+    def __init__(self, federation: Path, states: Path) -> None:
+        configs = sharing_one_machine(site_folders(federation), states, user_cache(), 1)
+        self._sites = {name: SiteRuntime(name, listing_classes(configs[name]), find_method) for name in configs}
         self.began: dict[int, float] = {}
-        self.masked: dict[tuple[str, str], set[int]] = {}
 
     def sites(self) -> list[str]:
-        return list(self._configs)
-
-    def revive(self) -> None:
-        """Give the killed site a new runtime, which has only what the old one stored."""
-        self._kill, self._runtimes[self.victim] = (
-            None,
-            SiteRuntime(self.victim, self._configs[self.victim], find_method),
-        )
+        return list(self._sites)
 
     def exchange(self, messages: Mapping[str, bytes], deadline: float) -> dict[str, bytes]:
-        now, request = time.process_time(), decode(next(iter(messages.values())), Request)
+        now = time.process_time()
+        request = decode(next(iter(messages.values())), Request)
         self.began.setdefault(request.round, now)
-        self.steps.append(request.step)
-        answers = {}
-        for site, message in messages.items():
-            dead = site == self.victim and self._kill is not None and len(self.steps) > self._kill
-            if not dead or (self._worked and len(self.steps) - 1 == self._kill):
-                answers[site] = self._runtimes[site].handle(message)
-                if self._kill is not None and "masked" in (body := decode(answers[site], Response).body):
-                    exchange = request.body["masking"]["exchange"]
-                    self.masked.setdefault((site, exchange), set()).add(hash(body["masked"].tobytes()))
-            if dead:
-                answers.pop(site, None)
-        return answers
-
-    def run(self, folder: Path, method: str, **changes: Any) -> dict[str, Any]:
-        """Start or resume a run."""
-        name, settings = configure(method, None, {"threads": 1, "device": "cpu"} | changes)
-        if not (folder / CHECKPOINT).exists():
-            Checkpoint.begin(folder, "run", name, settings)
-        finish_run(folder, name, settings, self, CoordinatorConfig(runs=folder.parent), "local")
-        return json.loads((folder / "summary.json").read_text())
+        return {site: self._sites[site].handle(message) for site, message in messages.items()}
 
 
-def gap(a: Path, b: Path) -> float:
-    """The largest difference between two runs' weights, over the larger of 1 and the weight."""
-    first, second = (load_file(run / "model/model.safetensors") for run in (a, b))
-    floats = [name for name, array in first.items() if array.dtype.kind == "f"]
-    return max(float((np.abs(first[n] - second[n]) / np.maximum(np.abs(first[n]), 1)).max()) for n in floats)
-
-
-def accuracy(scans: Path, scratch: Path, seed: int, alpha: float) -> dict[str, Any]:
-    """`concord-fast` on four sites, of which two have symmetric noise 0.4."""
-    made = octfl.split_data(scans, out=scratch / "fed", sites=4, alpha=alpha, noisy_share=0.5, rate=0.4, seed=seed)
-    found = {}
-    for mode in ("plain", "masked"):
-        options: dict[str, Any] = {"engine": "local", "threads": 1, "secure_aggregation": mode == "masked"}
-        began = time.process_time()
-        summary = octfl.simulate(scratch / "fed", out=scratch / mode, method="concord-fast", **options)
-        right = sum(s["verdict"] == ("noisy" if made[name].wrong else "clean") for name, s in summary["sites"].items())
-        found[mode] = summary["test"] | summary["truth"] | {"right": right, "seconds": time.process_time() - began}
-    return found
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    for sites in (5, 30):
+        yield {"part": "cost", "data": "kermany", "sites": sites}
+    for seed, data, alpha in product(seeds, DATA_SETS, (5, 0.5)):
+        yield {"part": "accuracy", "data": data, "seed": seed, "alpha": alpha}
 
 
 def _round_seconds(federation: Path, run: Path, rounds: int, **changes: Any) -> float:
-    """The processor time of a round of `fedavg`, at all sites and the coordinator together, after a first round."""
-    link = Sites(federation, run)
-    link.run(run, "fedavg", rounds=rounds, **changes)
-    return median(link.began[r + 1] - link.began[r] for r in range(2, rounds + 1))
+    """The median processor time of a round after the first, at all sites and the coordinator together."""
+    link = _TimedLink(federation, run / "sites")
+    method, settings = configure("fedavg", None, {"threads": 1, "device": "cpu", "rounds": rounds} | changes)
+    Checkpoint.begin(run, "run", method, settings)
+    finish_run(run, method, settings, link, CoordinatorConfig(runs=run.parent), "local")
+    return median(link.began[number + 1] - link.began[number] for number in range(2, rounds + 1))
 
 
-def cost(scans: Path, scratch: Path, sites: int) -> dict[str, Any]:
-    """A plain round on real scans, and the time that masks add to a round.
+def _cost(scans: Path, scratch: Path, sites: int) -> Row:
+    """Time a plain round on real scans, and the masks on rounds with hardly any training.
 
-    That time depends only on the model and the number of sites. It is taken from rounds with hardly any training,
-    since a real round varies by more than it.
+    The masks' time depends only on the model and the number of sites, and a real round varies by more than it.
     """
-    made = octfl.split_data(scans, out=scratch / "fed", sites=sites, alpha=1000, noisy_share=0, test_share=0)
+    octfl.split_data(scans, out=scratch / "fed", sites=sites, alpha=1000, noisy_share=0, test_share=0)
+    real = _round_seconds(scratch / "fed", scratch / "real", 3, secure_aggregation=False)
     tiny = phantom_federation(scratch, 16 * sites, sites)
-    plain, masked = (
-        _round_seconds(tiny, scratch / f"tiny-{mask}", 8, image_size=32, secure_aggregation=mask)
-        for mask in (False, True)
-    )
-    whole = _round_seconds(scratch / "fed", scratch / "real", 3, secure_aggregation=False)
-    return {"round": whole, "added": masked - plain, "scans": sum(sum(s.classes.values()) for s in made.values())}
+    plain = _round_seconds(tiny, scratch / "plain", 8, image_size=32, secure_aggregation=False)
+    masked = _round_seconds(tiny, scratch / "masked", 8, image_size=32, secure_aggregation=True)
+    return {"round": real, "added": masked - plain}
 
 
-def kills(federation: Path, scratch: Path, method: str) -> dict[str, Any]:
-    """Kill a site at each kind of exchange, for good. A run that stops is resumed once the site is back."""
-    small: dict[str, Any] = (
-        {"rounds": 1, "image_size": 32} if method == "fedavg" else {"check_backbone": "resnet18-lite"}
-    )
-    whole = Sites(federation, scratch / "whole")
-    whole.run(scratch / "whole", method, **small)
-    # FedAvg's reference is a plain run. The check's is masked too, since a plain one cuts the second moments.
-    Sites(federation, scratch / "rest", 1).run(scratch / "rest", method, secure_aggregation=method != "fedavg", **small)
-    outcomes, gaps, reused = Counter[str](), [0.0], 0
-    for step, worked in product(list(dict.fromkeys(whole.steps))[1:], (False, True)):
-        run = scratch / f"{step}-{worked}"
-        link = Sites(federation, run, whole.steps.index(step), worked)
-        try:
-            notes = link.run(run, method, **small)["notes"]
-            first = whole.steps.index(step) == 1
-            outcome = "dropped" if any("left the model" in n for n in notes) else "rest" if first else "all"
-        except octfl.RunError:
-            link.revive()
-            link.run(run, method, **small)
-            outcome = "resumed"
-        outcomes[outcome] += 1
-        reused += sum(len(replies) > 1 for replies in link.masked.values())
-        if outcome != "dropped" and step != "correct_labels":
-            gaps.append(gap(run, scratch / ("rest" if outcome == "rest" else "whole")))
-    return {"outcomes": dict(outcomes), "gap": max(gaps), "reused": reused}
+def measure(case: Case, data: Path, scratch: Path) -> Row:
+    if case["part"] == "cost":
+        return _cost(data / case["data"], scratch, case["sites"])
+    federation = four_sites(data / case["data"], scratch, case["seed"], 0.4, alpha=case["alpha"])
+    row = {}
+    for mode in _MODES:
+        settings: dict[str, Any] = {"threads": 1, "secure_aggregation": mode == "masked"}
+        summary = octfl.simulate(federation, out=scratch / mode, method="concord-fast", engine="local", **settings)
+        row[mode] = summary["test"] | summary["truth"]
+    return row
 
 
-def _rows(part: str) -> list[dict[str, Any]]:
-    return [row for row in recorded(NAME) if row["case"]["part"] == part]
+def report(rows: list[Row]) -> None:
+    costs = [row for row in rows if row["case"]["part"] == "cost"]
+    lines = [[row["case"]["sites"], f"{row['round']:.1f} s", f"{row['added']:.2f} s"] for row in costs]
+    print_table(["sites", "plain round", "masks add"], lines)
 
-
-def print_tables() -> None:
-    """Print what is recorded."""
-    table: list[list[object]] = []
-    for data, mode in product(DATA_SETS, ("plain", "masked")):
-        if runs := [row[mode] for row in _rows("accuracy") if row["case"]["data"] == data]:
-            means = [mean(run[key] for run in runs) for key in ("recovery", "precision", "accuracy", "macro_f1")]
-            table.append([f"`{data}`", mode, f"{sum(run['right'] for run in runs)} of {4 * len(runs)}", *means])
-    print_table(["data", "sums", "verdicts right", "recovery", "precision", "accuracy", "macro-F1"], table)
-    print_table(
-        ["sites", "scans a site", "plain round", "masks add", "cost"],
-        [
-            [
-                n := r["case"]["sites"],
-                r["scans"] // n,
-                f"{r['round']:.1f} s",
-                f"{r['added']:.2f} s",
-                r["added"] / r["round"],
-            ]
-            for r in _rows("cost")
-        ],
-    )
-    kinds = ("rest", "all", "dropped", "resumed")
-    print_table(
-        [
-            "method",
-            "sum of the rest",
-            "sum of all",
-            "round dropped",
-            "stopped, then resumed",
-            "largest error",
-            "masks reused",
-        ],
-        [
-            [f"`{r['case']['method']}`", *(r["outcomes"].get(k, 0) for k in kinds), f"{r['gap']:.0e}", r["reused"]]
-            for r in _rows("kills")
-        ],
-    )
-
-
-def main() -> None:
-    """Run what is not yet recorded, and print the tables."""
-    arguments = parser(__doc__, data=True)
-    arguments.add_argument(
-        "--only", nargs="*", choices=["accuracy", "cost", "kills"], default=["accuracy", "cost", "kills"]
-    )
-    arguments.add_argument("--seeds", nargs="*", type=int, default=[4, 5])
-    given = arguments.parse_args()
-    given.work.mkdir(parents=True, exist_ok=True)
-
-    def measure(part: str, data: str = "", method: str = "", **case: Any) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory(dir=given.work) as scratch:
-            if part == "kills":
-                return kills(phantom_federation(given.work, 192, 4), Path(scratch), method)
-            if part == "cost":
-                return cost(given.data / data, Path(scratch), **case)
-            return accuracy(given.data / data, Path(scratch), **case)
-
-    cases: list[dict[str, Any]] = [
-        *(
-            {"part": "accuracy", "data": d, "seed": s, "alpha": a}
-            for s, d, a in product(given.seeds, DATA_SETS, (5, 0.5))
-        ),
-        *({"part": "cost", "data": "kermany", "sites": sites} for sites in (5, 30)),
-        *({"part": "kills", "method": method} for method in ("fedavg", "concord-fast")),
-    ]
-    for case in cases:
-        if case["part"] in given.only:
-            measure_once(NAME, case, measure)
-    print_tables()
-
-
-if __name__ == "__main__":
-    main()
+    shares = ("recovery", "precision", "accuracy", "macro_f1")
+    comparisons = [row for row in rows if row["case"]["part"] == "accuracy"]
+    lines = []
+    for key, group in grouped(comparisons, "data").items():
+        for mode in _MODES:
+            runs = [row[mode] for row in group]
+            lines.append([*key, mode, *(mean_percent(runs, share) for share in shares)])
+    print_table(["data", "sums", *shares], lines)

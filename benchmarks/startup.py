@@ -1,19 +1,21 @@
 """Time and peak memory of the commands that need no neural network, each in a process of its own."""
 
-import os
-import shutil
-import subprocess
-import sys
-import time
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
-from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 import octfl
-from benchmarks.common import WITH_PEAK_MEMORY, measure_once, parser, phantom_federation, print_table, recorded
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
+import shutil
+from statistics import median
+from benchmarks.support.commands import octfl_cost
+from benchmarks.support.phantoms import phantom_federation
 from octfl.storage.files import shipped
 
+SEEDS = ()
 COMMANDS = {  # with the exit status of each; they run in a folder that `lay_out` has filled
     "--help": 0,
     "methods": 0,
@@ -42,47 +44,27 @@ def lay_out(folder: Path, federation: Path) -> None:
     octfl.provision(shutil.copy(shipped("site_templates") / "project.yml", folder), out=folder / "kits")
 
 
-def _once(folder: Path, command: str) -> tuple[float, float, float]:
-    """One command's seconds, CPU seconds with its children's, and peak memory in MiB."""
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    yield {"scans": 192}
+
+
+def _cost(command: str, folder: Path) -> dict[str, float]:
+    """Run a command, after removing what the one before it wrote."""
     shutil.rmtree(folder / "new", ignore_errors=True)
     (folder / "kits/hospital-a/local/site.yaml").unlink(missing_ok=True)
-    began, before = time.perf_counter(), os.times()
-    done = subprocess.run([sys.executable, "-c", WITH_PEAK_MEMORY, *command.split()], cwd=folder, capture_output=True)
-    seconds, after = time.perf_counter() - began, os.times()
-    if done.returncode != COMMANDS[command]:
-        sys.exit(done.stderr.decode())
-    cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return seconds, cpu, int(done.stderr.split()[-1]) / 1024
+    return octfl_cost(command, folder, COMMANDS[command])
 
 
-def measure(work: Path, scans: int) -> dict[str, Any]:
-    """Each command's medians over five runs, with the scans already in the cache."""
-    federation, commands = phantom_federation(work, scans, 3), {}
-    with TemporaryDirectory(dir=work) as scratch:
-        lay_out(Path(scratch), federation)
-        for command in COMMANDS:
-            seconds, cpu, peak = map(
-                median, zip(*(_once(Path(scratch), command) for _ in range(_REPEATS)), strict=True)
-            )
-            commands[command] = {"seconds": round(seconds, 2), "cpu_seconds": round(cpu, 2), "peak_mib": round(peak)}
+def measure(case: Case, data: Path | None, scratch: Path) -> Row:
+    """Take each command's medians over several runs."""
+    lay_out(scratch, phantom_federation(scratch, case["scans"], 3))
+    commands = {}
+    for command in COMMANDS:
+        costs = [_cost(command, scratch) for _ in range(_REPEATS)]
+        commands[command] = {key: median(cost[key] for cost in costs) for key in ("seconds", "peak_mib")}
     return {"commands": commands}
 
 
-def main() -> None:
-    """Measure what is not yet recorded, and print the table."""
-    arguments = parser(__doc__, data=False)
-    arguments.add_argument("--results", default="startup", help="a name in results/, or an absolute path")
-    given = arguments.parse_args()
-    measure_once(given.results, {"scans": 192}, lambda scans: measure(given.work, scans))
-    print_table(
-        ["command", "seconds", "CPU seconds", "peak memory, MiB"],
-        [
-            [f"`{name}`", *map(str, cost.values())]
-            for row in recorded(given.results)
-            for name, cost in row["commands"].items()
-        ],
-    )
-
-
-if __name__ == "__main__":
-    main()
+def report(rows: list[Row]) -> None:
+    lines = [[name, cost["seconds"], cost["peak_mib"]] for row in rows for name, cost in row["commands"].items()]
+    print_table(["command", "seconds", "peak, MiB"], lines)

@@ -1,0 +1,1 @@
+"""FedAvg as it is usually written, without octfl, for the speed benchmarks."""

@@ -1,0 +1,64 @@
+"""Measuring whole commands, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from octfl.flare.processes import marked_environment, stop_marked
+
+OCTFL = str(Path(sys.executable).with_name("octfl"))
+_CHECKOUT = Path(__file__).parents[2].absolute()
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_TIMEOUT_SECONDS = 7200
+# A child's ru_maxrss starts from its parent's, so the command reports its own peak. This needs Linux.
+_WITH_PEAK_MEMORY = """
+import atexit, sys
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
+from octfl.cli import main
+main()
+"""
+
+
+def octfl_cost(command: str, folder: Path, status: int = 0) -> dict[str, float]:
+    """Run an `octfl` command in `folder`, with its cache there, and return its seconds and peak memory."""
+    environment = os.environ | {"OCTFL_CACHE": str(folder / "cache")}
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", _WITH_PEAK_MEMORY, *command.split()],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    seconds = time.perf_counter() - began
+    if done.returncode != status:
+        sys.exit(done.stderr)
+    peak_kib = int(done.stderr.split()[-1])
+    return {"seconds": round(seconds, 2), "peak_mib": round(peak_kib / 1024)}
+
+
+def cold_seconds(command: list[str], scratch: Path) -> float:
+    """Time `python -m COMMAND` on the CPU from a cold cache. Its output goes to `output.log` in `scratch`."""
+    environment = marked_environment(scratch.name, Path(sys.executable))
+    environment |= {"OCTFL_CACHE": str(scratch / "cache"), "PYTHONPATH": str(_CHECKOUT), "CUDA_VISIBLE_DEVICES": ""}
+    for limit in _THREAD_LIMITS:  # they would slow only the baseline, since octfl sets its own threads
+        environment.pop(limit, None)
+    began = time.monotonic()
+    try:
+        with (scratch / "output.log").open("wb") as output:  # a worker that lingers would hold a pipe open
+            subprocess.run(
+                [sys.executable, "-m", *command],
+                cwd=scratch,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=_TIMEOUT_SECONDS,
+                check=True,
+            )
+        return round(time.monotonic() - began, 1)
+    finally:
+        stop_marked(scratch.name, grace=0)

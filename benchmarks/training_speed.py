@@ -1,0 +1,48 @@
+"""The same FedAvg in octfl and in the baseline: one network, with the same weights, scans, batch size and rounds."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import octfl
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
+from benchmarks.baseline import script
+from benchmarks.baseline.contest import time_baseline, time_octfl
+
+SEEDS = ()
+_BACKBONE = "resnet18-lite"
+_ROUNDS = 10
+
+
+def cases(seeds: Sequence[int]) -> Iterator[Case]:
+    for engine, program in product(("local", "nvflare"), ("octfl", "baseline")):
+        yield {"program": program, "engine": engine}
+
+
+def measure(case: Case, data: Path, scratch: Path) -> Row:
+    federation = scratch / "fed"
+    octfl.split_data(data / "kermany", out=federation, rate=0)
+    if case["program"] == "baseline":
+        return time_baseline(federation, scratch, case["engine"], _BACKBONE, _ROUNDS)
+    return time_octfl(
+        federation,
+        scratch,
+        case["engine"],
+        "fedavg",
+        backbone=_BACKBONE,
+        rounds=_ROUNDS,
+        prepare="paper",
+        image_size=script.IMAGE_SIZE,
+        batch_size=script.BATCH_SIZE,
+        learning_rate=script.LEARNING_RATE,
+        weight_decay=script.WEIGHT_DECAY,
+        secure_aggregation="false",
+    )
+
+
+def report(rows: list[Row]) -> None:
+    lines = [[*row["case"].values(), f"{row['seconds']:.0f} s", f"{row['accuracy']:.1%}"] for row in rows]
+    print_table(["program", "engine", "time", "accuracy"], lines)
