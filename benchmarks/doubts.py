@@ -24,10 +24,10 @@ def cases(seeds: Sequence[int]) -> Iterator[Case]:
 
 
 def _flagged_shares(run: Path, folder: Path) -> dict[str, float]:
-    rows = octfl.predict(run, folder, details=True).rows
+    details = [row.details for row in octfl.predict(run, folder, details=True).rows if row.details]
     return {
-        "unsure": sum(bool(row.unsure) for row in rows) / len(rows),
-        "unfamiliar": sum(bool(row.unfamiliar) for row in rows) / len(rows),
+        "unsure": sum(scan.unsure for scan in details) / len(details),
+        "unfamiliar": sum(scan.unfamiliar for scan in details) / len(details),
     }
 
 

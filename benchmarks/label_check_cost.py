@@ -25,6 +25,7 @@ from octfl.data.preprocess.retina import prepare
 from octfl.data.records import BAND
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, feature_count
+from octfl.models.weights import model_hash
 from octfl.storage.files import save_csv
 from octfl.training.embedding import feature_store
 
@@ -50,11 +51,11 @@ def _write_site(site: Path, scans: int, rate: float, cache: Cache) -> None:
         table.append((file, CLASSES[label], f"{site.name}-{number // 2}"))
     save_csv(site / "labels.csv", table)
 
-    keys = [BAND.key(scan.pixel_hash, scan.spacing) for scan in take_inventory(site, cache).scans]
+    keys = [BAND.key(scan.pixel_hash, None) for scan in take_inventory(site, cache).scans]
     image = prepare(phantom("NORMAL", rng) / np.float32(255), BAND)
     image_store(cache, BAND).add(dict.fromkeys(keys, image))
     class_means = stream(0, "means").normal(0, 0.08, (4, feature_count(DINOV2)))
-    features = feature_store(cache, DINOV2, trunk_weights(DINOV2, "imagenet"))
+    features = feature_store(cache, DINOV2, model_hash(trunk_weights(DINOV2, "imagenet")))
     for start in range(0, scans, _CHUNK):
         part = slice(start, start + _CHUNK)
         features.add(dict(zip(keys[part], rng.normal(class_means[true[part]]), strict=True)))

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import typer
 
+from benchmarks.__main__ import REAL_SCANS, SYNTHETIC
+from benchmarks.__main__ import main as run_benchmark
 from octfl.cli import app
 from octfl.data.phantoms import write_phantoms
 from tests.support import ROOT
@@ -87,6 +89,18 @@ def test_links_outside_the_manual_lead_to_files():
     targets = re.findall(r'(?:\]\(|src=")(?!https:)([^)"#]+)', "".join(texts))
     assert len(targets) > 25
     assert [target for target in targets if not (ROOT / target).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*REAL_SCANS, *SYNTHETIC])
+def test_each_benchmark_is_in_the_manual_and_prints_its_recorded_results(name, capsys, monkeypatch):
+    pages = [ROOT / "docs/reference/benchmarks.md", ROOT / "docs/reference/performance.md"]
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
+    assert f"python -m benchmarks {name}" in manual or f"| `{name}` |" in manual
+    # A case without a recorded result must fail here, and not start a long measurement.
+    monkeypatch.delattr(f"benchmarks.{name.replace('-', '_')}.measure")
+    run_benchmark([name])
+    assert len(capsys.readouterr().out.strip().splitlines()) > 2
 
 
 @pytest.mark.slow

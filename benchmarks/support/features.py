@@ -13,9 +13,9 @@ from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
 
 
-def scans_of(folder: Path, labelled: bool = True) -> list[Scan]:
+def scans_of(folder: Path) -> list[Scan]:
     """List a data folder's scans."""
-    return list(take_inventory(folder, Cache(user_cache()), labelled=labelled).scans)
+    return list(take_inventory(folder, Cache(user_cache())).scans)
 
 
 def features_of(folder: Path, scans: list[Scan]) -> np.ndarray:
