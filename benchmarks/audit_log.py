@@ -1,16 +1,11 @@
 """Time and peak memory of the audit commands on a log of a million entries, and on one a tenth as long."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.support.commands import octfl_cost
 from benchmarks.support.large_state import made_up_scans, write_state
+from benchmarks.support.results import Case, Row, print_table
 
 SEEDS = ()
 

@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.support.federations import DATA_SETS, four_sites
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 
 SEEDS = (4, 5, 6)
 

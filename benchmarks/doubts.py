@@ -1,16 +1,13 @@
 """How often a model of `concord-fast` is unsure of a class that it never saw, and finds another scanner unfamiliar."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
-import shutil
 from benchmarks.support.federations import four_sites
+from benchmarks.support.results import Case, Row, print_table
 
 SEEDS = (4,)
 LEFT_OUT = {"octdl": ["DME", "ERM", "RVO", "VID"], "kermany-train": ["DME"], "kermany": ["CNV", "DME", "DRUSEN"]}

@@ -8,9 +8,9 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -18,12 +18,10 @@ from typing import Any
 import psutil
 
 import octfl
-from benchmarks.support.results import Case, Row, print_table, read_rows
-from collections.abc import Iterator, Sequence
+from benchmarks.support.results import Case, Row, print_table
 from octfl.data.phantoms import write_phantoms
 from octfl.flare.poc import SERVER, start_participant
 from octfl.flare.processes import marked_processes
-from octfl.reporting.lines import read_lines
 
 SEEDS = (4,)
 ROUNDS = 30
@@ -213,7 +211,9 @@ class Drill:
         kills = [(name, number) for fault, number in self.struck for name in victims(fault.kind, fault.sites)]
         missed = Counter[tuple[str, int]]()
         for absence in missing:
-            earlier = [(name, number) for name, number in kills if name == absence["site"] and number <= absence["round"]]
+            earlier = [
+                (name, number) for name, number in kills if name == absence["site"] and number <= absence["round"]
+            ]
             if not earlier:
                 raise SystemExit("A site missed a round before it had been killed. See run.log in the run's folder.")
             missed[max(earlier)] += 1
@@ -226,7 +226,9 @@ def measure(case: Case, data: Path | None, scratch: Path) -> Row:
     write_phantoms(scratch / "phantoms", 40, seed=0)
     octfl.split_data(scratch / "phantoms", out=federation, sites=4, alpha=100, noisy_share=1 / 4, rate=0.5)
     job = octfl.export_job(out=scratch / "job", method="concord", rounds=ROUNDS, **SETTINGS)
-    undisturbed = octfl.simulate(federation, out=scratch / "run", engine="local", method="concord", rounds=1, **SETTINGS)
+    undisturbed = octfl.simulate(
+        federation, out=scratch / "run", engine="local", method="concord", rounds=1, **SETTINGS
+    )
     (noisy_site,) = undisturbed["truth"]["noisy_sites"]
 
     octfl.poc_up(federation, workspace=scratch / "poc")

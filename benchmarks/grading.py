@@ -3,28 +3,21 @@
 It fits in one process, on all sites' features together, with the product's own ridge, calibration and guesses.
 """
 
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
-from collections.abc import Iterator, Sequence
 from benchmarks.support.features import features_of, scans_of
 from benchmarks.support.results import Case, Row, grouped, print_table
 from octfl.common.seeds import stream
-from octfl.data.cache.store import Cache, user_cache
-from octfl.data.inventory.folder import take_inventory
 from octfl.data.cases import patient_groups
 from octfl.experiments.split.partition import TEST, partition
 from octfl.experiments.split.unlabelling import keep_labels
-from octfl.methods.common.vectors import one_hot
 from octfl.methods.concord.fast.guessing import GUESS_WEIGHT, REFITS, grading_order, surest
 from octfl.methods.label_check import calibration, ridge
-from octfl.models.trunk_weights import trunk_weights
-from octfl.training.device import choose_compute
-from octfl.training.embedding import Embedder
 
 SEEDS = (4, 5, 6, 7)
 GRADED = (0, 20, 40, 100, 200, 400)
@@ -92,7 +85,9 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     rng = stream(case["seed"], "grading")
     accuracies = []
     for more in (*np.diff(GRADED), 0):
-        probabilities, familiar, answers = _fit(features[train], truth * known[:, None], groups[train], features[~train])
+        probabilities, familiar, answers = _fit(
+            features[train], truth * known[:, None], groups[train], features[~train]
+        )
         accuracies.append(float(np.mean(answers == labels[~train])))
         for site in range(_SITES):
             unlabelled = np.flatnonzero(~known & (place[train] == site))

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.support import cleanlab_peer, federations
 from benchmarks.support.federations import CHANGES, DATA_SETS
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.support.verdicts import VERDICT_HEADER, verdict_counts
 from octfl.experiments.split.truth import read_truth
 

@@ -4,18 +4,15 @@ The scans are tiny stand-ins, two for each patient, and the cache holds made-up 
 has 40% wrong labels.
 """
 
+import json
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-
-import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
-import json
 from PIL import Image
+
 from benchmarks.support.commands import octfl_cost
+from benchmarks.support.results import Case, Row, print_table
 from octfl.common.seeds import stream
 from octfl.data.cache.contents import image_store
 from octfl.data.cache.store import Cache

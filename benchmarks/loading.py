@@ -11,9 +11,8 @@ import json
 import resource
 import subprocess
 import sys
-import tempfile
 import time
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ import psutil
 from PIL import Image
 
 from benchmarks.support.results import Case, Row, print_table
-from collections.abc import Iterator, Sequence
 from octfl.common.seeds import stream
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache

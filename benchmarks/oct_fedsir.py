@@ -1,14 +1,10 @@
 """OCT-FedSIR and FedAvg with their defaults: five sites at α = 0.5, three of them with symmetric noise 0.6."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
+from benchmarks.support.results import Case, Row, mean_percent, print_table
 
 SEEDS = (4, 5)
 _SHARES = ("recovery", "precision", "false_corrections", "accuracy", "macro_f1")

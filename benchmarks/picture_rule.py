@@ -1,18 +1,14 @@
 """The rule for upright B-scans: its false alarms on real scans, and how many spoiled copies it recognises."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+import io
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-
-import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
-import io
-from collections.abc import Callable
 from PIL import Image, ImageFilter
+
 from benchmarks.support.federations import DATA_SETS
+from benchmarks.support.results import Case, Row, print_table
 from octfl.data.readers import appearance, read_frames
 
 SEEDS = ()

@@ -1,17 +1,16 @@
 """The accuracy of private runs of `concord-fast` at four sites, and the spread of the noise in their sums."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from safetensors.numpy import load_file
 
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
-from collections import Counter
-from safetensors.numpy import load_file
 from benchmarks.support.federations import DATA_SETS, class_folders, four_sites
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from octfl.federation.privacy.accounting import DELTA, sigma_for
 from octfl.methods.concord.fast.private_fit import SHARES, STEPS
 

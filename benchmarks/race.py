@@ -3,14 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.baseline.contest import time_baseline, time_octfl
 from benchmarks.support.federations import four_sites
+from benchmarks.support.results import Case, Row, print_table
 
 SEEDS = (4,)
 _PROGRAMS = [

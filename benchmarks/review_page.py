@@ -7,17 +7,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 from PIL import Image
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from benchmarks.support.commands import OCTFL
-from benchmarks.support.results import Case, Row, print_table
 from benchmarks.support.large_state import CLASSES, made_up_scans, write_state
+from benchmarks.support.results import Case, Row, print_table
 from octfl.common.seeds import stream
 from octfl.data.phantoms import phantom
 from octfl.data.readers import read_frames

@@ -1,22 +1,17 @@
 """How the time and memory of two rounds of `fedavg` grow with the numbers of scans and sites."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 import os
 import subprocess
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
+
 import psutil
+
 from benchmarks.support.commands import OCTFL
 from benchmarks.support.phantoms import phantom_federation
-from benchmarks.support.results import read_rows
+from benchmarks.support.results import Case, Row, print_table, read_rows
 
 SEEDS = ()
 _MIB = 2**20

@@ -1,19 +1,16 @@
 """The processor time that masks add to a round of `fedavg`, and their effect on `concord-fast`'s results."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-import numpy as np
-
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
-import time
-from collections.abc import Mapping
-from statistics import median
 from benchmarks.support.federations import DATA_SETS, four_sites
 from benchmarks.support.phantoms import phantom_federation
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from octfl.data.cache.store import user_cache
 from octfl.federation.client.inventory import listing_classes
 from octfl.federation.client.runtime import SiteRuntime

@@ -1,18 +1,15 @@
 """Time and peak memory of the commands that need no neural network, each in a process of its own."""
 
+import shutil
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-import numpy as np
-
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
-import shutil
-from statistics import median
 from benchmarks.support.commands import octfl_cost
 from benchmarks.support.phantoms import phantom_federation
+from benchmarks.support.results import Case, Row, print_table
 from octfl.storage.files import shipped
 
 SEEDS = ()

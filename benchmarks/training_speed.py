@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.baseline import script
 from benchmarks.baseline.contest import time_baseline, time_octfl
+from benchmarks.support.results import Case, Row, print_table
 
 SEEDS = ()
 _BACKBONE = "resnet18-lite"

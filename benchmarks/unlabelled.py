@@ -5,11 +5,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import octfl
-from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from benchmarks.support.federations import four_sites
+from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from octfl.experiments.split.truth import read_truth
 
 SEEDS = (4, 5)

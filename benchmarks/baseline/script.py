@@ -6,7 +6,6 @@ It gets what such a script would: every core for PyTorch, and loader workers tha
 
 import argparse
 import copy
-import time
 from pathlib import Path
 
 import torch

@@ -4,12 +4,12 @@ import hashlib
 import json
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from octfl.audit.entries import Draft, Head, Policy, hashed_line
+from octfl.audit.entries import Draft, Head, hashed_line
 from octfl.audit.identity import register
 from octfl.audit.ledger import Ledger
 from octfl.audit.log import LOG_NAME
