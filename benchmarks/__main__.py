@@ -1,4 +1,4 @@
-"""Measure the figures of the manual. Cases that the results already hold are skipped, and then the tables are printed."""
+"""Measure the figures of the manual. Cases that the results already hold are skipped."""
 
 import argparse
 import json
@@ -41,8 +41,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: list[str]) -> None:
     """Run one benchmark.
 
-    Its module has `SEEDS`; `cases(seeds)`, which describes each measurement; `measure(case, data, scratch)`, which makes
-    one; and `report(rows)`, which prints the tables. A measurement that fails leaves its scratch folder behind.
+    Its module has `SEEDS`; `cases(seeds)`, which describes each measurement; `measure(case, data, scratch)`, which
+    makes one; and `report(rows)`, which prints the tables. A measurement that fails leaves its scratch folder behind.
     """
     parser = _parser()
     options = parser.parse_args(arguments)

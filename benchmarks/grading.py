@@ -8,6 +8,9 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+from octfl.methods.concord.unlabelled.client import GUESS_WEIGHT
+from octfl.methods.concord.unlabelled.ranking import grading_order, surest
+from octfl.methods.concord.unlabelled.server import REFITS
 from scipy.special import softmax
 
 from benchmarks.support.features import features_of, scans_of
@@ -16,8 +19,7 @@ from octfl.common.seeds import stream
 from octfl.data.cases import patient_groups
 from octfl.experiments.split.partition import TEST, partition
 from octfl.experiments.split.unlabelling import keep_labels
-from octfl.methods.concord.fast.guessing import GUESS_WEIGHT, REFITS, grading_order, surest
-from octfl.methods.label_check import calibration, ridge
+from octfl.methods.ridge import calibration, regression
 
 SEEDS = (4, 5, 6, 7)
 GRADED = (0, 20, 40, 100, 200, 400)
@@ -47,25 +49,27 @@ def _fit(
     known = targets.sum(axis=1) > 0
     given = targets[known]
     weights = np.zeros(len(groups))
-    weights[known] = ridge.patient_weights(groups[known])
-    weights[~known] = GUESS_WEIGHT * ridge.patient_weights(groups[~known])
-    mean, scale = ridge.mean_and_scale(ridge.power_sums(features[known], weights[known]))
-    x = ridge.standardised(features, mean, scale)
+    weights[known] = regression.patient_weights(groups[known])
+    weights[~known] = GUESS_WEIGHT * regression.patient_weights(groups[~known])
+    mean, scale = regression.mean_and_scale(regression.power_sums(features[known], weights[known]))
+    x = regression.standardised(features, mean, scale)
     no_other_sites = np.zeros((x.shape[1], targets.shape[1]))
 
-    labelled = ridge.LeavePatientOut(x[known], groups[known], weights[known], ridge.second_moments(x, weights * known))
-    matrix = calibration.first_matrix(given.shape[1])
+    labelled = regression.LeavePatientOut(
+        x[known], groups[known], weights[known], regression.second_moments(x, weights * known)
+    )
+    matrix = calibration.initial_matrix(given.shape[1])
     matrix = _calibrated(labelled.scores(no_other_sites, given), given, weights[known], matrix)
     scores = x @ (labelled.inverse @ labelled.sums(given))
     leverage: np.ndarray = np.einsum("nd,nd->n", x @ labelled.inverse, x)
     familiar = leverage <= np.quantile(labelled.leverage, 0.95)
 
-    joint = ridge.LeavePatientOut(x, groups, weights, ridge.second_moments(x, weights))
+    joint = regression.LeavePatientOut(x, groups, weights, regression.second_moments(x, weights))
     for _ in range(REFITS):
         targets = np.where(known[:, None], targets, softmax(scores @ matrix, axis=1))
         scores = joint.scores(no_other_sites, targets)
         matrix = _calibrated(scores[known], given, weights[known], matrix)
-    logits = ridge.standardised(test, mean, scale) @ (joint.inverse @ joint.sums(targets) @ matrix)
+    logits = regression.standardised(test, mean, scale) @ (joint.inverse @ joint.sums(targets) @ matrix)
     return softmax(scores @ matrix, axis=1), familiar, logits.argmax(axis=1)
 
 

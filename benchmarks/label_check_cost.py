@@ -20,9 +20,9 @@ from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.preprocess.retina import prepare
 from octfl.data.records import BAND
+from octfl.models.saved import model_hash
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, feature_count
-from octfl.models.weights import model_hash
 from octfl.storage.files import save_csv
 from octfl.training.embedding import feature_store
 

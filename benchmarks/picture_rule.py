@@ -10,6 +10,7 @@ from PIL import Image, ImageFilter
 from benchmarks.support.federations import DATA_SETS
 from benchmarks.support.results import Case, Row, print_table
 from octfl.data.readers import appearance, read_frames
+from octfl.data.readers.findings import Flaw
 
 SEEDS = ()
 _SPOIL_EVERY = 8
@@ -26,12 +27,12 @@ def _mask_as_jpeg(scan: np.ndarray) -> np.ndarray:
     return np.asarray(Image.open(encoded))
 
 
-_SPOILED: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
-    "on its side": (np.rot90, appearance.SIDEWAYS),
-    "upside down": (np.flipud, appearance.UPSIDE_DOWN),
-    "inverted": (np.invert, appearance.INVERTED),
-    "a mask": (_mask, appearance.DRAWN),
-    "a mask, as JPEG": (_mask_as_jpeg, appearance.DRAWN),
+_SPOILED: dict[str, tuple[Callable[[np.ndarray], np.ndarray], Flaw]] = {
+    "on its side": (np.rot90, Flaw.SIDEWAYS),
+    "upside down": (np.flipud, Flaw.UPSIDE_DOWN),
+    "inverted": (np.invert, Flaw.INVERTED),
+    "a mask": (_mask, Flaw.DRAWN),
+    "a mask, as JPEG": (_mask_as_jpeg, Flaw.DRAWN),
 }
 
 
@@ -46,11 +47,11 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
         (frame,) = read_frames(path)
         scan = frame.pixels
         row["scans"] += 1
-        row["false alarms"] += bool(appearance.fault(scan, 255) or appearance.is_dim(scan, 255) or frame.warning)
+        row["false alarms"] += bool(appearance.find_flaw(scan, 255) or appearance.is_dim(scan, 255) or frame.flaw)
         if number % _SPOIL_EVERY == 0:
             row["spoiled"] += 1
             for name, (spoil, expected) in _SPOILED.items():
-                row[name] += appearance.fault(spoil(scan), 255) == expected
+                row[name] += appearance.find_flaw(spoil(scan), 255) == expected
     return row
 
 
