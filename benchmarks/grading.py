@@ -55,9 +55,8 @@ def _fit(
     x = regression.standardised(features, mean, scale)
     no_other_sites = np.zeros((x.shape[1], targets.shape[1]))
 
-    labelled = regression.LeavePatientOut(
-        x[known], groups[known], weights[known], regression.second_moments(x, weights * known)
-    )
+    moments = regression.second_moments(x, weights * known)
+    labelled = regression.LeavePatientOut(x[known], groups[known], weights[known], moments)
     matrix = calibration.initial_matrix(given.shape[1])
     matrix = _calibrated(labelled.scores(no_other_sites, given), given, weights[known], matrix)
     scores = x @ (labelled.inverse @ labelled.sums(given))
