@@ -8,9 +8,6 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from octfl.methods.concord.unlabelled.client import GUESS_WEIGHT
-from octfl.methods.concord.unlabelled.ranking import grading_order, surest
-from octfl.methods.concord.unlabelled.server import REFITS
 from scipy.special import softmax
 
 from benchmarks.support.features import features_of, scans_of
@@ -19,6 +16,9 @@ from octfl.common.seeds import stream
 from octfl.data.cases import patient_groups
 from octfl.experiments.split.partition import TEST, partition
 from octfl.experiments.split.unlabelling import keep_labels
+from octfl.methods.concord.unlabelled.client import GUESS_WEIGHT
+from octfl.methods.concord.unlabelled.ranking import grading_order, surest
+from octfl.methods.concord.unlabelled.server import REFITS
 from octfl.methods.ridge import calibration, regression
 
 SEEDS = (4, 5, 6, 7)

@@ -6,13 +6,13 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from octfl.methods.concord.private.descent import SHARES, STEPS
 from safetensors.numpy import load_file
 
 import octfl
 from benchmarks.support.federations import DATA_SETS, class_folders, four_sites
 from benchmarks.support.results import Case, Row, grouped, mean_percent, print_table
 from octfl.federation.privacy.accounting import DELTA, sigma_for
+from octfl.methods.concord.private.descent import SHARES, STEPS
 
 SEEDS = (4, 5, 6)
 _EPSILON_AND_MASKS = ((None, True), (8, True), (3, True), (1, True), (8, False))
