@@ -63,7 +63,7 @@ def test_a_job_whose_scope_has_a_filter_is_refused_with_the_reason(kit):
     context.set_prop(FLContextKey.SCOPE_OBJECT, manager.get_scope(None), private=True, sticky=False)
     answer = SiteExecutor().execute(TASK, Shareable(), context, Signal())
 
-    assert "privacy.json has NVFlare filters" in decode(answer[PAYLOAD], Response).why_failed()
+    assert "privacy.json has NVFlare filters" in decode(answer[PAYLOAD], Response).describe_failure()
 
 
 @pytest.mark.parametrize(

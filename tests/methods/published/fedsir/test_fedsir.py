@@ -88,7 +88,7 @@ def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path
     ("method", "config", "given", "expected"),
     [
         ("oct-fedsir", None, {}, (5e-4, True, 0.2)),
-        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, False, 0)),
+        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0.2)),
         ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0)),
         ("fedsir", None, {}, (5e-2, False, 0)),
         *((None, f"paper-{name}", {}, (5e-2, False, 0)) for name in ("kermany", "uic", "wake-forest")),
