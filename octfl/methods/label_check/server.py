@@ -23,7 +23,6 @@ from octfl.methods.ridge.server import FederatedRidge
 from octfl.models.volume_rule import VolumeRule
 
 STEPS = (*features.STEPS, *client.STEPS, calibrate_cases)
-FEATURES: set[str] = set()
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,0 @@
-"""Moved to `octfl.methods.ridge.regression`."""
-
-from octfl.methods.ridge.regression import *  # noqa: F403
