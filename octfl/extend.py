@@ -3,9 +3,9 @@
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.method import Judgement, Method, State
-from octfl.federation.privacy.gate import Aggregate, Shape
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import Aggregate, Shape
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step, SummedStep
 from octfl.methods.baselines.fedavg import adopt, averaged, trained

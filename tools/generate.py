@@ -43,7 +43,7 @@ def _shown(value: object) -> str:
 
 def _setting_row(name: str, methods: tuple[str, ...]) -> str:
     """A setting's most common default, then those of the methods that have another."""
-    defaults = {method: _shown(getattr(find_settings(method)(), name)) for method in methods}
+    defaults = {method: _shown(getattr(find_settings(method).model_validate({}), name)) for method in methods}
     usual = Counter(defaults.values()).most_common(1)[0][0]
     others = "".join(f"; {default} for {method}" for method, default in defaults.items() if default != usual)
     descriptions = [find_settings(method).model_fields[name].description or "" for method in methods]

@@ -52,8 +52,6 @@ class SiteConfig(Reading):
         """The site's cache, with its limit on size."""
         return Cache(self.cache_folder, self.cache_gib)
 
-    _open_cache = open_cache  # TRANSITION
-
 
 class CoordinatorConfig(LocalFile):
     """The server's `coordinator.yaml`. The template in `site_templates/` explains each field."""

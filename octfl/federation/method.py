@@ -7,14 +7,13 @@ import numpy as np
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.protocol.vector import summed_fields
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.federation.step import Step, SummedStep
 from octfl.models.volume_rule import VolumeRule
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 StateT = TypeVar("StateT", bound="State")
-_TRANSITION = "ConcordFast Concord LabelCheck FedProx Sce FedLsr FedRg Tabasco Sage".split()  # noqa
 Verdict = Literal["clean", "noisy", "undetermined"]
 
 
@@ -56,16 +55,13 @@ class State(Record):
         if text not in self.notes:
             self.notes.append(text)
 
-    def _volume_rule(self) -> VolumeRule | None:  # TRANSITION
-        return self.volume_rule() if type(self).volume_rule is not State.volume_rule else None
-
     def volume_rule(self) -> VolumeRule | None:
         """How the model answers for a whole volume, if not by the mean of its slices."""
-        return getattr(self, "_volume_rule", lambda: None)()  # TRANSITION
+        return None
 
 
 class Method(Generic[SettingsT, StateT]):
-    """A method's server side, which runs at the coordinator and reaches the sites only by `self.federation.ask`.
+    """A method's server side, which runs at the coordinator and reaches the sites through `self.federation`.
 
     The state is saved after `start` and after each round, and the run may resume in another process, so
     keep nothing on `self`.
@@ -97,8 +93,6 @@ class Method(Generic[SettingsT, StateT]):
     @classmethod
     def can_mask(cls, settings: SettingsT) -> bool:
         """Whether secure aggregation is possible: a step is summed, and the rest reply only with `PerSite` fields."""
-        if cls.__name__ in _TRANSITION and not cls.fits_mahalanobis_head(settings):
-            return True
         others = [step for step in cls.steps if not isinstance(step, SummedStep)]
         if len(others) == len(cls.steps) or cls.fits_mahalanobis_head(settings):
             return False
@@ -107,11 +101,11 @@ class Method(Generic[SettingsT, StateT]):
     @classmethod
     def uses_unlabelled(cls, settings: SettingsT) -> bool:
         """Whether the method learns from unlabelled scans. If not, a site that lacks labels sits out."""
-        return getattr(cls, "_uses_unlabelled", lambda _: False)(settings)  # TRANSITION
+        return False
 
     def learns_from_cases(self) -> bool:
         """Whether the method allows for slices that do not show the diagnosis of their volume or eye."""
-        return getattr(self, "_takes_cases", lambda: False)()  # TRANSITION
+        return False
 
     def start(self) -> StateT:
         """Do what comes before the first round, and return the first state."""
@@ -130,4 +124,4 @@ class Method(Generic[SettingsT, StateT]):
         A step of the method's makes them with `count_answers`. Unless its scans were held back, each must have been
         predicted with its patient left out of the fit, which is what the report will say.
         """
-        return getattr(self, "_site_counts", lambda _: None)(state)  # TRANSITION
+        return None

@@ -26,10 +26,6 @@ class Step(Generic[RequestT, ReplyT]):
         self.reply_type: type[ReplyT] = hints["return"]
         self.works_without_labels = False
 
-    @property
-    def _uses_unlabelled(self) -> bool:
-        return self.works_without_labels
-
 
 class SummedStep(Step[RequestT, ReplyT]):
     """A step of which the coordinator needs only the total over the sites, so that its replies can be masked.

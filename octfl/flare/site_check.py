@@ -15,10 +15,10 @@ from octfl.common.errors import InputError, OctflError
 from octfl.common.text import counted, some
 from octfl.data.inventory.check import report_on
 from octfl.data.records import Inventory
-from octfl.federation.client.budget import read_spending
 from octfl.federation.client.inventory import site_inventory, told_classes
 from octfl.federation.client.joining import lack_of_labels
 from octfl.federation.config import SiteConfig
+from octfl.federation.privacy.budget import read_spending
 from octfl.flare.kit_checks import (
     Results,
     Status,

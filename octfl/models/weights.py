@@ -99,7 +99,7 @@ def load_encoder(model: Classifier, tensors: sources.Tensors, source: str | Path
         wanted = model.network.state_dict()
         model.network.load_state_dict(fitted(tensors, wanted, source, backbone, setting, uncut=wanted))
     else:
-        wanted = model.stages.state_dict(prefix="stages.")
+        wanted = model.get_submodule("stages").state_dict(prefix="stages.")
         model.load_state_dict(fitted(tensors, wanted, source, backbone, setting), strict=False)
 
 

@@ -10,9 +10,9 @@ from octfl.evaluation.cases import Answers
 from octfl.evaluation.counts import no_better_than_majority_class, pooled, scores
 from octfl.evaluation.measures import by_class
 from octfl.evaluation.scores import Scores
-from octfl.federation.client.private_gate import noise_sharers
 from octfl.federation.method import State
 from octfl.federation.privacy.accounting import epsilon_against_a_site
+from octfl.federation.privacy.private_gate import noise_sharers
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.methods import find_method

@@ -14,7 +14,7 @@ from huggingface_hub.constants import HF_HOME
 import octfl
 from benchmarks.fault_drill import hit
 from octfl.data.phantoms import CLASSES
-from octfl.federation.client.budget import read_spending
+from octfl.federation.privacy.budget import read_spending
 from octfl.federation.server.masking import MASKING
 from octfl.flare.poc import SERVER, start_participant
 from octfl.flare.processes import marked_environment, marked_processes

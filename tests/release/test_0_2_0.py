@@ -6,7 +6,7 @@ import pytest
 from werkzeug.security import check_password_hash
 
 import octfl
-from octfl.federation.client.budget import read_spending
+from octfl.federation.privacy.budget import read_spending
 from octfl.flare.jobs import read_job
 from octfl.methods.configuration import configure
 from octfl.models import sources

@@ -13,7 +13,7 @@ from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading
 from octfl.data.readers import read_frames
 from octfl.data.records import Scan
-from octfl.reporting.wilson import wilson
+from octfl.evaluation.wilson import wilson
 from octfl.review.agreement import estimate
 from tests.support import dicom
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import octfl
-from octfl.reporting.wilson import Z, wilson
+from octfl.evaluation.wilson import Z, wilson
 from octfl.review.agreement import cohen_kappa
 from tests.audit import second_verifier as second
 from tests.audit.history import head_of

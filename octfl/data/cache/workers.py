@@ -40,7 +40,7 @@ class _Worker:
     """One decoding process. It prints an empty line when it is ready, and then one line for each batch."""
 
     def __init__(self, cache: Cache, preparation: Preparation | None) -> None:
-        arguments = [cache.root, json.dumps(astuple(preparation) if preparation else None)]
+        arguments = [str(cache.root), json.dumps(astuple(preparation) if preparation else None)]
         python_path = os.pathsep.join([str(_PACKAGE.parent), *map(str, sys.path)])
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", _MODULE, *arguments],

@@ -32,7 +32,7 @@ def _is_patient_folder(name: str, scans: list[Scan]) -> bool:
     """Tell whether a folder's name looks like a patient's id, or holds the one id that all its scans have."""
     if _PATIENT.fullmatch(fold(name)):
         return True
-    patient = fold(only({scan.patient for scan in scans}) or "")
+    patient = fold(only({scan.patient or "" for scan in scans}) or "")
     return len(patient) > 2 and patient in (fold(name), *words(name))
 
 

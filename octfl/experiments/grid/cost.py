@@ -57,7 +57,7 @@ def _fedavg_seconds(cell: Cell, scans: int) -> float:
         scoring_passes = cell.split.test_share * _SCORING_COST / settings.evaluate_every
         passes = settings.rounds * (training_passes + scoring_passes)
     else:
-        settings = TrainingSettings(device=cell.settings.device)
+        settings = TrainingSettings.model_validate({"device": cell.settings.device})
         passes = 1
     speed = _seconds_per_scan(settings.backbone, settings.image_size, settings.batch_size, settings.device)
     return scans * passes * speed

@@ -17,7 +17,6 @@ from octfl.experiments.split.truth import score_run
 from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.config import CoordinatorConfig, SiteConfig
 from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
-from octfl.federation.local import LocalLink
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import check_sites
 from octfl.federation.settings import BUILT_IN, RunSettings
@@ -25,6 +24,7 @@ from octfl.methods import find_method
 from octfl.reporting.stored import SUMMARY
 from octfl.reporting.summary import Summary, Truth
 from octfl.runs.folder import publish_summary
+from octfl.runs.local import LocalLink
 from octfl.runs.runner import finish_run
 from octfl.storage.files import usable_cores
 from octfl.training.device import choose_compute

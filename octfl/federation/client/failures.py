@@ -11,7 +11,7 @@ import torch
 from octfl.audit.log import BrokenLog
 from octfl.audit.store import DataChanged
 from octfl.common.errors import InputError, OctflError
-from octfl.data.cache.store import CacheError
+from octfl.data.cache.index import CacheError
 from octfl.federation.protocol.messages import Failure, Refusal, Response
 from octfl.training.loop import Diverged
 

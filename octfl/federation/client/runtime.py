@@ -15,7 +15,6 @@ from octfl.common.errors import InputError
 from octfl.common.startup import importing
 from octfl.data.records import BAND, Inventory
 from octfl.federation.client import scoring
-from octfl.federation.client.budget import require_patient_ids, within_budget
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error, response_to
 from octfl.federation.client.greeting import describe_data
@@ -27,6 +26,7 @@ from octfl.federation.client.turns import turn
 from octfl.federation.config import SiteConfig
 from octfl.federation.method import Method
 from octfl.federation.personalization import heads
+from octfl.federation.privacy.budget import require_patient_ids, within_budget
 from octfl.federation.protocol.messages import HELLO, Greeting, Hello, Refusal, Request, Response
 from octfl.federation.protocol.records import OtherProtocol, decode, encode
 from octfl.federation.protocol.sums import REVEAL

@@ -11,7 +11,6 @@ from octfl.common.progress import log
 from octfl.data.cache.decoding import prepare_scans, prepared_images
 from octfl.data.cases import patient_groups
 from octfl.data.records import Inventory, Scan
-from octfl.federation.client.budget import within_budget
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error
 from octfl.federation.client.holdback import hold_back
@@ -19,14 +18,15 @@ from octfl.federation.client.inventory import sitting_out, told_classes, without
 from octfl.federation.client.joining import fewest_scans
 from octfl.federation.client.masking import SiteMasks
 from octfl.federation.client.patients import fewest_patients
-from octfl.federation.client.private_gate import hash_alone
 from octfl.federation.client.saved_rounds import SiteRounds
 from octfl.federation.client.scan_order import in_order_of_run
 from octfl.federation.client.site import Site
 from octfl.federation.config import SiteConfig
 from octfl.federation.method import Method
+from octfl.federation.privacy.budget import within_budget
 from octfl.federation.privacy.gate import Gate
 from octfl.federation.privacy.masks import FEWEST_SITES
+from octfl.federation.privacy.private_gate import hash_alone
 from octfl.federation.protocol.messages import AuditStatus, Refusal, Request, Response
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.sums import MaskedRequest, Terms

@@ -10,10 +10,10 @@ from octfl.audit.store import NO_LABEL, LabelStore
 from octfl.common.seeds import stream
 from octfl.data.cache.store import Rows
 from octfl.federation.client.patients import patients_by_class
-from octfl.federation.privacy.gate import Census
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.records import Record, RecordT
-from octfl.federation.settings import Settings
+from octfl.federation.protocol.statistics import Census
+from octfl.federation.settings import RunSettings
 from octfl.models.backbones import Classifier
 from octfl.models.weights import Weights
 from octfl.training.device import Compute, Images
@@ -22,7 +22,7 @@ from octfl.training.loop import Loss, Recipe, fit, outputs
 from octfl.training.networks import Networks
 
 T = TypeVar("T")
-SettingsT = TypeVar("SettingsT", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
 
 
 @dataclass
@@ -38,7 +38,6 @@ class Site(Generic[SettingsT]):
         keep_model: Stores a model of the site's own, given its kind of head and notes. It never leaves.
         embed: Gives some scans' features under a frozen trunk.
         memory: What `remember` has stored. It is saved with each round.
-        scratch: For values that the steps of one round share. It is emptied when the next begins.
         summed_with: The sites that are asked, if this step's reply is to be masked.
         census: What their patients come to, if they have been counted.
         fewest_summed: The fewest sites that the reply may be summed over. A step may raise it.
@@ -60,7 +59,7 @@ class Site(Generic[SettingsT]):
     embed: Embedder
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
-    scratch: dict[Any, Any] = field(default_factory=dict)
+    _working: dict[type, Any] = field(default_factory=dict)
     summed_with: list[str] = field(default_factory=list)
     census: Census | None = None
     fewest_summed: int = FEWEST_SITES
@@ -96,8 +95,9 @@ class Site(Generic[SettingsT]):
 
     def recipe(self, **changes: Any) -> Recipe:
         """The run's recipe for training, with `changes` to its fields."""
-        shared = self.settings.model_dump(include=set(Recipe.__dataclass_fields__))
-        return replace(Recipe(epochs=self.settings.local_epochs, **shared), **changes)
+        settings = self.settings.model_dump()
+        shared = {name: settings[name] for name in Recipe.__dataclass_fields__ if name in settings}
+        return replace(Recipe(epochs=settings["local_epochs"], **shared), **changes)
 
     def fit(self, model: Classifier, loss: Loss, scans: np.ndarray | None = None, **changes: Any) -> float:
         """Train on `scans`, by default those with a label in force, and return the mean loss.
@@ -119,16 +119,16 @@ class Site(Generic[SettingsT]):
         """Start a round from the `memory` that the previous one left, with no working values."""
         self.round = number
         self.memory = memory
-        self.scratch = {}
+        self._working = {}
 
     def set_working(self, value: object) -> None:
         """Keep a value in memory for the later steps of this round. It replaces any earlier one of its type."""
-        self.scratch[type(value)] = value
+        self._working[type(value)] = value
 
     def working(self, kind: type[T]) -> T:
         """The value of that type which an earlier step of this round has kept."""
-        return self.scratch[kind]
+        return self._working[kind]
 
     def has_working(self, kind: type) -> bool:
         """Whether an earlier step of this round has kept a value of that type."""
-        return kind in self.scratch
+        return kind in self._working

@@ -13,7 +13,7 @@ from octfl.federation.method import State
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.protocol.statistics import Aggregate, Shape
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.server.site_scores import scored_model
 from octfl.federation.settings import TrainingSettings
 from octfl.federation.step import Step

@@ -19,7 +19,6 @@ from octfl.federation.protocol.statistics import (
     Census,
     CountTable,
     Directions,
-    ModelWeights,  # noqa: F401 TRANSITION
     PerSite,
     Shape,
     SizedRequest,
@@ -73,8 +72,6 @@ class Gate:
             gate = replace(self, masked=False, census=None) if PerSite in info.metadata else self
             fields[name] = gate._field(getattr(reply, name), [*info.metadata, *inherited], name, label)
         return type(reply).model_validate(fields)
-
-    release = apply  # TRANSITION
 
     def shape(self, declared: list[Any], name: str) -> tuple[int, ...]:
         """The shape that the annotations of the field `name` declare."""

@@ -19,7 +19,6 @@ from pydantic import Field
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.statistics import Census
 
-FEATURE = "secure-aggregation"  # TRANSITION
 REVEAL = "octfl.reveal"
 Hex32 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 WrappedKeys = dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{80}$")]]

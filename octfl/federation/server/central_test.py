@@ -15,7 +15,7 @@ from octfl.evaluation.cases import Answers, answers_by_case
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.method import State
 from octfl.federation.server.checkpoint import TestScores
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.settings import RunSettings
 from octfl.models.backbones import Classifier
 from octfl.models.frozen import FROZEN

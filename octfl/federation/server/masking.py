@@ -141,7 +141,8 @@ class MaskedAggregator:
         if not request.masking.listed:  # a site that left while others worked could not reveal its seeds
             self._roster.missing |= self._channel.attendance.give_up_on_absent(bodies)
         collected = _Collected(np.zeros(size + 1, masks.WORD))
-        clear_type = clear_part(step.reply_type)
+        reply_type: type[Record] = step.reply_type
+        clear_type = clear_part(reply_type)
         for site in self._roster.present(bodies):
             try:
                 reply = MaskedReply.model_validate(bodies[site])

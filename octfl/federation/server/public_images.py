@@ -9,12 +9,12 @@ from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.phantoms import CLASSES, phantom
 from octfl.federation.config import CoordinatorConfig
-from octfl.federation.settings import Settings
+from octfl.federation.settings import RunSettings
 
 _FEWEST = 16
 
 
-def public_images(config: CoordinatorConfig, name: str, settings: Settings, most: int) -> np.ndarray:
+def public_images(config: CoordinatorConfig, name: str, settings: RunSettings, most: int) -> np.ndarray:
     """At most `most` prepared scans, (N, H, W) in uint8. One seed always gives the same ones."""
     folder = config.source("public_data", name)
     rng = stream(settings.seed, "public images")

@@ -16,7 +16,7 @@ from octfl.federation.server.attendance import Attendance
 from octfl.federation.server.central_test import CentralTest, require_finite_outputs
 from octfl.federation.server.channel import Channel
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.server.joining import note_on_labels
 from octfl.federation.server.opening import open_run
 from octfl.federation.server.roster import Roster

@@ -5,7 +5,7 @@ import numpy as np
 from octfl.federation.client.scoring import EncoderOffer, ScoredModel, evaluate, hold_encoder, score_site
 from octfl.federation.method import State
 from octfl.federation.protocol.site_counts import SiteCounts
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.models.frozen import split_trunk
 from octfl.models.heads import HEADS
 from octfl.models.saved import model_hash

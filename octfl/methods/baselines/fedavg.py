@@ -11,7 +11,7 @@ from octfl.federation.client.site import Site
 from octfl.federation.method import Method, State
 from octfl.federation.protocol.records import Record
 from octfl.federation.server.aggregation import SumLost
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.methods.common.averaging import Update, combine, mean_of, measures, shares_by_size

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from octfl.federation.method import Judgement, State
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.methods.common.mixtures import high_group
 from octfl.methods.common.trust import override_trusted
 

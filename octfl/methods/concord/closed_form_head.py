@@ -10,7 +10,7 @@ import numpy as np
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.step import SummedStep
 from octfl.methods.label_check.settings import FineTuningSettings
 from octfl.methods.label_check.slices import training_targets

@@ -9,7 +9,7 @@ from octfl.common.progress import log
 from octfl.data.cases import healthy_class
 from octfl.federation.method import Judgement
 from octfl.federation.protocol.records import Empty
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.methods.label_check import client, features
 from octfl.methods.label_check.case_calibration import calibrate_cases
 from octfl.methods.label_check.classes import ClassFindings, enough_patients

@@ -8,7 +8,7 @@ from typing import TypeVar
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.statistics import Census
 from octfl.federation.server.aggregation import Sum
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.methods.ridge.messages import PatientCounts
 
@@ -50,7 +50,7 @@ class Cohort:
     census: Census | None = None
 
     def _require_all(self) -> None:
-        if self.federation.missing.keys() & set(self.sites):
+        if self.federation.roster.missing.keys() & set(self.sites):
             raise SiteDropped
 
     def sum(self, step: SummedStep[RequestT, ReplyT], request: RequestT, items: int = 0) -> Sum[ReplyT]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest
-from octfl.federation.server.exchange import Federation
+from octfl.federation.server.federation import Federation
 from octfl.federation.step import SummedStep
 from octfl.methods.ridge import client
 from octfl.methods.ridge.calibration import initial_matrix, newton_step

@@ -8,6 +8,7 @@ import pytest
 
 import octfl
 from octfl.data.cache.store import ArrayStore, Cache
+from octfl.data.records import ImageKey
 from tests.support import lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -30,7 +31,9 @@ def test_review_trains_on_just_the_accepted_labels_and_never_on_none(federation,
     assert (sites[noisy]["edits"], sites[noisy]["proposals"] > 10) == (0, True)
     accepted = [entry for entry in octfl.audit_entries(states / noisy) if entry["action"] == "propose"][:3]
     for entry in accepted:
-        octfl.decide(states / noisy, entry["scan"], "accept", label=entry["new"], by="A. Tester", reason="a test")
+        octfl.decide(
+            states / noisy, entry[ImageKey("scan")], "accept", label=entry["new"], by="A. Tester", reason="a test"
+        )
 
     assert run("second", "review", states=states)["sites"][noisy]["edits"] == 3
     assert run("never", "never", states=states)["sites"][noisy]["edits"] == 0
@@ -74,9 +77,9 @@ def test_a_run_trims_a_sites_cache_to_the_limit_in_its_site_yaml(federation, tmp
         earlier.setattr(time, "time", lambda: 0)
         stores = [ArrayStore(Cache(tmp_path / name), "old", (4,), np.uint8) for name in limits]
         for store in stores:
-            store.add({"scan": np.arange(4)})
+            store.add({ImageKey("scan"): np.arange(4)})
 
     site = {name: {"cache": tmp_path / name, "cache_gib": gib} for name, gib in limits.items()}
     run_over_network(federation, tmp_path / "run", "fedavg", site=site, rounds=1)
 
-    assert [store.missing(["scan"]) for store in stores] == [{"scan"}, set()]
+    assert [store.missing([ImageKey("scan")]) for store in stores] == [{ImageKey("scan")}, set()]

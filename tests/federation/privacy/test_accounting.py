@@ -8,7 +8,7 @@ from scipy import stats
 
 from octfl.federation.privacy.accounting import epsilon_against_a_site, epsilon_of, sigma_for
 from octfl.federation.privacy.noise import noised
-from octfl.methods.concord.fast.private_fit import SHARES, STEPS
+from octfl.methods.concord.private.descent import SHARES, STEPS
 
 
 @pytest.mark.parametrize(("epsilon", "sigma"), [(1, 3.7306), (3, 1.3906), (8, 0.6002)])

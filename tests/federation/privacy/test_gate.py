@@ -7,19 +7,18 @@ import pytest
 from pydantic import create_model
 
 from octfl.federation.client.patients import fewest_patients
-from octfl.federation.privacy.gate import (
+from octfl.federation.privacy.gate import Gate, Undeclared
+from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.statistics import (
     Aggregate,
     Census,
     CountTable,
     Directions,
-    Gate,
     ModelWeights,
     PerSite,
     Shape,
-    Undeclared,
     WholeScatter,
 )
-from octfl.federation.protocol.records import Record
 
 GATE = Gate({"classes": 2, "features": 3}, model={"w": (2, 3)}, min_class_count=5)
 

@@ -3,9 +3,10 @@ from typing import Annotated
 import numpy as np
 import pytest
 
-from octfl.federation.privacy.gate import Aggregate, CountTable, Gate, PerSite, Shape, Undeclared, WholeScatter
+from octfl.federation.privacy.gate import Gate, Undeclared
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.scatter import Scatter
+from octfl.federation.protocol.statistics import Aggregate, CountTable, PerSite, Shape, WholeScatter
 from octfl.federation.protocol.vector import Layout
 from octfl.methods.common.averaging import Update, mean_of
 

@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 from octfl.audit.store import NO_LABEL, Proposal
 from octfl.data.cases import healthy_class
-from octfl.federation.client.private_gate import Noised, Release, private_step
 from octfl.federation.client.site import Site
+from octfl.federation.privacy.private_gate import Noised, NoisedRequest, private_step
 from octfl.federation.protocol.messages import Model, Sha256
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.protocol.statistics import Aggregate, PerSite, Shape
@@ -41,7 +41,7 @@ class _PrivateFit:
     x: np.ndarray = field(init=False)
 
 
-class Centring(Release):
+class Centring(NoisedRequest):
     """The mean direction of the features, (D,)."""
 
     direction: np.ndarray
@@ -54,7 +54,7 @@ class Scaling(Record):
     length: float
 
 
-class Descent(Release):
+class Descent(NoisedRequest):
     """The coefficients so far, (C, D + 1)."""
 
     coefficients: np.ndarray
@@ -110,13 +110,13 @@ def embed_patients(site: Site[FastSettings], request: Model) -> Empty:
 
 
 @private_step(descent.SHARES["patients"])
-def count_patients(site: Site[FastSettings], request: Release) -> Patients:
+def count_patients(site: Site[FastSettings], request: NoisedRequest) -> Patients:
     """Count the patients who take part."""
     return Patients(sum=_uncounted(descent.patient_count(site.working(_PrivateFit).patients)))
 
 
 @private_step(descent.SHARES["direction"])
-def sum_directions(site: Site[FastSettings], request: Release) -> Directions:
+def sum_directions(site: Site[FastSettings], request: NoisedRequest) -> Directions:
     """Sum the directions of the patients' features."""
     fit = site.working(_PrivateFit)
     return Directions(sum=_uncounted(descent.direction_sum(fit.patients, fit.features)))

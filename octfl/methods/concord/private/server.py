@@ -5,10 +5,10 @@ import numpy as np
 from octfl.common.errors import RunError
 from octfl.common.progress import log
 from octfl.data.cases import healthy_class
-from octfl.federation.client.private_gate import Release, noise_sharers
 from octfl.federation.method import State
 from octfl.federation.privacy.accounting import sigma_for
-from octfl.federation.server.exchange import Federation
+from octfl.federation.privacy.private_gate import NoisedRequest, noise_sharers
+from octfl.federation.server.federation import Federation
 from octfl.methods.common.vectors import unit
 from octfl.methods.concord.fast.settings import FastSettings
 from octfl.methods.concord.private import client, descent
@@ -28,10 +28,12 @@ def fit_privately(federation: Federation, settings: FastSettings, state: State) 
     trunk = load_trunk(federation, settings)
     log.info("Private run: passing the scans through %s", settings.check_backbone)
     federation.ask_all(client.embed_patients, trunk)
-    counts = {site: reply.sum.values[0] for site, reply in federation.ask_all(client.count_patients, Release()).items()}
+    counts = {
+        site: reply.sum.values[0] for site, reply in federation.ask_all(client.count_patients, NoisedRequest()).items()
+    }
     federation.roster.samples |= {site: max(round(count), 0) for site, count in counts.items()}
 
-    directions = federation.sum(client.sum_directions, Release())
+    directions = federation.sum(client.sum_directions, NoisedRequest())
     sites = list(directions.each)
     absent = sorted(set(federation.sites) - set(sites))
     if absent and settings.min_sites is None:

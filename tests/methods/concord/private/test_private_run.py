@@ -10,8 +10,8 @@ from PIL import Image
 import octfl
 from benchmarks.private import measured_noise
 from octfl.data.phantoms import CLASSES
-from octfl.federation.client.budget import read_spending
 from octfl.federation.privacy.accounting import epsilon_against_a_site
+from octfl.federation.privacy.budget import read_spending
 from octfl.federation.privacy.gate import leaves
 from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode, encode

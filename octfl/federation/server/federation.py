@@ -151,14 +151,3 @@ class Federation:
     def public_images(self, name: str, most: int) -> np.ndarray:
         """Prepared scans that belong to no site, (N, H, W) in uint8, by the name that a job uses for them."""
         return public_images(self._config, name, self.settings, most)
-
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        moved = {
-            "_everyone": "all_sites",
-            "_without_labels": "sites_without_labels",
-            "_with_cases": "sites_with_volume_labels",
-            "who_is_missing": "describe_missing",
-        }
-        if name == "_saying":
-            return lambda word: self.roster.sites_with_unlabelled_scans
-        return getattr(self._channel if name == "audit" else self.roster, moved.get(name, name))

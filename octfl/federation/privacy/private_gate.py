@@ -1,7 +1,7 @@
 """The gate of a private run. It lets through only sums that it has noised itself, each of them once.
 
-A private step returns an exact sum, which adding or removing one patient moves by a length of at most 1. A release with
-the share s of the budget gets noise of σ/√s, and the shares add up to at most 1, so the run is one Gaussian release.
+A private step returns an exact sum, which adding or removing one patient moves by a length of at most 1. A sum with the
+share s of the budget gets noise of σ/√s, and the shares add up to at most 1, so the run is one Gaussian mechanism.
 """
 
 import secrets
@@ -14,11 +14,12 @@ import numpy as np
 from octfl.audit.store import LabelStore
 from octfl.federation.client.site import Site
 from octfl.federation.privacy.accounting import sigma_for
-from octfl.federation.privacy.gate import Aggregate, Undeclared
+from octfl.federation.privacy.gate import Undeclared
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.privacy.noise import noised
 from octfl.federation.protocol.messages import AuditStatus, Refusal
 from octfl.federation.protocol.records import Empty, Record, read_record, write_record
+from octfl.federation.protocol.statistics import Aggregate
 from octfl.federation.settings import OPERATIONAL, RunSettings
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.storage.files import read_mapping, write_json
@@ -26,14 +27,14 @@ from octfl.storage.validation import validated
 from octfl.storage.versions import Version
 
 
-class Release(Record):
-    """A request for a noised sum. `number` counts the releases of one step, from 0."""
+class NoisedRequest(Record):
+    """A request for a noised sum. `number` counts the sums of one step, from 0."""
 
     number: int = 0
 
 
 class Noised(Record):
-    """The reply to a `Release`. A subclass declares the shape of `sum`, whose count is always 0."""
+    """The reply to a `NoisedRequest`. A subclass declares the shape of `sum`, whose count is always 0."""
 
     sum: Aggregate
 
@@ -43,7 +44,7 @@ def _only_in_private(site: Site[Any], request: Record) -> NoReturn:
 
 
 class PrivateStep(SummedStep[RequestT, ReplyT]):
-    """A step that runs only behind a `PrivateGate`. Each of its `times` releases spends `share` of the budget."""
+    """A step that runs only behind a `PrivateGate`. Each of its `times` sums spends `share` of the budget."""
 
     def __init__(self, exact: Callable[[Site[Any], RequestT], ReplyT], share: float, times: int) -> None:
         super().__init__(exact)
@@ -96,7 +97,7 @@ class PrivateGate:
 
     def __init__(self, state: Path, run: str, settings: RunSettings, steps: Iterable[Step[Any, Any]]) -> None:
         if sum(step.share * step.times for step in steps if isinstance(step, PrivateStep)) > 1 + 1e-12:
-            raise Undeclared("The method's releases spend more than the whole budget.")
+            raise Undeclared("The method's noised sums spend more than the whole budget.")
         assert settings.privacy_budget
         self.sigma = sigma_for(*settings.privacy_budget)
         self._settings = settings
@@ -123,8 +124,8 @@ class PrivateGate:
         if not step.share:
             step.exact(site, request)
             return Empty()
-        if not (isinstance(request, Release) and 0 <= request.number < step.times and site.round == 0):
-            raise Refusal("not noised", f"The budget has no share for this release of {step.name}.")
+        if not (isinstance(request, NoisedRequest) and 0 <= request.number < step.times and site.round == 0):
+            raise Refusal("not noised", f"The budget has no share for this sum of {step.name}.")
         sharers = noise_sharers(site.settings, len(site.summed_with), masked=bool(site.summed_with))
         site.fewest_summed = sharers
         path = self._folder / f"{step.name}-{request.number}.safetensors"

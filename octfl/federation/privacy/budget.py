@@ -10,10 +10,10 @@ from filelock import FileLock
 
 from octfl.audit.log import LOG_NAME, skim
 from octfl.data.records import Inventory
-from octfl.federation.client.private_gate import PrivateGate
 from octfl.federation.config import SiteConfig
 from octfl.federation.method import Method
 from octfl.federation.privacy.accounting import DELTA, epsilon_of
+from octfl.federation.privacy.private_gate import PrivateGate
 from octfl.federation.protocol.messages import Refusal
 from octfl.federation.settings import RunSettings
 

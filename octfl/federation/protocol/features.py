@@ -1,1 +1,0 @@
-OPTIONAL_STEPS = ["score_site"]  # TRANSITION

@@ -1,1 +1,0 @@
-from octfl.evaluation.wilson import Z, wilson  # noqa: F401  MOVING
