@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Record
+from octfl.federation.settings import RunSettings
 
 RequestT = TypeVar("RequestT", bound=Record)
 ReplyT = TypeVar("ReplyT", bound=Record)
@@ -26,12 +27,29 @@ class Step(Generic[RequestT, ReplyT]):
         self.reply_type: type[ReplyT] = hints["return"]
         self.works_without_labels = False
 
+    def is_masked(self, settings: RunSettings) -> bool:
+        """Whether the step's replies are masked in a run with these settings."""
+        return False
+
 
 class SummedStep(Step[RequestT, ReplyT]):
     """A step of which the coordinator needs only the total over the sites, so that its replies can be masked.
 
     Fields that are annotated `PerSite` are not summed, and travel in the clear.
     """
+
+    def is_masked(self, settings: RunSettings) -> bool:
+        return settings.secure_aggregation is True
+
+
+class MaskedStep(SummedStep[RequestT, ReplyT]):
+    """A summed step whose replies are masked in every run, whatever `secure_aggregation` says.
+
+    A site that is alone has nobody to share masks with. Its fields that are `ForSites` are sealed all the same.
+    """
+
+    def is_masked(self, settings: RunSettings) -> bool:
+        return True
 
 
 def also_without_labels(step: StepT) -> StepT:

@@ -28,7 +28,7 @@ from octfl.federation.protocol.sums import (
     Terms,
     key_statement,
 )
-from octfl.federation.protocol.vector import Layout, clear_part
+from octfl.federation.protocol.vector import Layout, Slot, clear_part
 from octfl.storage.versions import Version
 from octfl.training.loop import Diverged
 
@@ -112,33 +112,33 @@ class SiteMasks:
         except (OSError, ValueError, TypeError) as error:
             raise Refusal("kit", f"Cannot sign with client.key and client.crt in {self._kit}: {error}") from error
 
-    def _secrets(self, terms: Terms, others: set[str] | None = None) -> dict[str, bytes]:
-        """The site's shared secret with each of `others`, by default all, after checking their keys' signatures."""
-        private = self._private_key()
-        found = {}
-        if self._site not in terms.keys or terms.keys[self._site].key != masks.public_key(private).hex():
+    def _shared_secrets(self, terms: Terms) -> dict[str, bytes]:
+        """The site's secret with each other site of a sum."""
+        own = terms.keys.get(self._site)
+        if own is None or own.key != masks.public_key(self._private_key()).hex():
             raise Refusal("key", f"The job does not have the key in {self._folder}. Was the state folder replaced?")
-        for other in others or terms.keys.keys() - {self._site}:
-            signed = terms.keys[other]
-            try:
-                if self._kit:
-                    signatures.verify(
-                        key_statement(self._run, other, signed.key),
-                        bytes.fromhex(signed.signature),
-                        signed.certificate.encode(),
-                        signer=other,
-                        root=(self._kit / "rootCA.pem").read_bytes(),
-                    )
-                found[other] = masks.shared_secret(private, bytes.fromhex(signed.key))
-            except ValueError as error:
-                raise Refusal("key", f"The key of {other} cannot be trusted: {error}.") from error
-        return found
+        return {other: self._secret_with(other, key) for other, key in terms.keys.items() if other != self._site}
+
+    def _secret_with(self, other: str, signed: SignedKey) -> bytes:
+        """The site's secret with another, after checking the signature of its key."""
+        try:
+            if self._kit:
+                signatures.verify(
+                    key_statement(self._run, other, signed.key),
+                    bytes.fromhex(signed.signature),
+                    signed.certificate.encode(),
+                    signer=other,
+                    root=(self._kit / "rootCA.pem").read_bytes(),
+                )
+            return masks.shared_secret(self._private_key(), bytes.fromhex(signed.key))
+        except ValueError as error:
+            raise Refusal("key", f"The key of {other} cannot be trusted: {error}.") from error
 
     def cover(self, request: Request, terms: Terms, reply: Record, gate: Gate, fewest: int) -> dict[str, Any]:
         """Mask a reply that has passed the gate, and return the body to send. Its sum must cover `fewest` sites."""
-        layout = Layout(type(reply), gate, terms.items, masked=True)
+        layout = Layout(type(reply), gate, terms.items)
         words = _in_fixed_point(reply, layout, len(terms.keys))
-        shared = self._secrets(terms)
+        shared = self._shared_secrets(terms)
         if layout.sealed and not terms.listed:
             raise Refusal("clear", f"The job asks for sealed sums of {request.step} before it has listed the sites.")
         exchange = bytes.fromhex(terms.exchange)
@@ -168,34 +168,34 @@ class SiteMasks:
                 saved.fix_list(request.step, sorted(terms.keys), fewest)
         return bytes.fromhex(recorded.seeds.own) if recorded.seeds else None
 
-    def _seal(
-        self, words: np.ndarray, places: list[slice], exchange: bytes, shared: dict[str, bytes]
-    ) -> dict[str, str]:
-        """Add masks that nothing cancels at `places`. Returns their key, wrapped for each other site."""
+    def _seal(self, words: np.ndarray, slots: list[Slot], exchange: bytes, shared: dict[str, bytes]) -> dict[str, str]:
+        """Add masks that nothing cancels in `slots`. Returns their key, wrapped for each other site."""
         key = masks.sealing_key(self._private_key(), exchange)
-        for part, place in enumerate(places):
-            masks.apply_masks(words[place], [masks.seal_seed(key, exchange, part)], [])
+        for part, slot in enumerate(slots):
+            masks.apply_masks(words[slot.place], [masks.seal_seed(key, exchange, part)], [])
         return {other: masks.wrap(key, secret, exchange).hex() for other, secret in shared.items()}
 
-    def unsealed(self, body: Any, terms: Terms) -> Any:
-        """A request's body, with an array in place of each sealed sum. The sums are over the sites of `terms`."""
+    def unsealed(self, body: Any) -> Any:
+        """A request's body, with an array in place of each sealed sum."""
         if isinstance(body, list):
-            return [self.unsealed(item, terms) for item in body]
+            return [self.unsealed(item) for item in body]
         if not isinstance(body, dict):
             return body
-        if body.keys() != Sealed.model_fields.keys():
-            return {name: self.unsealed(item, terms) for name, item in body.items()}
-        sealed = Sealed.model_validate(body)
-        sealer = min(terms.keys)
+        if body.keys() == Sealed.model_fields.keys():
+            return self._open(Sealed.model_validate(body))
+        return {name: self.unsealed(item) for name, item in body.items()}
+
+    def _open(self, sealed: Sealed) -> np.ndarray:
+        sealer, sealers_key = sealed.sealer
         exchange = bytes.fromhex(sealed.exchange)
-        words = sealed.sealed_rows.flatten()
         if sealer == self._site:
             key = masks.sealing_key(self._private_key(), exchange)
         else:
             wrapped = bytes.fromhex(sealed.wrapped.get(self._site, ""))
-            key = masks.unwrap(wrapped, self._secrets(terms, {sealer})[sealer], exchange)
+            key = masks.unwrap(wrapped, self._secret_with(sealer, sealers_key), exchange)
+        words = sealed.words.flatten()
         masks.apply_masks(words, [], [masks.seal_seed(key, exchange, sealed.part)])
-        return np.vstack([masks.from_fixed(words).reshape(sealed.sealed_rows.shape), sealed.last_row])
+        return masks.from_fixed(words).reshape(sealed.words.shape)
 
     def reveal(self, request: Request) -> dict[str, Any]:
         """Save the announced list, and give the site's own seed and its seeds with the sites that are not on it."""

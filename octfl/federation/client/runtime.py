@@ -146,8 +146,7 @@ class SiteRuntime:
             greeting = Greeting()
         else:
             greeting = describe_data(self._config, inventory, uses_unlabelled=method.uses_unlabelled(settings))
-        if settings.secure_aggregation is True:
-            greeting.key = masks.signed_key()
+        greeting.key = masks.signed_key()
         return greeting
 
     def _run_step(self, request: Request, method: MethodType, settings: Settings, masks: SiteMasks) -> Response:

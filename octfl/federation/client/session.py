@@ -30,7 +30,6 @@ from octfl.federation.privacy.private_gate import hash_alone
 from octfl.federation.protocol.messages import AuditStatus, Refusal, Request, Response
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.sums import MaskedRequest, Terms
-from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step
 from octfl.models.saved import save_model
@@ -153,7 +152,7 @@ class Session:
             body, terms = self._unwrap(step, request, masks)
         site.summed_with = sorted(terms.keys) if terms else []
         site.census = terms.census if terms else None
-        site.fewest_summed = FEWEST_SITES
+        site.fewest_summed = FEWEST_SITES if self._settings.secure_aggregation is True else 1
 
         memory_before = site.memory
         reply = self._compute_reply(step, body)
@@ -179,13 +178,12 @@ class Session:
 
     def _unwrap(self, step: Step[Any, Any], request: Request, masks: SiteMasks) -> tuple[Record, Terms | None]:
         """The step's own request, and the terms on which its reply is to be masked, if it is."""
-        summed = step in self._method.steps and summed_fields(step.reply_type)
-        if not (summed and self._settings.secure_aggregation is True):
-            return step.request_type.model_validate(request.body), None
+        if not step.is_masked(self._settings):
+            return step.request_type.model_validate(masks.unsealed(request.body)), None
         if "masking" not in request.body:
-            raise Refusal("clear", f"The job is masked, but asks for the reply to {step.name} in the clear.")
+            raise Refusal("clear", f"The job asks for the reply to {step.name} in the clear, which must be masked.")
         masked = MaskedRequest.model_validate(request.body)
-        return step.request_type.model_validate(masks.unsealed(masked.request, masked.masking)), masked.masking
+        return step.request_type.model_validate(masks.unsealed(masked.request)), masked.masking
 
     def _compute_reply(self, step: Step[Any, Any], body: Record) -> Record:
         if step is close:

@@ -13,8 +13,10 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap, aes_key_wrap
 
-FEWEST_SITES = 3
-"""In a sum of two, each site could subtract its own value and have the other's."""
+FEWEST_SITES = 2
+"""The fewest sites whose masks hide their values from the coordinator."""
+FEWEST_TO_HIDE_FROM_SITES = 3
+"""Each of two sites can subtract its own value from their sum, and have the other's."""
 FRACTION_BITS = 24
 SEED_BYTES = 32
 WORD = np.dtype("<u8")

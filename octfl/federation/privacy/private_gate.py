@@ -15,7 +15,7 @@ from octfl.audit.store import LabelStore
 from octfl.federation.client.site import Site
 from octfl.federation.privacy.accounting import sigma_for
 from octfl.federation.privacy.gate import Undeclared
-from octfl.federation.privacy.masks import FEWEST_SITES
+from octfl.federation.privacy.masks import FEWEST_TO_HIDE_FROM_SITES
 from octfl.federation.privacy.noise import noised
 from octfl.federation.protocol.messages import AuditStatus, Refusal
 from octfl.federation.protocol.records import Empty, Record, read_record, write_record
@@ -62,8 +62,13 @@ def private_step(
 
 
 def noise_sharers(settings: RunSettings, sites: int, *, masked: bool) -> int:
-    """The number of sites whose parts make up the whole noise: under masks, the fewest that a sum may have."""
-    return max(settings.quorum(sites), FEWEST_SITES) if masked else 1
+    """The number of sites whose parts make up the whole noise: under masks, the fewest that a sum may have.
+
+    Two sites each add all of it, since either could subtract its own part.
+    """
+    if masked and sites >= FEWEST_TO_HIDE_FROM_SITES:
+        return max(settings.quorum(sites), FEWEST_TO_HIDE_FROM_SITES)
+    return 1
 
 
 def hash_alone(labels: LabelStore, *, closed: bool) -> AuditStatus:
@@ -127,7 +132,7 @@ class PrivateGate:
         if not (isinstance(request, NoisedRequest) and 0 <= request.number < step.times and site.round == 0):
             raise Refusal("not noised", f"The budget has no share for this sum of {step.name}.")
         sharers = noise_sharers(site.settings, len(site.summed_with), masked=bool(site.summed_with))
-        site.fewest_summed = sharers
+        site.fewest_summed = max(site.fewest_summed, sharers)
         path = self._folder / f"{step.name}-{request.number}.safetensors"
         if not path.exists():
             exact = step.exact(site, request).sum.values

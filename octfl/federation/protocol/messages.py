@@ -100,7 +100,7 @@ class Greeting(Record):
         lacks_patient_ids: Whether any scan has no patient id.
         has_volume_labels: Whether some slices have the label of a whole volume or eye.
         has_unlabelled_scans: Whether it has any. Only a method that learns from them is told.
-        key: The site's public key, if the run is to be masked.
+        key: The site's public key for secure aggregation.
     """
 
     classes: list[str] = Field(default=[], max_length=MAX_CLASSES)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.statistics import Aggregate, Directions, WholeScatter
+from octfl.federation.protocol.statistics import Aggregate, Directions
 
 _MAX_RANK = 192
 
@@ -41,10 +41,6 @@ class Scatter(Record):
     def count(self) -> int:
         """The number of scans."""
         return self.top.count
-
-    def whole(self) -> WholeScatter:
-        """The form in which any scatter is summed."""
-        return WholeScatter.of(self.matrix(), self.count)
 
     def matrix(self) -> np.ndarray:
         """The approximate scatter matrix, (D, D)."""

@@ -17,6 +17,21 @@ PerSite = "sent by each site in the clear"
 """An annotation for a field of a reply that is not summed, since the coordinator needs it site by site."""
 
 
+ForSites = "summed for the sites alone"
+"""An annotation for a `WholeScatter`, or `Aggregate`s by class, whose total the coordinator cannot read.
+
+In the total of a `MaskedStep` the field is `Sealed`. The coordinator puts that into a request, and the site's step gets
+an array: the scatter's triangle, or the aggregates with one column for each class.
+"""
+
+
+class Times:
+    """An annotation for a field that is multiplied by another field of its record before it is summed."""
+
+    def __init__(self, field: str) -> None:
+        self.field = field
+
+
 class Shape:
     """An annotation that declares the shape of a field's arrays, and of those in its records that declare none.
 
@@ -55,7 +70,7 @@ class CountTable(Record):
 
 
 class WholeScatter(Record):
-    """The lower triangle of a scatter matrix, uncut. It leaves only under masks. Its field declares Shape(D)."""
+    """The lower triangle of a scatter matrix, which leaves only sealed. Its field declares Shape(D) and `ForSites`."""
 
     count: float
     triangle: np.ndarray
@@ -65,16 +80,13 @@ class WholeScatter(Record):
         """From the symmetric matrix of `count` scans."""
         return WholeScatter(count=count, triangle=matrix[np.tri(len(matrix), dtype=bool)])
 
-    def whole(self) -> "WholeScatter":
-        """The form in which any scatter is summed."""
-        return self
 
-    def matrix(self) -> np.ndarray:
-        """The scatter matrix, (D, D)."""
-        lower = np.tri(math.isqrt(2 * len(self.triangle)), dtype=bool)
-        matrix = np.empty(lower.shape)
-        matrix[lower] = matrix.T[lower] = self.triangle
-        return matrix
+def from_triangle(triangle: np.ndarray) -> np.ndarray:
+    """The symmetric matrix, (D, D), that has this lower triangle."""
+    lower = np.tri(math.isqrt(2 * len(triangle)), dtype=bool)
+    matrix = np.empty(lower.shape)
+    matrix[lower] = matrix.T[lower] = triangle
+    return matrix
 
 
 class Census(Record):

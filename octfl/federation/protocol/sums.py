@@ -80,16 +80,18 @@ class MaskedReply(Record):
 
 
 class Sealed(Record):
-    """A sum, (D, C), of which the coordinator can read only the last row. In a request, a site gets it as an array.
+    """A sum that only the sites can read. In a request, a site's step gets it as an array.
 
     Attributes:
-        sealed_rows: The other rows in fixed point, under the mask of number `part` of that `exchange`.
+        words: The sum in fixed point, under the mask of number `part` of that `exchange`.
+        sealer: The site that added the mask, and its public key.
+        wrapped: The mask's key, encrypted for each other site.
     """
 
-    sealed_rows: np.ndarray
-    last_row: np.ndarray
+    words: np.ndarray
     exchange: Hex32
     part: int = Field(ge=0)
+    sealer: tuple[str, SignedKey]
     wrapped: WrappedKeys
 
 

@@ -38,9 +38,7 @@ class Sum(Generic[RecordT]):
 
 
 class Aggregator(Protocol):
-    """The way in which a run takes its sums."""
-
-    masked: bool
+    """A way of taking sums."""
 
     def sum(
         self,
@@ -55,8 +53,6 @@ class Aggregator(Protocol):
 
 class PlainAggregator:
     """Adds up replies that come in the clear."""
-
-    masked = False
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel

@@ -58,7 +58,7 @@ class Channel:
                 continue
             if response.greeting is None:
                 self.roster.reject(site)
-            elif self.settings.secure_aggregation and response.greeting.key is None:
+            elif response.greeting.key is None:
                 self.roster.missing[site] = "it has sent no key for secure aggregation"
             else:
                 self.roster.greetings[site] = response.greeting

@@ -11,8 +11,9 @@ from octfl.common.progress import log
 from octfl.common.seeds import draw_seed, stream
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.protocol.statistics import Census
-from octfl.federation.server.aggregation import Aggregator, Sum
+from octfl.federation.server.aggregation import Aggregator, PlainAggregator, Sum
 from octfl.federation.server.channel import Channel
+from octfl.federation.server.masking import MaskedAggregator
 from octfl.federation.server.public_images import public_images
 from octfl.federation.settings import TrainingSettings
 from octfl.federation.step import ReplyT, RequestT, Step
@@ -31,9 +32,11 @@ class Federation:
         start_notes: What the report says of the model that training went on from.
     """
 
-    def __init__(self, channel: Channel, aggregator: Aggregator, config: CoordinatorConfig) -> None:
+    def __init__(self, channel: Channel, config: CoordinatorConfig, folder: Path) -> None:
+        """`folder` is the run's."""
         self._channel = channel
-        self._aggregator = aggregator
+        self._plain = PlainAggregator(channel)
+        self._masked = MaskedAggregator(channel, folder)
         self._config = config
         self.roster = channel.roster
         self.settings = channel.settings
@@ -57,8 +60,8 @@ class Federation:
 
     @property
     def masked(self) -> bool:
-        """Whether the run's sums are taken by secure aggregation."""
-        return self._aggregator.masked
+        """Whether all of the run's sums are taken by secure aggregation. That of a `MaskedStep` always is."""
+        return self.settings.secure_aggregation is True
 
     def ask(self, step: Step[RequestT, ReplyT], requests: Mapping[str, RequestT]) -> dict[str, ReplyT]:
         """Have each named site run `step` with its request. Returns the valid replies, in order of name.
@@ -106,7 +109,8 @@ class Federation:
             SumLost: One of the listed sites is lost.
             RunError: Too few sites are left.
         """
-        return self._aggregator.sum(step, request, self.sites if sites is None else sites, items, census)
+        aggregator: Aggregator = self._masked if step.is_masked(self.settings) else self._plain
+        return aggregator.sum(step, request, self.sites if sites is None else sites, items, census)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """The coordinator's random stream for one purpose in this round."""

@@ -45,9 +45,8 @@ def require_enough_to_mask(roster: Roster, sites: Collection[str]) -> None:
 
 
 class _Saved(Record):
-    """The sites' keys, and the announced lists of the latest round that has any, by the kind of step."""
+    """The announced lists of the latest round that has any, by the kind of step."""
 
-    keys: dict[str, SignedKey] = {}
     round: int = 0
     lists: dict[str, list[str]] = {}
 
@@ -70,8 +69,6 @@ class _Collected:
 class MaskedAggregator:
     """Adds up masked replies, and learns only their total. What a resumed run needs is kept in the run's folder."""
 
-    masked = True
-
     def __init__(self, channel: Channel, folder: Path) -> None:
         self._channel = channel
         self._roster = channel.roster
@@ -80,8 +77,6 @@ class MaskedAggregator:
             self._saved = read_record(self._path, _Saved, Version.MASKING) if self._path.exists() else _Saved()
         except ValueError:
             raise InputError(f"{self._path} is damaged. Restore it, or start a new run.") from None
-        self._take_keys()
-        self._save()
 
     def sum(
         self,
@@ -92,40 +87,43 @@ class MaskedAggregator:
         census: Census | None,
     ) -> Sum[ReplyT]:
         """Have `sites` run `step` under masks. A round's later sums are over the sites that answered its first."""
-        self._take_keys()
         lists = self._lists_of_this_round()
         kind = "any site" if step.works_without_labels else "sites with labels"
         announced = lists.get(kind)
         if announced:
             self._require_all(announced, self._roster.present(announced))
         asked = announced or sorted(self._roster.present(sites))
-        require_enough_to_mask(self._roster, asked)
+        self._require_enough(asked)
 
         terms = Terms(
             exchange=secrets.token_hex(32),
-            keys={site: self._saved.keys[site] for site in asked},
+            keys=self._keys_of(asked),
             listed=bool(announced),
             items=items,
             census=census,
         )
         gate = self._channel.gate_for(request)
-        layout = Layout(step.reply_type, gate, items, masked=True)
+        layout = Layout(step.reply_type, gate, items)
         collected = self._collect(step, MaskedRequest(masking=terms, request=request.model_dump()), gate, layout.size)
         answered = list(collected.clear)
         if announced:
             self._require_all(announced, answered)
         else:
             self._channel.require_quorum()
-            require_enough_to_mask(self._roster, answered)
+            self._require_enough(answered)
             lists[kind] = answered
             self._save()  # before any site hears of the list, so that a repeated round keeps to it
             self._remove_masks(collected.words, terms, answered)
         return self._opened(collected, layout, terms)
 
-    def _take_keys(self) -> None:
-        for site, greeting in self._roster.greetings.items():
-            if greeting.key:
-                self._saved.keys[site] = greeting.key
+    def _require_enough(self, sites: list[str]) -> None:
+        """A `MaskedStep` of a run that is otherwise unmasked may have a single site."""
+        if self._channel.settings.secure_aggregation or not sites:
+            require_enough_to_mask(self._roster, sites)
+
+    def _keys_of(self, sites: list[str]) -> dict[str, SignedKey]:
+        keys = {site: self._roster.greetings[site].key for site in sites}
+        return {site: key for site, key in keys.items() if key}
 
     def _save(self) -> None:
         write_record(self._path, self._saved, Version.MASKING)
@@ -193,17 +191,17 @@ class MaskedAggregator:
                 f"In round {self._roster.round}, the masks of {', '.join(collected.clear)} did not cancel, so a "
                 "message was damaged or a site is faulty. Resume the run."
             )
-        classes = len(self._channel.settings.classes or [])
-        sealed = [
-            Sealed(
-                sealed_rows=collected.words[place].reshape(-1, classes),
-                last_row=values[place.stop : place.stop + classes],
+        sealer = min(terms.keys)
+        sealed = {
+            slot: Sealed(
+                words=collected.words[slot.place].reshape(slot.shape),
                 exchange=terms.exchange,
                 part=part,
+                sealer=(sealer, terms.keys[sealer]),
                 wrapped=collected.wrapped,
             )
-            for part, place in enumerate(layout.sealed)
-        ]
+            for part, slot in enumerate(layout.sealed)
+        }
         return Sum(collected.clear, lambda: layout.unflatten(values, sealed))
 
     def _require_all(self, listed: list[str], present: Collection[str]) -> None:

@@ -7,11 +7,10 @@ from octfl.common.errors import InputError, RunError
 from octfl.common.progress import log
 from octfl.federation.method import Method
 from octfl.federation.privacy.masks import FEWEST_SITES
-from octfl.federation.server.aggregation import Aggregator, PlainAggregator
 from octfl.federation.server.channel import Channel
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import agree_on_classes, check_labelled, check_sites
-from octfl.federation.server.masking import MaskedAggregator, require_enough_to_mask
+from octfl.federation.server.masking import require_enough_to_mask
 from octfl.federation.settings import RunSettings
 
 MethodType = type[Method[Any, Any]]
@@ -50,8 +49,8 @@ def _wants_masks(kind: MethodType, settings: RunSettings, sites: int, decided: b
     return wanted
 
 
-def open_run(kind: MethodType, checkpoint: Checkpoint, channel: Channel, folder: Path) -> Aggregator:
-    """Greet the sites, complete the checkpoint of a new run, and return the run's aggregator.
+def open_run(kind: MethodType, checkpoint: Checkpoint, channel: Channel, folder: Path) -> None:
+    """Greet the sites, and complete the checkpoint of a new run.
 
     Afterwards the channel's settings hold the run's classes, and `secure_aggregation` as true or false.
     """
@@ -64,9 +63,8 @@ def open_run(kind: MethodType, checkpoint: Checkpoint, channel: Channel, folder:
         channel.greet(channel.roster.all_sites)
     else:
         _enrol_sites(kind, checkpoint, channel)
-        masked = _decide_on_masks(checkpoint, channel, folder, optional=chosen.secure_aggregation == "auto")
+        _decide_on_masks(checkpoint, channel, folder, optional=chosen.secure_aggregation == "auto")
         checkpoint.settings = chosen.model_copy(update={"classes": channel.settings.classes}).model_dump()
-    return MaskedAggregator(channel, folder) if masked else PlainAggregator(channel)
 
 
 def _enrol_sites(kind: MethodType, checkpoint: Checkpoint, channel: Channel) -> None:
@@ -90,7 +88,7 @@ def _enrol_sites(kind: MethodType, checkpoint: Checkpoint, channel: Channel) -> 
     kind.check(channel.settings, roster.all_sites if kind.uses_unlabelled(settings) else roster.sites_with_labels)
 
 
-def _decide_on_masks(checkpoint: Checkpoint, channel: Channel, folder: Path, *, optional: bool) -> bool:
+def _decide_on_masks(checkpoint: Checkpoint, channel: Channel, folder: Path, *, optional: bool) -> None:
     """Decide once, and store that before any site is asked for a sum, so that a run never falls back to plain sums."""
     roster = channel.roster
     masked = channel.settings.secure_aggregation is True
@@ -103,4 +101,3 @@ def _decide_on_masks(checkpoint: Checkpoint, channel: Channel, folder: Path, *, 
     channel.settings = channel.settings.model_copy(update={"secure_aggregation": masked})
     checkpoint.masked = masked
     checkpoint.save(folder)
-    return masked

@@ -53,8 +53,8 @@ class Run:
 
         chosen = kind.settings_type.model_validate(checkpoint.settings)
         self._channel = Channel(attendance, self._roster, checkpoint.run, checkpoint.method, chosen)
-        aggregator = open_run(kind, checkpoint, self._channel, folder)
-        self._federation = Federation(self._channel, aggregator, config)
+        open_run(kind, checkpoint, self._channel, folder)
+        self._federation = Federation(self._channel, config, folder)
         self._settings = self._federation.settings
         self._method = kind(self._federation, self._settings)
         self._rounds = self._settings.planned_rounds if kind.trains else 0

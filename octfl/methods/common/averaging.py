@@ -6,8 +6,7 @@ from typing import Annotated
 import numpy as np
 
 from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.statistics import ModelWeights
-from octfl.federation.protocol.vector import Times
+from octfl.federation.protocol.statistics import ModelWeights, Times
 from octfl.models.weights import Weights
 
 
