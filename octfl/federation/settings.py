@@ -46,7 +46,8 @@ class RunSettings(Strict):
         "auto",
         description="Whether the coordinator sees only [sums over the sites]"
         "(../concepts/what-leaves.md#secure-aggregation): `true`, `false`, or `auto` for whenever "
-        "the method allows it and `min_sites` comes to 3 or more.",
+        "the method allows it and `min_sites` comes to 2 or more. "
+        "The sums of the label check and of any ridge fit are always masked.",
     )
     keep_messages: bool = Field(False, description="Each site keeps what it sends, byte for byte, in `STATE/outbox/`.")
     resume_from: str | None = Field(None, pattern=RUN_ID, description="In a job: the id of the run to continue.")

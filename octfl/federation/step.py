@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Record
+from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.settings import RunSettings
 
 RequestT = TypeVar("RequestT", bound=Record)
@@ -39,7 +40,7 @@ class SummedStep(Step[RequestT, ReplyT]):
     """
 
     def is_masked(self, settings: RunSettings) -> bool:
-        return settings.secure_aggregation is True
+        return settings.secure_aggregation is True and bool(summed_fields(self.reply_type))
 
 
 class MaskedStep(SummedStep[RequestT, ReplyT]):

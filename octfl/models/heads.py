@@ -165,11 +165,13 @@ class _ThresholdedHead(Head):
 
 
 class RidgeHead(_ThresholdedHead):
-    """The head of `concord-fast`: ridge regression on standardised features. A scan's novelty is its leverage.
+    """The head of `concord-fast`: ridge regression on standardised features.
+
+    A scan's novelty is the mean square of its standardised features. Its leverage would catch more, but needs the
+    features' second moments, from which anyone can tell which scans the model was trained on.
 
     Attributes:
         shift: Shape (D + 1,). Added to the scaled features, to centre them.
-        inverse: Shape (D + 1, D + 1). The inverse of the fit's second moments.
     """
 
     kind = "ridge"
@@ -177,18 +179,16 @@ class RidgeHead(_ThresholdedHead):
     calibrated = True
 
     shift: torch.Tensor
-    inverse: torch.Tensor
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__(features, classes)
         self.register_buffer("shift", torch.zeros(features + 1))
-        self.register_buffer("inverse", torch.zeros(features + 1, features + 1))
 
     def inputs(self, features: torch.Tensor) -> torch.Tensor:
         return super().inputs(features) + self.shift
 
     def novelty(self, inputs: torch.Tensor) -> torch.Tensor:
-        return (inputs @ self.inverse * inputs).sum(dim=1)
+        return inputs[:, :-1].square().mean(dim=1)
 
 
 class LogisticHead(_ThresholdedHead):

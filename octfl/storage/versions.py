@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from octfl.common.errors import InputError
-from octfl.storage.migrations import checkpoint, data_source, model, settings, summary
+from octfl.storage.migrations import checkpoint, data_source, masking, model, settings, summary
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -47,7 +47,7 @@ class Version:
     AUDIT_HEADS = 1
     CHECKPOINT = Format(checkpoint.upgrade_1_to_2)
     FAILURE = 1
-    MASKING = 1
+    MASKING = Format(masking.drop_keys)
     INTERRUPTIONS = 1
     METRICS = 1
     MODEL = Format(model.upgrade_1_to_2, model.upgrade_2_to_3)

@@ -19,6 +19,7 @@ from octfl.federation.protocol.statistics import (
     Census,
     CountTable,
     Directions,
+    ForSites,
     PerSite,
     Shape,
     SizedRequest,
@@ -97,7 +98,7 @@ class Gate:
         if isinstance(value, Aggregate | Directions | CountTable):
             return self._statistic(value, self.shape(declared, name), name, label)
         if self.masked and isinstance(value, np.ndarray | WholeScatter):
-            return self._masked_only(value, self.shape(declared, name), name)
+            return self._masked_only(value, declared, name)
         if isinstance(value, Record):
             return self.apply(value, declared, label)
         if _is_short_list_of_records(value):
@@ -123,17 +124,18 @@ class Gate:
     def _too_few_patients(self, value: Record, label: int | None) -> bool:
         if not hasattr(value, "count"):
             raise Undeclared(f"{type(value).__name__} is about one class but has no 'count'")
-        stated = value.patients if isinstance(value, Aggregate | Directions) else None
+        stated = value.patients if isinstance(value, Aggregate | Directions | WholeScatter) else None
         return bool(self._patients(value.count, stated, label) < self.min_class_count)
 
-    def _masked_only(self, value: np.ndarray | WholeScatter, shape: tuple[int, ...], name: str) -> Any:
-        """Check what may leave only under masks: the bare counts for a census, or after one a whole scatter matrix."""
+    def _masked_only(self, value: np.ndarray | WholeScatter, declared: list[Any], name: str) -> Any:
+        """Check what may leave only under masks: the bare counts for a census, and a sealed scatter matrix."""
+        shape = self.shape(declared, name)
         if isinstance(value, np.ndarray):
             if value.shape == shape:
                 return value
-        elif self.census and value.triangle.shape == (shape[0] * (shape[0] + 1) // 2,):
+        elif ForSites in declared and value.triangle.shape == (shape[0] * (shape[0] + 1) // 2,):
             return None if self._too_few_patients(value, None) else value
-        raise Undeclared(f"'{name}' does not have its declared shape, or comes before the census")
+        raise Undeclared(f"'{name}' does not have its declared shape, or is not sealed")
 
     def _statistic(
         self, value: Aggregate | Directions | CountTable, shape: tuple[int, ...], name: str, label: int | None

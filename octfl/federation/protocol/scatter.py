@@ -1,4 +1,4 @@
-"""A scatter matrix in the form in which it may leave a site."""
+"""A scatter matrix in the form in which it may leave a site in the clear, for a Mahalanobis head."""
 
 import numpy as np
 
@@ -23,18 +23,13 @@ class Scatter(Record):
         matrix = np.zeros((rows.shape[1],) * 2)
         for part in np.array_split(rows, len(rows) // 4096 + 1):
             matrix += part.T.astype(np.float64) @ part
-        return Scatter.cut(*np.linalg.eigh(matrix), np.diag(matrix), len(rows), patients, _MAX_RANK)
-
-    @staticmethod
-    def cut(
-        values: np.ndarray, vectors: np.ndarray, diagonal: np.ndarray, count: int, patients: int, most: int
-    ) -> "Scatter":
-        """The scatter of `count` rows in at most `most` directions, from its eigenpairs as `eigh` gives them."""
-        rank = min(most, patients // 2)
-        values, vectors = values[::-1][:rank], vectors.T[::-1][:rank]
+        values, vectors = np.linalg.eigh(matrix)
+        rank = min(_MAX_RANK, patients // 2)
+        values = values[::-1][:rank]
+        vectors = vectors.T[::-1][:rank]
         return Scatter(
-            top=Directions(count=count, vectors=vectors, weights=values, patients=patients),
-            rest=Aggregate(count=count, values=diagonal - values @ vectors**2, patients=patients),
+            top=Directions(count=len(rows), vectors=vectors, weights=values, patients=patients),
+            rest=Aggregate(count=len(rows), values=np.diag(matrix) - values @ vectors**2, patients=patients),
         )
 
     @property

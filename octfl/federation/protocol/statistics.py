@@ -74,11 +74,12 @@ class WholeScatter(Record):
 
     count: float
     triangle: np.ndarray
+    patients: int | None = Field(default=None, exclude=True)
 
     @staticmethod
-    def of(matrix: np.ndarray, count: float) -> "WholeScatter":
+    def of(matrix: np.ndarray, count: float, patients: int) -> "WholeScatter":
         """From the symmetric matrix of `count` scans."""
-        return WholeScatter(count=count, triangle=matrix[np.tri(len(matrix), dtype=bool)])
+        return WholeScatter(count=count, triangle=matrix[np.tri(len(matrix), dtype=bool)], patients=patients)
 
 
 def from_triangle(triangle: np.ndarray) -> np.ndarray:

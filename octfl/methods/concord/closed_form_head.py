@@ -11,16 +11,15 @@ from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest
 from octfl.federation.server.federation import Federation
-from octfl.federation.step import SummedStep
+from octfl.federation.step import MaskedStep
 from octfl.methods.label_check.settings import FineTuningSettings
 from octfl.methods.label_check.slices import training_targets
 from octfl.methods.ridge.calibration import label_shift
 from octfl.methods.ridge.client import begin_fit
-from octfl.methods.ridge.cohort import retry_without_dropped_sites
 from octfl.methods.ridge.messages import ClassSums, PatientCounts, PowerSums
-from octfl.methods.ridge.regression import CONSTANT, ridge_inverse
+from octfl.methods.ridge.regression import CONSTANT
 from octfl.methods.ridge.scans import FitScans
-from octfl.methods.ridge.server import FeatureSource, FederatedRidge, reported_classes
+from octfl.methods.ridge.server import FeatureSource, FederatedRidge
 from octfl.methods.ridge.site_fit import CalibrationData, SiteFit
 from octfl.models.weights import Weights
 from octfl.training.loop import training_features
@@ -41,7 +40,7 @@ def _reportable_targets(site: Site[FineTuningSettings], scans: FitScans) -> np.n
     return scans.reportable(targets[scans.numbers].astype(np.float64))
 
 
-@SummedStep
+@MaskedStep
 def embed_for_head(site: Site[FineTuningSettings], request: Model) -> PatientCounts:
     """Pass the labelled scans through the backbone, and count their patients."""
     scans = _offered_scans(site)
@@ -53,7 +52,7 @@ def embed_for_head(site: Site[FineTuningSettings], request: Model) -> PatientCou
     return begin_fit(site, SiteFit(scans, features), site.labels.current[scans.numbers])
 
 
-@SummedStep
+@MaskedStep
 def sum_head_powers(site: Site[FineTuningSettings], request: SizedRequest) -> PowerSums:
     """Weigh the scans as training will, and report the sums that standardise the features.
 
@@ -67,7 +66,7 @@ def sum_head_powers(site: Site[FineTuningSettings], request: SizedRequest) -> Po
     return fit.power_sums()
 
 
-@SummedStep
+@MaskedStep
 def sum_head_targets(site: Site[FineTuningSettings], request: SizedRequest) -> ClassSums:
     """Report the class sums. The calibration adjusts the logits by the site's class shares, as training does."""
     fit = site.working(SiteFit)
@@ -101,16 +100,11 @@ def with_random_columns(coefficients: np.ndarray, unreported: np.ndarray, rng: n
     return result
 
 
-def _fit(federation: Federation, weights: Weights) -> Weights | None:
+def fit_head(federation: Federation, weights: Weights) -> Weights | None:
+    """The head for the backbone of `weights`, or None if the sites report fewer than two classes."""
     ridge = FederatedRidge.begin(federation, _BACKBONE_FEATURES, Model(weights=weights))
     solution = ridge.solve(sum_head_targets)
     if solution is None:
         return None
-    coefficients = ridge_inverse(ridge.moments, ridge.moments.dtype) @ solution.sums @ solution.matrix
-    coefficients = with_random_columns(coefficients, ~reported_classes(solution.sums), federation.rng(_RANDOM_STREAM))
+    coefficients = with_random_columns(ridge.coefficients(solution), ~solution.reported, federation.rng(_RANDOM_STREAM))
     return linear_head(coefficients, ridge.standardisation.mean, ridge.standardisation.scale)
-
-
-def fit_head(federation: Federation, weights: Weights) -> Weights | None:
-    """The head for the backbone of `weights`, or None if the sites report fewer than two classes."""
-    return retry_without_dropped_sites(lambda: _fit(federation, weights))

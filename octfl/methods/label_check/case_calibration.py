@@ -14,7 +14,7 @@ from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.statistics import Aggregate, Shape
-from octfl.federation.step import SummedStep
+from octfl.federation.step import MaskedStep
 from octfl.methods.label_check.messages import Classifier, Classifiers
 from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.label_check.site_check import SiteCheck
@@ -102,7 +102,7 @@ def _start_derivatives(check: SiteCheck, classifier: Classifier) -> CaseDerivati
     return CaseDerivatives(rows=scans.aggregate(derivatives, one_per_volume))
 
 
-@SummedStep
+@MaskedStep
 def calibrate_cases(site: Site[CheckSettings], request: Classifiers) -> StartCaseDerivatives:
     """Report the derivatives of the loss on the cases that have several slices, for each start."""
     check = site.working(SiteCheck)

@@ -9,7 +9,7 @@ from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty
 from octfl.federation.protocol.statistics import CountTable
-from octfl.federation.step import SummedStep
+from octfl.federation.step import MaskedStep
 from octfl.methods.label_check.cases import Cases
 from octfl.methods.label_check.classes import class_moments
 from octfl.methods.label_check.messages import (
@@ -38,7 +38,7 @@ _PENALTY_FOR_NOISE_MATRIX = 20
 _INFORMATION_WEIGHT = 0.25
 
 
-@SummedStep
+@MaskedStep
 def summarise_labels(site: Site[CheckSettings], request: Empty) -> LabelSummary:
     """Begin the check. Report the patients with each label, and how well the labels separate the scans."""
     fit = site.working(SiteFit)
@@ -57,15 +57,15 @@ def summarise_labels(site: Site[CheckSettings], request: Empty) -> LabelSummary:
     )
 
 
-@SummedStep
+@MaskedStep
 def begin_starts(site: Site[CheckSettings], request: Starts) -> StartFits:
     """Report the class sums by recorded label for each start, at full weight where the site is an anchor."""
     check = site.working(SiteCheck)
     check.begin(request, site.trusted)
-    return StartFits(starts=[StartFit(sums=start.summed.by_class) for start in check.starts.values()])
+    return StartFits(starts=[StartFit(**dict(start.summed.reply())) for start in check.starts.values()])
 
 
-@SummedStep
+@MaskedStep
 def calibrate_scores(site: Site[CheckSettings], request: Classifiers) -> StartDerivatives:
     """Report the derivatives of the calibration loss for each start."""
     check = site.working(SiteCheck)
@@ -138,7 +138,7 @@ def _fit_start(site: Site[CheckSettings], classifier: Classifier) -> StartFit:
     if not _has_enough_patients(check):
         check.classify(classifier)
         check.update_targets(start)
-        return StartFit(sums=start.summed.by_class)
+        return StartFit(**dict(start.summed.reply()))
 
     models = _ModelComparison(check, classifier, site.settings)
     believed = (
@@ -150,7 +150,7 @@ def _fit_start(site: Site[CheckSettings], classifier: Classifier) -> StartFit:
 
     blamed_at_best = blamed(models.counts, best_renaming(models.counts)[None])
     return StartFit(
-        sums=start.summed.by_class,
+        **dict(start.summed.reply()),
         score=_start_score(check, models, classifier, site.trusted),
         blamed=check.scans.aggregate(models.blamed.astype(float), check.judged_scans),
         contradicted=check.scans.aggregate(models.blamed * float(site.trusted), check.judged_scans),
@@ -159,7 +159,7 @@ def _fit_start(site: Site[CheckSettings], classifier: Classifier) -> StartFit:
     )
 
 
-@SummedStep
+@MaskedStep
 def fit_noise_models(site: Site[CheckSettings], request: Classifiers) -> StartFits:
     """Fit both models of the labels for each start, and report the class sums under the new targets."""
     return StartFits(starts=[_fit_start(site, classifier) for classifier in request.starts])
@@ -173,7 +173,7 @@ def _layered_and_upright_shares(site: Site[CheckSettings], check: SiteCheck) -> 
     return np.average(tests, axis=1, weights=scans.weights[sample] ** 2)
 
 
-@SummedStep
+@MaskedStep
 def weigh_evidence(site: Site[CheckSettings], request: Conclusion) -> Findings:
     """Fit both models once more for the chosen start, and report what the verdict rests on."""
     check = site.working(SiteCheck)

@@ -1,27 +1,20 @@
 """The ridge fit on the frozen trunk's features, which the label check and `concord-fast` share."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import numpy as np
 
 from octfl.audit.store import NO_LABEL
-from octfl.data.cases import members
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest
 from octfl.federation.server.federation import Federation
-from octfl.federation.step import SummedStep
+from octfl.federation.step import MaskedStep
 from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.ridge import client as ridge_client
-from octfl.methods.ridge.cohort import retry_without_dropped_sites
 from octfl.methods.ridge.messages import PatientCounts, PowerSums
 from octfl.methods.ridge.scans import FitScans
 from octfl.methods.ridge.server import FeatureSource, FederatedRidge
 from octfl.methods.ridge.site_fit import SiteFit
 from octfl.models.trunk_weights import trunk_weights
-
-ResultT = TypeVar("ResultT")
 
 
 def _labelled_scans(site: Site[CheckSettings]) -> FitScans:
@@ -29,16 +22,16 @@ def _labelled_scans(site: Site[CheckSettings]) -> FitScans:
     return FitScans.labelled(site, numbers, site.labels.given[numbers])
 
 
-@SummedStep
+@MaskedStep
 def embed_scans(site: Site[CheckSettings], request: Model) -> PatientCounts:
     """Pass the labelled scans through the frozen trunk, and count their patients."""
     scans = _labelled_scans(site)
     features = site.embed(site.settings.check_backbone, request.weights, scans.numbers)
-    fit = SiteFit(scans, features, pad_truncated=bool(members(site.labels.cases)))
+    fit = SiteFit(scans, features)
     return ridge_client.begin_fit(site, fit, site.labels.given[scans.numbers])
 
 
-@SummedStep
+@MaskedStep
 def sum_powers(site: Site[CheckSettings], request: SizedRequest) -> PowerSums:
     """Report the sums that standardise the features, over the scans that the census admits."""
     fit = site.working(SiteFit)
@@ -55,6 +48,6 @@ def load_trunk(federation: Federation, settings: CheckSettings) -> Model:
     return Model(weights=trunk_weights(settings.check_backbone, federation.weights_source(settings.check_weights)))
 
 
-def with_trunk_fit(federation: Federation, trunk: Model, work: Callable[[FederatedRidge], ResultT]) -> ResultT:
-    """Begin a fit on the trunk's features and call `work` with it. If a site drops out, both are repeated."""
-    return retry_without_dropped_sites(lambda: work(FederatedRidge.begin(federation, _TRUNK_FEATURES, trunk)))
+def begin_trunk_fit(federation: Federation, settings: CheckSettings) -> FederatedRidge:
+    """Have the sites pass their scans through the trunk, and pool the features' moments."""
+    return FederatedRidge.begin(federation, _TRUNK_FEATURES, load_trunk(federation, settings))

@@ -9,9 +9,8 @@ from typing import Annotated, Literal
 import numpy as np
 
 from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.statistics import Aggregate, CountTable, PerSite, Shape
+from octfl.federation.protocol.statistics import Aggregate, CountTable, ForSites, PerSite, Shape
 from octfl.federation.protocol.sums import Sealed
-from octfl.federation.protocol.vector import ForSites
 from octfl.methods.label_check.renaming import renamings
 from octfl.methods.ridge.histograms import BINS
 from octfl.methods.ridge.messages import ByClass, Derivatives
@@ -65,6 +64,7 @@ class Classifier(Record):
 
     start: int
     sums: np.ndarray | Sealed
+    weights: np.ndarray
     scale: np.ndarray
     renaming: list[int]
     candidate: list[int]
@@ -74,7 +74,7 @@ class Classifier(Record):
 
     def class_weights(self) -> np.ndarray:
         """Each class's total weight in B, up to a constant factor. It is never sealed. Shape (C,)."""
-        return self.sums.last_row if isinstance(self.sums, Sealed) else self.sums[-1]
+        return self.weights
 
     def unsealed_sums(self) -> np.ndarray:
         """B, which a site always receives as an array."""
@@ -115,7 +115,8 @@ class StartFit(Record):
         votes: Its counts by label (rows) and class (columns), if some renaming makes nearly all labels right.
     """
 
-    sums: Annotated[ByClass, Shape("check_inputs")] = {}
+    sums: Annotated[ByClass, Shape("check_inputs"), ForSites] = {}
+    weights: Annotated[ByClass, Shape(1)] = {}
     score: float = 0
     blamed: ByRenaming = None
     contradicted: ByRenaming = None
@@ -126,7 +127,7 @@ class StartFit(Record):
 class StartFits(Record):
     """The fit of each start."""
 
-    starts: Annotated[list[StartFit], ForSites]
+    starts: list[StartFit]
 
 
 class Conclusion(Record):

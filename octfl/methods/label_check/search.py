@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octfl.federation.protocol.sums import Sealed
 from octfl.methods.label_check import client
 from octfl.methods.label_check.case_calibration import calibrate_cases, next_calibration
 from octfl.methods.label_check.messages import Believe, Classifier, Classifiers, Conclusion, StartFit, Starts
@@ -15,7 +14,7 @@ from octfl.methods.label_check.renaming import best_renaming, renamings
 from octfl.methods.ridge.calibration import initial_matrix
 from octfl.methods.ridge.cohort import Cohort
 from octfl.methods.ridge.histograms import BINS
-from octfl.methods.ridge.messages import array_of, rows_by_class
+from octfl.methods.ridge.messages import array_of, rows_by_class, sealed
 from octfl.methods.ridge.server import next_matrix
 
 _PASSES: tuple[Believe, ...] = ("anchors",) * 3 + ("trusted",) * 9 + ("unflagged",) * 2
@@ -57,7 +56,8 @@ def _classifier(start: int, fit: StartFit, matrix: np.ndarray) -> Classifier:
     classes = len(matrix)
     return Classifier(
         start=start,
-        sums=fit.sums if isinstance(fit.sums, Sealed) else rows_by_class(fit.sums).T,
+        sums=sealed(fit.sums),
+        weights=rows_by_class(fit.weights)[:, 0],
         scale=np.ones(classes),
         renaming=list(range(classes)),
         candidate=best_renaming(fit.votes.rows).tolist(),

@@ -95,6 +95,5 @@ def _check(federation: Federation, settings: CheckSettings, ridge: FederatedRidg
 def run_check(federation: Federation, settings: CheckSettings) -> CheckResult:
     """Judge every site's labels. Each site keeps its posteriors, in a `SiteCheck`, for the rest of the round."""
     healthy = healthy_class(federation.classes, settings.healthy_class)  # a wrong name fails before the long pass
-    trunk = features.load_trunk(federation, settings)
     log.info("Label check: passing the scans through %s", settings.check_backbone)
-    return features.with_trunk_fit(federation, trunk, lambda ridge: _check(federation, settings, ridge, healthy))
+    return _check(federation, settings, features.begin_trunk_fit(federation, settings), healthy)

@@ -1,21 +1,27 @@
 """The site's steps that every ridge fit has."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from octfl.federation.client.patients import patients_by_class
 from octfl.federation.client.site import Site
-from octfl.federation.step import SummedStep
+from octfl.federation.protocol.statistics import Aggregate, from_triangle
+from octfl.federation.step import MaskedStep, Step, also_without_labels
 from octfl.methods.ridge.messages import (
+    Coefficients,
     Derivatives,
-    Leverage,
+    Distances,
+    FinishedFit,
     PatientCounts,
     PooledMoments,
     SecondMoments,
     Solution,
     Standardisation,
+    opened,
 )
+from octfl.methods.ridge.regression import ridge_inverse
 from octfl.methods.ridge.scans import patient_counts
 from octfl.methods.ridge.site_fit import SiteFit
 
@@ -23,31 +29,38 @@ from octfl.methods.ridge.site_fit import SiteFit
 def begin_fit(site: Site[Any], fit: SiteFit, labels: np.ndarray) -> PatientCounts:
     """Make `fit` the site's working fit, and count the patients of its scans, which have those `labels`."""
     site.set_working(fit)
-    if not site.summed_with:  # the counts of small classes may leave only under masks
-        return PatientCounts()
     return patient_counts(patients_by_class(labels, fit.scans.groups, site.classes), site.min_class_count)
 
 
-@SummedStep
+@MaskedStep
 def sum_products(site: Site[Any], request: Standardisation) -> SecondMoments:
     """Standardise the features, and report their second moments."""
     return site.working(SiteFit).standardise(request.mean, request.scale)
 
 
-@SummedStep
-def leave_patients_out(site: Site[Any], request: PooledMoments) -> Leverage:
-    """Prepare the leave-one-patient-out scores, and report the histogram of the scans' leverage."""
+@MaskedStep
+def leave_patients_out(site: Site[Any], request: PooledMoments) -> Distances:
+    """Prepare the leave-one-patient-out scores, and report how far the scans lie from the others."""
     fit = site.working(SiteFit)
-    fit.pool(request.moments)
-    if not fit.scans.shared.any():
-        return Leverage()
-    return Leverage(histogram=fit.scans.aggregate(fit.leverage_histogram()))
+    fit.pool(from_triangle(opened(request.triangle)))
+    return fit.distances(fit.scans.shared)
 
 
-@SummedStep
+@MaskedStep
 def calibrate_fit(site: Site[Any], request: Solution) -> Derivatives:
     """Report the derivatives of the calibration loss."""
-    return site.working(SiteFit).kept_derivatives(request.sums, request.matrix)
+    return site.working(SiteFit).kept_derivatives(request.sums(), request.matrix)
 
 
-STEPS = (sum_products, leave_patients_out, calibrate_fit)
+@also_without_labels
+@Step
+def solve_fit(site: Site[Any], request: FinishedFit) -> Coefficients:
+    """Work out the coefficients for the coordinator, which can read neither of the totals that they follow from."""
+    inverse = ridge_inverse(from_triangle(opened(*request.moments)), np.dtype(np.float64))
+    coefficients = inverse @ request.solution.sums() @ request.solution.matrix
+    return Coefficients(
+        values=Aggregate(count=0, values=coefficients, patients=math.inf)
+    )  # no scan of its own is in it
+
+
+STEPS = (sum_products, leave_patients_out, calibrate_fit, solve_fit)

@@ -5,17 +5,19 @@ from typing import Annotated
 import numpy as np
 
 from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.scatter import Scatter
-from octfl.federation.protocol.statistics import Aggregate, PerSite, Shape, SizedRequest, WholeScatter
+from octfl.federation.protocol.statistics import Aggregate, ForSites, PerSite, Shape, SizedRequest, WholeScatter
+from octfl.federation.protocol.sums import Sealed
 from octfl.methods.ridge.calibration import hessian_blocks
 from octfl.methods.ridge.histograms import BINS
 
 ByClass = dict[int, Aggregate]
 """A statistic for each class that the site may report on."""
+Pooled = np.ndarray | Sealed
+"""A total that the coordinator only passes on. It is `Sealed` in the request, and an array at the site."""
 
 
 class PatientCounts(Record):
-    """A site's part of a census. It is empty in a run without masks.
+    """A site's part of a census.
 
     Attributes:
         in_large_classes: Its patients in each class of which it has enough to report on by itself.
@@ -25,11 +27,11 @@ class PatientCounts(Record):
         min_class_count: The fewest patients that it reports on.
     """
 
-    in_large_classes: Annotated[np.ndarray | None, Shape("classes")] = None
-    in_small_classes: Annotated[np.ndarray | None, Shape("classes")] = None
-    large_sites: int = 0
-    small_sites: Annotated[np.ndarray | None, Shape("classes")] = None
-    min_class_count: Annotated[int, PerSite] = 0
+    in_large_classes: Annotated[np.ndarray, Shape("classes")]
+    in_small_classes: Annotated[np.ndarray, Shape("classes")]
+    large_sites: int
+    small_sites: Annotated[np.ndarray, Shape("classes")]
+    min_class_count: Annotated[int, PerSite]
 
 
 class PowerSums(Record):
@@ -48,32 +50,62 @@ class Standardisation(SizedRequest):
 class SecondMoments(Record):
     """A site's share of Σ w·xxᵀ."""
 
-    scatter: Annotated[Scatter | WholeScatter | None, Shape("inputs")] = None
+    scatter: Annotated[WholeScatter | None, Shape("inputs"), ForSites] = None
 
 
 class PooledMoments(Record):
-    """Σ w·xxᵀ over all sites, (D, D)."""
+    """The lower triangle of Σ w·xxᵀ over all sites."""
 
-    moments: np.ndarray
+    triangle: Pooled
 
 
-class Leverage(Record):
-    """The histogram of the leverage of a site's scans."""
+class Distances(Record):
+    """Histograms of how far a site's scans lie from the others.
 
-    histogram: Annotated[Aggregate | None, Shape(BINS)] = None
+    Attributes:
+        leverage: Of their leverage.
+        lengths: Of the mean square of their standardised features.
+    """
+
+    leverage: Annotated[Aggregate | None, Shape(BINS)] = None
+    lengths: Annotated[Aggregate | None, Shape(BINS)] = None
 
 
 class ClassSums(Record):
-    """A site's share of B = Σ w·x rᵀ, one column for each class."""
+    """A site's share of B = Σ w·x rᵀ, one column for each class, and of each class's weight Σ w·r."""
 
-    sums: Annotated[ByClass, Shape("inputs")] = {}
+    sums: Annotated[ByClass, Shape("inputs"), ForSites] = {}
+    weights: Annotated[ByClass, Shape(1)] = {}
 
 
 class Solution(Record):
-    """The class sums B of all sites, (D, C), and the calibration matrix M, (C, C). The logits are x A⁻¹ B M."""
+    """The class sums B of all sites, (D, C), and the calibration matrix M, (C, C). The logits are x A⁻¹ B M.
 
-    sums: np.ndarray
+    Attributes:
+        parts: What B is the sum of: one part for each set of scans that was added to the fit.
+        reported: Shape (C,). Whether each class has any weight in B.
+    """
+
+    parts: list[Pooled]
+    reported: np.ndarray
     matrix: np.ndarray
+
+    def sums(self) -> np.ndarray:
+        """At a site, B."""
+        return opened(*self.parts)
+
+
+class FinishedFit(SizedRequest):
+    """All that a fit's coefficients follow from. `moments` are the triangles that add up to Σ w·xxᵀ."""
+
+    moments: list[Pooled]
+    solution: Solution
+
+
+class Coefficients(Record):
+    """A⁻¹ B M, (D, C). It follows from the totals alone, so any one site can work it out."""
+
+    values: Annotated[Aggregate, Shape("inputs", "classes"), PerSite]
 
 
 class Derivatives(Record):
@@ -83,10 +115,21 @@ class Derivatives(Record):
     hessian: Annotated[Aggregate | None, Shape("classes", "classes", lambda c: c * hessian_blocks(c))] = None
 
 
-def array_of(field: Aggregate | Scatter | WholeScatter | None) -> np.ndarray:
+def array_of(field: Aggregate | None) -> np.ndarray:
     """The array in a field of a total. A total has every field, with zeros for what no site reported."""
     assert field
-    return field.values if isinstance(field, Aggregate) else field.matrix()
+    return field.values
+
+
+def sealed(field: object) -> Sealed:
+    """At the coordinator, the total of a field that is `ForSites`."""
+    assert isinstance(field, Sealed)
+    return field
+
+
+def opened(*parts: Pooled) -> np.ndarray:
+    """At a site, the sum of some totals that the coordinator has passed on."""
+    return np.sum(np.array(parts), axis=0)
 
 
 def rows_by_class(field: ByClass) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The coordinator's side of a ridge fit. It uses only sums over the sites."""
+"""The coordinator's side of a ridge fit. It gets only sums over the sites, and cannot read A or B."""
 
 from dataclasses import dataclass
 
@@ -7,20 +7,24 @@ import numpy as np
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest
 from octfl.federation.server.federation import Federation
-from octfl.federation.step import SummedStep
+from octfl.federation.step import MaskedStep
 from octfl.methods.ridge import client
 from octfl.methods.ridge.calibration import initial_matrix, newton_step
 from octfl.methods.ridge.cohort import Cohort, census_of
 from octfl.methods.ridge.messages import (
     ClassSums,
     Derivatives,
+    Distances,
+    FinishedFit,
     PatientCounts,
+    Pooled,
     PooledMoments,
     PowerSums,
     Solution,
     Standardisation,
     array_of,
     rows_by_class,
+    sealed,
 )
 from octfl.methods.ridge.regression import mean_and_scale
 
@@ -38,8 +42,8 @@ class FeatureSource:
         dimension: The name, among the settings' dimensions, of the number of features with the constant.
     """
 
-    embed: SummedStep[Model, PatientCounts]
-    weigh: SummedStep[SizedRequest, PowerSums]
+    embed: MaskedStep[Model, PatientCounts]
+    weigh: MaskedStep[SizedRequest, PowerSums]
     dimension: str
 
 
@@ -58,49 +62,61 @@ class FederatedRidge:
         cohort: The sites in the fit.
         encoder: The weights of the network that gave the features.
         standardisation: The features' mean and scale.
-        moments: Shape (D, D). Σ w·xxᵀ.
-        leverage: The histogram of the scans' leverage.
+        moments: The sealed triangles that add up to Σ w·xxᵀ.
+        distances: How far the scans of all sites lie from each other.
     """
 
     cohort: Cohort
     encoder: Model
     standardisation: Standardisation
-    moments: np.ndarray
-    leverage: np.ndarray
+    moments: list[Pooled]
+    distances: Distances
+
+    @property
+    def leverage(self) -> np.ndarray:
+        """The histogram of the scans' leverage."""
+        return array_of(self.distances.leverage)
 
     @staticmethod
     def begin(federation: Federation, source: FeatureSource, encoder: Model) -> "FederatedRidge":
-        """Have the sites compute their features, and pool their moments. Raises `SiteDropped`."""
+        """Have the sites compute their features, and pool their moments."""
         counts = federation.sum(source.embed, encoder)
-        cohort = Cohort(federation, list(counts.each), census_of(counts) if federation.masked else None)
+        cohort = Cohort(federation, list(counts.each), census_of(counts))
 
         powers = cohort.sum(source.weigh, SizedRequest(inputs=source.dimension)).total
         mean, scale = mean_and_scale(array_of(powers.sums))
         standardisation = Standardisation(inputs=source.dimension, mean=mean, scale=scale)
 
-        moments = array_of(cohort.sum(client.sum_products, standardisation).total.scatter)
-        leverage = array_of(cohort.sum(client.leave_patients_out, PooledMoments(moments=moments)).total.histogram)
-        return FederatedRidge(cohort, encoder, standardisation, moments, leverage)
+        moments = sealed(cohort.sum(client.sum_products, standardisation).total.scatter)
+        distances = cohort.sum(client.leave_patients_out, PooledMoments(triangle=moments)).total
+        return FederatedRidge(cohort, encoder, standardisation, [moments], distances)
 
-    def solve(self, set_targets: SummedStep[SizedRequest, ClassSums]) -> Solution | None:
+    def solve(self, set_targets: MaskedStep[SizedRequest, ClassSums]) -> Solution | None:
         """Fit and calibrate the targets that a step gives to `SiteFit.set_targets`.
 
         Returns None if the sites report fewer than two classes.
         """
         total = self.cohort.sum(set_targets, SizedRequest(inputs=self.standardisation.inputs)).total
-        sums = rows_by_class(total.sums).T
-        if np.count_nonzero(reported_classes(sums)) < 2:
+        reported = class_weights(total) > 0
+        if reported.sum() < 2:
             return None
-        return self.calibrate(Solution(sums=sums, matrix=initial_matrix(sums.shape[1])))
+        return self.calibrate(
+            Solution(parts=[sealed(total.sums)], reported=reported, matrix=initial_matrix(len(reported)))
+        )
 
     def calibrate(self, solution: Solution) -> Solution:
         """Improve the calibration matrix of `solution` on the sites' left-out scores."""
         for _ in range(_NEWTON_STEPS):
             total = self.cohort.sum(client.calibrate_fit, solution).total
-            solution = Solution(sums=solution.sums, matrix=next_matrix(solution.matrix, total))
+            solution = solution.model_copy(update={"matrix": next_matrix(solution.matrix, total)})
         return solution
 
+    def coefficients(self, solution: Solution) -> np.ndarray:
+        """The map from standardised features to logits, (D, C)."""
+        request = FinishedFit(inputs=self.standardisation.inputs, moments=self.moments, solution=solution)
+        return self.cohort.ask_one(client.solve_fit, request).values.values
 
-def reported_classes(sums: np.ndarray) -> np.ndarray:
-    """Whether each class has any weight in the class sums B, by the constant feature's row. Shape (C,)."""
-    return sums[-1] > 0
+
+def class_weights(total: ClassSums) -> np.ndarray:
+    """Each class's weight in the class sums of all sites. Shape (C,)."""
+    return rows_by_class(total.weights)[:, 0]

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from octfl.federation.client.patients import patients_in
-from octfl.federation.protocol.scatter import Scatter
 from octfl.federation.protocol.statistics import WholeScatter
 from octfl.methods.ridge import calibration
 from octfl.methods.ridge.histograms import histogram_of
-from octfl.methods.ridge.messages import ByClass, ClassSums, Derivatives, PowerSums, SecondMoments
-from octfl.methods.ridge.regression import LeavePatientOut, power_sums, second_moments, standardised
+from octfl.methods.ridge.messages import ByClass, ClassSums, Derivatives, Distances, PowerSums, SecondMoments
+from octfl.methods.ridge.regression import CONSTANT, LeavePatientOut, power_sums, second_moments, standardised
 from octfl.methods.ridge.scans import FitScans
-from octfl.methods.ridge.truncation import truncated
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,13 @@ class SummedTargets:
     targets: np.ndarray
     sent: np.ndarray
     by_class: ByClass
+
+    def reply(self) -> ClassSums:
+        """The share of B, with each class's weight, which the constant feature's sum gives."""
+        weights = {
+            c: part.model_copy(update={"values": part.values[-1:] / CONSTANT}) for c, part in self.by_class.items()
+        }
+        return ClassSums(sums=self.by_class, weights=weights)
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,14 @@ class SiteFit:
     other_moments: np.ndarray
     regression: LeavePatientOut
     summed: SummedTargets
-    _own_moments: np.ndarray
-    _sent_moments: Scatter | WholeScatter | None
+    _sent_moments: np.ndarray
     _calibration_data: CalibrationData
 
-    def __init__(self, scans: FitScans, features: np.ndarray, *, pad_truncated: bool = False) -> None:
-        """`features` are raw, (N, D − 1). `pad_truncated` applies only to moments that leave without masks."""
+    def __init__(self, scans: FitScans, features: np.ndarray) -> None:
+        """`features` are raw, (N, D − 1)."""
         self.scans = scans
         self.left_out_scores: np.ndarray | None = None
         self._features = features
-        self._pad_truncated = pad_truncated
 
     def power_sums(self) -> PowerSums:
         """The sums from which the features' mean and scale are pooled."""
@@ -76,35 +79,38 @@ class SiteFit:
         return PowerSums(sums=self.scans.aggregate(power_sums(self._features, self.scans.shared_weights)))
 
     def standardise(self, mean: np.ndarray, scale: np.ndarray) -> SecondMoments:
-        """Standardise the features, and return as much of their second moments as may leave."""
+        """Standardise the features, and return the shared scans' second moments."""
         scans = self.scans
         self.x = standardised(self._features, mean, scale)
         del self._features
-        shared_moments = second_moments(self.x, scans.shared_weights)
-        self._sent_moments = self._sendable(shared_moments)
-        self._own_moments = shared_moments + second_moments(self.x, scans.weights * ~scans.shared)
-        return SecondMoments(scatter=self._sent_moments)
-
-    def _sendable(self, moments: np.ndarray) -> Scatter | WholeScatter | None:
-        scans = self.scans
-        count = int(scans.shared.sum())
-        if not count:
-            return None
-        if scans.census:
-            return WholeScatter.of(moments, count)
+        self._sent_moments = second_moments(self.x, scans.shared_weights)
+        if not scans.shared.any():
+            return SecondMoments()
         patients = patients_in(scans.groups[scans.shared])
-        return truncated(self.x, scans.shared_weights, moments, count, patients, self._pad_truncated)
+        return SecondMoments(scatter=WholeScatter.of(self._sent_moments, scans.shared.sum(), patients))
 
     def pool(self, moments: np.ndarray) -> None:
-        """Prepare the left-out scores from all sites' `moments`, with this site's exact share for the one it sent."""
-        self.other_moments = moments - self._sent_moments.matrix() if self._sent_moments else moments
-        exact = self.other_moments + self._own_moments
-        self.regression = LeavePatientOut(self.x, self.scans.groups, self.scans.weights, exact)
-        del self._own_moments, self._sent_moments
+        """Prepare the left-out scores from all sites' `moments`, to which the site adds its unshared scans."""
+        scans = self.scans
+        self.other_moments = moments - self._sent_moments
+        del self._sent_moments
+        unshared = second_moments(self.x, scans.weights * ~scans.shared)
+        self.regression = LeavePatientOut(self.x, scans.groups, scans.weights, moments + unshared)
 
     def leverage_histogram(self) -> np.ndarray:
         """The histogram of the shared scans' leverage."""
         return histogram_of(self.regression.leverage[self.scans.shared])
+
+    def distances(self, over: np.ndarray) -> Distances:
+        """How far the scans in the mask `over` lie from the others."""
+        if not over.any():
+            return Distances()
+        features = self.x[:, :-1]
+        mean_squares = np.einsum("nd,nd->n", features, features) / features.shape[1]
+        return Distances(
+            leverage=self.scans.aggregate(histogram_of(self.regression.leverage[over]), over),
+            lengths=self.scans.aggregate(histogram_of(mean_squares[over]), over),
+        )
 
     def sum_targets(
         self, targets: np.ndarray, site_weight: float = 1, scan_weights: np.ndarray | float = 1
@@ -141,7 +147,7 @@ class SiteFit:
         self.summed = self.sum_targets(targets)
         self.left_out_scores = None
         self._calibration_data = calibration_data
-        return ClassSums(sums=self.summed.by_class)
+        return self.summed.reply()
 
     def kept_scores(self, sums: np.ndarray) -> np.ndarray:
         """The left-out scores under the kept targets. They are computed once, since B stays while M is fitted."""

@@ -1,12 +1,18 @@
 """Models of formats 1 and 2, and the models inside checkpoints of the same releases.
 
 Those releases stated neither that a trunk is frozen nor, in a checkpoint, which head a model has. They also stored a
-private run's head as a ridge head, with a projection in place of the inverse of the second moments.
+private run's head as a ridge head, with a projection in place of the inverse of the second moments. A ridge
+head held that inverse, which tells which scans it was fitted to, so it is dropped on reading.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
+_USUAL_UNFAMILIAR_ABOVE = 1.45
+"""Stands in for the threshold of an earlier ridge head, which was one on leverage.
+
+The 95th percentile of the mean square was 1.42 to 1.45 on Kermany and OCTDL.
+"""
 _KIND_BY_TENSOR = {
     "head.discriminants": "mahalanobis",
     "head.prototypes": "prototypes",
@@ -29,16 +35,21 @@ def upgrade_2_to_3(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_tensors(head: str, weights: dict[str, Any]) -> dict[str, Any]:
-    """Replace the projection I - d·dᵀ of an earlier private model by its direction d. Other weights are unchanged."""
-    if head != "logistic" or "head.inverse" not in weights:
+    """Drop an earlier head's `inverse`. No probability depends on it."""
+    if "head.inverse" not in weights:
         return weights
     import numpy as np  # every command imports this module, and some start without NumPy
 
+    kept = {name: array for name, array in weights.items() if name != "head.inverse"}
+    if head == "ridge":
+        return kept | {"head.unfamiliar_above": np.float32([_USUAL_UNFAMILIAR_ABOVE])}
+
+    # A private head's matrix is the projection I - d·dᵀ, and today's holds the direction d.
     projection = weights["head.inverse"][:-1, :-1].astype(np.float64)
     outer_product = np.eye(len(projection)) - projection
     row = outer_product[outer_product.diagonal().argmax()]
     direction = row / np.linalg.norm(row)
-    kept = {name: array for name, array in weights.items() if name not in ("head.inverse", "head.shift")}
+    del kept["head.shift"]
     return kept | {"head.direction": direction.astype(np.float32)}
 
 

@@ -11,7 +11,7 @@ from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.protocol.statistics import Aggregate, PerSite, Shape, SizedRequest
-from octfl.federation.step import SummedStep
+from octfl.federation.step import MaskedStep
 from octfl.methods.concord.fast.settings import FastSettings
 from octfl.methods.label_check.edits import LabelProbabilities
 from octfl.methods.label_check.slices import training_targets
@@ -42,7 +42,7 @@ class LeftOutScores(Record):
     counts: Annotated[SiteCounts, PerSite]
 
 
-@SummedStep
+@MaskedStep
 def sum_targets(site: Site[FastSettings], request: SizedRequest) -> ClassSums:
     """Report the class sums under the targets in force.
 
@@ -64,12 +64,12 @@ def sum_targets(site: Site[FastSettings], request: SizedRequest) -> ClassSums:
     return fit.set_targets(blended, CalibrationData(targets, weights, biases=np.zeros(site.classes)))
 
 
-@SummedStep
+@MaskedStep
 def score_left_out(site: Site[FastSettings], request: Scoring) -> LeftOutScores:
     """Report how sure the model is of patients whom it has not seen, and how often it predicts their label."""
     fit = site.working(SiteFit)
     scans = fit.scans
-    probabilities = softmax(fit.kept_scores(request.solution.sums) @ request.solution.matrix, axis=1)
+    probabilities = softmax(fit.kept_scores(request.solution.sums()) @ request.solution.matrix, axis=1)
     odds = 1 / probabilities[scans.shared].max(axis=1) - 1
     labels = site.labels.current[scans.numbers]
     answers = answers_by_case(probabilities, labels, site.labels.cases[scans.numbers], scans.groups, request.rule)

@@ -1,7 +1,5 @@
 """`concord-fast` at the coordinator. The closed-form fit is that of Fed3R (arXiv 2406.01116)."""
 
-from functools import partial
-
 import numpy as np
 
 from octfl.common.errors import RunError
@@ -15,15 +13,14 @@ from octfl.methods.concord.private import client as private_client
 from octfl.methods.concord.private.server import fit_privately
 from octfl.methods.concord.unlabelled import client as unlabelled_client
 from octfl.methods.concord.unlabelled.server import refit_with_unlabelled
-from octfl.methods.label_check.features import load_trunk, with_trunk_fit
+from octfl.methods.label_check.features import begin_trunk_fit
 from octfl.methods.label_check.method import CheckedState, LabelCheck
 from octfl.methods.label_check.settings import ConcordSettings
 from octfl.methods.label_check.slices import SLICE_WEIGHTING
-from octfl.methods.ridge.cohort import SiteDropped
 from octfl.methods.ridge.histograms import quantile_of
 from octfl.methods.ridge.messages import Solution, array_of
-from octfl.methods.ridge.regression import CONSTANT, ridge_inverse
-from octfl.methods.ridge.server import FederatedRidge, reported_classes
+from octfl.methods.ridge.regression import CONSTANT
+from octfl.methods.ridge.server import FederatedRidge
 from octfl.models.frozen import frozen_model_weights
 from octfl.models.heads import RidgeHead
 from octfl.models.saved import model_hash
@@ -32,7 +29,7 @@ _UNSURE_SHARE = 0.15
 """The model calls this share of the training scans unsure, by their left-out probabilities."""
 _NEVER_UNSURE_FROM = 0.99
 _UNFAMILIAR_SHARE = 0.05
-"""The model calls this share of the training scans unfamiliar, by their leverage."""
+"""The model calls this share of the training scans unfamiliar, by the length of their standardised features."""
 
 
 class FastState(CheckedState):
@@ -49,22 +46,16 @@ class FastState(CheckedState):
     offer: unlabelled_client.Offer | None = None
 
 
-def _unfamiliar_above(ridge: FederatedRidge) -> float:
-    return quantile_of(ridge.leverage, 1 - _UNFAMILIAR_SHARE)
-
-
 def _head_tensors(ridge: FederatedRidge, solution: Solution, odds_histogram: np.ndarray) -> dict[str, np.ndarray]:
     """The tensors of the `RidgeHead` for a finished fit."""
-    inverse = ridge_inverse(ridge.moments, np.dtype(np.float64))
     mean = ridge.standardisation.mean
     scale = ridge.standardisation.scale
     odds = quantile_of(odds_histogram, 1 - _UNSURE_SHARE)
     return {
         "scale": np.append(1 / scale, CONSTANT),
         "shift": np.append(-mean / scale, 0),
-        "coefficients": (inverse @ solution.sums @ solution.matrix).T,
-        "inverse": inverse,
-        "unfamiliar_above": np.array([_unfamiliar_above(ridge)]),
+        "coefficients": ridge.coefficients(solution).T,
+        "unfamiliar_above": np.array([quantile_of(array_of(ridge.distances.lengths), 1 - _UNFAMILIAR_SHARE)]),
         "unsure_below": np.array([min(1 / (1 + odds), _NEVER_UNSURE_FROM)]),
     }
 
@@ -96,9 +87,9 @@ class ConcordFast(LabelCheck):
         solution = labelled.solve(client.sum_targets)
         if solution is None:
             raise RunError("Fewer than two classes have 'min_class_count' patients to report on. Add patients.")
-        unlearnt = np.flatnonzero(~reported_classes(solution.sums)).tolist()
+        unlearnt = np.flatnonzero(~solution.reported).tolist()
         ridge = labelled
-        refit = refit_with_unlabelled(labelled, solution, _unfamiliar_above(labelled))
+        refit = refit_with_unlabelled(labelled, solution, quantile_of(labelled.leverage, 1 - _UNFAMILIAR_SHARE))
         if refit:
             ridge = refit.ridge
             solution = refit.solution
@@ -127,16 +118,13 @@ class ConcordFast(LabelCheck):
             state.note("Without the check, every slice of a volume or eye was trained on that case's one label.")
         for note in state.notes:
             log.warning("%s", note)
-        with_trunk_fit(self.federation, load_trunk(self.federation, self.settings), partial(self._fit, state))
+        self._fit(state, begin_trunk_fit(self.federation, self.settings))
         return state
 
     def _check_and_fit(self) -> FastState:
         checked = self.check_and_correct()
         state = FastState(judgements=checked.judgements, notes=checked.notes, rule=checked.rule)
-        try:
-            self._fit(state, checked.ridge)
-        except SiteDropped:  # the check's second moments include that site
-            with_trunk_fit(self.federation, checked.ridge.encoder, partial(self._fit, state))
+        self._fit(state, checked.ridge)
         return state
 
     def start(self) -> State:

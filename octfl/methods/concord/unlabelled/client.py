@@ -16,12 +16,20 @@ from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model, Sha256
 from octfl.federation.protocol.records import Empty, Record
-from octfl.federation.protocol.statistics import SizedRequest
-from octfl.federation.step import Step, SummedStep, also_without_labels
+from octfl.federation.protocol.statistics import SizedRequest, from_triangle
+from octfl.federation.step import MaskedStep, Step, also_without_labels
 from octfl.methods.concord.fast.settings import FastSettings
 from octfl.methods.concord.unlabelled.ranking import grading_order, surest
-from octfl.methods.ridge.histograms import histogram_of
-from octfl.methods.ridge.messages import ClassSums, Leverage, PooledMoments, SecondMoments, Solution, Standardisation
+from octfl.methods.ridge.messages import (
+    ClassSums,
+    Distances,
+    Pooled,
+    PooledMoments,
+    SecondMoments,
+    Solution,
+    Standardisation,
+    opened,
+)
 from octfl.methods.ridge.regression import leverage, patient_weights, ridge_inverse
 from octfl.methods.ridge.scans import FitScans, renumbered
 from octfl.methods.ridge.site_fit import SiteFit, SummedTargets
@@ -45,14 +53,13 @@ class FirstFit(Standardisation):
 
     Attributes:
         trunk: The hash of the trunk's weights, which the site already holds.
-        moments: Shape (D, D). Σ w·xxᵀ.
-        sums: Shape (D, C). B.
+        moments: The triangles that add up to Σ w·xxᵀ.
         unfamiliar_above: The leverage above which a scan is unlike the labelled ones.
     """
 
     trunk: Sha256
-    moments: np.ndarray
-    sums: np.ndarray
+    moments: list[Pooled]
+    solution: Solution
     unfamiliar_above: float
 
 
@@ -131,14 +138,14 @@ def receive_trunk(site: Site[FastSettings], request: Model) -> Empty:
 
 
 @also_without_labels
-@SummedStep
+@MaskedStep
 def count_unlabelled(site: Site[FastSettings], request: Empty) -> UnlabelledCount:
     """Count the unlabelled scans, so that the refit can be skipped where no site has any."""
     return UnlabelledCount(scans=len(site.unlabelled()))
 
 
 @also_without_labels
-@SummedStep
+@MaskedStep
 def embed_unlabelled(site: Site[FastSettings], request: FirstFit) -> SecondMoments:
     """Score the unlabelled scans with the first fit, and report the added scans' second moments."""
     first = site.working(SiteFit) if site.has_working(SiteFit) else None
@@ -147,7 +154,8 @@ def embed_unlabelled(site: Site[FastSettings], request: FirstFit) -> SecondMomen
     fit = SiteFit(scans, site.embed(site.settings.check_backbone, trunk, scans.numbers))
     added_moments = fit.standardise(request.mean, request.scale)
 
-    inverse = ridge_inverse(request.moments, fit.x.dtype)
+    moments = from_triangle(opened(*request.moments))
+    inverse = ridge_inverse(moments, fit.x.dtype)
     unlabelled_rows = np.searchsorted(scans.numbers, site.unlabelled())
     leverages = leverage(fit.x[unlabelled_rows], first.regression.inverse if first else inverse)
     targets = site.labels.targets()[scans.numbers].astype(np.float64)
@@ -158,32 +166,31 @@ def embed_unlabelled(site: Site[FastSettings], request: FirstFit) -> SecondMomen
         _Refit(
             fit=fit,
             first=first,
-            first_moments=first.other_moments if first else request.moments,
+            first_moments=first.other_moments if first else moments,
             first_rows=first_rows,
             unlabelled_rows=unlabelled_rows,
             familiar=leverages <= request.unfamiliar_above,
             targets=targets,
-            scores=fit.x @ (inverse @ request.sums.astype(fit.x.dtype)),
+            scores=fit.x @ (inverse @ request.solution.sums().astype(fit.x.dtype)),
         )
     )
     return added_moments
 
 
 @also_without_labels
-@SummedStep
-def pool_unlabelled(site: Site[FastSettings], request: PooledMoments) -> Leverage:
-    """Take in all sites' added moments, and report the leverage of the scans that are in either fit's sums."""
+@MaskedStep
+def pool_unlabelled(site: Site[FastSettings], request: PooledMoments) -> Distances:
+    """Take in all sites' added moments, and report the distances of the scans that are in either fit's sums."""
     refit = site.working(_Refit)
-    refit.fit.pool(refit.first_moments + request.moments)
+    refit.fit.pool(refit.first_moments + from_triangle(opened(request.triangle)))
     in_sums = refit.fit.scans.shared.copy()
     if refit.first:
         in_sums[refit.first_rows] |= refit.first.scans.shared
-    histogram = histogram_of(refit.fit.regression.leverage[in_sums])
-    return Leverage(histogram=refit.fit.scans.aggregate(histogram, in_sums))
+    return refit.fit.distances(in_sums)
 
 
 @also_without_labels
-@SummedStep
+@MaskedStep
 def sum_guesses(site: Site[FastSettings], request: Calibration) -> ClassSums:
     """Take the unlabelled scans' latest probabilities as their targets, and report the added scans' class sums.
 
@@ -193,7 +200,7 @@ def sum_guesses(site: Site[FastSettings], request: Calibration) -> ClassSums:
     rows = refit.unlabelled_rows
     refit.targets[rows] = softmax(refit.scores[rows] @ request.matrix, axis=1)
     refit.summed = refit.fit.sum_targets(refit.targets)
-    return ClassSums(sums=refit.summed.by_class)
+    return refit.summed.reply()
 
 
 @also_without_labels
@@ -203,7 +210,7 @@ def score_guesses(site: Site[FastSettings], request: Solution) -> Empty:
     refit = site.working(_Refit)
     assert refit.summed
     first_share = refit.first.summed.sent if refit.first else 0
-    refit.scores = refit.fit.scores(request.sums - first_share, refit.summed)
+    refit.scores = refit.fit.scores(request.sums() - first_share, refit.summed)
     if refit.first:
         refit.first.left_out_scores = refit.scores[refit.first_rows]
     rows = refit.unlabelled_rows

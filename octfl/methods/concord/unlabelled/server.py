@@ -6,7 +6,7 @@ from octfl.common.progress import log
 from octfl.federation.protocol.records import Empty
 from octfl.methods.concord.unlabelled import client
 from octfl.methods.ridge.cohort import Cohort
-from octfl.methods.ridge.messages import PooledMoments, Solution, array_of, rows_by_class
+from octfl.methods.ridge.messages import PooledMoments, Solution, sealed
 from octfl.methods.ridge.server import FederatedRidge
 from octfl.models.saved import model_hash
 
@@ -45,18 +45,18 @@ def refit_with_unlabelled(labelled: FederatedRidge, first: Solution, unfamiliar_
         **dict(labelled.standardisation),
         trunk=model_hash(labelled.encoder.weights),
         moments=labelled.moments,
-        sums=first.sums,
+        solution=first,
         unfamiliar_above=unfamiliar_above,
     )
-    added_moments = array_of(cohort.sum(client.embed_unlabelled, request).total.scatter)
-    leverage = array_of(cohort.sum(client.pool_unlabelled, PooledMoments(moments=added_moments)).total.histogram)
+    added_moments = sealed(cohort.sum(client.embed_unlabelled, request).total.scatter)
+    distances = cohort.sum(client.pool_unlabelled, PooledMoments(triangle=added_moments)).total
 
     solution = first
     for _ in range(REFITS):
         calibration = client.Calibration(inputs=request.inputs, matrix=solution.matrix)
-        added_sums = rows_by_class(cohort.sum(client.sum_guesses, calibration).total.sums).T
-        solution = Solution(sums=first.sums + added_sums, matrix=solution.matrix)
+        added_sums = sealed(cohort.sum(client.sum_guesses, calibration).total.sums)
+        solution = solution.model_copy(update={"parts": [*first.parts, added_sums]})
         cohort.ask(client.score_guesses, solution)
         solution = labelled.calibrate(solution)
-    ridge = replace(labelled, cohort=cohort, moments=labelled.moments + added_moments, leverage=leverage)
+    ridge = replace(labelled, cohort=cohort, moments=[*labelled.moments, added_moments], distances=distances)
     return Refit(ridge, solution, scans)
