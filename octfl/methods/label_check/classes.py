@@ -102,7 +102,9 @@ class ClassFindings:
             notes.append(f"Too few patients were found to have {unconfirmed}, so the check changed no label to that.")
         inseparable = self._pairs(names, 0, _INSEPARABLE_BELOW_AUC)
         if inseparable:
-            notes.append(f"The check cannot tell these classes apart, and changed no label between them: {inseparable}.")
+            notes.append(
+                f"The check cannot tell these classes apart, and changed no label between them: {inseparable}."
+            )
         confused = self._pairs(names, _INSEPARABLE_BELOW_AUC, _CONFUSED_BELOW_AUC)
         if confused:
             notes.append(

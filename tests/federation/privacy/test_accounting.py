@@ -47,7 +47,8 @@ def test_spending_too_small_or_large_to_search_for_is_still_given():
 
 @pytest.mark.slow
 def test_the_accountant_leaves_a_programs_logging_alone():
-    code = "import logging, octfl.federation.privacy.accounting as a; a.sigma_for(1, 1e-5); assert not logging.root.handlers"
+    code = "import logging, octfl.federation.privacy.accounting as a"
+    code += "; a.sigma_for(1, 1e-5); assert not logging.root.handlers"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

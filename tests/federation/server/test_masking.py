@@ -8,7 +8,6 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import yaml
-from octfl.methods.ridge.regression import CONSTANT
 from safetensors.numpy import load_file
 
 import octfl
@@ -21,6 +20,7 @@ from octfl.federation.protocol.records import decode, encode
 from octfl.federation.protocol.sums import REVEAL, Terms
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.methods import find_method, method_names
+from octfl.methods.ridge.regression import CONSTANT
 from tests.support import ROOT, lay_out, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from octfl.methods.ridge.truncation import eigenpairs
 
 from octfl.federation.protocol.scatter import Scatter
 from octfl.methods.ridge import regression
-from octfl.methods.ridge.truncation import eigenpairs
 
 
 def test_a_patients_scans_weigh_one_over_the_root_of_their_number():
