@@ -1,6 +1,6 @@
 """What another package needs to add a method. The manual's page 'Adding a method' lists the public members."""
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.method import Judgement, Method, State
 from octfl.federation.protocol.messages import Model

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octfl.audit.store import NO_LABEL
+from octfl.audit.proposal import NO_LABEL
 from octfl.data.cases import members
 from octfl.data.records import numbered
 from octfl.evaluation.counts import count_table

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from octfl.audit.store import Proposal
+from octfl.audit.proposal import Proposal
 
 WHO = {"by": "A. Tester", "reason": "a test"}
 FLAGS = ("--by", WHO["by"], "--reason", WHO["reason"])

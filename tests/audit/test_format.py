@@ -15,7 +15,7 @@ import octfl
 from octfl.audit.canonical import read_if_canonical
 from octfl.audit.entries import Draft, Head, hashed_line, parse_hashed, sha256
 from octfl.audit.log import AuditLog, BrokenLog
-from octfl.audit.store import Proposal
+from octfl.audit.proposal import Proposal
 from tests.audit import second_verifier as second
 from tests.audit.history import WHO, head_of, write_heads
 

@@ -13,7 +13,8 @@ import pytest
 import octfl
 from octfl.audit.entries import Draft, Head, hashed_line
 from octfl.audit.log import AuditLog
-from octfl.audit.store import LabelStore, Proposal
+from octfl.audit.proposal import Proposal
+from octfl.audit.store import LabelStore
 from tests.support import lines
 
 

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import octfl
-from octfl.audit.store import NO_LABEL, LabelStore
+from octfl.audit.proposal import NO_LABEL
+from octfl.audit.store import LabelStore
 from octfl.data.inventory.folder import take_inventory
 from tests.audit import second_verifier as second
 from tests.audit.history import WHO, head_of, proposal, write_heads

@@ -5,7 +5,8 @@ import pytest
 
 import octfl
 from octfl.audit.log import BrokenLog
-from octfl.audit.store import NO_LABEL, DataChanged, LabelStore, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
+from octfl.audit.store import DataChanged, LabelStore
 from octfl.data.records import Scan
 from tests.audit.history import WHO, proposal
 from tests.support import lines

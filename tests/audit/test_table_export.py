@@ -9,7 +9,8 @@ import pytest
 
 import octfl
 from octfl.audit.identity import record_source
-from octfl.audit.store import LabelStore, Proposal
+from octfl.audit.proposal import Proposal
+from octfl.audit.store import LabelStore
 from octfl.common.errors import InputError
 from tests.audit.history import WHO
 from tests.data.makers import VOLUME, inventory_of, labels, save, save_eyes

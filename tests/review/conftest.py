@@ -13,7 +13,8 @@ from werkzeug.security import generate_password_hash
 
 import octfl
 from octfl.audit.identity import read_index, record_source
-from octfl.audit.store import NO_LABEL, LabelStore, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
+from octfl.audit.store import LabelStore
 from octfl.data.readers import read_frames
 from octfl.data.records import Inventory, Scan
 from octfl.review.routes import create_app

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import octfl
-from octfl.audit.store import NO_LABEL
+from octfl.audit.proposal import NO_LABEL
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading
 from octfl.data.readers import read_frames

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from scipy.special import softmax
 
-from octfl.audit.store import NO_LABEL
+from octfl.audit.proposal import NO_LABEL
 from octfl.evaluation.cases import Answers, answers_by_case
 from octfl.federation.client.patients import patients_by_class, patients_in
 from octfl.federation.client.site import Site

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from octfl.audit.store import NO_LABEL, DataChanged, LabelStore
+from octfl.audit.proposal import NO_LABEL
+from octfl.audit.store import DataChanged, LabelStore
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.decoding import prepare_scans, prepared_images

@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from octfl.audit.store import NO_LABEL, LabelStore
+from octfl.audit.proposal import NO_LABEL
+from octfl.audit.store import LabelStore
 from octfl.common.seeds import stream
 from octfl.data.cache.store import Rows
 from octfl.federation.client.patients import patients_by_class

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from octfl.audit.store import NO_LABEL
+from octfl.audit.proposal import NO_LABEL
 from octfl.federation.client.site import Site
 from octfl.federation.method import Method, State
 from octfl.federation.protocol.records import Record

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.special import entr, softmax
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.method import Judgement, Method, State
 from octfl.federation.protocol.messages import Model

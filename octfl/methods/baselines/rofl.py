@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.patients import patients_by_class
 from octfl.federation.client.site import Site
 from octfl.federation.method import Method, State

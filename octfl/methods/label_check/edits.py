@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octfl.audit.store import NO_LABEL
+from octfl.audit.proposal import NO_LABEL
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest

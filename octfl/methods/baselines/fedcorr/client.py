@@ -7,7 +7,7 @@ import torch
 from scipy.spatial import KDTree
 from scipy.special import logsumexp, softmax
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from scipy.special import softmax
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.data.cases import healthy_class
 from octfl.federation.client.site import Site
 from octfl.federation.privacy.private_gate import Noised, NoisedRequest, private_step

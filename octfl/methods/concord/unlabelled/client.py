@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 from octfl.audit.grading import GRADING_RANK
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model, Sha256

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from octfl.audit.store import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.common.seeds import draw_seed
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model

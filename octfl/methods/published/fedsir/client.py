@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from octfl.audit.store import Proposal
+from octfl.audit.proposal import Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
