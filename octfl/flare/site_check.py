@@ -125,8 +125,7 @@ def _check_audit_log(kit: Path, config: SiteConfig) -> Results:
 
 def _check_device(kit: Path, config: SiteConfig) -> Results:
     compute = choose_compute(config.device)
-    precision = str(compute.autocast_type or "float32").removeprefix("torch.")
-    yield "ok", f"Training runs on {compute.device} in {precision}."
+    yield "ok", f"Training runs on {compute.device} in {compute.precision}."
     declared = declared_gpus(kit)
     if declared > gpu_count():
         problem = f"The kit declares {declared} GPUs, but this machine has {gpu_count()}."

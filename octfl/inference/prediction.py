@@ -89,8 +89,7 @@ def classify(saved: SavedModel, scans: PreparedScans, compute: Compute) -> tuple
         features, logits = network.outputs(images)
         return torch.column_stack([logits.softmax(dim=1), head.unfamiliar(features)])
 
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else a GPU would round more than the exports
-        found = np.concatenate([apply(answers, scans.images.select(np.array(part)), compute) for part in parts])
+    found = np.concatenate([apply(answers, scans.images.select(np.array(part)), compute) for part in parts])
     if head.warning:
         log.warning(head.warning)
     return found[:, :-1], Doubts(head.unsure_threshold(), found[:, -1] > 0)

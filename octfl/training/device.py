@@ -57,6 +57,11 @@ class Compute:
     device: torch.device
     autocast_type: torch.dtype | None
 
+    @property
+    def precision(self) -> str:
+        """The name of the type that `autocast` computes in."""
+        return str(self.autocast_type or torch.float32).removeprefix("torch.")
+
     @cached_property
     def scaler(self) -> torch.amp.GradScaler:
         """The loss scaler for float16. It lasts across rounds, since a new one skips steps until it finds its scale."""
@@ -128,9 +133,19 @@ def _on_cpu() -> Compute:
     return Compute(torch.device("cpu"), torch.bfloat16 if native else None)
 
 
+def _compute_float32_in_full() -> None:
+    """Turn TF32 off, with which a GPU rounds float32 to ten bits. Only `Compute.autocast` may lower the precision.
+
+    PyTorch has these switches only for the whole process, in which several sites may be at work.
+    """
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+
+
 def choose_compute(device: str) -> Compute:
     """Resolve `auto`, `cpu`, `cuda` or `cuda:N`, and pick the precision that suits it."""
     _keep_freed_memory()
+    _compute_float32_in_full()
     gpus = 0 if device == "cpu" else gpu_count()
     if device == "cpu" or (device == "auto" and not gpus):
         return _on_cpu()

@@ -22,15 +22,19 @@ from octfl.models.weights import Weights, load_weights, seeded
 from octfl.training.device import Compute
 
 _BATCH = {"cpu": 16, "cuda": 128}
+_EXACT = "exact"
 
 
-def feature_store(cache: Cache, trunk: str, weights_hash: str, *, exact: bool = False) -> ArrayStore:
-    """Open the store of a trunk's features, by `BAND.key`. `weights_hash` is the `model_hash` of its weights."""
-    name = f"features-{trunk.removeprefix('timm:')}-{weights_hash[:16]}"
-    shape = (feature_count(trunk),)
-    if exact:
-        return ArrayStore(cache, f"{name}-exact", shape, np.float32)
-    return ArrayStore(cache, name, shape, np.float16)
+def feature_store(cache: Cache, trunk: str, weights_hash: str, precision: str) -> ArrayStore:
+    """Open the store of a trunk's features, by `BAND.key`.
+
+    Args:
+        weights_hash: The `model_hash` of the trunk's weights.
+        precision: The `Compute.precision` that makes the features, which are then stored as float16. With `exact` they
+            are made and stored in float32.
+    """
+    name = f"features-{trunk.removeprefix('timm:')}-{weights_hash[:16]}-{precision}"
+    return ArrayStore(cache, name, (feature_count(trunk),), np.float32 if precision == _EXACT else np.float16)
 
 
 def _key(scan: Scan) -> ImageKey:
@@ -66,7 +70,8 @@ class Embedder:
         """
         scans = [self.scans[i] for i in numbers]
         keys = [_key(scan) for scan in scans]
-        store = feature_store(self.cache, trunk, self.keep_trunk(weights), exact=exact)
+        precision = _EXACT if exact else self.compute.precision
+        store = feature_store(self.cache, trunk, self.keep_trunk(weights), precision)
         missing = store.missing(keys)
         uncached = {key: scan for key, scan in zip(keys, scans, strict=True) if key in missing}
         not_finite: set[ImageKey] = set()

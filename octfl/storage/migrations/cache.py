@@ -1,8 +1,8 @@
 """Caches of layout 1 (release 0.1.0) and layout 2 (release 0.2.0), each in a folder of its own.
 
 Neither may stay on disk, since a withdrawal erases only from the current layout. Layout 1 holds values that are out of
-date, and is deleted. Layout 2 hands over its prepared images and features, and which file holds which pixels and
-patients. Its files are decoded once more.
+date, and is deleted. Layout 2 hands over its prepared images, and which file holds which pixels and patients. Its
+files are decoded once more, and its features are made again, since it did not record their precision.
 """
 
 import json
@@ -69,11 +69,13 @@ def _array_rows(items: list[_Item], store: str) -> Iterator[tuple[object, ...]]:
 
 
 def _take_over_layout_2(old: Path, new: Path, database: sqlite3.Connection) -> None:
-    """Move each store that the new folder lacks. Its rows are committed first, so a crash at any point is harmless."""
+    """Move the images that the new folder lacks. Its rows are committed first, so a crash at any point is harmless."""
     items = _read_items(old)
     with database:
         database.executemany("REPLACE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _file_rows(items))
     for path in old.glob("*.bin"):
+        if path.name.startswith("features-"):
+            continue
         rows = list(_array_rows(items, path.stem))
         if rows and not (new / path.name).exists():
             with database:

@@ -35,7 +35,9 @@ def write_layout_2(root, data):
     for text in set(files.values()):
         items.append(("by-bytes-3", f"IMAGE {hashlib.sha256(text.encode()).hexdigest()} {options}", text))
     items += [("band-9", key, f"{9 * row} 9 {zlib.crc32(ARRAYS[key])}") for row, key in enumerate(ARRAYS)]
+    items.append(("features-trunk-9", JONES, f"0 9 {zlib.crc32(b'bf16-or-?')}"))
     (root / "v2").mkdir(parents=True)
+    (root / "v2/features-trunk-9.bin").write_bytes(b"bf16-or-?")
     (root / "v2/band-9.bin").write_bytes(b"".join(ARRAYS.values()))
     with closing(sqlite3.connect(root / "v2/index.sqlite")) as database, database:
         database.execute("CREATE TABLE items (section, key, value, used, PRIMARY KEY (section, key)) WITHOUT ROWID")
@@ -46,7 +48,7 @@ def stored_bytes(root):
     return b"".join(path.read_bytes() for path in root.rglob("*") if path.is_file())
 
 
-def test_a_released_cache_keeps_its_arrays(tmp_path):
+def test_a_released_cache_keeps_its_images_and_drops_its_features_of_unknown_precision(tmp_path):
     write_layout_2(tmp_path, tmp_path / "data")
 
     store = ArrayStore(Cache(tmp_path), "band", (9,), np.uint8)
@@ -55,6 +57,7 @@ def test_a_released_cache_keeps_its_arrays(tmp_path):
     assert not store.missing(keys)
     assert store.rows(keys)[:].tobytes() == b"jones-2mmsmith-3mmsmith-2mm"
     assert not (tmp_path / "v2").exists()
+    assert b"bf16-or-?" not in stored_bytes(tmp_path)
 
 
 @pytest.mark.parametrize("written_again", [False, True])
