@@ -1,4 +1,5 @@
 from .audit.decisions import decide as decide
+from .audit.doubts import list_suspects as list_suspects
 from .audit.export import export_audit as export_audit
 from .audit.grading import scans_to_grade as scans_to_grade
 from .audit.revert import revert_edits as revert_edits

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
+from octfl.audit.doubts import erase_doubts
 from octfl.audit.entries import PATIENT_WITHDRAWN, Draft, Entry
 from octfl.audit.identity import IndexRow, editing_index, has_key, recorded_caches, recorded_source, site_key, site_name
 from octfl.audit.log import AuditLog
@@ -94,6 +95,7 @@ def _erase(state: Path, patient: str, rows: dict[str, IndexRow], index: dict[str
     for run in history.runs:  # they hold values for each scan, and none of these runs can resume here
         for path in (state / "runs" / run).glob("round-*.safetensors"):
             path.unlink(missing_ok=True)
+    erase_doubts(state, rows)
     _scrub_errors(state / "errors.log", files)
 
 

@@ -13,6 +13,26 @@ NO_LABEL = -1
 
 
 @dataclass(frozen=True)
+class Doubts:
+    """A doubt about every label, from which the site makes its list of suspects. A case's slices share both values.
+
+    Attributes:
+        likely: Shape (N,). The likeliest class other than the given label.
+        doubt: Shape (N,). The probability that the given label is wrong. NaN keeps a scan off the list.
+    """
+
+    likely: np.ndarray
+    doubt: np.ndarray
+
+    def fit(self, scans: int, classes: int) -> bool:
+        """Tell whether there is a value for each scan, and a class for each doubt."""
+        if self.doubt.shape != (scans,) or self.likely.shape != (scans,):
+            return False
+        likely = self.likely[~np.isnan(self.doubt)]
+        return _are_integers(likely, len(likely), range(classes))
+
+
+@dataclass(frozen=True)
 class Proposal:
     """A method's whole present view of a site's labels. It replaces the method's earlier proposal.
 
@@ -28,6 +48,7 @@ class Proposal:
         binding: False if the method is too unsure for its labels to be applied under any policy.
         drivers: Shape (N,). From a method that judges whole cases: for each scan, the number of the slice that drove
             its case's finding.
+        doubts: The site stores them as its list, and adds the first 5% to `suspects`.
     """
 
     labels: np.ndarray
@@ -38,6 +59,7 @@ class Proposal:
     targets: np.ndarray | None = None
     binding: bool = True
     drivers: np.ndarray | None = None
+    doubts: Doubts | None = None
 
     def check(self, cases: np.ndarray, classes: int) -> None:
         """Raise ValueError unless the proposal fits the number of classes, and scans with these case numbers."""
@@ -51,6 +73,10 @@ class Proposal:
             raise ValueError("A proposal needs one reason, or one for each scan.")
         if any(np.shape(values) != (scans,) for values in self.scores.values()):
             raise ValueError("Each of a proposal's scores needs a value for each scan.")
+        if self.doubts is not None and not self.doubts.fit(scans, classes):
+            raise ValueError(
+                "A proposal's doubts need a value for each scan, and a class number wherever it is no NaN."
+            )
         if self.targets is not None:
             if self.targets.shape != (scans, classes) or not np.isfinite(self.targets).all():
                 raise ValueError("Soft targets need a finite value for each scan and class.")

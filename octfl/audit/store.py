@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from octfl.audit.canonical import huge_as_text
+from octfl.audit.doubts import DOUBT_RANK, case_ranks, queued, write_doubts
 from octfl.audit.entries import PATIENT_WITHDRAWN, Draft, Entry, Head, Policy
 from octfl.audit.identity import case_ids, patients_changed, register
 from octfl.audit.imports import import_drafts, import_warnings
@@ -221,6 +222,24 @@ class LabelStore:
             return None
         return write_targets(self._state, self._training_ids, proposal.targets)
 
+    def _store_doubts(self, proposal: Proposal) -> Proposal:
+        """Store the proposal's doubts as the run's list, and return it with the top of that list among its suspects."""
+        if proposal.doubts is None:
+            return proposal
+        likely = proposal.doubts.likely
+        doubt = np.where(self.given == NO_LABEL, np.nan, proposal.doubts.doubt)
+        ranks = case_ranks(doubt, self.cases)
+        listed = np.flatnonzero(~np.isnan(ranks))
+        rows = listed[np.argsort(ranks[listed], kind="stable")]
+        scans = [self._training_ids[row] for row in rows]
+        write_doubts(self._state, self._run, scans, self.given[rows], likely[rows], doubt[rows])
+        other_suspects = NO_LABEL if proposal.suspects is None else proposal.suspects
+        return replace(
+            proposal,
+            suspects=np.where(queued(ranks, self.decided), likely, other_suspects),
+            scores={**proposal.scores, "doubt": doubt, DOUBT_RANK: ranks},
+        )
+
     def _findings(self, proposal: Proposal) -> dict[str, LabelAction]:
         """Work out, by scan, what the site's policy and people's decisions make of a proposal."""
         findings = {}
@@ -256,6 +275,7 @@ class LabelStore:
         A method proposes at most once in a round, which lets a repeated round log nothing twice.
         """
         self._check(proposal)
+        proposal = self._store_doubts(proposal)
         self._record(proposal, self._findings(proposal), self._store_targets(proposal))
 
     def offer(self, proposal: Proposal) -> None:

@@ -15,7 +15,7 @@ from octfl.common.progress import log
 from octfl.common.text import counted
 from octfl.storage.files import write_csv
 
-app = command_group("Export a site's labels, record a decision on one, or list the scans to grade.")
+app = command_group("Export a site's labels, record a decision on one, or list those to review or grade.")
 RunId = Annotated[str | None, typer.Option(metavar="ID", help="The run's id. [default: the latest run]")]
 _LABEL_COLUMNS = ["original_label", "label", "source"]
 
@@ -75,6 +75,12 @@ def export(
     if patients:
         columns.append("patient")
     _print_csv(records, columns)
+
+
+@app.command()
+def suspects(state: StateFolder, run: RunId = None) -> None:
+    """Print the site's labels as CSV, most doubtful first. The first 5% are in the review queue."""
+    _print_csv(octfl.list_suspects(state, run=run), ["file", "frame", "label", "likely_label", "doubt"])
 
 
 @app.command("to-grade")

@@ -31,6 +31,7 @@ class Version:
     AUDIT_LOG = 1
     AUDIT_EXPORT = 1
     DATA_SOURCE = Format(data_source.add_reading_options)
+    DOUBTS = 1
     MESSAGE_LOG = 1
     REVIEWERS = 1
     NOISED_REPLY = 1

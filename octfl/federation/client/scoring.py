@@ -128,13 +128,16 @@ def evaluate(site: Site[Any], request: ScoredModel) -> Evaluation:
 
 @Step
 def score_site(site: Site[Any], request: ScoredModel) -> SiteCounts:
-    """Score the final model on the held-back scans or, without enough, on the training scans and labels in force."""
+    """Score the final model on the held-back scans or, without enough, on the training scans.
+
+    The score is against recorded labels and people's decisions. The method's edits would only agree with its model.
+    """
     labels = site.labels
     held_back_patients = patients_in(site.held_back_groups[labels.held_back != NO_LABEL])
     if held_back_patients >= site.min_class_count:
         return count_cases(site, _held_back_answers(site, request), held_back=True)
     probabilities = _probabilities(site, request, site.images)
-    answers = answers_by_case(probabilities, labels.current, labels.cases, site.groups, request.rule)
+    answers = answers_by_case(probabilities, labels.given, labels.cases, site.groups, request.rule)
     return count_cases(site, answers, held_back=False)
 
 
