@@ -1,7 +1,7 @@
 """A person's decision on a label. It outranks every method and outlives runs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -48,16 +48,14 @@ class ReviewerDecision:
     """A decision as a person gives it.
 
     Attributes:
-        blind: The person had never been shown the scan's labels.
-        role: The role of the person's account, if they were signed in.
+        detail: What the review page adds to the entry's `detail`. Empty values are left out.
     """
 
     decision: Decision
     by: str
     reason: str
     label: str | None = None
-    blind: bool = False
-    role: str | None = None
+    detail: Mapping[str, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.decision not in (*DECISIONS, "undo"):
@@ -75,7 +73,7 @@ class ReviewerDecision:
         return [self._draft(ledger, reviews, scan, case) for scan in held]
 
     def _draft(self, ledger: Ledger, reviews: ReviewerEntries, scan: str, case: str | None) -> Draft:
-        detail = {"blind": self.blind, "role": self.role, "case": case}
+        detail = {**self.detail, "case": case}
         draft = Draft(
             self.decision,
             self.by.strip(),

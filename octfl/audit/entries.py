@@ -14,6 +14,7 @@ Entry = dict[str, Any]
 Policy = Literal["apply", "review", "never"]
 FINDINGS = ("edit", "propose", "suspect")
 DECISIONS = ("accept", "keep", "relabel", "exclude")
+ACCOUNT_ACTIONS = ("account", "sign_in", "sign_in_failed", "sign_out")
 PATIENT_WITHDRAWN = "withdraw_patient"
 _HASH_PREFIX = b'{"hash":"%s",'
 _PREFIX_LENGTH = len(_HASH_PREFIX % (b"0" * 64))

@@ -13,6 +13,7 @@ _HL7 = "http://terminology.hl7.org/CodeSystem/"
 _DICOM = "http://dicom.nema.org/resources/ontology/DCM"
 _PATIENT_RECORD = {"system": _DICOM, "code": "110110", "display": "Patient Record"}
 _APPLICATION = {"system": _DICOM, "code": "110100", "display": "Application Activity"}
+_AUTHENTICATION = {"system": _DICOM, "code": "110114", "display": "User Authentication"}
 _OPERATIONS = {"C": "CREATE", "U": "UPDATE", "D": "DELETE"}
 _DETAILS = ("seq", "hash", "prev", "run", "round", "image", "old", "new", "scores", "model", "detail")
 
@@ -29,7 +30,7 @@ def _reference(kind: str, value: str) -> Json:
 
 def _action(entry: Entry) -> str:
     """Choose FHIR's action code: create, update or delete a label; or execute, for what changes none."""
-    if entry["scan"] is None or entry["action"] in ("propose", "suspect", "grade", "retract"):
+    if entry["scan"] is None or entry["action"] in ("propose", "suspect", "grade", "refer", "retract"):
         return "E"
     if entry["action"] == "import" and entry["old"] is None and not entry["detail"]:
         return "C"
@@ -59,15 +60,21 @@ def _subject(entry: Entry) -> Json:
     return scan
 
 
+def _event_type(entry: Entry) -> Json:
+    if entry["action"] in ("sign_in", "sign_in_failed", "sign_out"):
+        return _AUTHENTICATION
+    return _PATIENT_RECORD if entry["scan"] else _APPLICATION
+
+
 def _audit_event(entry: Entry) -> Json:
     details = [{"type": name, "valueString": _text(entry[name])} for name in _DETAILS if entry[name] not in (None, {})]
     return {
         "resourceType": "AuditEvent",
-        "type": _PATIENT_RECORD if entry["scan"] else _APPLICATION,
+        "type": _event_type(entry),
         "subtype": [_action_coding(entry)],
         "action": _action(entry),
         "recorded": entry["time"],
-        "outcome": "0",
+        "outcome": "4" if entry["action"] == "sign_in_failed" else "0",
         **({"purposeOfEvent": [{"text": _text(entry["reason"])}]} if entry["reason"] else {}),
         "agent": [{"who": _who(entry), "requestor": True}],
         "source": {"site": _text(entry["site"]), "observer": {"type": "Device", "display": "octfl"}},

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from octfl.audit.entries import DECISIONS, FINDINGS, PATIENT_WITHDRAWN, Entry, Policy, sha256
+from octfl.audit.entries import ACCOUNT_ACTIONS, DECISIONS, FINDINGS, PATIENT_WITHDRAWN, Entry, Policy, sha256
 from octfl.audit.log import skim_action
 from octfl.common.errors import InputError
 from octfl.common.text import fold, some
 
 _RUN_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "close"}
-_ACTIONS_WITHOUT_EFFECT = {"begin", "recover", "grade", "retract", PATIENT_WITHDRAWN}
+_ACTIONS_WITHOUT_EFFECT = {"begin", "recover", "grade", "refer", "retract", *ACCOUNT_ACTIONS, PATIENT_WITHDRAWN}
 
 
 class Source(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reviewers' decisions and grades. The ledger needs only a scan's last decision, but an undo needs earlier ones."""
+"""Reviewers' decisions, grades and referrals. The ledger needs only a scan's last decision, but a review needs more."""
 
 from collections import defaultdict
 
@@ -11,15 +11,26 @@ def made_by(entry: Entry, name: str) -> bool:
     return fold(entry["actor"]) == fold(name)
 
 
-class ReviewerEntries:
-    """Each scan's decisions and grades that have not been taken back, oldest first.
+def is_agreement(decision: Entry) -> bool:
+    """Tell whether a decision was logged because two graders agreed."""
+    return "graders" in decision["detail"]
 
-    The last decision is in force. It overrules another person's, which an undo restores, and replaces its author's own.
+
+class ReviewerEntries:
+    """What people have logged about each scan, oldest first.
+
+    Attributes:
+        decisions: Those not undone. The last is in force, and undoing it restores the one before.
+        grades: Those not retracted.
+        first_grades: Each grader's first grade, even if it was retracted.
+        referrals: The latest request that other people look at the scan, unless it was retracted.
     """
 
     def __init__(self) -> None:
         self.decisions: dict[str, list[Entry]] = defaultdict(list)
         self.grades: dict[str, list[Entry]] = defaultdict(list)
+        self.first_grades: dict[str, list[Entry]] = defaultdict(list)
+        self.referrals: dict[str, Entry] = {}
 
     def decided_apart_from_case(self, scan: str) -> bool:
         """Tell whether the decision in force was made on this scan alone."""
@@ -31,18 +42,31 @@ class ReviewerEntries:
         action = entry["action"]
         scan = entry["scan"]
         if action in DECISIONS:
-            earlier = self.decisions[scan]
-            if earlier and made_by(earlier[-1], entry["actor"]):
-                earlier.pop()
-            earlier.append(entry)
+            self.decisions[scan].append(entry)
         elif action == "restore":
-            del self.decisions[scan][-1:]
+            restored = entry["detail"]["entry"]
+            self.decisions[scan] = [decision for decision in self.decisions[scan] if decision["seq"] <= restored]
         elif action == "undo":
             self.decisions.pop(scan, None)
         elif action == "grade":
             self.grades[scan].append(entry)
+            if not any(made_by(grade, entry["actor"]) for grade in self.first_grades[scan]):
+                self.first_grades[scan].append(entry)
+        elif action == "refer":
+            self.referrals[scan] = entry
         elif action == "retract":
-            self.grades[scan] = [grade for grade in self.grades[scan] if not made_by(grade, entry["actor"])]
+            self._retract(scan, entry["actor"])
         elif action == "import" and entry["detail"].get("pixels_changed"):
-            self.decisions.pop(scan, None)
-            self.grades.pop(scan, None)
+            for by_scan in (self.decisions, self.grades, self.first_grades, self.referrals):
+                by_scan.pop(scan, None)
+
+    def _retract(self, scan: str, name: str) -> None:
+        """Take back a person's grade, or else their referral."""
+        other_grades = [grade for grade in self.grades[scan] if not made_by(grade, name)]
+        if len(other_grades) == len(self.grades[scan]):
+            self.referrals.pop(scan, None)
+            return
+        self.grades[scan] = other_grades
+        # An agreement that was overruled has now lost a grade, so no undo may restore it.
+        decisions = self.decisions[scan]
+        decisions[:-1] = [decision for decision in decisions[:-1] if not is_agreement(decision)]

@@ -77,7 +77,7 @@ def _grade_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> li
         return grades
     first = item.grades[0]
     detail = {"graders": [first["actor"], given.by], **_case_detail(item)}
-    if given.blind and first["detail"].get("blind"):
+    if given.detail["blind"] and first["detail"].get("blind"):
         detail["blind"] = True
     action = "keep" if chosen and chosen == item.recorded else given.decision
     actor = f"{first['actor']} and {given.by}"
@@ -94,7 +94,7 @@ def _case_detail(item: Item) -> dict[str, object]:
 def _retraction_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
     """Build the entries that undo any decision that rests on a grade, and then retract the grade."""
     undone = queue.drafts(item, given) if item.decision else []
-    detail = {"role": given.role, **_case_detail(item)}
+    detail = {"role": given.detail["role"], **_case_detail(item)}
     retraction = Draft("retract", given.by, "person", queue.run, reason=given.reason, detail=detail)
     return undone + [replace(retraction, scan=scan, image=image) for scan, image in item.slices.items()]
 

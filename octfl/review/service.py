@@ -154,7 +154,8 @@ class ReviewService:
         def compose() -> list[Draft]:
             seen = queue.ever_decided(scan, person.name) or self._shown.has(person.name, asked.tab, row["case_id"])
             blind = view.blind and not seen and asked.decision != "undo"
-            given = ReviewerDecision(asked.decision, person.name, asked.reason, asked.label, blind, person.role)
+            detail = {"blind": blind, "role": person.role}
+            given = ReviewerDecision(asked.decision, person.name, asked.reason, asked.label, detail)
             return rules.drafts(queue, queue.item(scan, scans), person, given, asked.version)
 
         with self._decision_lock:

@@ -33,17 +33,30 @@ def test_undoing_an_overruling_lets_the_earlier_decision_stand_again(open_store,
     open_store(policy="review").propose(proposal(1, 0, 1, 1))
     decide("One", "accept", "B")
     decide("Two", "relabel", "C")
-    decide("two", "exclude")  # replaces their own
+    decide("two", "exclude")
 
+    assert decide("Two", "undo") == "C"
     assert decide("Two", "undo") == "B"
-    *_, accepted, _, _, restored = octfl.audit_entries(tmp_path)
-    assert (restored["action"], restored["old"], restored["new"]) == ("restore", None, "B")
+    *_, accepted, _, _, _, restored = octfl.audit_entries(tmp_path)
+    assert (restored["action"], restored["old"], restored["new"]) == ("restore", "C", "B")
     assert restored["detail"] == {"entry": accepted["seq"], "action": "accept", "by": "One"}
     for run, policy, label in (("r2", "review", 1), ("r3", "never", 0)):  # it is still an acceptance
         store = open_store(run, policy)
         assert store.current[0] == label
         assert_both_verifiers_agree(tmp_path, store)
     assert decide("One", "undo") == "A"
+
+
+def test_a_restoring_by_release_0_2_passes_over_all_of_its_authors_decisions(open_store, tmp_path):
+    open_store()
+    for by, decision, label in (("One", "relabel", "B"), ("Two", "relabel", "C"), ("Two", "exclude", None)):
+        octfl.decide(tmp_path, "Smith-0.png", decision, label=label, by=by, reason="a test")
+    *_, first, _, _ = octfl.audit_entries(tmp_path)
+    detail = {"entry": first["seq"], "action": "relabel", "by": "One"}
+    restoring = Draft("restore", "Two", "person", scan=first["scan"], image=first["image"], new="B", detail=detail)
+    AuditLog(tmp_path, "site", lambda entry: None).append(lambda: [restoring])
+
+    assert octfl.decide(tmp_path, "Smith-0.png", "undo", by="One", reason="a test") == "A"
 
 
 def test_keep_names_the_label_that_the_reviewer_saw(open_store, scans, tmp_path, warnings):
