@@ -132,6 +132,9 @@ def split(
     cases: Annotated[
         int | None, typer.Option(metavar="N", help="Assemble volumes of about N B-scans, with one label each.")
     ] = None,
+    own_looks: Annotated[
+        bool, typer.Option("--own-looks", help="Redraw each site's scans as another scanner or export would.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="The random seed of the split and the noise.")] = 0,
     labels: LabelTable = None,
     reading: ReadingFile = None,
@@ -151,6 +154,7 @@ def split(
         test_share=test_share,
         labelled_share=labelled_share,
         cases=cases,
+        own_looks=own_looks,
         seed=seed,
         transitions=transitions or None,
         labels=labels,
@@ -160,9 +164,13 @@ def split(
     rows: list[list[object]] = [["folder", "assembled cases" if cases else "scans", *classes, "wrong labels"]]
     if labelled_share < 1:
         rows[0].append("unlabelled")
+    if own_looks:
+        rows[0].append("look")
     for name, folder in folders.items():
         row = [name, sum(folder.classes.values()), *folder.classes.values(), folder.wrong]
         if labelled_share < 1:
             row.append(folder.unlabelled)
+        if own_looks:
+            row.append(folder.look or "the sites'")
         rows.append(row)
     print(table(rows))

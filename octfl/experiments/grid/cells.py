@@ -22,15 +22,18 @@ class Split(Strict):
     alpha: float = Field(0.5, gt=0)
     noisy_share: float = Field(0.6, ge=0, le=1)
     test_share: float = Field(0.2, gt=0, lt=1)
+    own_looks: bool = False
 
     @property
     def name(self) -> str:
         """The split's part of a folder's name."""
-        return f"sites-{self.sites}_alpha-{self.alpha}_noisy-{self.noisy_share}_test-{self.test_share}"
+        looks = "_own-looks" if self.own_looks else ""
+        return f"sites-{self.sites}_alpha-{self.alpha}_noisy-{self.noisy_share}_test-{self.test_share}{looks}"
 
     def __str__(self) -> str:
         shares = f"{self.noisy_share * 100:g}% of sites noisy, {self.test_share * 100:g}% of scans for the test"
-        return f"{self.sites} sites, α {self.alpha:g}, {shares}"
+        looks = " with looks of their own" if self.own_looks else ""
+        return f"{self.sites} sites{looks}, α {self.alpha:g}, {shares}"
 
 
 class NoiseModel(Strict):
@@ -93,7 +96,8 @@ class Cell:
         return self.name == CEILING and not self.noise.rate
 
     def __str__(self) -> str:
-        return f"{self.name}, {self.split.sites} sites, α {self.split.alpha:g}, {self.noise}, seed {self.seed}"
+        looks = " with looks of their own" if self.split.own_looks else ""
+        return f"{self.name}, {self.split.sites} sites{looks}, α {self.split.alpha:g}, {self.noise}, seed {self.seed}"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Inventory, Scan
 from octfl.experiments.split.assembling import assemble
+from octfl.experiments.split.looks import scanning_sites, site_looks
 from octfl.experiments.split.noise import Noise, Transitions, allowed_mistakes, at_random, by_patient, hardest_first
 from octfl.experiments.split.partition import TEST, partition
 from octfl.experiments.split.runnable import require_runnable
@@ -31,11 +32,15 @@ _MAX_SLICES = 512
 
 @dataclass(frozen=True)
 class SplitFolder:
-    """A site, or the test set: its scans or cases by true class, and how many of their labels are wrong or absent."""
+    """A site, or the test set: its scans or cases by true class, and how many of their labels are wrong or absent.
+
+    `look` names the site's own look, if it has one.
+    """
 
     classes: dict[str, int]
     wrong: int
     unlabelled: int = 0
+    look: str | None = None
 
 
 def _check_arguments(sites: int, alpha: float, noise: str, cases: int | None, **shares: float) -> None:
@@ -90,6 +95,7 @@ def split_data(
     reading: str | PathLike[str] | None = None,
     labelled_share: float = 1.0,
     cases: int | None = None,
+    own_looks: bool = False,
 ) -> dict[str, SplitFolder]:
     """Copy a data folder's labelled scans into sites and a test set, and make some sites' labels wrong.
 
@@ -112,6 +118,7 @@ def split_data(
         labelled_share: The share of the sites' patients whose scans keep their labels.
         cases: Assemble the scans into eyes of about this many slices, with one diagnosis each. The shares of the
             test set and of wrong labels then count those cases.
+        own_looks: Redraw each site's scans as another scanner or export would. Each test patient gets one site's look.
     """
     source = Path(data)
     target = Path(out)
@@ -170,6 +177,15 @@ def split_data(
     labelled = keep_labels(given, groups, parts.place, labelled_share, stream(seed, "labelled"))
     require_runnable(classes, given, labelled, parts.place, sizes)
 
+    look_of_site = {}
+    looks = {}
+    if own_looks:
+        rng = stream(seed, "looks")
+        look_of_site = dict(enumerate(site_looks(sites, rng)))
+        for i, site in enumerate(scanning_sites(parts.place, groups, sites, rng).tolist()):
+            for number in slices[i] if cases else [i]:
+                looks[scans[number].pixel_hash] = look_of_site[site]
+
     options = reading_for(inventory.folder, options)
     report = {}
     truth = []
@@ -179,10 +195,10 @@ def split_data(
             recorded = {i: classes[given[i]] if labelled[i] else None for i in here}
             if cases:
                 eyes = [(f"eye-{i + 1}", [scans[k] for k in slices[i]], recorded[i]) for i in here]
-                copies = write_case_folder(folder / name, inventory, eyes, options)
+                copies = write_case_folder(folder / name, inventory, eyes, options, looks)
             else:
                 chosen = [(scans[i], recorded[i]) for i in here]
-                copies = [[copy] for copy in write_site_folder(folder / name, inventory, chosen, options)]
+                copies = [[copy] for copy in write_site_folder(folder / name, inventory, chosen, options, looks)]
             if site != TEST:
                 for i, written in zip(here, copies, strict=True):
                     truth += [(name, file, frame, classes[true[i]]) for file, frame in written]
@@ -191,6 +207,7 @@ def split_data(
                 classes=dict(zip(classes, counts, strict=True)),
                 wrong=int(((given != true) & labelled)[here].sum()),
                 unlabelled=int((~labelled)[here].sum()),
+                look=look_of_site[site].name if site in look_of_site else None,
             )
         write_truth(folder, truth)
     return report

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -13,18 +13,24 @@ from octfl.data.cases import case_numbers, members
 from octfl.data.options import READING_FILE, Reading
 from octfl.data.readers import loaded_frames
 from octfl.data.records import Inventory, Scan
+from octfl.experiments.split.looks import Look
 from octfl.storage.files import save_csv, write_yaml
 from octfl.storage.versions import Version
 
 _INHERITED_OPTIONS = {"classes", "load_burned_in", "load_circle_scans", "load_secondary_captures"}
 
+Looks = Mapping[str, Look]
+"""The look that each scan is to get, by its pixel hash. It is empty if the scans stay as they are."""
 
-def _pictures(folder: Path, scans: list[Scan]) -> Iterator[tuple[int, Image.Image]]:
+
+def _pictures(folder: Path, scans: list[Scan], looks: Looks) -> Iterator[tuple[int, Image.Image]]:
     """Yield the frame number and the picture of some scans of one file, cropped, at 8 or 16 bits."""
-    wanted = {scan.frame for scan in scans}
+    wanted = {scan.frame: scan.pixel_hash for scan in scans}
     frames = loaded_frames(folder, scans[0].file, scans[0].crop, min(wanted))
     for number, frame in zip(range(min(wanted), max(wanted) + 1), frames, strict=False):
-        if number in wanted:
+        if number in wanted and looks:
+            yield number, looks[wanted[number]].draw(frame.scaled(), wanted[number])
+        elif number in wanted:
             pixels = frame.pixels if frame.white == 255 else np.rint(frame.scaled() * 65535).astype(np.uint16)
             yield number, Image.fromarray(pixels)
 
@@ -49,7 +55,11 @@ def _write_reading(folder: Path, reading: Reading, **more: str) -> None:
 
 
 def write_case_folder(
-    folder: Path, inventory: Inventory, cases: Sequence[tuple[str, Sequence[Scan], str | None]], reading: Reading
+    folder: Path,
+    inventory: Inventory,
+    cases: Sequence[tuple[str, Sequence[Scan], str | None]],
+    reading: Reading,
+    looks: Looks,
 ) -> list[list[tuple[str, int]]]:
     """Write each case's slices into a folder of its name, and return their files and frames.
 
@@ -61,11 +71,12 @@ def write_case_folder(
         files = []
         for place, scan in enumerate(scans, 1):
             file = f"{name}/{place:03}_{PurePosixPath(scan.file).name}"
-            if inventory.frames[scan.file] == 1 and not scan.crop and not scan.uid:  # a UID must not repeat
+            unchanged = inventory.frames[scan.file] == 1 and not scan.crop and not looks
+            if unchanged and not scan.uid:  # a UID must not repeat
                 shutil.copyfile(inventory.folder / scan.file, folder / file)
             else:
                 file += f"_{scan.frame}.png"
-                _, picture = next(_pictures(inventory.folder, [scan]))
+                _, picture = next(_pictures(inventory.folder, [scan], looks))
                 picture.save(folder / file, compress_level=1)
             files.append((file, 1))
         written.append(files)
@@ -118,7 +129,7 @@ def _write_labels(
 
 
 def write_site_folder(
-    folder: Path, inventory: Inventory, labelled: Sequence[tuple[Scan, str | None]], reading: Reading
+    folder: Path, inventory: Inventory, labelled: Sequence[tuple[Scan, str | None]], reading: Reading, looks: Looks
 ) -> list[tuple[str, int]]:
     """Put each scan in the folder of its label, list it in `labels.csv`, and return its new file and frame.
 
@@ -129,7 +140,7 @@ def write_site_folder(
     by_file = defaultdict(list)
     for i, scan in enumerate(scans):
         by_file[scan.file].append(i)
-    whole_files = _whole_files(inventory, scans, by_file)
+    whole_files = set() if looks else _whole_files(inventory, scans, by_file)
     case_folders = _case_folders(labelled, whole_files)
     sub_folders = [case_folders.get(i, _class_folder(label)) for i, (_, label) in enumerate(labelled)]
     name_counts = Counter(PurePosixPath(file).name.casefold() for file in by_file)
@@ -146,7 +157,7 @@ def write_site_folder(
                 copies[i] = copy, scans[i].frame
         else:
             row_of_frame = {scans[i].frame: i for i in rows}
-            for frame, picture in _pictures(inventory.folder, [scans[i] for i in rows]):
+            for frame, picture in _pictures(inventory.folder, [scans[i] for i in rows], looks):
                 i = row_of_frame[frame]
                 copy = _unused_path(folder, sub_folders[i], f"{name}_{frame}.png")
                 picture.save(folder / copy, compress_level=1)
