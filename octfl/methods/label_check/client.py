@@ -187,6 +187,7 @@ def weigh_evidence(site: Site[CheckSettings], request: Conclusion) -> Findings:
     diagnoses = check.diagnoses(posterior if models.flagged and not site.trusted else None)
     targets = check.cases.targets(start.class_log_likelihoods, diagnoses)
     other_sums = request.classifier.unsealed_sums() - start.summed.sent
+    has_peers = len(site.summed_with) > 1
     layered, upright = _layered_and_upright_shares(site, check)
     labels = check.judged_labels
     table = check.diagnoses()[check.judged_cases].T @ posterior
@@ -202,7 +203,7 @@ def weigh_evidence(site: Site[CheckSettings], request: Conclusion) -> Findings:
         layered=layered,
         upright=upright,
         separation_z=check.separation_z,
-        transfer=transfer_from_other_sites(check, other_sums, targets, site.rng("sample")),
+        transfer=transfer_from_other_sites(check, other_sums, targets, site.rng("sample")) if has_peers else None,
         # The factor keeps rounding from taking a row's total just below `min_class_count`.
         table=CountTable(rows=table * (1 + 1e-9), patients=check.class_patients),
     )

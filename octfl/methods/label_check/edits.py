@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from octfl.audit.proposal import NO_LABEL, Proposal
+from octfl.audit.proposal import NO_LABEL, Doubts, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
@@ -84,6 +84,18 @@ def _posterior(site: Site[ConcordSettings], check: SiteCheck, start: Start, allo
     return posterior
 
 
+def _doubts(check: SiteCheck, start: Start, scans: int) -> Doubts:
+    """The probability that each judged label is wrong, whatever the verdict, and the likeliest other class."""
+    likely = np.full(scans, NO_LABEL)
+    doubt = np.full(scans, np.nan)
+    if start.noise_fit:
+        judged = check.scans.numbers[check.judged_scans]
+        others = check.diagnoses(start.noise_fit.posterior)[check.cases.of_scan] * (1 - check.one_hot)
+        likely[judged] = (others - check.one_hot)[check.judged_scans].argmax(axis=1)
+        doubt[judged] = others[check.judged_scans].sum(axis=1)
+    return Doubts(likely, doubt)
+
+
 def _prepare_training(
     site: Site[ConcordSettings], check: SiteCheck, start: Start, posterior: np.ndarray | None, labels: np.ndarray
 ) -> np.ndarray | None:
@@ -151,6 +163,7 @@ def correct_labels(site: Site[ConcordSettings], request: Correction) -> Empty:
             targets=targets,
             binding=request.action != "propose",
             drivers=_drivers(check, start, likeliest),
+            doubts=_doubts(check, start, len(given)),
         )
     )
     return Empty()

@@ -6,7 +6,7 @@ from octfl.federation.method import Judgement, Method, State
 from octfl.federation.step import Step
 from octfl.methods.label_check import server
 from octfl.methods.label_check.edits import Action, Correction, correct_labels
-from octfl.methods.label_check.server import CheckResult, require_two_sites, run_check
+from octfl.methods.label_check.server import CheckResult, run_check
 from octfl.methods.label_check.settings import ConcordSettings, LabelCheckSettings
 from octfl.models.saved import model_hash
 from octfl.models.volume_rule import VolumeRule
@@ -36,10 +36,6 @@ class LabelCheck(Method[ConcordSettings, State]):
     state_type = CheckedState
     steps: ClassVar[tuple[Step[Any, Any], ...]] = (*server.STEPS, correct_labels)
     trains = False
-
-    @classmethod
-    def check(cls, settings: ConcordSettings, sites: list[str]) -> None:
-        require_two_sites(sites)
 
     def learns_from_cases(self) -> bool:
         return True

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cases import healthy_class
 from octfl.federation.method import Judgement
@@ -42,12 +41,6 @@ class CheckResult:
     notes: list[str]
     ridge: FederatedRidge
     rule: VolumeRule | None
-
-
-def require_two_sites(sites: list[str]) -> None:
-    """Refuse a run with one site, since the check compares sites with each other."""
-    if len(sites) < 2:
-        raise InputError("The label check compares sites, and the run has only one. Add a site, or use fedavg.")
 
 
 def _check(federation: Federation, settings: CheckSettings, ridge: FederatedRidge, healthy: int | None) -> CheckResult:

@@ -52,8 +52,6 @@ def test_a_run_needs_some_labels_and_cannot_trust_a_site_without(fed, tmp_path):
         run_over_network(fed, tmp_path / "trusting", "fedavg", trusted_sites=["c"])
     with pytest.raises(octfl.InputError, match=r"without labels \(b, c\) do not count"):
         run_over_network(fed, tmp_path / "strict", "fedavg", min_sites=2)
-    with pytest.raises(octfl.InputError, match="compares sites"):
-        run_over_network(fed, tmp_path / "checking", "label-check")
     shutil.rmtree(fed / "a")
     with pytest.raises(octfl.InputError, match="No site has enough labelled scans"):
         run_over_network(fed, tmp_path / "bare", "sage")

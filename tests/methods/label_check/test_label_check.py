@@ -221,3 +221,16 @@ def test_ten_classes_over_thirty_small_sites(tmp_path):
     assert [name for name, site in summary["sites"].items() if site["flagged"]] == summary["truth"]["noisy_sites"]
     assert Counter(verdicts(summary))["clean"] >= 18
     assert summary["truth"]["precision"] > 0.95
+
+
+@pytest.mark.parametrize("method", ["label-check", "concord-fast"])
+def test_one_site_alone_gets_its_slips_at_the_top_of_its_list(method, phantoms, tmp_path):
+    def slip(name, i):
+        return "DME" if (name, i) == ("NORMAL", 0) else name
+
+    fed = build(phantoms, tmp_path / "fed", (CLASSES, 20, slip))
+    summary = octfl.simulate(fed, out=tmp_path / "run", method=method, engine="local")
+
+    suspects = octfl.list_suspects(tmp_path / "run/sites/site-1")
+    assert verdicts(summary) == ["clean"]
+    assert (len(suspects), suspects[0].label, suspects[0].likely_label) == (80, "DME", "NORMAL")

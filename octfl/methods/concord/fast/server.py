@@ -3,7 +3,6 @@
 import numpy as np
 
 from octfl.common.errors import RunError
-from octfl.common.progress import log
 from octfl.common.text import counted
 from octfl.federation.method import State
 from octfl.federation.protocol.site_counts import SiteCounts
@@ -13,7 +12,6 @@ from octfl.methods.concord.private import client as private_client
 from octfl.methods.concord.private.server import fit_privately
 from octfl.methods.concord.unlabelled import client as unlabelled_client
 from octfl.methods.concord.unlabelled.server import refit_with_unlabelled
-from octfl.methods.label_check.features import begin_trunk_fit
 from octfl.methods.label_check.method import CheckedState, LabelCheck
 from octfl.methods.label_check.settings import ConcordSettings
 from octfl.methods.label_check.slices import SLICE_WEIGHTING
@@ -110,17 +108,6 @@ class ConcordFast(LabelCheck):
             names = ", ".join(self.federation.classes[c] for c in unlearnt)
             state.note(f"No site has 'min_class_count' patients of {names}, so the model has not learnt it.")
 
-    def _fit_unchecked(self) -> FastState:
-        """Fit the model where one site alone has labels, so that there are none to compare them with."""
-        state = FastState()
-        state.note(f"Only {self.federation.sites[0]} has labels. The check compares sites, so they were not checked.")
-        if self.federation.roster.sites_with_volume_labels:
-            state.note("Without the check, every slice of a volume or eye was trained on that case's one label.")
-        for note in state.notes:
-            log.warning("%s", note)
-        self._fit(state, begin_trunk_fit(self.federation, self.settings))
-        return state
-
     def _check_and_fit(self) -> FastState:
         checked = self.check_and_correct()
         state = FastState(judgements=checked.judgements, notes=checked.notes, rule=checked.rule)
@@ -132,8 +119,6 @@ class ConcordFast(LabelCheck):
             state = FastState()
             fit_privately(self.federation, self.settings, state)
             return state
-        if len(self.federation.sites) < 2:
-            return self._fit_unchecked()
         return self._check_and_fit()
 
     def round(self, state: State, t: int) -> None:

@@ -13,7 +13,7 @@ from octfl.federation.protocol.messages import Model
 from octfl.methods.baselines.fedavg import LOGIT_ADJUSTMENT, adopt, averaging_round, train
 from octfl.methods.common.averaging import combine, shares_by_distance, shares_by_size
 from octfl.methods.common.trust import override_trusted
-from octfl.methods.label_check.server import STEPS, require_two_sites, run_check
+from octfl.methods.label_check.server import STEPS, run_check
 from octfl.methods.published.fedsir import spectral
 from octfl.methods.published.fedsir.client import (
     StageOneReply,
@@ -68,9 +68,7 @@ class _StageOne(Method[SettingsT, FedSirState]):
 
     @classmethod
     def check(cls, settings: SettingsT, sites: list[str]) -> None:
-        if settings.identify == "confirmed":
-            require_two_sites(sites)
-        elif len(sites) < 3 and not settings.trusted_sites:
+        if settings.identify != "confirmed" and len(sites) < 3 and not settings.trusted_sites:
             raise InputError(
                 "Splitting fewer than three sites by their descriptors means nothing. Name the clean one in "
                 "'trusted_sites', or set 'identify' to confirmed."
