@@ -1,6 +1,6 @@
 """The parts that a method's settings are composed of: those of any run, of training, and of differential privacy."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -18,6 +18,7 @@ BUILT_IN = {"weights": ("imagenet", "none"), "public_data": ("synthetic",)}
 
 
 TimmName = Annotated[str, Field(pattern=r"^timm:[a-z0-9_.]+$")]
+FrozenName = Annotated[str, Field(pattern=r"^frozen:(dinov2-small|resnet18-lite|timm:[a-z0-9_.]+)$")]
 Augmentation = Literal["flip", "shift", "rotate", "zoom", "gain", "gamma", "speckle", "blur"]
 Augmentations = Annotated[list[Augmentation], BeforeValidator(listed)]
 
@@ -92,15 +93,23 @@ class RunSettings(Strict):
         return {"classes": len(self.classes or [])}
 
 
+def is_frozen(settings: dict[str, Any]) -> bool:
+    """Whether the settings so far name a frozen trunk as the backbone, on which some defaults depend."""
+    return str(settings.get("backbone")).startswith("frozen:")
+
+
 class TrainingSettings(RunSettings):
     """The settings of a method that trains a network. A method adds its own in a subclass."""
 
     backbone: (
-        Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"] | TimmName
+        Literal["resnet18-lite", "resnet18", "squeezenet1_1", "shufflenet_v2_x1_0", "regnet_y_400mf"]
+        | TimmName
+        | FrozenName
     ) = Field(
         "resnet18-lite",
         description="The network to train: `resnet18-lite`, `resnet18`, `squeezenet1_1`, `shufflenet_v2_x1_0`, "
-        "`regnet_y_400mf`, or `timm:NAME` with a file of weights.",
+        "`regnet_y_400mf`, or `timm:NAME` with a file of weights. `frozen:dinov2-small` and `frozen:timm:NAME` train "
+        "[small layers on a frozen trunk](../concepts/methods.md#on-a-frozen-trunk).",
     )
     weights: str = Field(
         "imagenet",
@@ -118,7 +127,11 @@ class TrainingSettings(RunSettings):
     )
     rounds: int = Field(20, ge=1, description="Rounds of training.")
     local_epochs: int = Field(1, ge=1, description="Passes over a site's scans in each round.")
-    batch_size: int = Field(16, ge=2, description="The most scans in one training step.")
+    batch_size: int = Field(
+        default_factory=lambda settings: 32 if is_frozen(settings) else 16,
+        ge=2,
+        description="The most scans in one training step. On a frozen trunk the default is 32.",
+    )
     optimiser: Literal["adam", "sgd"] = Field(
         "adam", description="`adam`, or `sgd` with momentum 0.9. It starts afresh in each round."
     )
@@ -146,19 +159,31 @@ class TrainingSettings(RunSettings):
         return self.backbone
 
     @property
+    def on_frozen_trunk(self) -> bool:
+        """Whether only small layers are trained, on a frozen trunk's features."""
+        return is_frozen({"backbone": self.backbone})
+
+    @property
     def preparation(self) -> Preparation:
-        return Preparation(self.prepare, self.image_size)
+        return BAND if self.on_frozen_trunk else Preparation(self.prepare, self.image_size)
+
+    def view_augmentations(self) -> list[list[Augmentation]]:
+        """The augmentations of each view of a scan whose features are cached, on a frozen trunk."""
+        return []
 
     @property
     def planned_rounds(self) -> int:
         return self.rounds
 
     def dimensions(self) -> dict[str, int]:
-        from octfl.models.heads import POOLED_STAGES  # checking settings must not load PyTorch
+        from octfl.models.trunks import feature_count  # checking settings must not load PyTorch
         from octfl.models.weights import stage_widths
 
         widths = stage_widths(self.backbone, self.image_size)
-        return super().dimensions() | {"features": widths[-1], "stages": POOLED_STAGES, "pooled": sum(widths)}
+        sizes = super().dimensions() | {"features": widths[-1], "stages": len(widths), "pooled": sum(widths)}
+        if self.on_frozen_trunk:
+            sizes["trunk_features"] = feature_count(self.backbone.removeprefix("frozen:"))
+        return sizes
 
 
 Settings = TrainingSettings

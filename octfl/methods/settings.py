@@ -3,13 +3,14 @@
 Those of the label check and of the FedSIR family are in those packages' own `settings.py`.
 """
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from octfl.federation.settings import Augmentations, TrainingSettings
+from octfl.federation.settings import Augmentation, Augmentations, TrainingSettings, is_frozen
 
 _EXTRA_AUGMENT = "Augmentations that the second view of a scan gets besides `augment`."
+_STRONG = ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"]
 _PSEUDO_CONFIDENCE = "The probability that a prediction needs to serve as a pseudo-label."
 
 
@@ -31,12 +32,22 @@ class SceSettings(TrainingSettings):
 class TwoViewSettings(TrainingSettings):
     """The settings of methods whose second view of a scan is more strongly augmented than the first."""
 
-    extra_augment: Augmentations = Field(["rotate"], description=_EXTRA_AUGMENT)
+    extra_augment: Augmentations = Field(
+        default_factory=lambda settings: _STRONG if is_frozen(settings) else [],
+        description=f"{_EXTRA_AUGMENT} On a frozen trunk, `fedgrc` and `tabasco` have the default of `fedrg`.",
+    )
+    cached_views: int = Field(
+        2, ge=0, le=8, description="On a frozen trunk: the augmented views of each scan whose features are cached."
+    )
+
+    def view_augmentations(self) -> list[list[Augmentation]]:
+        return [[*self.augment, *self.extra_augment]] * self.cached_views
 
 
 class FedLsrSettings(TwoViewSettings):
     """FedLSR's settings: the terms of self-regularisation."""
 
+    extra_augment: Augmentations = Field(["rotate"], description=_EXTRA_AUGMENT)
     variant: Literal["code", "paper"] = Field(
         "code", description="Which loss to use: that of the authors' `code`, or of their `paper`."
     )
@@ -49,9 +60,7 @@ class FedLsrSettings(TwoViewSettings):
 class StrongViewSettings(TwoViewSettings):
     """The settings of methods whose second view takes every augmentation."""
 
-    extra_augment: Augmentations = Field(
-        ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"], description=_EXTRA_AUGMENT
-    )
+    extra_augment: Augmentations = Field(_STRONG, description=_EXTRA_AUGMENT)
 
 
 class SageSettings(StrongViewSettings):
@@ -75,7 +84,7 @@ class FedRgSettings(StrongViewSettings):
     reference_scoring: bool = Field(False, description="Score scans as the authors' code does, which flags many more.")
 
 
-class TabascoSettings(TrainingSettings):
+class TabascoSettings(TwoViewSettings):
     """TABASCO's settings: the terms of semi-supervised training."""
 
     unlabelled_weight: float = Field(
@@ -84,7 +93,7 @@ class TabascoSettings(TrainingSettings):
     mix_alpha: float = Field(4, ge=0, description="Scans are mixed by a share drawn from Beta(α, α). 0: no mixing.")
 
 
-class FedGrcSettings(TrainingSettings):
+class FedGrcSettings(TwoViewSettings):
     """FedGRC's settings: the weights of the consensus terms. The Mahalanobis head is on by default."""
 
     mahalanobis_head: bool = Field(True, description=TrainingSettings.model_fields["mahalanobis_head"].description)
@@ -109,6 +118,12 @@ class CafedclSettings(TrainingSettings):
     )
     tail_augmentation: bool = Field(False, description="Top up each site's rare classes with scans from a generator.")
     generator_steps: int = Field(600, ge=1, description="Training steps of the generator, once per run.")
+
+    @model_validator(mode="after")
+    def _generator_has_images(self) -> Self:
+        if self.tail_augmentation and self.on_frozen_trunk:
+            raise ValueError("'tail_augmentation' generates images, and a frozen trunk trains on features. Turn it off")
+        return self
 
     def dimensions(self) -> dict[str, int]:
         return super().dimensions() | {"embedding": self.embedding_size}

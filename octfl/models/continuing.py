@@ -7,8 +7,7 @@ from pathlib import Path
 from octfl.common.errors import InputError
 from octfl.common.text import fold, printable, some
 from octfl.data.records import Preparation
-from octfl.models.frozen import FROZEN
-from octfl.models.heads import LinearHead, head_of, with_head
+from octfl.models.heads import LinearHead, LogisticHead, RidgeHead, head_of, with_head
 from octfl.models.saved import SavedModel, load_model, model_folder, read_record
 from octfl.models.weights import Weights, build, load_encoder, weights_of
 
@@ -46,18 +45,20 @@ def matched_head(old: Weights, names: Sequence[str], new: Weights, classes: Sequ
     return head
 
 
-def _check_backbone(folder: Path, backbone: str) -> None:
-    stored = printable(str(read_record(folder).get("backbone", backbone)))
-    if stored == backbone:
-        return
-    if stored.startswith(FROZEN):
+def load_for_training(folder: Path, backbone: str) -> SavedModel:
+    """Read the model in `folder`, which must have that backbone, and layers to go on training."""
+    record = read_record(folder)
+    stored = printable(str(record.get("backbone", backbone)))
+    if record.get("head") in (RidgeHead.kind, LogisticHead.kind):
         raise InputError(
-            f"{folder} holds a frozen trunk, as concord-fast makes, which is no start for fine-tuning. Set 'weights' "
+            f"{folder} holds a model of concord-fast, which is no start for fine-tuning. Set 'weights' "
             "to imagenet, or to the model of a run that trains a backbone."
         )
-    raise InputError(
-        f"The weights in {folder} do not fit {backbone}: they are for {stored}. Set 'backbone' to {stored}."
-    )
+    if stored != backbone:
+        raise InputError(
+            f"The weights in {folder} do not fit {backbone}: they are for {stored}. Set 'backbone' to {stored}."
+        )
+    return load_model(folder)
 
 
 def _why_a_new_head(saved: SavedModel, classes: Sequence[str], keep_head: bool) -> str | None:
@@ -86,8 +87,7 @@ def continued(
     folder: Path, backbone: str, classes: Sequence[str], preparation: Preparation, seed: int, *, keep_head: bool
 ) -> Start:
     """Start from the model in `folder`. A linear head is kept for the classes of the same name, if `keep_head`."""
-    _check_backbone(folder, backbone)
-    saved = load_model(folder)
+    saved = load_for_training(folder, backbone)
     model = build(backbone, len(classes), seed, size=preparation.size)
     load_encoder(model, saved.network.state_dict(), folder, backbone, "backbone")  # it may be for another image size
     weights = weights_of(model)

@@ -1,18 +1,53 @@
 """Models whose encoder is a frozen trunk, named `frozen:TRUNK`. Only the rest of such a model is trained."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import nn
 
 from octfl.models.backbones import Classifier
-from octfl.models.heads import LinearHead, with_head
+from octfl.models.heads import Head, LinearHead, LogisticHead, RidgeHead, with_head
 from octfl.models.trunks import feature_count, new_trunk, pool_all
 
 FROZEN = "frozen:"
+LAYER_WIDTHS = (128,)
+"""The widths of the small layers between a trunk's features and a trained head."""
 _TRUNK = "trunk."
 """The prefix of the trunk's tensors among a model's weights."""
+
+
+class _Layers(nn.ModuleList):
+    """The small layers. Each is a stage of the model."""
+
+    def __init__(self, backbone: str) -> None:
+        widths = (feature_count(backbone.removeprefix(FROZEN)), *LAYER_WIDTHS)
+        super().__init__(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+
+    def forward(self, features: torch.Tensor) -> list[torch.Tensor]:
+        """Each layer's output, from standardised features."""
+        outputs = []
+        for layer in self:
+            features = layer(features).relu()
+            outputs.append(features)
+        return outputs
+
+
+class FeatureClassifier(Classifier):
+    """The part of a `LayeredClassifier` that is trained. In place of images it takes a batch of `Features`."""
+
+    def __init__(self, backbone: str, classes: int) -> None:
+        super().__init__(classes, LAYER_WIDTHS)
+        self.stages = _Layers(backbone)
+        self.head = LinearHead(self.widths[-1], classes)
+
+    def freeze(self, stages: int) -> None:
+        """Freeze nothing, whatever `stages` says: the first stages are the trunk's."""
+
+    def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return [output[:, :, None, None] for output in self.stages(images[:, 0])]
 
 
 class FrozenClassifier(Classifier):
@@ -24,15 +59,49 @@ class FrozenClassifier(Classifier):
         self.trunk = new_trunk(name)
         self.head = LinearHead(self.widths[-1], classes)
 
-    def freeze(self, stages: int) -> None:
-        """Freeze the whole trunk, whatever `stages` says."""
-        self.trunk.requires_grad_(False).eval()
-
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
         return self.trunk(images)
 
     def read(self, maps: list[torch.Tensor]) -> torch.Tensor:
         return pool_all(maps)
+
+
+class LayeredClassifier(FrozenClassifier):
+    """A trunk, the mean and scale that standardise its features, small layers and a head."""
+
+    mean: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, backbone: str, classes: int) -> None:
+        super().__init__(backbone, classes)
+        self.register_buffer("mean", torch.zeros(self.widths))
+        self.register_buffer("scale", torch.ones(self.widths))
+        self.widths = LAYER_WIDTHS
+        self.stages = _Layers(backbone)
+        self.head = LinearHead(self.widths[-1], classes)
+
+    def read(self, maps: list[torch.Tensor]) -> torch.Tensor:
+        outputs = self.stages((pool_all(maps) - self.mean) / self.scale)
+        return torch.cat(outputs[-self.head.stages_read :], dim=1)
+
+
+def frozen_classifier(backbone: str, classes: int, head: type[Head]) -> FrozenClassifier:
+    """An untrained model of images, to put that kind of head on. Concord's heads read the trunk's own features."""
+    if head in (RidgeHead, LogisticHead):
+        return FrozenClassifier(backbone, classes)
+    return LayeredClassifier(backbone, classes)
+
+
+def has_trunk(weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether the weights include a frozen trunk's."""
+    return any(name.startswith(_TRUNK) for name in weights)
+
+
+def with_encoder(
+    trunk: Mapping[str, np.ndarray], mean: np.ndarray, scale: np.ndarray, layers: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The weights of a `LayeredClassifier`, from those of its `FeatureClassifier`."""
+    return with_trunk(trunk, {"mean": mean, "scale": scale, **layers})
 
 
 def with_trunk(trunk: Mapping[str, np.ndarray], trainable: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

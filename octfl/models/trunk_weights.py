@@ -1,4 +1,4 @@
-"""The weights of the label check's trunk, from the Hub or from a file."""
+"""The weights of a frozen trunk, from the Hub or from a file."""
 
 from pathlib import Path
 
@@ -12,28 +12,35 @@ from octfl.models.heads import with_head
 from octfl.models.trunks import DINOV2, RESNET, TimmTrunk
 from octfl.models.weights import Weights, initial_weights, seeded, weights_of
 
-_OFFLINE = "Set 'check_backbone', and set 'check_weights' to a local file of its weights."
 
+def trunk_weights(
+    name: str, source: str | Path, settings: tuple[str, str] = ("check_backbone", "check_weights")
+) -> Weights:
+    """The weights of the layers that a trunk uses.
 
-def trunk_weights(name: str, source: str | Path) -> Weights:
-    """The weights of the layers that a trunk uses. `source` is a file, or `imagenet` for the published ones."""
+    Args:
+        source: A file, or `imagenet` for the published weights.
+        settings: The names of the settings that gave `name` and `source`, for error messages.
+    """
+    name_setting, source_setting = settings
+    offline = f"Set '{name_setting}', and set '{source_setting}' to a local file of its weights."
     if source == "none" or (source == "imagenet" and name not in (DINOV2, RESNET)):
-        raise InputError(f"The label check needs pretrained features. Set 'check_weights' to a file of {name}'s.")
+        raise InputError(f"A frozen trunk needs pretrained features. Set '{source_setting}' to a file of {name}'s.")
     if name == RESNET:
-        return with_head(initial_weights(name, 2, source, 0, remedy=_OFFLINE, setting="check_backbone"), {})
+        return with_head(initial_weights(name, 2, source, 0, remedy=offline, setting=name_setting), {})
     if isinstance(source, Path):
         tensors = sources.read_tensors(source)
     else:
-        tensors = sources.download(sources.DINOV2_SMALL, _OFFLINE)
+        tensors = sources.download(sources.DINOV2_SMALL, offline)
     with seeded(0):
         trunk = TimmTrunk(name)
     wanted = trunk.network.state_dict()
-    trunk.network.load_state_dict(fitted(tensors, wanted, source, name, "check_backbone", uncut=trunk.uncut))
+    trunk.network.load_state_dict(fitted(tensors, wanted, source, name, name_setting, uncut=trunk.uncut))
     try:
         trunk.fit_input().eval()
         if name != DINOV2:
             trunk(torch.zeros(1, 1, *BAND.shape))
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         size = " × ".join(map(str, BAND.shape))
-        raise InputError(f"{name} cannot take a scan of {size} pixels. Choose another 'check_backbone'.") from error
+        raise InputError(f"{name} cannot take a scan of {size} pixels. Choose another '{name_setting}'.") from error
     return weights_of(trunk)

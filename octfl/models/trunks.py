@@ -1,4 +1,4 @@
-"""The frozen networks of the label check, which turn a flattened scan into one vector of features."""
+"""The frozen trunks, which turn a flattened scan into one vector of features."""
 
 from functools import cache
 from typing import Any
@@ -52,14 +52,14 @@ class TimmTrunk(nn.Module):
         super().__init__()
         architecture = "vit_small_patch14_dinov2" if name == DINOV2 else name.removeprefix("timm:")
         if not timm.is_model(architecture):
-            raise InputError(f"timm has no network '{architecture}'. Correct 'check_backbone'.")
+            raise InputError(f"timm has no network '{architecture}'. Correct the trunk's name.")
         options: dict[str, Any] = {"weight_init": "skip"} if name == DINOV2 else {}
         self.network: Any = timm.create_model(architecture.partition(".")[0], num_classes=0, **options)
         layers = list(getattr(self.network, "feature_info", []))
         fitting = [i for i, layer in enumerate(layers) if 14 <= layer["reduction"] <= 16]
         prune = getattr(self.network, "prune_intermediate_layers", None)
         if not fitting or not prune:
-            raise InputError(f"{name} gives no feature maps at a stride of 14 or 16. Choose another 'check_backbone'.")
+            raise InputError(f"{name} gives no feature maps at a stride of 14 or 16. Choose another trunk.")
         self._layer = fitting[(len(fitting) - 1) // 2]
         self.width = layers[self._layer]["num_chs"]
         self.uncut = set(self.network.state_dict())

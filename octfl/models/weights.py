@@ -15,7 +15,7 @@ from octfl.common.errors import InputError
 from octfl.models import sources
 from octfl.models.backbones import BACKBONES, Classifier, TorchvisionClassifier, torchvision_tensors
 from octfl.models.checkpoints import fitted
-from octfl.models.frozen import FROZEN, FrozenClassifier
+from octfl.models.frozen import FROZEN, LAYER_WIDTHS, FeatureClassifier, frozen_classifier, has_trunk
 from octfl.models.heads import Head, LinearHead, head_shapes
 from octfl.models.timm_networks import IMAGE_SIZE, TIMM, TimmClassifier
 
@@ -45,12 +45,12 @@ def seeded(seed: int) -> Iterator[None]:
 def build(
     backbone: str, classes: int, seed: int = 0, source: sources.Tensors | None = None, size: int = _ANY_SIZE
 ) -> Classifier:
-    """A network whose random layers depend on `seed` alone. Only timm's depend on the images' `size`."""
+    """A network to train, whose random layers depend on `seed` alone. Only timm's depend on the images' `size`."""
     with seeded(seed):
         if backbone.startswith(TIMM):
             return TimmClassifier(backbone, classes, size)
         if backbone.startswith(FROZEN):
-            return FrozenClassifier(backbone, classes)
+            return FeatureClassifier(backbone, classes)
         return TorchvisionClassifier(backbone, classes, source)
 
 
@@ -61,6 +61,8 @@ def _timm_widths(backbone: str, size: int) -> tuple[int, ...]:
 
 def stage_widths(backbone: str, size: int) -> tuple[int, ...]:
     """The widths of a backbone's last three stages."""
+    if backbone.startswith(FROZEN):
+        return LAYER_WIDTHS
     return _timm_widths(backbone, size) if backbone.startswith(TIMM) else BACKBONES[backbone].widths
 
 
@@ -72,8 +74,10 @@ def _template(backbone: str, classes: int, size: int) -> Classifier:
 
 def network_of(backbone: str, classes: int, weights: Weights, head: type[Head] = LinearHead) -> Classifier:
     """A network with that encoder and kind of head, which holds `weights`."""
-    if backbone.startswith(FROZEN):  # a trunk is large and needed once, so no copy is kept
-        model = build(backbone, classes)
+    model: Classifier
+    if has_trunk(weights):  # a trunk is large and needed once, so no copy is kept
+        with seeded(0):
+            model = frozen_classifier(backbone, classes, head)
     else:
         model = deepcopy(_template(backbone, classes, int(weights.get(IMAGE_SIZE, _ANY_SIZE))))
     with seeded(0):
@@ -124,7 +128,7 @@ def initial_weights(
     from_timm = backbone.startswith(TIMM)
     if source == "imagenet" and from_timm:
         raise InputError(f"octfl downloads no weights for {backbone}. {remedy}")
-    if source == "none":
+    if source == "none" or backbone.startswith(FROZEN):  # there, `source` is that of the trunk
         return weights_of(build(backbone, classes, seed, size=size))
     if isinstance(source, Path):
         tensors = sources.read_tensors(source)

@@ -14,6 +14,7 @@ from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.store import Rows
 from octfl.storage.files import usable_cores
+from octfl.training.features import Features
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
 _MOST_BYTES_ON_DEVICE = 2**30
@@ -47,7 +48,7 @@ class OnDevice:
         return self.pixels.index_select(0, torch.from_numpy(index).to(self.pixels.device, non_blocking=True))
 
 
-Images = Rows | OnDevice
+Images = Rows | OnDevice | Features
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,12 @@ class Compute:
         return (tensor.float() if tensor.is_floating_point() else tensor).to(self.device, non_blocking=True)
 
     def images(self, pixels: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """Convert pixels, (B, H, W) uint8, to images on the device, (B, 1, H, W) between 0 and 1."""
+        """Convert pixels, (B, H, W) uint8, to images on the device, (B, 1, H, W) between 0 and 1.
+
+        A batch of `Features` is ready as it is.
+        """
+        if isinstance(pixels, torch.Tensor) and pixels.is_floating_point():
+            return pixels
         return (self.tensor(pixels) if isinstance(pixels, np.ndarray) else pixels).unsqueeze(1).float().div_(255)
 
     def hold(self, rows: Rows) -> Images:

@@ -1,6 +1,6 @@
-"""Frozen features for the label check, computed once for each scan and cached."""
+"""A frozen trunk's features, computed once for each scan and cached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +11,9 @@ import torch
 from octfl.common.aborting import stop_if_aborted
 from octfl.common.errors import InputError
 from octfl.common.progress import in_batches
+from octfl.common.seeds import draw_seed, stream
 from octfl.data.cache.decoding import prepare_scans, prepared_images
-from octfl.data.cache.store import ArrayStore, Cache
+from octfl.data.cache.store import ArrayStore, Cache, Rows
 from octfl.data.records import BAND, ImageKey, Scan
 from octfl.models.frozen import FROZEN, split_trunk
 from octfl.models.heads import Head, head_of, head_shapes
@@ -25,20 +26,70 @@ _BATCH = {"cpu": 16, "cuda": 128}
 _EXACT = "exact"
 
 
-def feature_store(cache: Cache, trunk: str, weights_hash: str, precision: str) -> ArrayStore:
+@dataclass(frozen=True)
+class View:
+    """One of a scan's augmented views. It depends on nothing but the scan's pixels, so its features can be cached."""
+
+    augmentations: tuple[str, ...]
+    number: int
+
+    @property
+    def name(self) -> str:
+        """The view's part of a store's name."""
+        return "+".join((f"view{self.number}", *self.augmentations))
+
+    def of(self, scans: Sequence[Scan], images: torch.Tensor) -> torch.Tensor:
+        """Augment the `images`, (B, 1, H, W), of these scans."""
+        from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import
+
+        views = []
+        for scan, image in zip(scans, images.split(1), strict=True):
+            seed = draw_seed(stream(scan.pixel_hash, self.number))
+            views.append(augmenter(self.augmentations, seed)(image))
+        return torch.cat(views)
+
+
+def feature_store(cache: Cache, trunk: str, weights_hash: str, precision: str, view: View | None = None) -> ArrayStore:
     """Open the store of a trunk's features, by `BAND.key`.
 
     Args:
         weights_hash: The `model_hash` of the trunk's weights.
         precision: The `Compute.precision` that makes the features, which are then stored as float16. With `exact` they
             are made and stored in float32.
+        view: Unset, the features are those of the scans as they are.
     """
     name = f"features-{trunk.removeprefix('timm:')}-{weights_hash[:16]}-{precision}"
+    if view:
+        name += f"-{view.name}"
     return ArrayStore(cache, name, (feature_count(trunk),), np.float32 if precision == _EXACT else np.float16)
 
 
 def _key(scan: Scan) -> ImageKey:
     return BAND.key(scan.pixel_hash, scan.depth)
+
+
+def _loaded_trunk(trunk: str, weights: Weights, compute: Compute) -> torch.nn.Module:
+    with seeded(0):
+        network = new_trunk(trunk)
+    load_weights(network, weights)
+    return compute.place(network)
+
+
+def _embedded(network: torch.nn.Module, images: torch.Tensor, compute: Compute, *, exact: bool) -> np.ndarray:
+    features = []
+    for batch in images.split(_BATCH[compute.device.type]):
+        stop_if_aborted()
+        with torch.inference_mode():
+            with nullcontext() if exact else compute.autocast():
+                maps = network(batch)
+            features.append(pool_all(maps) if exact else pool_all(maps).half())
+    return torch.cat(features).cpu().numpy()
+
+
+def features_of(trunk: str, weights: Weights, bands: np.ndarray, compute: Compute) -> Rows:
+    """The features of a few images, (N, H, W) as `BAND` prepares them, without any cache."""
+    features = _embedded(_loaded_trunk(trunk, weights, compute), compute.images(bands), compute, exact=False)
+    return Rows(features, np.arange(len(features)))
 
 
 @dataclass(frozen=True)
@@ -70,17 +121,9 @@ class Embedder:
         """
         scans = [self.scans[i] for i in numbers]
         keys = [_key(scan) for scan in scans]
-        precision = _EXACT if exact else self.compute.precision
-        store = feature_store(self.cache, trunk, self.keep_trunk(weights), precision)
-        missing = store.missing(keys)
-        uncached = {key: scan for key, scan in zip(keys, scans, strict=True) if key in missing}
-        not_finite: set[ImageKey] = set()
-        for chunk, features in self._computed(trunk, weights, list(uncached.values()), exact):
-            finite = np.isfinite(features).all(axis=1)
-            if not (lenient or finite.all()):
-                raise InputError(f"{trunk} gives features that are not finite. Check 'check_weights'.")
-            store.add({_key(chunk[i]): features[i] for i in np.flatnonzero(finite).tolist()})
-            not_finite |= {_key(chunk[i]) for i in np.flatnonzero(~finite).tolist()}
+        weights_hash = self.keep_trunk(weights)
+        store = self._store(trunk, weights_hash, exact=exact)
+        not_finite = self._fill(trunk, weights_hash, scans, exact=exact, lenient=lenient)
         if not not_finite:
             return store.rows(keys)[:]
         features = np.zeros((len(scans), feature_count(trunk)), np.float32 if exact else np.float16)
@@ -89,29 +132,54 @@ class Embedder:
             features[usable] = store.rows([keys[i] for i in usable])[:]
         return features
 
-    def _computed(
-        self, trunk: str, weights: Weights, scans: list[Scan], exact: bool
-    ) -> Iterator[tuple[Sequence[Scan], np.ndarray]]:
-        """Pass the scans through the trunk, and yield them in chunks with their features."""
-        if not scans:
-            return
-        prepare_scans(self.folder, scans, self.cache, BAND)
-        with seeded(0):
-            network = new_trunk(trunk)
-        load_weights(network, weights)
-        network = self.compute.place(network)
-        batch_size = _BATCH[self.compute.device.type]
-        for chunk in in_batches(scans, 16 * batch_size, f"Embedding {self.folder.name}"):
+    def has_features(self, trunk: str, weights_hash: str, views: Sequence[View | None]) -> bool:
+        """Whether `rows` can give these views of all the scans: they are cached, or the trunk is among `trunks`."""
+        if weights_hash in self.trunks:
+            return True
+        keys = [_key(scan) for scan in self.scans]
+        return not any(self._store(trunk, weights_hash, view).missing(keys) for view in views)
+
+    def rows(self, trunk: str, weights_hash: str, view: View | None = None, *, exact: bool = False) -> Rows:
+        """The features of all the scans, or of a view of each, which stay on disk until they are read."""
+        if not self.scans:
+            return Rows(np.zeros((0, feature_count(trunk)), np.float16), np.arange(0))
+        if weights_hash in self.trunks:
+            self._fill(trunk, weights_hash, self.scans, view, exact=exact)
+        return self._store(trunk, weights_hash, view, exact=exact).rows([_key(scan) for scan in self.scans])
+
+    def _store(self, trunk: str, weights_hash: str, view: View | None = None, *, exact: bool = False) -> ArrayStore:
+        return feature_store(self.cache, trunk, weights_hash, _EXACT if exact else self.compute.precision, view)
+
+    def _fill(
+        self,
+        trunk: str,
+        weights_hash: str,
+        scans: Sequence[Scan],
+        view: View | None = None,
+        *,
+        exact: bool,
+        lenient: bool = False,
+    ) -> set[ImageKey]:
+        """Cache the features that are missing. Returns the keys of those that are not finite, if `lenient`."""
+        store = self._store(trunk, weights_hash, view, exact=exact)
+        by_key = {_key(scan): scan for scan in scans}
+        missing = store.missing(by_key)
+        uncached = [scan for key, scan in by_key.items() if key in missing]
+        not_finite: set[ImageKey] = set()
+        if not uncached:
+            return not_finite
+        prepare_scans(self.folder, uncached, self.cache, BAND)
+        network = _loaded_trunk(trunk, self.trunks[weights_hash], self.compute)
+        for chunk in in_batches(uncached, 16 * _BATCH[self.compute.device.type], f"Embedding {self.folder.name}"):
             images = self.compute.images(prepared_images(self.cache, BAND, chunk)[:])
-            features = []
-            for batch in images.split(batch_size):
-                stop_if_aborted()
-                with torch.inference_mode():
-                    with nullcontext() if exact else self.compute.autocast():
-                        maps = network(batch)
-                    features.append(pool_all(maps) if exact else pool_all(maps).half())
-            yield chunk, torch.cat(features).cpu().numpy()
+            features = _embedded(network, view.of(chunk, images) if view else images, self.compute, exact=exact)
+            finite = np.isfinite(features).all(axis=1)
+            if not (lenient or finite.all()):
+                raise InputError(f"{trunk} gives features that are not finite. Check the file of its weights.")
+            store.add({_key(chunk[i]): features[i] for i in np.flatnonzero(finite).tolist()})
+            not_finite |= {_key(chunk[i]) for i in np.flatnonzero(~finite).tolist()}
         self.cache.trim()
+        return not_finite
 
     def bands(self, numbers: np.ndarray) -> np.ndarray:
         """The scans of those `numbers`, as the trunk is given them: (N, H, W) in uint8."""

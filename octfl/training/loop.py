@@ -14,9 +14,11 @@ from octfl.common.errors import RunError
 from octfl.common.seeds import draw_seed
 from octfl.models.backbones import Classifier
 from octfl.training.device import Compute, Images
+from octfl.training.features import Augment, Features, feature_augmenter
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 _SCORING_BATCH = {"cpu": 16, "cuda": 256}  # small batches stay in the CPU's cache
+_SCORING_BATCH_OF_FEATURES = 256
 
 
 class Diverged(RunError):
@@ -29,7 +31,7 @@ class Batch:
 
     Attributes:
         scans: Shape (B,). Their numbers.
-        plain: Shape (B, 1, H, W). Their images, before augmentation.
+        plain: Their images, (B, 1, H, W), or on a frozen trunk their `Features`, before augmentation.
         augment: Gives a new random view of any images.
         epoch: Counted from 0.
         progress: The share of all steps that came before this one.
@@ -37,7 +39,7 @@ class Batch:
 
     scans: np.ndarray
     plain: torch.Tensor
-    augment: Callable[[torch.Tensor], torch.Tensor]
+    augment: Augment
     compute: Compute
     epoch: int
     progress: float
@@ -89,6 +91,15 @@ def batches(scans: np.ndarray, batch_size: int, rng: np.random.Generator) -> lis
     return np.array_split(rng.permutation(scans), count) if count else []
 
 
+def augmenter_for(images: Images, names: Sequence[str], seed: int, *, strong: bool = False) -> Augment:
+    """Make the augmentation for batches of `images`. For `Features`, only a `strong` one uses their cached views."""
+    if isinstance(images, Features):
+        return feature_augmenter(seed, strong=strong)
+    from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and scoring does without it
+
+    return augmenter(names, seed)
+
+
 def _prepare_model(model: torch.nn.Module, recipe: Recipe, steps: int) -> None:
     """Set the training mode, the frozen stages and batch norm's momentum.
 
@@ -129,9 +140,7 @@ def fit(
     rng: np.random.Generator,
 ) -> float:
     """Train `model` in place on the rows `scans` of `images`, and return the last epoch's mean loss."""
-    from octfl.data.preprocess.augment import augmenter  # MONAI is slow to import, and scoring does without it
-
-    augment = augmenter(recipe.augment, draw_seed(rng))
+    augment = augmenter_for(images, recipe.augment, draw_seed(rng))
     optimisers = _optimisers(model, recipe)
     _prepare_model(model, recipe, recipe.epochs * math.ceil(len(scans) / recipe.batch_size))
     mean = 0.0
@@ -164,7 +173,7 @@ def fit(
 
 def apply(function: Callable[[torch.Tensor], torch.Tensor], images: Images, compute: Compute) -> np.ndarray:
     """Apply `function` to every scan, in batches and without gradients."""
-    size = _SCORING_BATCH[compute.device.type]
+    size = _SCORING_BATCH_OF_FEATURES if isinstance(images, Features) else _SCORING_BATCH[compute.device.type]
     parts = []
     with torch.inference_mode():
         for start in range(0, len(images), size):

@@ -14,9 +14,12 @@ from octfl.experiments.grid.cells import Cell
 from octfl.experiments.grid.folder import Outcomes
 from octfl.experiments.grid.hardware import machine
 from octfl.federation.settings import TrainingSettings
+from octfl.models.frozen import FROZEN
+from octfl.models.trunks import feature_count
 from octfl.models.weights import build
 from octfl.reporting.wording import duration
-from octfl.training.device import choose_compute
+from octfl.training.device import Images, choose_compute
+from octfl.training.features import Features
 from octfl.training.loop import Recipe, fit
 from octfl.training.losses import cross_entropy
 
@@ -34,7 +37,10 @@ def _seconds_per_scan(backbone: str, size: int, batch: int, device: str) -> floa
     scans = np.arange(batch)
     model = compute.place(build(backbone, 2, size=size))
     labels = compute.tensor(scans % 2)
-    images = Rows(rng.integers(0, 256, (batch, size, size), np.uint8), scans)
+    images: Images = Rows(rng.integers(0, 256, (batch, size, size), np.uint8), scans)
+    if backbone.startswith(FROZEN):
+        ones = np.ones(feature_count(backbone.removeprefix(FROZEN)), np.float32)
+        images = Features([Rows(rng.random((batch, len(ones))), scans)], ones, ones, compute.device)
     recipe = Recipe(2, batch, 1e-5, 0, [])
 
     def timed_fit() -> float:

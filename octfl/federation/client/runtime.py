@@ -14,7 +14,7 @@ from octfl.audit.log import require_entry
 from octfl.common.errors import InputError
 from octfl.common.startup import importing
 from octfl.data.records import BAND, Inventory
-from octfl.federation.client import scoring
+from octfl.federation.client import frozen_encoder, scoring
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error, response_to
 from octfl.federation.client.greeting import describe_data
@@ -30,7 +30,7 @@ from octfl.federation.privacy.budget import require_patient_ids, within_budget
 from octfl.federation.protocol.messages import HELLO, Greeting, Hello, Refusal, Request, Response
 from octfl.federation.protocol.records import OtherProtocol, decode, encode
 from octfl.federation.protocol.sums import REVEAL
-from octfl.federation.settings import Settings
+from octfl.federation.settings import Settings, TrainingSettings
 from octfl.federation.step import Step
 from octfl.storage.files import usable_cores
 from octfl.storage.validation import validated
@@ -49,9 +49,14 @@ def _read_request(message: bytes) -> Request:
             raise InputError(f"{problem}.") from None
 
 
+def _on_frozen_trunk(settings: Settings) -> bool:
+    return isinstance(settings, TrainingSettings) and settings.on_frozen_trunk
+
+
 def _find_step(method: MethodType, settings: Settings, request: Request) -> Step[Any, Any]:
     head_steps = heads.STEPS if method.fits_mahalanobis_head(settings) else ()
-    for step in (*method.steps, *head_steps, *scoring.STEPS, close):
+    encoder_steps = frozen_encoder.STEPS if _on_frozen_trunk(settings) else ()
+    for step in (*method.steps, *head_steps, *encoder_steps, *scoring.STEPS, close):
         if step.name == request.step:
             return step
     raise Failed("version") from InputError(
@@ -138,7 +143,7 @@ class SiteRuntime:
         with within_budget(self._config, request.run, method, settings) as private_gate:
             pass  # a refusal comes before any scan is read; the budget is charged only when the run opens
         inventory = self._read_data(settings)
-        if settings.preparation != BAND:
+        if settings.preparation != BAND or (_on_frozen_trunk(settings) and settings.view_augmentations()):
             with _IMPORTING, importing():  # MONAI loads now, so that no round's deadline pays for it
                 import_module("octfl.data.preprocess.augment")
         if private_gate:

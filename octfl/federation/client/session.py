@@ -1,5 +1,6 @@
 """A site's part in one attempt at a run: its scans and labels as the run sees them, and the steps run on them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from octfl.data.cases import patient_groups
 from octfl.data.records import Inventory, Scan
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error
+from octfl.federation.client.frozen_encoder import restore_features
 from octfl.federation.client.holdback import hold_back
 from octfl.federation.client.inventory import sitting_out, told_classes, without_withdrawn
 from octfl.federation.client.joining import fewest_scans
@@ -33,6 +35,7 @@ from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.sums import MaskedRequest, Terms
 from octfl.federation.settings import Settings
 from octfl.federation.step import Step
+from octfl.models.frozen import FROZEN
 from octfl.models.saved import save_model
 from octfl.models.weights import Weights
 from octfl.training.device import choose_compute
@@ -80,6 +83,9 @@ class Session:
         images = prepared_images(cache, settings.preparation, scans)
         groups = patient_groups(scans)
         training = np.flatnonzero(~held_back)
+        embed = Embedder(inventory.folder, [scans[i] for i in training], cache, compute)
+        if settings.network.startswith(FROZEN):  # layers this small are quicker in float32
+            compute = replace(compute, autocast_type=None)
         self.site: Site[Any] = Site(
             name=name,
             settings=settings,
@@ -94,7 +100,8 @@ class Session:
             compute=compute,
             model=Networks(settings.network, len(self._classes), compute),
             keep_model=self._keep_model,
-            embed=Embedder(inventory.folder, [scans[i] for i in training], cache, compute),
+            embed=embed,
+            embed_held_back=replace(embed, scans=[scans[i] for i in np.flatnonzero(held_back)]),
         )
 
     def _scans_of_run(self, inventory: Inventory) -> list[Scan]:
@@ -174,6 +181,7 @@ class Session:
         began, memory = self._rounds.enter(number)
         site.labels.begin_round(number, began)
         site.begin_round(number, memory)
+        restore_features(site)
         self._rounds.save(number, site.labels.round_start, memory)
         self._entered_round = number
 

@@ -9,7 +9,6 @@ import numpy as np
 from octfl.audit.proposal import NO_LABEL
 from octfl.audit.store import LabelStore
 from octfl.common.seeds import stream
-from octfl.data.cache.store import Rows
 from octfl.federation.client.patients import patients_by_class
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.records import Record, RecordT
@@ -33,7 +32,7 @@ class Site(Generic[SettingsT]):
     Attributes:
         classes: The number of classes in the run.
         head_statistics: Whether the site sends what the Mahalanobis and the closed-form head are fitted to.
-        images: The prepared scans.
+        images: The prepared scans, or on a frozen trunk their features.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
         model: Gives the network with some weights loaded. There is one for each role.
         keep_model: Stores a model of the site's own, given its kind of head and notes. It never leaves.
@@ -50,7 +49,7 @@ class Site(Generic[SettingsT]):
     min_class_count: int
     head_statistics: bool
     images: Images
-    held_back: Rows
+    held_back: Images
     groups: np.ndarray
     held_back_groups: np.ndarray
     labels: LabelStore
@@ -58,6 +57,7 @@ class Site(Generic[SettingsT]):
     model: Networks
     keep_model: Callable[[Weights, str, dict[str, Any]], None]
     embed: Embedder
+    embed_held_back: Embedder
     round: int = 0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     _working: dict[type, Any] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from typing import Annotated
 import numpy as np
 import torch
 
+from octfl.federation.client.frozen_encoder import whole_model
 from octfl.federation.client.patients import patients_in
 from octfl.federation.client.scoring import Evaluation, ScoredModel, held_back_table, network_for
 from octfl.federation.client.site import Site
@@ -79,7 +80,8 @@ def personalise(site: Site[TrainingSettings], request: HeadRequest) -> HeadEvalu
     classes = site.settings.classes or []
     weights = with_head(request.weights, mahalanobis.ClassGaussians(**request.geometry).head(own, halfway))
     moved = {classes[c]: round(n / (n + halfway), 6) for c, (n, _) in own.items()}
-    site.keep_model(weights, request.head_kind, {"personal": True, "site": site.name, "personalised": moved})
+    notes = {"personal": True, "site": site.name, "personalised": moved}
+    site.keep_model(whole_model(site, weights), request.head_kind, notes)
     personal = request.model_copy(update={"weights": weights})
     return HeadEvaluations(shared=held_back_table(site, request), personal=held_back_table(site, personal))
 

@@ -83,6 +83,14 @@ class Model(Record):
     weights: dict[str, np.ndarray]
 
 
+class FrozenEncoder(Record):
+    """The hash of a frozen trunk's weights, and the mean and scale, (D,), that standardise its features."""
+
+    sha256: Sha256
+    mean: np.ndarray
+    scale: np.ndarray
+
+
 class Closing(Record):
     """The body of the last request, with the hash of the final model if the method trains one."""
 

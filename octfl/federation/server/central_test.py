@@ -1,6 +1,7 @@
 """Scoring the model at the coordinator, on its own test set."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,15 @@ from octfl.federation.config import CoordinatorConfig
 from octfl.federation.method import State
 from octfl.federation.server.checkpoint import TestScores
 from octfl.federation.server.federation import Federation
+from octfl.federation.server.frozen_encoder import SharedEncoder
 from octfl.federation.settings import RunSettings
 from octfl.models.backbones import Classifier
-from octfl.models.frozen import FROZEN
+from octfl.models.frozen import FROZEN, has_trunk
 from octfl.models.heads import HEADS
 from octfl.models.weights import Weights
 from octfl.training.device import choose_compute, on_all_cores
 from octfl.training.embedding import Embedder
+from octfl.training.features import Features
 from octfl.training.loop import outputs, probabilities
 from octfl.training.networks import Networks
 
@@ -73,6 +76,15 @@ class CentralTest:
         self._networks = Networks(settings.network, len(self._classes), self._compute)
         self._embed = Embedder(folder, scans, cache, self._compute)
 
+    def use_features(self, encoder: SharedEncoder) -> None:
+        """Score layers on the encoder's features from now on. They are computed as prediction computes them."""
+        description = encoder.description
+        self._embed.trunks[description.sha256] = encoder.trunk
+        with on_all_cores():
+            rows = self._embed.rows(self._backbone.removeprefix(FROZEN), description.sha256, exact=True)
+        self._images = Features([rows], description.mean, description.scale, self._compute.device)
+        self._compute = replace(self._compute, autocast_type=None)
+
     def _network(self, state: State) -> Classifier:
         return self._networks(state.weights, head=HEADS[state.head_kind])
 
@@ -81,7 +93,7 @@ class CentralTest:
 
     def _probabilities(self, state: State, *, exact: bool) -> np.ndarray:
         """Shape (N, C). Unless `exact`, a trained encoder runs at the lower precision of training."""
-        if self._backbone.startswith(FROZEN):  # its features are cached, so all scores take one pass
+        if has_trunk(state.weights):  # its features are cached, so all scores take one pass
             with on_all_cores():
                 return self._embed.classify(self._backbone, state.weights, HEADS[state.head_kind], len(self._classes))
         if exact:

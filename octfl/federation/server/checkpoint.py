@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from octfl.common.errors import InputError
-from octfl.federation.protocol.messages import AuditStatus
+from octfl.federation.protocol.messages import AuditStatus, FrozenEncoder
 from octfl.federation.protocol.records import Record, read_record, write_record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.settings import OPERATIONAL, RunSettings
@@ -53,6 +53,8 @@ class Checkpoint(Record):
     without_labels: list[str] = []
     masked: bool | None = None
     """Whether the run uses secure aggregation; None until that is decided."""
+    encoder: FrozenEncoder | None = None
+    """The frozen encoder under the layers in `state`, if the backbone is one."""
     history: list[RoundRecord] = []
     state: dict[str, Any] = {}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,8 +19,11 @@ from octfl.federation.settings import TrainingSettings
 from octfl.federation.step import ReplyT, RequestT, Step
 from octfl.models.continuing import Start, continued, earlier_model
 from octfl.models.weights import Weights, initial_weights
-from octfl.training.device import Compute, choose_compute
+from octfl.training.device import Compute, Images, OnDevice, choose_compute
 from octfl.training.networks import Networks
+
+if TYPE_CHECKING:
+    from octfl.federation.server.frozen_encoder import SharedEncoder
 
 
 class Federation:
@@ -30,6 +33,7 @@ class Federation:
         roster: Which sites there are, what they hold, and which are missing in this round.
         measures: The method's own metrics for this round.
         start_notes: What the report says of the model that training went on from.
+        encoder: The frozen encoder that the sites' inputs have passed through, if the backbone is one.
     """
 
     def __init__(self, channel: Channel, config: CoordinatorConfig, folder: Path) -> None:
@@ -42,6 +46,7 @@ class Federation:
         self.settings = channel.settings
         self.measures: dict[str, Any] = {}
         self.start_notes: list[str] = []
+        self.encoder: SharedEncoder | None = None
 
     @property
     def sites(self) -> list[str]:
@@ -152,6 +157,7 @@ class Federation:
         """The weights that training starts from. They are the same for every method."""
         return self.starting_model().weights
 
-    def public_images(self, name: str, most: int) -> np.ndarray:
-        """Prepared scans that belong to no site, (N, H, W) in uint8, by the name that a job uses for them."""
-        return public_images(self._config, name, self.settings, most)
+    def public_images(self, name: str, most: int) -> Images:
+        """Scans that belong to no site, as the network takes them, by the name that a job uses for them."""
+        pixels = public_images(self._config, name, self.settings, most)
+        return self.encoder.features(pixels) if self.encoder else OnDevice(self.compute.tensor(pixels))

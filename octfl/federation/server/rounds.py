@@ -17,6 +17,7 @@ from octfl.federation.server.central_test import CentralTest, require_finite_out
 from octfl.federation.server.channel import Channel
 from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.server.federation import Federation
+from octfl.federation.server.frozen_encoder import SharedEncoder
 from octfl.federation.server.joining import note_on_labels
 from octfl.federation.server.opening import open_run
 from octfl.federation.server.roster import Roster
@@ -62,6 +63,8 @@ class Run:
 
     def finish(self, observe: Observer) -> tuple[State, RoundRecord]:
         """Do what is left, calling `observe` after each saved round. Returns the final state and closing record."""
+        if isinstance(self._settings, TrainingSettings) and self._settings.on_frozen_trunk:
+            self._share_encoder(self._settings)
         if self._checkpoint.history:
             state = self._method.state_type.model_validate(self._checkpoint.state)
         else:
@@ -72,6 +75,20 @@ class Run:
             self._method.round(state, number - 1)
             self._save(self._record(state, scored=self._is_scored(number)), state, observe)
         return state, self._close(state)
+
+    def _share_encoder(self, settings: TrainingSettings) -> None:
+        """Load the frozen encoder, and in a new run have the sites compute their features and standardise them."""
+        encoder = SharedEncoder(self._federation, settings, self._checkpoint.encoder)
+        self._federation.encoder = encoder
+        if not self._checkpoint.history:
+            encoder.supply(self._learning_sites())
+            self._checkpoint.encoder = encoder.description
+        if self._test:
+            self._test.use_features(encoder)
+
+    def _learning_sites(self) -> list[str]:
+        roster = self._roster
+        return roster.all_sites if self._method.uses_unlabelled(self._settings) else roster.sites_with_labels
 
     def _is_scored(self, number: int) -> bool:
         interval = self._settings.evaluate_every if isinstance(self._settings, TrainingSettings) else 1
@@ -110,6 +127,8 @@ class Run:
         ungreeted = [site for site in roster.all_sites if site not in roster.greetings]
         if ungreeted:
             self._channel.greet(ungreeted)
+        if self._federation.encoder:
+            self._federation.encoder.supply(self._learning_sites(), restarted=ungreeted)
 
     def _record(self, state: State, *, scored: bool) -> RoundRecord:
         federation = self._federation
@@ -140,7 +159,7 @@ class Run:
         observe(self._checkpoint, state)
 
     def _close(self, state: State) -> RoundRecord:
-        """Close the method and the sites' logs, and score the final model."""
+        """Close the method and the sites' logs, and score the final model. It then gets its frozen encoder."""
         federation = self._federation
         self._begin_round(self._rounds + 1)
         if self._rounds:
@@ -148,7 +167,9 @@ class Run:
         trained = model_hash(state.weights)
         self._close_method(state)
         final = model_hash(state.weights)
-        federation.ask(close, dict.fromkeys(self._roster.all_sites, Closing(model=final if self._rounds else None)))
+        whole = federation.encoder.whole_model(state.weights) if federation.encoder else state.weights
+        stored = model_hash(whole) if federation.encoder else final
+        federation.ask(close, dict.fromkeys(self._roster.all_sites, Closing(model=stored if self._rounds else None)))
 
         closing = self._record(state, scored=final != trained)
         if final == trained:
@@ -157,6 +178,7 @@ class Run:
         if self._test:
             closing.test_scores = self._test.in_detail(state)
         self._score_sites(state, closing)
+        state.weights = whole
         return closing
 
     def _close_method(self, state: State) -> None:

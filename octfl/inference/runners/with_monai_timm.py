@@ -2,7 +2,7 @@
 
 from octfl.inference.runners.with_monai import CsvEvaluator, Preparation, PreparedScans, PrepareScan
 from octfl.models.backbones import Classifier
-from octfl.models.frozen import FROZEN, FrozenClassifier
+from octfl.models.frozen import FROZEN, frozen_classifier
 from octfl.models.heads import HEADS, Shapes
 from octfl.models.timm_networks import TimmClassifier
 
@@ -13,7 +13,7 @@ def classifier(backbone: str, classes: int, size: int, head: str, shapes: Shapes
     """Build an untrained network for images of that side, with a head of that kind for tensors of those shapes."""
     network: Classifier
     if backbone.startswith(FROZEN):
-        network = FrozenClassifier(backbone, classes)
+        network = frozen_classifier(backbone, classes, HEADS[head])
     else:
         network = TimmClassifier(backbone, classes, size)
     network.replace_head(HEADS[head], shapes)

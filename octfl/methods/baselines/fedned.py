@@ -25,7 +25,7 @@ from octfl.models.heads import head_of
 from octfl.models.saved import model_hash
 from octfl.models.weights import Weights, weights_of
 from octfl.storage.files import usable_cores
-from octfl.training.device import OnDevice, use_threads
+from octfl.training.device import Images, use_threads
 from octfl.training.loop import Batch, outputs
 from octfl.training.losses import cross_entropy, distillation
 
@@ -143,9 +143,8 @@ class FedNed(Method[FedNedSettings, State]):
         self.federation.ask(restore_labels, dict.fromkeys(state.sites("noisy"), Empty()))
 
     @cached_property
-    def _public_images(self) -> OnDevice:
-        images = self.federation.public_images(self.settings.public_data, _PUBLIC_IMAGES)
-        return OnDevice(self.federation.compute.tensor(images))
+    def _public_images(self) -> Images:
+        return self.federation.public_images(self.settings.public_data, _PUBLIC_IMAGES)
 
     def _public_features(self, weights: Weights) -> np.ndarray:
         features, _ = outputs(self.federation.model(weights), self._public_images, self.federation.compute)

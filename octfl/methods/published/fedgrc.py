@@ -20,7 +20,7 @@ from octfl.methods.baselines.fedavg import adopt, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means, pooled_means
 from octfl.methods.common.vectors import blend, unit
-from octfl.methods.common.views import two_views
+from octfl.methods.common.views import strong_view
 from octfl.methods.settings import FedGrcSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
@@ -97,10 +97,11 @@ def train_in_consensus(site: Site[FedGrcSettings], request: ConsensusRequest) ->
     directions = site.compute.tensor(request.references.directions)
     lengths = site.compute.tensor(request.references.lengths)
     seen = site.compute.tensor(request.references.seen)
+    augment_strongly = strong_view(site, "view")
     batch_log_norms = []
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
-        stages = model.pooled(two_views(batch))
+        stages = model.pooled(torch.cat([batch.images, augment_strongly(batch.plain)]))
         targets = batch.take(labels).repeat(2)
         unit_features = functional.normalize(stages[-1], dim=1)
         norms = torch.stack([stage.norm(dim=1) for stage in stages], dim=1)

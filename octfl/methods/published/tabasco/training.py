@@ -16,7 +16,7 @@ from octfl.federation.step import SummedStep
 from octfl.methods.baselines.fedavg import averaged, averaging_round, train, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
-from octfl.methods.common.views import two_views
+from octfl.methods.common.views import strong_view
 from octfl.methods.common.withheld_labels import propose_for_round, restore_labels
 from octfl.methods.published.tabasco.selection import MIN_SCANS_IN_CLASS, select
 from octfl.methods.settings import TabascoSettings
@@ -69,7 +69,7 @@ def refine_labels(labels: torch.Tensor, clean_probability: torch.Tensor, probabi
 
 
 def _mean_over_views(model: Classifier, views: torch.Tensor) -> torch.Tensor:
-    """The model's probabilities, (B, C), averaged over two views of each scan, (2B, 1, H, W)."""
+    """The model's probabilities, (B, C), averaged over two views of each scan, one after the other."""
     with torch.no_grad():
         return model(views).softmax(dim=1).unflatten(0, (2, -1)).mean(dim=0)
 
@@ -107,11 +107,12 @@ def train_selected(site: Site[TabascoSettings], request: SelectionRequest) -> Se
     is_unlabelled = (site.labels.current == NO_LABEL) & ~site.labels.excluded
     unlabelled = rng.permutation(np.flatnonzero(is_unlabelled))
     prior = compute.tensor(_uniform_prior(site))
+    augment_strongly = strong_view(site, "view")
     drawn = 0
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
         nonlocal drawn
-        images = two_views(batch)
+        images = torch.cat([batch.images, augment_strongly(batch.plain)])
         refined = refine_labels(batch.take(labels), batch.take(clean_probability), _mean_over_views(model, images))
         targets = refined.repeat(2, 1)
         labelled_rows = len(images)
@@ -119,7 +120,8 @@ def train_selected(site: Site[TabascoSettings], request: SelectionRequest) -> Se
         if count:
             scans = unlabelled.take(range(drawn, drawn + count), mode="wrap")
             drawn += count
-            views = batch.augment(compute.images(site.images[np.tile(scans, 2)]))
+            plain = compute.images(site.images[scans])
+            views = torch.cat([batch.augment(plain), augment_strongly(plain)])
             guesses = sharpen((_mean_over_views(model, views) + _mean_over_views(peer, views)) / 2, _TEMPERATURE)
             images = torch.cat([images, views])
             targets = torch.cat([targets, guesses, guesses])
