@@ -167,6 +167,10 @@ class TrainingSettings(RunSettings):
     def preparation(self) -> Preparation:
         return BAND if self.on_frozen_trunk else Preparation(self.prepare, self.image_size)
 
+    def learning_rate_in(self, round_number: int) -> float:
+        """The learning rate of a round, counted from 1."""
+        return self.learning_rate
+
     def view_augmentations(self) -> list[list[Augmentation]]:
         """The augmentations of each view of a scan whose features are cached, on a frozen trunk."""
         return []

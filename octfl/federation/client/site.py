@@ -13,7 +13,7 @@ from octfl.federation.client.patients import patients_by_class
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.records import Record, RecordT
 from octfl.federation.protocol.statistics import Census
-from octfl.federation.settings import RunSettings
+from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.models.backbones import Classifier
 from octfl.models.weights import Weights
 from octfl.training.device import Compute, Images
@@ -96,9 +96,11 @@ class Site(Generic[SettingsT]):
 
     def recipe(self, **changes: Any) -> Recipe:
         """The run's recipe for training, with `changes` to its fields."""
-        settings = self.settings.model_dump()
-        shared = {name: settings[name] for name in Recipe.__dataclass_fields__ if name in settings}
-        return replace(Recipe(epochs=settings["local_epochs"], **shared), **changes)
+        settings = self.settings
+        assert isinstance(settings, TrainingSettings), "Only a method with training settings has a recipe."
+        shared = settings.model_dump(include=set(Recipe.__dataclass_fields__))
+        shared["learning_rate"] = settings.learning_rate_in(self.round)
+        return replace(Recipe(epochs=settings.local_epochs, **shared), **changes)
 
     def fit(self, model: Classifier, loss: Loss, scans: np.ndarray | None = None, **changes: Any) -> float:
         """Train on `scans`, by default those with a label in force, and return the mean loss.
