@@ -9,7 +9,7 @@ from pydicom import Dataset
 
 from octfl.common.text import words
 from octfl.data.grouping import only
-from octfl.data.readers.frame import Metadata
+from octfl.data.readers.frame import Metadata, plausible_spacing
 from octfl.data.readers.geometry import describes_circle, is_closed
 from octfl.data.readers.identifiers import eye_of, patient_id, short_digest
 
@@ -101,6 +101,17 @@ class _FrameAttributes:
                 return depth
         return None
 
+    def pixel_size(self) -> list[float] | None:
+        """Return the height and the width of a pixel in millimetres."""
+        with suppress(*_MALFORMED):
+            return plausible_spacing(float(self.spacing[0]), float(self.spacing[1]))
+        return None
+
+    def device(self) -> str | None:
+        """Name the scanner's maker and model."""
+        parts = [str(self.dataset.get(name) or "").strip() for name in ("Manufacturer", "ManufacturerModelName")]
+        return " ".join(filter(None, parts)) or None
+
     def is_circle(self) -> bool:
         """Tell a circle scan by its path, or else its scan pattern, or else its description."""
         with suppress(*_MALFORMED):
@@ -132,4 +143,6 @@ def frame_metadata(dataset: Dataset, index: int, rows: int) -> Metadata:
         line=frame.line(),
         number=frame.number(),
         depth=frame.depth(rows),
+        device=frame.device(),
+        spacing=frame.pixel_size(),
     )

@@ -11,6 +11,7 @@ from octfl.data.readers.findings import Flaw, Refused
 
 MAX_PIXELS = 32_000_000
 MAX_FRAMES = 4096
+_PIXEL_MILLIMETRES = 0.0002, 0.2
 
 
 def matches(text: str, pattern: str) -> bool:
@@ -86,6 +87,16 @@ class Metadata(NamedTuple):
     """The number that the scanner gave the frame in its stack or series."""
     depth: float | None = None
     """The height of the frame in millimetres."""
+    device: str | None = None
+    """The scanner's maker and model."""
+    spacing: list[float] | None = None
+    """The height and the width of a pixel in millimetres."""
+
+
+def plausible_spacing(height: float, width: float) -> list[float] | None:
+    """Return a pixel's size in millimetres, unless no OCT scanner has such pixels, which makes it a placeholder."""
+    low, high = _PIXEL_MILLIMETRES
+    return [height, width] if low <= height <= high and low <= width <= high else None
 
 
 @dataclass(frozen=True)

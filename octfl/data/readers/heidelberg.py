@@ -17,11 +17,12 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from octfl.data.readers.findings import DAMAGED, Flaw, Refused
-from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, check_size
+from octfl.data.readers.frame import DecodeOptions, Frame, Metadata, check_size, plausible_spacing
 from octfl.data.readers.geometry import describes_circle
+from octfl.data.readers.heyex_xml import HEIDELBERG
 from octfl.data.readers.identifiers import eye_of, patient_id, short_digest
 
-_VOL_HEADER = struct.Struct("<12x3I24x2I28x4sQi36xI21s3xd1876x")
+_VOL_HEADER = struct.Struct("<12x3Id8xd2I28x4sQi36xI21s3xd1876x")
 _PATTERNS = {1: "line", 2: "circle", 3: "volume", 4: "fast volume", 5: "star"}
 _NO_DATA = np.finfo(np.float32).max
 _MIN_BSCAN_HEADER_BYTES = 256
@@ -48,6 +49,8 @@ class _VolHeader(NamedTuple):
     width: int
     bscans: int
     height: int
+    pixel_width: float
+    pixel_height: float
     localizer_width: int
     localizer_height: int
     eye: bytes
@@ -100,6 +103,8 @@ def read_vol(path: Path, options: DecodeOptions) -> Iterator[Frame]:
             visit=_day(header.examined),
             birth_digest=short_digest(header.birth_date),
             circle=_PATTERNS.get(header.pattern) == "circle",
+            device=HEIDELBERG,
+            spacing=plausible_spacing(header.pixel_height, header.pixel_width),
         )
         for index in range(options.first - 1, header.bscans):
             file.seek(start + index * stride + bscan_header_bytes)
@@ -167,6 +172,7 @@ class _E2eFile:
             birth_digest=short_digest(patient and patient.birthdate),
             sex=patient.sex if patient and patient.sex in ("F", "M") else None,
             circle=describes_circle(" ".join(words), single=False),
+            device=HEIDELBERG,
         )
 
     def bscan_offsets(self, series: _SeriesKey) -> list[int] | None:

@@ -13,6 +13,7 @@ from octfl.data.readers.frame import Metadata
 from octfl.data.readers.geometry import describes_circle
 from octfl.data.readers.identifiers import eye_of, patient_id, short_digest
 
+HEIDELBERG = "Heidelberg Engineering"
 MAX_BYTES = 128 * 2**20
 
 
@@ -57,6 +58,7 @@ def _bscans_of_patient(patient: ElementTree.Element) -> Iterator[tuple[str, Meta
             visit=visits.get(series),
             birth_digest=short_digest(_date(patient, "Birthdate")),
             circle=describes_circle(" ".join(words), single=False),
+            device=HEIDELBERG,
         )
         for image in series.iterfind("Image"):
             if _text(image, "ImageType/Type") == "OCT":

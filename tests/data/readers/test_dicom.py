@@ -196,6 +196,13 @@ def test_series_are_listed_with_anatomy_and_spacing_and_can_be_left_out(tmp_path
     np.testing.assert_array_equal(pixels_of(tmp_path / "A/1"), VOLUME)
 
 
+@pytest.mark.parametrize(("given", "spacing"), [([0.004, 0.012], [0.004, 0.012]), ([1, 1], None), (0.004, None)])
+def test_the_device_is_read_and_the_spacing_unless_it_is_a_placeholder(given, spacing, tmp_path):
+    dataset = dicom(SCAN, Manufacturer="Acme ", ManufacturerModelName="OCT 2", PixelSpacing=given)
+    (frame,) = read_frames(save(tmp_path / "v", dataset))
+    assert (frame.metadata.device, frame.metadata.spacing) == ("Acme OCT 2", spacing)
+
+
 def test_a_repeated_uid_counts_once_or_is_refused(tmp_path, cache):
     save(tmp_path / "A/1", dicom(VOLUME))
     (tmp_path / "B").mkdir()

@@ -36,6 +36,7 @@ def test_a_vol_file_reads_as_eyepy_shows_it_with_missing_data_black(tmp_path):
     np.testing.assert_array_equal([frame.pixels for frame in frames], eyepy.import_heyex_vol(path).data)
     assert not frames[0].pixels[:5].any()
     assert (frames[0].metadata.patient, frames[0].metadata.eye, frames[0].flaw) == ("P7", "L", None)
+    assert (frames[0].metadata.device, frames[0].metadata.spacing) == ("Heidelberg Engineering", [0.004, 0.01])
 
 
 def test_a_star_scan_without_a_typed_id_is_read_under_the_scanners_number(tmp_path):
