@@ -106,3 +106,6 @@ load_secondary_captures: false
 
 # Whether to load circular scans around the optic disc, where the file identifies them as such.
 load_circle_scans: false
+
+# Whether `octfl predict` gives a class even to pictures that do not look like upright B-scans.
+classify_flawed: false

@@ -55,6 +55,7 @@ class Reading(LocalFile):
     load_burned_in: bool = False
     load_secondary_captures: bool = False
     load_circle_scans: bool = False
+    classify_flawed: bool = False
 
     @field_validator("crop", mode="before")
     @classmethod

@@ -122,7 +122,7 @@ def predict(
 
     Returns:
         `classes`; `rows`, each with `file`, `frame`, `label` and `probabilities`; `left_out`, the reason for each
-        file without a row; and `write_csv(stream)`.
+        file without a row; and `write_csv(stream)`. A picture that is no upright B-scan has the `label` None.
 
     Raises:
         InputError: There is no usable model, or no readable scan.

@@ -7,6 +7,8 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
+from octfl.common.progress import log
+from octfl.common.text import counted, some
 from octfl.data.records import Inventory, Scan, slice_order
 from octfl.models.volume_rule import LeastHealthySlices, VolumeRule, most_suspicious, volume_probabilities
 from octfl.storage.files import write_csv
@@ -44,14 +46,14 @@ class Prediction:
     Attributes:
         file: The path from the data folder, with forward slashes. For a volume, its file or folder.
         frame: From 1. None for a volume.
-        label: The likeliest class.
-        probabilities: By class, in the model's order.
+        label: The likeliest class. None for a picture that is no upright B-scan, or a volume of only such pictures.
+        probabilities: By class, in the model's order. Empty without a `label`.
         details: Only if they were asked for.
     """
 
     file: str
     frame: int | None
-    label: str
+    label: str | None
     probabilities: dict[str, float]
     details: Details | None = None
 
@@ -72,7 +74,7 @@ class Predictions:
             detail_columns.append("slice")
 
         def cells(row: Prediction) -> list[object]:
-            probabilities = [f"{p:.6f}" for p in row.probabilities.values()]
+            probabilities = [f"{p:.6f}" for p in row.probabilities.values()] or [""] * len(self.classes)
             values = [getattr(row.details, column) for column in detail_columns]
             as_numbers = [int(value) if isinstance(value, bool) else value for value in values]
             return [row.file, row.frame, row.label, *probabilities, *as_numbers]
@@ -104,6 +106,22 @@ def group_scans(scans: Sequence[Scan], *, per_volume: bool) -> list[Row]:
     return [Row(file, frame, numbers) for (file, frame), numbers in members.items()]
 
 
+def _without_class(row: Row, first: Scan, doubts: Doubts | None) -> Prediction:
+    details = Details(first.patient, first.eye, unsure=True, unfamiliar=True, slice=None) if doubts else None
+    return Prediction(row.file, row.frame, None, {}, details)
+
+
+def _warn_of_flawed(scans: list[Scan]) -> None:
+    files = [scan.file for scan in scans if scan.flawed]
+    if files:
+        log.warning(
+            "No class was given to %s unlike an upright B-scan, in %s. If they are sound, set 'classify_flawed: "
+            "true' in the reading options.",
+            counted(len(files), "picture"),
+            some(list(dict.fromkeys(files))),
+        )
+
+
 def _predictions(
     inventory: Inventory,
     classes: Sequence[str],
@@ -112,20 +130,25 @@ def _predictions(
     doubts: Doubts | None,
     rule: VolumeRule | LeastHealthySlices | None,
 ) -> Predictions:
+    _warn_of_flawed(inventory.scans)
     predictions = []
     for row in rows:
-        combined = volume_probabilities(probabilities[row.scans], rule)
+        scans = [inventory.scans[i] for i in row.scans]
+        sound = [i for i in row.scans if not inventory.scans[i].flawed]
+        if not sound:
+            predictions.append(_without_class(row, scans[0], doubts))
+            continue
+        combined = volume_probabilities(probabilities[sound], rule)
         top = int(combined.argmax())
         details = None
         if doubts:
-            scans = [inventory.scans[i] for i in row.scans]
-            suspicious = most_suspicious(probabilities[row.scans], top, rule.healthy if rule else None)
+            suspicious = sound[most_suspicious(probabilities[sound], top, rule.healthy if rule else None)]
             details = Details(
                 patient=scans[0].patient,
                 eye=scans[0].eye,
                 unsure=bool(combined[top] < doubts.unsure_below),
-                unfamiliar=bool(doubts.unfamiliar[row.scans].mean() > 0.5),
-                slice=_slice_number(scans, suspicious) if row.frame is None else None,
+                unfamiliar=bool(doubts.unfamiliar[sound].mean() > 0.5),
+                slice=_slice_number(scans, row.scans.index(suspicious)) if row.frame is None else None,
             )
         by_class = dict(zip(classes, combined.tolist(), strict=True))
         predictions.append(Prediction(row.file, row.frame, classes[top], by_class, details))

@@ -12,7 +12,7 @@ from octfl.common.text import some
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
-from octfl.data.options import given_reading
+from octfl.data.options import given_reading, reading_for
 from octfl.data.records import Preparation
 
 
@@ -47,6 +47,9 @@ class PreparedScans:
             cache = Cache(Path(scratch))
             self.inventory = take_inventory(data, cache, preparation=preparation, reading=options, labelled=labelled)
             self.images = prepared_images(cache, preparation, self.inventory.scans)
+        if reading_for(self.inventory.folder, options).classify_flawed:
+            for scan in self.inventory.scans:
+                scan.flawed = False
         warn_of_problems(self.inventory)
         skipped = [f"{item.file} ({item.reason})" for item in self.inventory.left_out if not item.refused]
         if skipped:

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import octfl
 from octfl.data.phantoms import CLASSES
 from octfl.data.records import Inventory, Scan
 from octfl.inference.results import by_volume
 from octfl.models.volume_rule import LeastHealthySlices
-from tests.support import TINY, fingerprint
+from tests.support import TINY, dicom, fingerprint
 
 
 def table(result):
@@ -47,6 +48,24 @@ def test_the_command_prints_the_contracts_csv_and_leaves_no_trace(cli, models, s
     assert "notes.txt" in result.err
     assert fingerprint(scans) == before
     assert not list(tmp_path.iterdir())
+
+
+def test_a_picture_that_is_no_scan_gets_no_class_and_no_say_in_its_volume(cli, models, scans, tmp_path):
+    scan = np.asarray(Image.open(scans / "b10.png"))
+    noise = np.random.default_rng(0).exponential(25, scan.shape).clip(0, 255).astype(np.uint8)
+    for name, picture in {"black": scan * 0, "noise": noise, "scan": scan, "turned": scan.T}.items():
+        Image.fromarray(picture).save(tmp_path / f"{name}.png")
+    dicom(np.stack([scan * 0, noise, scan])).save_as(tmp_path / "volume.dcm", enforce_file_format=True)
+
+    result = cli("predict", models["linear"], tmp_path, "--per-volume", "--details")
+
+    _, black, noisy, sound, turned, volume = csv.reader(io.StringIO(result.out))
+    assert black[2:7] == noisy[2:7] == turned[2:7] == [""] * 5
+    assert (sound[2], volume[2], volume[-1]) == ("DME", "DME", "3")
+    np.testing.assert_allclose(np.array(volume[3:7], float), np.array(sound[3:7], float), atol=1e-4)
+    assert "No class was given to 5 pictures" in result.err
+    (tmp_path / "reading.yaml").write_text("classify_flawed: true")
+    assert all(row.label for row in octfl.predict(models["linear"], tmp_path).rows)
 
 
 def test_class_names_stay_text_in_a_spreadsheet(cli, models, scans):

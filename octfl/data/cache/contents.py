@@ -23,7 +23,7 @@ from octfl.data.records import ImageKey, Preparation
 
 K = TypeVar("K", bound=Hashable)
 
-_CONTENT_VERSION = 4  # raise it whenever a file's `Content` changes; prepared images and features then stay in use
+_CONTENT_VERSION = 5  # raise it whenever a file's `Content` changes; prepared images and features then stay in use
 _MAX_PENDING_BYTES = 32 * 2**20
 _NO_METADATA = Metadata()
 
@@ -36,6 +36,7 @@ class Content:
         pixel_hashes: One for each frame.
         runs: The frames' metadata, run-length encoded as (count, metadata).
         listed: The name and metadata of each picture that a Heidelberg XML file lists.
+        flawed_frames: The frames, from 1, that are blank, dim, or otherwise unlike an upright B-scan.
         reason: Why the file gives no scan. `refused` and `kind` are then as in `LeftOut`.
     """
 
@@ -43,6 +44,7 @@ class Content:
     runs: list[tuple[int, Metadata]] = field(default_factory=list)
     listed: list[tuple[str, Metadata]] = field(default_factory=list)
     flaws: list[Flaw] = field(default_factory=list)
+    flawed_frames: list[int] = field(default_factory=list)
     reason: str | None = None
     refused: bool = False
     kind: FileKind | None = None
@@ -82,17 +84,20 @@ class Content:
     def dumps(self) -> str:
         """Encode the content as JSON."""
         flaws = [flaw.name for flaw in self.flaws]
-        return json.dumps([self.pixel_hashes, self.runs, self.listed, flaws, self.reason, self.refused, self.kind])
+        return json.dumps(
+            [self.pixel_hashes, self.runs, self.listed, flaws, self.flawed_frames, self.reason, self.refused, self.kind]
+        )
 
     @classmethod
     def loads(cls, text: str) -> "Content":
         """Decode what `dumps` wrote."""
-        pixel_hashes, runs, listed, flaws, reason, refused, kind = json.loads(text)
+        pixel_hashes, runs, listed, flaws, flawed_frames, reason, refused, kind = json.loads(text)
         return cls(
             pixel_hashes,
             [(count, Metadata(*fields)) for count, fields in runs],
             [(name, Metadata(*fields)) for name, fields in listed],
             [Flaw[name] for name in flaws],
+            flawed_frames,
             reason,
             refused,
             FileKind(kind) if kind else None,
@@ -147,15 +152,19 @@ class _FlawTally:
         self._all_dim = True
         self._all_constant = True
 
-    def add(self, frame: Frame) -> None:
-        if frame.pixels.min() == frame.pixels.max():
+    def add(self, frame: Frame) -> bool:
+        """Count a frame, and tell whether it is flawed."""
+        constant = bool(frame.pixels.min() == frame.pixels.max())
+        dim = appearance.is_dim(frame.pixels, frame.white)
+        looks = None if frame.flaw else appearance.find_flaw(frame.pixels, frame.white)
+        if constant:
             self._flaws.add(Flaw.CONSTANT)
-        else:
-            self._all_constant = False
-        self._all_dim = self._all_dim and appearance.is_dim(frame.pixels, frame.white)
         if frame.flaw:
             self._flaws.add(frame.flaw)
-        self._appearances[None if frame.flaw else appearance.find_flaw(frame.pixels, frame.white)] += 1
+        self._all_constant = self._all_constant and constant
+        self._all_dim = self._all_dim and dim
+        self._appearances[looks] += 1
+        return bool(constant or dim or frame.flaw or looks)
 
     def flaws(self, *, from_scanner: bool) -> list[Flaw]:
         """List the file's flaws. Only a scanner's volume may have some poor frames, as at a blink."""
@@ -210,7 +219,8 @@ class BatchReader:
         for index, frame in enumerate(read_frames(Path(task.path), task.options)):
             pixel_hash = frame.pixel_hash()
             content.add_frame(pixel_hash, frame.metadata)
-            tally.add(frame)
+            if tally.add(frame):
+                content.flawed_frames.append(index + 1)
             if self._preparation and index % task.parts == task.part:
                 self._prepare(frame, pixel_hash, self._preparation)
         content.flaws = tally.flaws(from_scanner=content.first_metadata != _NO_METADATA)

@@ -122,6 +122,7 @@ class _Collector:
             visit=metadata.visit,
             depth=metadata.depth,
             person=person if any(person) else None,
+            flawed=frame in self._contents[file].flawed_frames,
         )
 
     def _listed_scans(self, xml: str, listed: list[tuple[str, Metadata]]) -> Iterator[Scan]:

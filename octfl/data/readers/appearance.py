@@ -20,6 +20,8 @@ _WEDGE_SHARE = 0.2  # of white pixels, above which a block belongs to a wedge le
 _MAX_MEDIAN = 0.58
 _MAX_FLOOR = 0.53
 _MIN_LEVELNESS = -0.9
+_MIN_LEVELNESS_ON_GREY = 0.8  # fundus pictures have about 0, and most scans with a grey background over 1
+_MIN_LAYERING = 0.12  # noise has 0.03, and heavily speckled scans over 0.2
 _MIN_RISE = -0.25
 _RISE_ROWS = 6
 
@@ -113,6 +115,12 @@ def measures(sample: np.ndarray, aspect: float) -> Measures:
     return Measures(float(median), _floor(blocks, wedges), float(levelness))
 
 
+def layering(sample: np.ndarray) -> float:
+    """Measure the share of a sample's variance that lies between the blocks of a column, rather than within blocks."""
+    blocks = sample.reshape(-1, _BLOCK_SIDE, _SAMPLE_SIDE // (2 * _BLOCK_SIDE), 2 * _BLOCK_SIDE).mean(axis=(1, 3))
+    return float(blocks.var(axis=0).mean() / sample.var())
+
+
 def rise(sample: np.ndarray) -> float:
     """Measure the skewness of the vertical gradient, from -1 to 1. It is positive in an upright B-scan."""
     columns, white_shares = _pool_columns(np.stack([sample, sample > _NEAR_WHITE]))
@@ -144,8 +152,12 @@ def find_flaw(pixels: np.ndarray, white: int) -> Flaw | None:
     if min(height, width) < _MIN_SIDE:
         return None
     sample = sampled(pixels, white)
-    if is_dim(pixels, white) or np.ptp(sample) < 1 / 8:
-        return Flaw.DRAWN if 1 < len(np.unique(sample)) <= _FEW_LEVELS else None
+    dim = is_dim(pixels, white)
+    if dim or np.ptp(sample) < 1 / 8:
+        levels = len(np.unique(sample))
+        if 1 < levels <= _FEW_LEVELS:
+            return Flaw.DRAWN
+        return None if dim or levels == 1 else Flaw.NO_LAYERS
     aspect = width / height
     measured = measures(sample, aspect)
     too_bright = measured.median > _MAX_MEDIAN
@@ -155,6 +167,7 @@ def find_flaw(pixels: np.ndarray, white: int) -> Flaw | None:
         return Flaw.DRAWN
     if measured.levelness < _MIN_LEVELNESS and measures(sample.T, 1 / aspect).floor <= _MAX_FLOOR:
         return Flaw.SIDEWAYS
-    if too_bright or measured.floor > _MAX_FLOOR:
+    evenly_grey = measured.floor > _MAX_FLOOR and measured.levelness < _MIN_LEVELNESS_ON_GREY
+    if too_bright or evenly_grey or layering(sample) < _MIN_LAYERING:
         return Flaw.NO_LAYERS
     return Flaw.UPSIDE_DOWN if rise(sample) < _MIN_RISE else None

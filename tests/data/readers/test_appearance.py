@@ -17,6 +17,10 @@ def mask(scan):
     return (np.digitize(smooth, [50, 100, 150]) * 85).astype(np.uint8)
 
 
+def noise(kind, *parameters):
+    return getattr(np.random.default_rng(0), kind)(*parameters, (300, 300)).clip(0, 255).astype(np.uint8)
+
+
 def fundus(scan, radius=1):
     y, x = np.mgrid[-1:1:200j, -1:1:200j]
     field = 130 - 40 * np.hypot(x, y) + 110 * np.exp(-((x - 0.5) ** 2 + y**2) / 0.02) + scan[0, :200] / 4
@@ -33,6 +37,9 @@ def fundus(scan, radius=1):
         (lambda scan: np.repeat(scan, 3, axis=0), None),
         (lambda scan: np.pad(scan, ((150, 0), (0, 0)), constant_values=255), None),
         (lambda scan: np.uint8(255 * (scan / 255) ** 2.5), None),
+        (lambda scan: np.uint8(scan * 0.4 + noise("normal", 90, 10)[: len(scan), : scan.shape[1]]), None),
+        (lambda scan: noise("exponential", 25), Flaw.NO_LAYERS),
+        (lambda scan: noise("normal", 128, 3), Flaw.NO_LAYERS),
         (np.rot90, Flaw.SIDEWAYS),
         (np.transpose, Flaw.SIDEWAYS),
         (np.flipud, Flaw.UPSIDE_DOWN),
