@@ -207,25 +207,32 @@ class Index:
             database.execute("VACUUM")  # a row that once moved between pages can leave a copy in their free space
 
     def evict(self, size: float, used_before: float) -> int:
-        """Delete the least recently used rows, until they add up to `size` bytes. Return how many were deleted."""
+        """Delete the least recently used rows, until they add up to `size` bytes. Return how many were deleted.
+
+        A file's record stays as long as any array of its frames does, since an erasure finds the arrays by it.
+        """
         query = """
             SELECT used, size + length(pixel_hash), NULL, store, pixel_hash, image_rows FROM arrays WHERE used < :time
             UNION ALL
-            SELECT used, 2 * length(path) + length(pixel_hashes) + length(content), id, NULL, NULL, NULL
+            SELECT used, 2 * length(path) + length(pixel_hashes) + length(content), id, NULL, pixel_hashes, NULL
             FROM files WHERE used < :time
             ORDER BY used
         """
         arrays = []
-        files = []
+        frames_by_file = {}
         with self.connect() as database:
-            for _, row_size, file_id, *array in database.execute(query, {"time": used_before}).fetchall():
+            for _, row_size, file_id, store, hashes, image_rows in database.execute(
+                query, {"time": used_before}
+            ).fetchall():
                 if size <= 0:
                     break
                 size -= row_size
                 if file_id is None:
-                    arrays.append(array)
+                    arrays.append((store, hashes, image_rows))
                 else:
-                    files.append([file_id])
+                    frames_by_file[file_id] = json.loads(hashes)
             database.executemany(f"DELETE FROM arrays WHERE {_ONE_ARRAY}", arrays)
+            with_arrays = {pixel_hash for (pixel_hash,) in database.execute("SELECT pixel_hash FROM arrays")}
+            files = [[file_id] for file_id, frames in frames_by_file.items() if with_arrays.isdisjoint(frames)]
             database.executemany("DELETE FROM files WHERE id = ?", files)
         return len(arrays) + len(files)

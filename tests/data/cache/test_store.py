@@ -86,3 +86,22 @@ def test_an_erased_scan_leaves_no_byte_in_the_cache(tmp_path, cache):
     traces = [erased.tobytes(), b"smith", smith.pixel_hash.encode(), kept.tobytes(), b"jones"]
     assert [trace in stored for trace in traces] == [False, False, False, True, True]
     assert not store.missing([ImageKey(jones.pixel_hash)])
+
+
+def test_trimming_keeps_the_record_by_which_an_erasure_finds_a_prepared_image(tmp_path, cache):
+    save_pictures(tmp_path, "A/localizer.png")
+    (scan,) = take_inventory(tmp_path, cache, preparation=Preparation("paper", 32)).scans
+    with cache.index.connect() as database:
+        database.execute("UPDATE files SET used = 0")
+
+    cache.index.evict(1, used_before=1)
+    cache.erase([], files=[tmp_path.resolve() / scan.file])
+
+    assert ArrayStore(cache, "paper", (32, 32), np.uint8).missing(keys([scan.pixel_hash]))
+
+
+def test_trimming_drops_a_files_record_with_its_last_array(tmp_path, cache):
+    save_pictures(tmp_path, "A/localizer.png")
+    take_inventory(tmp_path, cache, preparation=Preparation("paper", 32))
+    assert cache.index.evict(MIB, used_before=time.time() + 1) == 2
+    assert cache.index.file_traces() == []
