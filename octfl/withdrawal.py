@@ -11,6 +11,7 @@ from octfl.audit.identity import IndexRow, editing_index, has_key, recorded_cach
 from octfl.audit.log import AuditLog
 from octfl.audit.withdrawn import Withdrawn, erase_cached, read_withdrawn
 from octfl.common.errors import InputError
+from octfl.common.text import some
 from octfl.data.cache.store import Cache
 from octfl.review.database import erase_scans
 from octfl.storage.files import write_atomic
@@ -62,11 +63,23 @@ class _History:
                 self.runs[entry["run"]] = RunRecord(entry["run"], entry["actor"], entry["time"])
 
 
-def _rows_of(patient_hash: str, index: dict[str, IndexRow], known: Withdrawn) -> dict[str, IndexRow]:
-    """Select the index's rows of the patient with that hash, and copies of their pictures under any other id."""
-    names = {row.patient or row.file for row in index.values()}
-    their_names = {name for name in names if known.patient_hash(name) == patient_hash}
-    pictures = {row.pixels for row in index.values() if (row.patient or row.file) in their_names}
+def _ids_of(patient: str, index: dict[str, IndexRow], known: Withdrawn, any_case: bool | None) -> set[str]:
+    """Find the patient's ids in the index. Ids that differ only in letter case need an answer in `any_case`."""
+    ids = {row.patient or row.file for row in index.values()}
+    folded_hash = known.any_case_hash(patient)
+    alike = {name for name in ids if known.any_case_hash(name) == folded_hash}
+    exact = {name for name in alike if known.patient_hash(name) == known.patient_hash(patient)}
+    if any_case is None and alike != exact:
+        raise InputError(
+            f"The site also has scans under {some(sorted(alike - exact))}, which differs from that id only in letter "
+            "case. Is it the same patient? If so, add --any-case, and if not, --exact-case. Nobody is withdrawn yet."
+        )
+    return alike if any_case else exact
+
+
+def _rows_of(ids: set[str], index: dict[str, IndexRow]) -> dict[str, IndexRow]:
+    """Select the index's rows under these patient ids, and copies of their pictures under any other id."""
+    pictures = {row.pixels for row in index.values() if (row.patient or row.file) in ids}
     return {scan: row for scan, row in index.items() if row.pixels in pictures}
 
 
@@ -82,14 +95,16 @@ def _scrub_errors(path: Path, files: Iterable[str]) -> None:
         write_atomic(path, scrubbed)
 
 
-def _erase(state: Path, patient: str, rows: dict[str, IndexRow], index: dict[str, IndexRow], history: _History) -> None:
+def _erase(
+    state: Path, ids: set[str], rows: dict[str, IndexRow], index: dict[str, IndexRow], history: _History
+) -> None:
     """Erase the scans of `rows` from every cache, from the state of the runs that held them, and from the errors."""
     data, _ = recorded_source(state)
     files = {row.file for row in rows.values()}
     other_files = [row.file for scan, row in index.items() if scan not in rows]
     for cache in map(Cache, recorded_caches(state)):
         if data:
-            erase_cached(cache, data, history.images, files=files, patients=[patient.strip()], other_files=other_files)
+            erase_cached(cache, data, history.images, files=files, patients=ids, other_files=other_files)
         else:
             cache.erase(history.images)
     for run in history.runs:  # they hold values for each scan, and none of these runs can resume here
@@ -99,7 +114,9 @@ def _erase(state: Path, patient: str, rows: dict[str, IndexRow], index: dict[str
     _scrub_errors(state / "errors.log", files)
 
 
-def withdraw_patient(state: str | PathLike[str], *, patient: str, by: str, unseen: bool = False) -> Withdrawal:
+def withdraw_patient(
+    state: str | PathLike[str], *, patient: str, by: str, unseen: bool = False, any_case: bool | None = None
+) -> Withdrawal:
     """Keep a patient out of every later run, and erase their cached pixels and features and their rows in each index.
 
     The site remembers them only by keyed hashes, in one entry of its log. Their files stay as they are. A run that is
@@ -110,6 +127,8 @@ def withdraw_patient(state: str | PathLike[str], *, patient: str, by: str, unsee
         patient: Their id, as the data gives it. For a file that has none, its path from the data folder.
         by: The name of the person who records the withdrawal.
         unseen: Accept an id that no run has met. Without it, such an id is taken for a typing error.
+        any_case: Whether the id means this patient in any letter case. It must be given if the site has scans under
+            an id that differs only in case. Otherwise, scans that arrive under such an id are left out too.
     """
     folder = Path(state)
     if not patient.strip() or not by.strip():
@@ -122,7 +141,8 @@ def withdraw_patient(state: str | PathLike[str], *, patient: str, by: str, unsee
     with editing_index(folder) as index:
         known = replace(read_withdrawn(folder), key=site_key(folder))
         patient_hash = known.patient_hash(patient)
-        rows = _rows_of(patient_hash, index, known)
+        ids = _ids_of(patient, index, known, any_case)
+        rows = _rows_of(ids, index)
         already_withdrawn = known.patients.get(patient_hash)
         if not rows and already_withdrawn is None and not unseen:
             raise InputError(
@@ -133,9 +153,15 @@ def withdraw_patient(state: str | PathLike[str], *, patient: str, by: str, unsee
         history = _History(scans)
         images = sorted({known.image_hash(row.pixels) for row in rows.values()})
         detail = {"patient": patient_hash, "scans": sorted(rows), "images": images}
-        drafts = [] if scans == already_withdrawn else [Draft(PATIENT_WITHDRAWN, by.strip(), "person", detail=detail)]
+        held_in_any_case = known.any_case_hash(patient) in known.any_case
+        if any_case is None:
+            any_case = held_in_any_case or already_withdrawn is None
+        if any_case:
+            detail["any_case"] = known.any_case_hash(patient)
+        repeated = scans == already_withdrawn and any_case == held_in_any_case
+        drafts = [] if repeated else [Draft(PATIENT_WITHDRAWN, by.strip(), "person", detail=detail)]
         AuditLog(folder, site_name(folder), history.apply).append(lambda: drafts)
-        _erase(folder, patient, rows, index, history)
+        _erase(folder, ids | {patient.strip()}, rows, index, history)
         for scan in rows:
             del index[scan]
     erase_scans(folder, scans)

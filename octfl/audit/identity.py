@@ -153,7 +153,8 @@ def _follow_moves(ids: list[str | None], rows: Sequence[IndexRow], known: Index,
 def _identify(rows: Sequence[IndexRow], known: Index) -> list[str]:
     """Give each scan the id of the path where it was first seen, unless a scan that moved away took that along.
 
-    Pixels outrank paths, since files can take each other's names. A path alone counts only for a changed picture.
+    Pixels outrank paths, since files can take each other's names. A path alone counts only for a changed picture
+    of the same patient.
     """
     unchanged = {(row.path_id, row.pixels): old_id for old_id, row in known.items()}
     ids = [unchanged.get((row.path_id, row.pixels)) for row in rows]
@@ -161,13 +162,25 @@ def _identify(rows: Sequence[IndexRow], known: Index) -> list[str]:
         _follow_moves(ids, rows, known, by_name=True)
         _follow_moves(ids, rows, known, by_name=False)
         taken = set(ids)
-        by_path = {row.path_id: old_id for old_id, row in known.items() if old_id not in taken}
-        ids = [found or by_path.get(row.path_id) for found, row in zip(ids, rows, strict=True)]
+        by_path = {(row.path_id, row.patient): old_id for old_id, row in known.items() if old_id not in taken}
+        ids = [found or by_path.get((row.path_id, row.patient)) for found, row in zip(ids, rows, strict=True)]
 
     def new_id(row: IndexRow) -> str:
         return secrets.token_hex(16) if row.path_id in known else row.path_id
 
     return [found or new_id(row) for found, row in zip(ids, rows, strict=True)]
+
+
+def _index_rows(key: bytes, scans: Sequence[Scan]) -> list[IndexRow]:
+    return [
+        IndexRow(scan.file, scan.frame, scan.patient, scan.pixel_hash[:_PIXEL_HASH_DIGITS], scan_id(key, scan))
+        for scan in scans
+    ]
+
+
+def identify(state: Path, scans: Sequence[Scan]) -> list[str]:
+    """Find the ids that the next run would give `scans`, without changing the index."""
+    return _identify(_index_rows(site_key(state), scans), read_index(state))
 
 
 def patients_changed(state: Path, scans: Sequence[Scan]) -> bool:
@@ -187,10 +200,7 @@ def register(state: Path, site: str, scans: Sequence[Scan]) -> list[str]:
     with FileLock(state / "index.lock"):
         key = _read_or_create_key(state, site)
         known, known_cases = _read_index_file(state) if has_index(state) else ({}, {})
-        rows = [
-            IndexRow(scan.file, scan.frame, scan.patient, scan.pixel_hash[:_PIXEL_HASH_DIGITS], scan_id(key, scan))
-            for scan in scans
-        ]
+        rows = _index_rows(key, scans)
         ids = _identify(rows, known)
         index = known | dict(zip(ids, rows, strict=True))
         cases = case_ids(scans, ids)
@@ -244,6 +254,12 @@ def record_data_folder(state: Path, folder: Path) -> None:
 def recorded_reading(state: Path) -> Reading:
     """Read the reading options of the latest job."""
     return validated(Reading, _read_source(state)["reading"], state / _SOURCE_FILE)
+
+
+def can_read_again(state: Path) -> bool:
+    """Tell whether the latest job's data folder is still there, and all its reading options are on record."""
+    source = _read_source(state)
+    return bool(source) and not source.get("reading_is_partial") and Path(source["folder"]).is_dir()
 
 
 def recorded_source(state: Path) -> tuple[Path | None, Crop | None]:

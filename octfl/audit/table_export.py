@@ -1,26 +1,25 @@
 """`octfl labels export --table`: the site's own label table, with the labels in force in new columns."""
 
 import io
-import math
 import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from octfl.audit.identity import read_index, recorded_caches, recorded_reading, recorded_source
+from octfl.audit.identity import identify, recorded_source, scan_id
+from octfl.audit.lapsing import has_lapsed, read_again, source_label_changed
 from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import read_log, require_log
 from octfl.audit.reviewer_entries import ReviewerEntries
-from octfl.audit.withdrawn import read_withdrawn
+from octfl.audit.withdrawn import Withdrawn, read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted, plain_cell, some
-from octfl.data.cache.store import Cache, user_cache
-from octfl.data.inventory.folder import take_inventory
+from octfl.data.cache.store import Cache
 from octfl.data.labels.table import Table, read_table
 from octfl.data.options import Reading, given_reading
 from octfl.data.records import Inventory, Scan
@@ -35,16 +34,20 @@ _SOURCES_BY_PRIORITY = ("original", "method", "reviewer")
 
 
 class _Outcome(NamedTuple):
-    """A scan's label in force, the kind of its source, and who set it when."""
+    """A scan's label in force, the kind of its source, who set it when, and whether the source has changed since."""
 
     label: str | None
     source: str
     by: str = ""
     time: str = ""
+    source_changed: bool = False
 
 
-def _outcomes(state: Path, run: str | None) -> dict[tuple[str, int], _Outcome]:
-    """Find, by file and frame, each label that a person or a method has set."""
+def _outcomes(state: Path, run: str | None, scans: list[Scan]) -> dict[tuple[str, int], _Outcome]:
+    """Find, by file and frame, each of the site's present `scans` whose label a person or a method has set.
+
+    An edit or a decision lapses if it was about another picture. So does an edit whose source label has changed.
+    """
     ledger = Ledger(find_run(state, run))
     reviews = ReviewerEntries()
     edits = {}
@@ -53,14 +56,16 @@ def _outcomes(state: Path, run: str | None) -> dict[tuple[str, int], _Outcome]:
         reviews.apply(entry)
         if entry["action"] == "edit" and entry["run"] == ledger.run:
             edits[entry["scan"]] = entry
-    index = read_index(state)
     found = {}
-    for scan in ledger.sources.keys() & index.keys():
+    for scan, present in zip(identify(state, scans), scans, strict=True):
         source = ledger.origin(scan)
-        if source != "original":
-            entry = edits[scan] if source == "method" else reviews.decisions[scan][-1]
-            to_the_second = entry["time"][:19] + "Z"
-            found[index[scan].place] = _Outcome(ledger.label(scan), source, entry["actor"], to_the_second)
+        if source == "original" or scan not in ledger.sources or has_lapsed(ledger, scan, present):
+            continue
+        entry = edits[scan] if source == "method" else reviews.decisions[scan][-1]
+        source_changed = source_label_changed(ledger, scan, present)
+        to_the_second = entry["time"][:19] + "Z"
+        outcome = _Outcome(ledger.label(scan), source, entry["actor"], to_the_second, source_changed)
+        found[present.file, present.frame] = outcome
     return found
 
 
@@ -76,6 +81,8 @@ def _cells(scans: list[Scan], outcomes: dict[tuple[str, int], _Outcome]) -> list
         note = "Its scans differ: " + ", ".join(f"{name or 'no label'} {count}" for name, count in labels.most_common())
     elif changed and label is None:
         note = "Left out of training"
+    elif any(outcome.source_changed for outcome in changed) and label != scans[0].label:
+        note = "The recorded label has changed since this decision"
     elif 0 < len(changed) < len(own):
         note = f"Decided for {len(changed)} of {len(own)} scans"
     source = max((outcome.source for outcome in own), key=_SOURCES_BY_PRIORITY.index)
@@ -107,10 +114,39 @@ def _additions(table: Table, inventory: Inventory, outcomes: dict[tuple[str, int
     return added
 
 
-def _rows(table: Table, added: Additions) -> Iterator[list[str]]:
+def _covering_rows(inventory: Inventory) -> set[int]:
+    return {number for number, _ in inventory.scans_of_rows}
+
+
+def _withdrawn_rows(
+    table: Table, as_read: Collection[int], remaining: Collection[int], withdrawn: Withdrawn
+) -> set[int]:
+    """Find the rows of patients who have withdrawn, even where their files are gone.
+
+    Args:
+        as_read: The numbers of the rows that cover any scan in the data folder.
+        remaining: Those of the rows that cover a scan of a patient who has not withdrawn.
+    """
+    if not withdrawn.patients:
+        return set()
+    found = set(as_read)
+    scans = withdrawn.scans
+    for row in table.rows:
+        by_path = scan_id(withdrawn.key, Scan(row.file, row.frame or 1, pixel_hash=""))
+        if by_path in scans or withdrawn.includes(row.patient or row.file):
+            found.add(row.number)
+    patients = table.roles.get("patient")
+    if patients:  # `table.rows` lacks some rows, such as REDCap's for other forms
+        found |= {number for number, row in table.cells() if withdrawn.includes(patients.cell(row))}
+    return found.difference(remaining)
+
+
+def _rows(table: Table, added: Additions, left_out: Collection[int] = ()) -> Iterator[list[str]]:
     """Yield the table's rows with the new cells in place. Empty rows and those above the header get none."""
     new_columns = sorted({place for _, place in added})
     for number, row in enumerate(table.sheet.rows(), 1):
+        if number in left_out:
+            continue
         cells = [plain_cell(cell) for cell in row]
         if row and number >= table.top:
             cells += [""] * (new_columns[-1] + 1 - len(cells))
@@ -129,25 +165,30 @@ class _Number:
         return self.text
 
 
-def _as_csv(table: Table, added: Additions) -> str:
-    rows = ([_Number(cell) if _NUMBER.fullmatch(cell) else cell for cell in row] for row in _rows(table, added))
+def _as_csv(table: Table, added: Additions, left_out: Collection[int]) -> str:
+    texts = _rows(table, added, left_out)
+    rows = ([_Number(cell) if _NUMBER.fullmatch(cell) else cell for cell in row] for row in texts)
     out = io.StringIO()
     write_csv(out, rows, table.sheet.separator)
     return out.getvalue()
 
 
-def _as_workbook(table: Table, added: Additions, source: Path) -> bytes:
-    """Add the cells to a copy of the workbook, or make one. They are all text, so none becomes a formula or a date."""
+def _as_workbook(table: Table, added: Additions, left_out: Collection[int], source: Path) -> bytes:
+    """Add the cells to a copy of the workbook, or make one. They are all text, so none becomes a formula or a date.
+
+    Where rows are left out, no copy is made, since other sheets, comments and formulas could hold those patients too.
+    """
     import openpyxl  # slow to import
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
-    if table.sheet.name:
+    if table.sheet.name and not left_out:
         book = openpyxl.load_workbook(io.BytesIO(source.read_bytes()))
         sheet = book[table.sheet.name]
     else:
         book = openpyxl.Workbook()
         sheet = book.active
-        added = {(n, place): cell for n, row in enumerate(_rows(table, added), 1) for place, cell in enumerate(row)}
+        rows = _rows(table, added, left_out)
+        added = {(n, place): cell for n, row in enumerate(rows, 1) for place, cell in enumerate(row)}
     for (number, place), text in added.items():
         cell = sheet.cell(number, place + 1)
         cell.value = ILLEGAL_CHARACTERS_RE.sub(" ", text) or None
@@ -159,18 +200,16 @@ def _as_workbook(table: Table, added: Additions, source: Path) -> bytes:
     return out.getvalue()
 
 
-def _inventory(state: Path, given: Reading) -> Inventory:
+def _inventory(state: Path, given: Reading) -> tuple[Inventory, Cache]:
     folder, _ = recorded_source(state)
     if folder is None:
         raise InputError(f"No job has read scans with the state {state}, so it has no table. Run a job first.")
-    cache = Cache(next(iter(recorded_caches(state)), user_cache()), math.inf)  # the limit is for jobs to apply
-    inventory = take_inventory(folder, cache, reading=given.over(recorded_reading(state)))
-    inventory = read_withdrawn(state).leave_out(inventory, cache)
+    inventory, cache = read_again(state, folder, given)
     if inventory.table is None:
         raise InputError(
             f"The labels of {folder} come from no table. Drop --table, or name the table with --labels or --reading."
         )
-    return inventory
+    return inventory, cache
 
 
 def export_table(
@@ -183,7 +222,8 @@ def export_table(
 ) -> int:
     """Write the site's own label table with new columns: the label in force, who decided it and when.
 
-    Returns the number of scans whose label a person or a method has set. The table itself is only read.
+    Returns the number of scans whose label a person or a method has set. The table itself is only read. The
+    rows of patients who have withdrawn are left out.
 
     Args:
         state: The site's state folder. The data is read as its latest job read it.
@@ -197,21 +237,27 @@ def export_table(
     require_log(folder)
     if target and (target.exists() or target.suffix.lower() not in (".csv", ".tsv", ".xlsx")):
         raise InputError(f"Cannot write {target}. Give the name of a new .csv or .xlsx file.")
-    outcomes = _outcomes(folder, run)
-    inventory = _inventory(folder, given_reading(reading, labels))
+    as_read, cache = _inventory(folder, given_reading(reading, labels))
+    withdrawn = read_withdrawn(folder)
+    inventory = withdrawn.leave_out(as_read, cache)
+    outcomes = _outcomes(folder, run, inventory.scans)
     source = inventory.table or Path()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
         table = read_table(source, Reading.model_validate(inventory.options))
         added = _additions(table, inventory, outcomes)
+        left_out = _withdrawn_rows(table, _covering_rows(as_read), _covering_rows(inventory), withdrawn)
         if target is None:
-            sys.stdout.write(_as_csv(table, added))
+            sys.stdout.write(_as_csv(table, added, left_out))
         else:
             require_outside(target, inventory.folder)
             if target.suffix.lower() == ".xlsx":
-                write_atomic(target, _as_workbook(table, added, source))
+                write_atomic(target, _as_workbook(table, added, left_out, source))
             else:
-                write_atomic(target, _as_csv(table, added).encode("utf-8-sig"))
+                write_atomic(target, _as_csv(table, added, left_out).encode("utf-8-sig"))
+    if left_out:
+        sheets = ", and any other sheets" if table.sheet.name else ""
+        log.info("Left out %s of patients who have withdrawn%s.", counted(len(left_out), "row"), sheets)
     groups = {id(group): group for groups in inventory.scans_of_rows.values() for group in groups}
     without_row = outcomes.keys() - {(scan.file, scan.frame) for group in groups.values() for scan in group}
     if without_row:

@@ -25,11 +25,13 @@ class Withdrawn:
         key: The site's key.
         patients: The ids of each patient's scans, by the keyed hash of the patient's id.
         images: The keyed hashes of their pictures.
+        any_case: The keyed hashes of the case-folded ids, for the withdrawals that hold in any letter case.
     """
 
     key: bytes = field(default=b"", repr=False)
     patients: dict[str, set[str]] = field(default_factory=dict)
     images: set[str] = field(default_factory=set)
+    any_case: set[str] = field(default_factory=set)
 
     @property
     def scans(self) -> set[str]:
@@ -43,6 +45,14 @@ class Withdrawn:
         """Compute the keyed hash of a patient's id."""
         return self._hash("patient", unicodedata.normalize("NFC", patient.strip()))
 
+    def any_case_hash(self, patient: str) -> str:
+        """Compute a keyed hash that is the same for a patient's id in every letter case."""
+        return self._hash("any case", unicodedata.normalize("NFC", patient.strip().casefold()))
+
+    def includes(self, patient: str) -> bool:
+        """Tell whether the patient of this id has withdrawn."""
+        return self.patient_hash(patient) in self.patients or self.any_case_hash(patient) in self.any_case
+
     def image_hash(self, pixel_hash: str) -> str:
         """Compute the keyed hash of a picture, from as much of its pixel hash as the index of scans holds."""
         return self._hash("image", pixel_hash[:16])
@@ -53,7 +63,7 @@ class Withdrawn:
             return False
         if self.image_hash(scan.pixel_hash) in self.images:
             return True
-        return self.patient_hash(scan.patient or scan.file) in self.patients
+        return self.includes(scan.patient or scan.file)
 
     def leave_out(self, inventory: Inventory, cache: Cache) -> Inventory:
         """Leave withdrawn scans out of an inventory, and erase what reading their files has put into the cache."""
@@ -124,10 +134,13 @@ def read_withdrawn(state: Path) -> Withdrawn:
     """Read every withdrawal. It only skims the log, which a site verifies before any run."""
     entries = skim(state, PATIENT_WITHDRAWN) if (state / LOG_NAME).exists() else ()
     found = Withdrawn()
+    any_case = {}  # a patient's latest entry decides
     for entry in entries:
         if entry["action"] == PATIENT_WITHDRAWN:
             detail = entry["detail"]
             found.key = found.key or site_key(state)
             found.patients.setdefault(detail["patient"], set()).update(detail["scans"])
             found.images.update(detail["images"])
+            any_case[detail["patient"]] = detail.get("any_case")
+    found.any_case = set(filter(None, any_case.values()))
     return found

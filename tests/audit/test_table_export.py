@@ -122,10 +122,11 @@ def test_class_folders_have_no_table_to_write(tmp_path, cache, cli):
     assert "come from no table" in cli("labels", "export", run(tmp_path / "data", cache), "--table").err
 
 
-def test_a_withdrawn_patients_rows_get_no_new_cells(data, cache, cli):
+def test_a_withdrawn_patients_rows_are_left_out(data, cache, cli):
     state = run(data, cache, edits=[2], **OPTIONS)
     record_source(state, inventory_of(data, cache, **OPTIONS), cache.root)
     octfl.withdraw_patient(state, patient="008", by="A. Tester")
 
-    assert "008;OD;DME;;;;;;" in cli("labels", "export", state, "--table").out.splitlines()
+    rows = cli("labels", "export", state, "--table").out.splitlines()[2:]
+    assert [row.split(";")[0] for row in rows] == ["007", "007", "009"]
     assert b"008_R" not in (cache.folder / "index.sqlite").read_bytes()
