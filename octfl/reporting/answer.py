@@ -185,9 +185,9 @@ def _at_sites(summary: Summary) -> Answer | None:
     if not scores:
         return None
     worst = lowest(scores)
-    headline = f"Its lowest score at a site is {percent(scores[worst].accuracy)}, at {worst}."
+    headline = f"Its lowest agreement with a site's labels is {percent(scores[worst].accuracy)}, at {worst}."
     if len(summary.sites) == len(scores) and len({score.accuracy for score in scores.values()}) == 1:
-        headline = f"It scores {percent(scores[worst].accuracy)} at every site."
+        headline = f"It agrees with {percent(scores[worst].accuracy)} of the labels at every site."
     return Answer(_MODEL, headline, qualifications(summary))
 
 

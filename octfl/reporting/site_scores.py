@@ -40,13 +40,11 @@ def _about_the_lowest(summary: Summary, scores: dict[str, SiteScore]) -> list[st
         "training": f"{scans} that the model was trained on, so it is optimistic.",
         "left_out": f"{scans}, each judged by a model that had not seen its patient.",
     }[score.basis]
-    line = f"The score at {worst} is against its own labels, on {scored_on}"
+    line = f"The score at {worst} is agreement with its recorded labels and people's decisions, on {scored_on}"
     site = summary.sites[worst]
     if site.verdict != "noisy":
         return [line]
-    line += " Those labels are in doubt."
-    if site.edits and score.basis != "held_back":
-        line += f" The run changed {site.edits:,} of them, which inflates the score."
+    line += " Those labels are in doubt, and a right answer disagrees with a wrong label."
     others = {name: other for name, other in scores.items() if summary.sites[name].verdict != "noisy"}
     if not others:
         return [line]

@@ -27,7 +27,7 @@ def _site_table(summary: Summary) -> str:
         "verdict": [site.verdict or "–" for site in sites.values()],
         "estimated noise": [percent((site.evidence or {}).get("noise_rate")) for site in sites.values()],
         **{name: [getattr(site, name) for site in sites.values()] for name in ("edits", "proposals", "suspects")},
-        "score": [percent(scores[name].accuracy if name in scores else None) for name in sites],
+        "agreement": [percent(scores[name].accuracy if name in scores else None) for name in sites],
     }
     empty = {0, percent(None)}
     shown = {name: cells for name, cells in columns.items() if name in ("verdict", "edits") or set(cells) - empty}
@@ -57,7 +57,7 @@ def describe(content: Mapping[str, Any]) -> str:
     scores = site_scores(summary)
     if scores:
         worst = lowest(scores)
-        lines.append(f"Lowest score at a site: {percent(scores[worst].accuracy)}, at {worst}")
+        lines.append(f"Lowest agreement with a site's labels: {percent(scores[worst].accuracy)}, at {worst}")
         lines += [f"  {line}" for line in qualifications(summary)]
     truth = summary.truth
     if truth:

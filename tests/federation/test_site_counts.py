@@ -1,5 +1,6 @@
 """Each site's own score, from the counts that leave it to the summary."""
 
+import json
 from types import SimpleNamespace
 from typing import Any
 
@@ -73,7 +74,7 @@ def test_by_default_each_site_is_scored_on_all_its_scans_as_evaluate_would(fed, 
     assert [sum(row) for row in summary["sites"]["b"]["score"]["confusion"]] == [8, 0, 0]
     worst = summary["worst_site"]
     assert worst["accuracy"] == min(site["score"]["accuracy"] for site in summary["sites"].values())
-    assert f"Lowest score at a site: {worst['accuracy']:.1%}, at {worst['site']}" in describe(summary)
+    assert f"Lowest agreement with a site's labels: {worst['accuracy']:.1%}, at {worst['site']}" in describe(summary)
     assert "optimistic" in describe(summary)
 
 
@@ -97,6 +98,17 @@ def test_a_site_that_fails_at_its_score_has_none_and_fails_no_run(fed, tmp_path,
 
     assert (summary["missing"], summary["sites"]["b"]["score"], summary["worst_site"]["site"]) == ([], None, "a")
     assert "without the step score_site at b" in (tmp_path / "run/run.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_sites_score_does_not_count_the_methods_edits_as_its_labels(fast_run):
+    summary = json.loads((fast_run / "summary.json").read_text())
+    (noisy,) = summary["truth"]["noisy_sites"]
+    rows = octfl.export_labels(fast_run / "sites" / noisy)
+    unchanged = np.mean([row.label == row.original_label for row in rows])
+
+    assert unchanged < 0.7
+    assert summary["sites"][noisy]["score"]["accuracy"] == pytest.approx(unchanged, abs=0.15)
 
 
 @Step

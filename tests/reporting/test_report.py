@@ -67,7 +67,7 @@ def test_a_run_opens_with_its_answers_and_goes_on_to_the_evidence(finished):
         f"{summary['sites'][noisy]['edits']} of {scans} labels were changed.",
         f"{summary['truth']['corrected']} of {summary['truth']['wrong']} wrong labels corrected",
         f"right on {summary['test']['accuracy']:.1%} of the test scans",
-        f"at a site is {summary['worst_site']['accuracy']:.1%}, at {summary['worst_site']['site']}.",
+        f"a site's labels is {summary['worst_site']['accuracy']:.1%}, at {summary['worst_site']['site']}.",
         f"from {detail['accuracy']['low']:.1%} to {detail['accuracy']['high']:.1%}",
     ):
         assert answer in page.sections["answers"]
@@ -162,8 +162,11 @@ def scored(accuracy, basis="training", verdict=None, withheld=0):
 @pytest.mark.parametrize(
     ("sites", "answer"),
     [
-        ({"a": scored(0.9), "b": scored(0.206)}, "was not measured. Its lowest score at a site is 20.6%, at b."),
-        ({"a": scored(1), "b": scored(1)}, "100.0% at every site. The score at a is against its own labels, on 16"),
+        (
+            {"a": scored(0.9), "b": scored(0.206)},
+            "was not measured. Its lowest agreement with a site's labels is 20.6%, at b.",
+        ),
+        ({"a": scored(1), "b": scored(1)}, "100.0% of the labels at every site. The score at a is agreement with its"),
         ({"a": scored(1)}, "that the model was trained on, so it is optimistic."),
         ({"a": scored(1), "old": site()}, "There is no score from old, where it may be lower."),
         ({"a": scored(0.5, "left_out")}, "16 scans, each judged by a model that had not seen its patient."),

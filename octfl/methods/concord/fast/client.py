@@ -71,7 +71,7 @@ def score_left_out(site: Site[FastSettings], request: Scoring) -> LeftOutScores:
     scans = fit.scans
     probabilities = softmax(fit.kept_scores(request.solution.sums()) @ request.solution.matrix, axis=1)
     odds = 1 / probabilities[scans.shared].max(axis=1) - 1
-    labels = site.labels.current[scans.numbers]
+    labels = site.labels.given[scans.numbers]  # the method's edits would only agree with its model
     answers = answers_by_case(probabilities, labels, site.labels.cases[scans.numbers], scans.groups, request.rule)
     return LeftOutScores(odds=scans.aggregate(histogram_of(odds)), counts=count_cases(site, answers, held_back=False))
 
