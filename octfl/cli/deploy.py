@@ -7,6 +7,7 @@ import typer
 
 import octfl
 from octfl.cli.common import StateFolder, command_group, print_line
+from octfl.cli.runs import note_simulated_site
 from octfl.common.text import counted, table
 
 site_app = command_group("Set up and check a hospital's startup kit, or withdraw a patient.")
@@ -49,9 +50,13 @@ def withdraw(
     patient: Annotated[str, typer.Option(metavar="ID", help="The patient's id, or the path of a file that has none.")],
     by: Annotated[str, typer.Option(metavar="NAME", help="The person who records the withdrawal.")],
     unseen: Annotated[bool, typer.Option("--unseen", help="Accept a patient id that no run has seen.")] = False,
+    any_case: Annotated[
+        bool | None,
+        typer.Option("--any-case/--exact-case", help="Whether an id that differs only in letter case is this patient."),
+    ] = None,
 ) -> None:
     """Keep a patient out of every later run, and erase their cached scans."""
-    withdrawal = octfl.withdraw_patient(state, patient=patient, by=by, unseen=unseen)
+    withdrawal = octfl.withdraw_patient(state, patient=patient, by=by, unseen=unseen, any_case=any_case)
     scans = counted(withdrawal.scans, "scan")
     print(f"No later run will use this patient. Erased the cache and index rows of {scans}.")
     if withdrawal.runs:
@@ -64,6 +69,7 @@ def withdraw(
         )
         print("Before the next run, read the manual's guide to withdrawing a patient.")
     print("The files in the data folder are unchanged.")
+    note_simulated_site(state)
 
 
 @poc_app.command()

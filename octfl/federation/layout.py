@@ -1,6 +1,7 @@
 """A federation folder: one data folder per site, and optionally `test/`, all on this machine."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,12 +22,20 @@ def site_folders(federation: Path) -> dict[str, Path]:
     sites = {folder.name: folder.absolute() for folder in folders if folder.name != TEST_FOLDER}
     if not sites:
         raise InputError(f"{federation} holds no site. Give it one data folder per site, as 'octfl data split' does.")
+    require_plain_names(sites)
     return sites
 
 
 def test_folder(federation: Path) -> Path | None:
     """The central test set, if there is one."""
     return (federation / TEST_FOLDER).absolute() if (federation / TEST_FOLDER).is_dir() else None
+
+
+def require_plain_names(sites: Iterable[str]) -> None:
+    """Refuse a site name with a control character or a line break, which could forge a line of a log."""
+    for site in sites:
+        if any(unicodedata.category(character) in ("Cc", "Zl", "Zp") for character in site):
+            raise InputError(f"The name of the site {site!r} holds a control character or line break. Rename the site.")
 
 
 def require_nvflare_names(sites: Iterable[str]) -> None:

@@ -18,6 +18,7 @@ from nvflare.lighter.provisioner import Provisioner
 
 from octfl.common.errors import InputError
 from octfl.common.progress import log
+from octfl.federation.layout import require_plain_names
 from octfl.flare.kits import harden_server_kit, harden_site_kit
 from octfl.storage.files import read_mapping, require_new, write_atomic
 from octfl.storage.versions import Version
@@ -36,6 +37,7 @@ def _parse_project(description: dict[str, Any], source: str) -> Project:
         raise InputError(f"{source}: {error}. {_COMPARE_WITH_TEMPLATE}") from error
     if not (project.get_server() and project.get_clients() and project.get_admins()):
         raise InputError(f"{source} must list a server, a client and an admin. {_COMPARE_WITH_TEMPLATE}")
+    require_plain_names(client.name for client in project.get_clients())
     return project
 
 

@@ -20,6 +20,7 @@ CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 HEADS = "audit-heads.jsonl"
 INTERRUPTIONS = "interruptions.jsonl"
+RUN_LOCK = ".simulation.lock"
 _IN_A_DOWNLOAD = (".", "run", "workspace/run")
 ModelT = TypeVar("ModelT", bound=BaseModel)
 

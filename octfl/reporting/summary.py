@@ -11,7 +11,7 @@ Basis = Literal["held_back", "training", "left_out"]
 
 
 class SiteScore(BaseModel):
-    """The final model's accuracy at one site, against that site's labels.
+    """The final model's agreement with one site's recorded labels and people's decisions, and never with edits.
 
     It is over `samples` scans or whole cases, and leaves out `withheld` more, or an unknown number if that is None.
     Classes that are too small to report have zeros in `confusion`, even where they count in `accuracy`.
@@ -110,6 +110,8 @@ class Summary(BaseModel):
     closing: Stage = Stage()
     missing: list[Absence] = []
     notes: list[str] = []
+    test_overlap: list[str] = []
+    """In a simulation, those of the notes that say what the test set shares with the sites. They qualify its scores."""
     privacy: Privacy
     truth: Truth | None = None
 

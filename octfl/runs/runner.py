@@ -1,8 +1,10 @@
 """Running the coordinator under either engine, and writing the run's folder as it goes."""
 
 import logging
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from octfl.common.errors import InputError
 from octfl.common.progress import log
+from octfl.common.text import printable
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.method import State
 from octfl.federation.server.attendance import Attendance
@@ -26,6 +29,18 @@ from octfl.runs.folder import metrics_line, publish_summary, write_progress, wri
 from octfl.runs.interruptions import note_interruption
 
 RUN_LOG = "run.log"
+
+
+class _OneLineFormatter(logging.Formatter):
+    """Formats a message as one line of `run.log`, with control characters escaped."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record)}\t{record.levelname}\t{printable(record.getMessage())}"
+
+
+def new_run_id() -> str:
+    """Make the id of a run on this machine."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
 def _log_round(settings: RunSettings, state: State, line: dict[str, Any]) -> None:
@@ -51,7 +66,7 @@ def _locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise InputError("Another process is working on this run. Wait for it to end, or stop it.") from None
     with held, closing(logging.FileHandler(folder / RUN_LOG, encoding="utf-8")) as handler:
-        handler.setFormatter(logging.Formatter("%(asctime)s\t%(levelname)s\t%(message)s"))
+        handler.setFormatter(_OneLineFormatter())
         log.addHandler(handler)
         try:
             yield

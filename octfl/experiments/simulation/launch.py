@@ -1,18 +1,19 @@
 """Running a simulation on either engine, and publishing its summary with the scores against the true labels."""
 
 import json
-import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from octfl.audit.ledger import opened_runs
 from octfl.audit.log import LOG_NAME
 from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.data.cache.store import user_cache
 from octfl.experiments.simulation.preflight import check_data
+from octfl.experiments.simulation.site_states import copy_site_states, not_taken_in
 from octfl.experiments.split.truth import score_run
 from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.config import CoordinatorConfig, SiteConfig
@@ -25,7 +26,7 @@ from octfl.reporting.stored import SUMMARY
 from octfl.reporting.summary import Summary, Truth
 from octfl.runs.folder import publish_summary
 from octfl.runs.local import LocalLink
-from octfl.runs.runner import finish_run
+from octfl.runs.runner import finish_run, new_run_id
 from octfl.storage.files import usable_cores
 from octfl.training.device import choose_compute
 
@@ -41,7 +42,9 @@ def _local_paths(settings: RunSettings, section: str, kind: Literal["file or fol
     return paths
 
 
-def launch(source: Path, run: Path, method: str, settings: RunSettings, engine: str, *, resume: bool) -> dict[str, Any]:
+def launch(
+    source: Path, run: Path, method: str, settings: RunSettings, engine: str, *, resume: bool, sites_from: Path | None
+) -> dict[str, Any]:
     """Run a method over the federation in `source`, into the folder `run`, and return what `summary.json` holds."""
     sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), settings.threads)
     coordinator = CoordinatorConfig(
@@ -57,18 +60,26 @@ def launch(source: Path, run: Path, method: str, settings: RunSettings, engine: 
     choose_compute(settings.device)
     check_sites(settings, list(sites))
     find_method(method).check(settings, list(sites))
-    sites, notes = check_data(sites, coordinator.test, settings)
+    run_id = Checkpoint.load(run).run if resume else new_run_id()
+    notes = list(not_taken_in(run, run_id))
+    for note in notes:
+        log.warning("%s", note)
 
     def publish(folder: Path, summary: Summary) -> None:
         scores = score_run(source, folder, summary.sites)
         summary.truth = Truth(**scores) if scores else None
         summary.notes = summary.notes + notes
+        if test_overlap:
+            summary.test_overlap = test_overlap
         publish_summary(folder, summary)
 
-    if not resume:
-        run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-        Checkpoint.begin(run, run_id, method, settings)
-    with _removed_on_early_refusal(run, keep=resume):
+    with _removed_on_early_refusal(run, run_id, keep=resume):
+        if sites_from:
+            copy_site_states(sites_from, run, sites.keys())
+        sites, shared_scans, test_overlap = check_data(sites, coordinator.test, settings)
+        notes += shared_scans + test_overlap
+        if not resume:
+            Checkpoint.begin(run, run_id, method, settings)
         if engine == "local":
             with _local_link(sites) as link:
                 finish_run(run, method, settings, link, coordinator, "local", publish)
@@ -86,11 +97,12 @@ def _local_link(sites: Mapping[str, SiteConfig]) -> LocalLink:
 
 
 @contextmanager
-def _removed_on_early_refusal(run: Path, keep: bool) -> Iterator[None]:
+def _removed_on_early_refusal(run: Path, run_id: str, keep: bool) -> Iterator[None]:
     """Remove a new run that bad input stops before any site has opened it, so the command can be repeated."""
     try:
         yield
     except InputError:
-        if not keep and not any(run.glob(f"sites/*/{LOG_NAME}")):
+        opened = {name for path in run.glob(f"sites/*/{LOG_NAME}") for _, name in opened_runs(path.parent)}
+        if not keep and run_id not in opened:
             shutil.rmtree(run)
         raise

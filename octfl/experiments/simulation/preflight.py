@@ -1,12 +1,12 @@
 """Reading and checking every data folder before a simulation, on all cores and where errors may show file names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 from pathlib import Path
 
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.common.text import some, suggest
+from octfl.common.text import counted, some, suggest
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.records import Inventory
@@ -46,27 +46,57 @@ def _read_sites(sites: Mapping[str, SiteConfig], settings: RunSettings) -> dict[
         raise InputError(f"{error} If these folders are classes and not sites, run 'octfl data split' first.") from None
 
 
-def _shared_scans(sites: Mapping[str, Inventory], test: Inventory | None) -> Iterator[tuple[str, list[str]]]:
-    """Find scans that are in two places, which only a simulation can see. Yields each warning with its files."""
+def _shared_patients(
+    sites: Mapping[str, Inventory], test: Inventory, copied_files: set[str]
+) -> Iterator[tuple[str, list[str]]]:
+    """Find the test patients whose id, in any letter case, a site has too. Copies of scans are named apart."""
+    tested = {scan.patient for scan in test.scans if scan.patient and scan.file not in copied_files}
+    for name, inventory in sites.items():
+        held = {scan.patient.casefold() for scan in inventory.scans if scan.patient}
+        shared = sorted(patient for patient in tested if patient.casefold() in held)
+        if shared:
+            warning = (
+                f"The test set and {name} share {counted(len(shared), 'patient id')}. If those are the same people, "
+                "that flatters the scores"
+            )
+            yield warning, shared
+
+
+def _test_overlap(sites: Mapping[str, Inventory], test: Inventory) -> Iterator[tuple[str, list[str]]]:
+    """Find the test scans and patients that a site holds too. Yields each warning with its subjects."""
+    trained_on = {scan.pixel_hash for inventory in sites.values() for scan in inventory.scans}
+    leaked = [scan.file for scan in test.scans if scan.pixel_hash in trained_on]
+    if leaked:
+        yield f"{len(leaked)} test scans are also at a site, which flatters the scores", leaked
+    yield from _shared_patients(sites, test, set(leaked))
+
+
+def _shared_scans(sites: Mapping[str, Inventory]) -> Iterator[tuple[str, list[str]]]:
+    """Find scans that are at two sites, which only a simulation can see. Yields each warning with its files."""
     pixels = {name: {scan.pixel_hash for scan in inventory.scans} for name, inventory in sites.items()}
     for one, other in combinations(sites, 2):
         copies = [scan.file for scan in sites[one].scans if scan.pixel_hash in pixels[other]]
         if copies:
             yield f"{len(copies)} scans of {one} are also at {other}, so each vouches for the other's labels", copies
-    if test:
-        trained_on = set().union(*pixels.values())
-        leaked = [scan.file for scan in test.scans if scan.pixel_hash in trained_on]
-        if leaked:
-            yield f"{len(leaked)} test scans are also at a site, which flatters the scores", leaked
+
+
+def _warn(findings: Iterable[tuple[str, list[str]]]) -> list[str]:
+    """Log each warning with its files or patients, and return it without them."""
+    notes = []
+    for warning, subjects in findings:
+        log.warning("%s: %s", warning, some(subjects))
+        notes.append(f"{warning}.")
+    return notes
 
 
 def check_data(
     sites: Mapping[str, SiteConfig], test_folder: Path | None, settings: RunSettings
-) -> tuple[dict[str, SiteConfig], list[str]]:
+) -> tuple[dict[str, SiteConfig], list[str], list[str]]:
     """Check the sites' folders and the test set.
 
     Returns:
-        The sites' configurations with their classes listed, and notes for the report, which name no file.
+        The sites' configurations with their classes listed, notes on scans that sites share, and notes on what the
+        test set shares with the sites. The notes name no file or patient.
     """
     inventories = _read_sites(sites, settings)
     checked = {}
@@ -74,13 +104,10 @@ def check_data(
         warn_of_problems(inventory)
         checked[name] = listing_classes(sites[name], inventory)
     classes = _agreed_classes(inventories, settings)
-    test = None
+    test_overlap = []
     if test_folder:
         test = take_inventory(test_folder, Cache(user_cache()), preparation=settings.preparation)
         warn_of_problems(test)
         check_test_classes(test_folder, list(test.class_counts()), classes)
-    notes = []
-    for warning, files in _shared_scans(inventories, test):
-        log.warning("%s: %s", warning, some(files))
-        notes.append(f"{warning}.")
-    return checked, notes
+        test_overlap = _warn(_test_overlap(inventories, test))
+    return checked, _warn(_shared_scans(inventories)), test_overlap

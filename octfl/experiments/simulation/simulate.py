@@ -8,10 +8,10 @@ from octfl.common.errors import InputError
 from octfl.common.startup import importing
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
 from octfl.methods.configuration import configure
+from octfl.reporting.stored import RUN_LOCK
 from octfl.storage.files import alone_in, require_new, require_outside
 
 Engine = Literal["nvflare", "local"]
-_LOCK = ".simulation.lock"
 
 
 def simulate(
@@ -22,6 +22,7 @@ def simulate(
     engine: Engine = "nvflare",
     config: str | PathLike[str] | None = None,
     resume: bool = False,
+    sites_from: str | PathLike[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Run a method over a federation folder, and return the run's summary.
@@ -33,6 +34,7 @@ def simulate(
         engine: `nvflare` starts NVFlare's simulator; `local` runs the sites in this process. The results are equal.
         config: A YAML file of settings, or the name of a preset.
         resume: Go on after the last finished round of the run in `out`.
+        sites_from: An earlier run. The sites begin with a copy of its logs, decisions and withdrawals.
         **settings: Single settings, such as `rounds=20`, which outrank `config`.
 
     Raises:
@@ -42,6 +44,8 @@ def simulate(
     if engine not in ("nvflare", "local"):
         raise InputError(f"There is no engine '{engine}'. Use nvflare or local.")
     run = Path(out).absolute()
+    if resume and sites_from is not None:
+        raise InputError("A resumed run keeps its own sites' state. Drop --resume, or --sites-from.")
     if resume:
         checkpoint = Checkpoint.load(Path(out))
         name, chosen = configure(method, config, settings, {"method": checkpoint.method, **checkpoint.settings})
@@ -55,11 +59,15 @@ def simulate(
     require_outside(run, Path(federation))
     if run.is_file():
         require_new(Path(out))
-    with alone_in(run, _LOCK, f"Another run is using {out}. Wait for it to end, or choose another --out."):
+    with alone_in(run, RUN_LOCK, f"Another run is using {out}. Wait for it to end, or choose another --out."):
         if not resume:
-            remedy = "Choose another --out, or pass --resume to continue that run"
-            require_new(Path(out), remedy, besides=(_LOCK, f".{CHECKPOINT}."))  # a kill can leave half a checkpoint
+            remedy = (
+                "Pass --resume to continue that run, or choose another --out, with --sites-from to keep its sites' "
+                "decisions and withdrawals"
+            )
+            require_new(Path(out), remedy, besides=(RUN_LOCK, f".{CHECKPOINT}."))  # a kill can leave half a checkpoint
         with importing():  # only now, so that a wrong setting is refused without waiting for PyTorch
             from octfl.experiments.simulation.launch import launch
 
-        return launch(Path(federation), run, name, chosen, engine, resume=resume)
+        earlier = None if sites_from is None else Path(sites_from)
+        return launch(Path(federation), run, name, chosen, engine, resume=resume, sites_from=earlier)

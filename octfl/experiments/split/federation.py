@@ -177,14 +177,14 @@ def split_data(
     labelled = keep_labels(given, groups, parts.place, labelled_share, stream(seed, "labelled"))
     require_runnable(classes, given, labelled, parts.place, sizes)
 
-    look_of_site = {}
-    looks = {}
-    if own_looks:
-        rng = stream(seed, "looks")
-        look_of_site = dict(enumerate(site_looks(sites, rng)))
-        for i, site in enumerate(scanning_sites(parts.place, groups, sites, rng).tolist()):
-            for number in slices[i] if cases else [i]:
-                looks[scans[number].pixel_hash] = look_of_site[site]
+    rng = stream(seed, "looks")
+    look_of_site = dict(enumerate(site_looks(sites, rng))) if own_looks else {}
+    looks = {
+        scans[number].pixel_hash: look_of_site[site]
+        for i, site in enumerate(scanning_sites(parts.place, groups, sites, rng).tolist())
+        for number in (slices[i] if cases else [i])
+        if own_looks
+    }
 
     options = reading_for(inventory.folder, options)
     report = {}

@@ -8,6 +8,7 @@ from statistics import mode
 from typing import Any
 
 from octfl.audit.identity import read_cases, read_index
+from octfl.audit.ledger import find_run
 from octfl.audit.views import export_labels
 from octfl.common.progress import log
 from octfl.common.text import plain_cell
@@ -61,7 +62,7 @@ def score_labels(by_site: Mapping[str, Sequence[_Labels]]) -> dict[str, Any]:
 
 def _labels_by_case(state: Path, site: str, truth: Mapping[tuple[str, str, int], str]) -> list[_Labels]:
     """List each case's labels. Where a method has changed only some slices, the majority counts."""
-    rows = export_labels(state)
+    rows = export_labels(state, run=find_run(state, None))
     if not rows:
         return []
     index = read_index(state)

@@ -1,0 +1,66 @@
+"""Carrying what people logged at a simulation's sites into a new run, and what a resumed run cannot take in."""
+
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from octfl.audit.entries import DECISIONS, PATIENT_WITHDRAWN
+from octfl.audit.identity import has_key
+from octfl.audit.log import LOG_NAME, read_log
+from octfl.common.errors import InputError
+from octfl.common.progress import log
+from octfl.common.text import counted, some
+
+_NOT_COPIED = shutil.ignore_patterns("cache", "*.lock", "lock", "round-*.safetensors")
+_LABEL_ACTIONS = {*DECISIONS, "undo", "restore", "revert"}
+
+
+def copy_site_states(earlier: Path, run: Path, sites: Collection[str]) -> None:
+    """Copy the state of each of `sites` from the `earlier` run, which is only read."""
+    states = {state.name: state for state in earlier.glob("sites/*/") if has_key(state)}
+    if not states:
+        raise InputError(f"{earlier} holds no site's state. Give --sites-from the folder of an earlier simulation.")
+    unmatched = sorted(states.keys() - sites)
+    new = sorted(sites - states.keys())
+    if unmatched and new:  # a renamed site would silently lose its withdrawals
+        raise InputError(
+            f"{earlier} has the state of {some(unmatched)}, where the federation has {some(new)}. Give the sites' "
+            "folders the names that they had in that run."
+        )
+    if new:
+        log.info("%s has no state for %s, which starts with an empty log.", earlier, some(new))
+    for name in states.keys() & sites:
+        shutil.copytree(states[name], run / "sites" / name, ignore=_NOT_COPIED)
+
+
+def _logged_since_opening(state: Path, run_id: str) -> tuple[int, int]:
+    """Count the scans whose label people have decided on, and the withdrawals, since the run first opened."""
+    opened = False
+    decided = set()
+    withdrawn = set()
+    for entry in read_log(state):
+        if not opened:
+            opened = entry["action"] == "open" and entry["run"] == run_id
+        elif entry["action"] in _LABEL_ACTIONS:
+            decided.add(entry["scan"])
+        elif entry["action"] == PATIENT_WITHDRAWN and entry["detail"]["scans"]:
+            withdrawn.add(entry["detail"]["patient"])
+    return len(decided), len(withdrawn)
+
+
+def not_taken_in(run: Path, run_id: str) -> Iterator[str]:
+    """Say which decisions and withdrawals come too late for the work that a resumed run has done."""
+    remedy = "A new run with --sites-from takes that in from the start."
+    for path in sorted(run.glob(f"sites/*/{LOG_NAME}")):
+        site = path.parent.name
+        decided, withdrawn = _logged_since_opening(path.parent, run_id)
+        if decided:
+            yield (
+                f"At {site}, people decided on {counted(decided, 'label')} after this run began. A resume repeats "
+                f"neither the label check nor finished rounds, so only later rounds can use the decisions. {remedy}"
+            )
+        if withdrawn:
+            yield (
+                f"At {site}, {counted(withdrawn, 'patient')} withdrew after this run began. A resumed model does not "
+                f"forget their scans, and the site takes no further part. {remedy}"
+            )
