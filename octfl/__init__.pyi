@@ -25,6 +25,7 @@ from .flare.poc import poc_up as poc_up
 from .flare.provisioning import provision as provision
 from .flare.site_check import check_site as check_site
 from .flare.site_setup import init_site as init_site
+from .inference.drift import drift as drift
 from .inference.evaluation import evaluate as evaluate
 from .inference.export import export_model as export_model
 from .inference.prediction import predict as predict

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from octfl.cli import audit, data, deploy, evaluation, jobs, labels, models, results, review, runs
+from octfl.cli import audit, data, deploy, drift, evaluation, jobs, labels, models, results, review, runs
 from octfl.cli.common import command_group
 from octfl.common.errors import InputError, OctflError
 from octfl.common.progress import lacks_bar, log
@@ -25,12 +25,14 @@ _BAD_PATH_ERRORS = (PermissionError, NotADirectoryError, FileExistsError, FileNo
 
 app = command_group("Federated learning on retinal OCT when the labels can't all be trusted.")
 app.command()(runs.demo)
+app.command()(runs.check)
 app.command()(runs.simulate)
 app.command()(runs.methods)
 app.command()(results.report)
 app.command()(results.bench)
 app.command()(models.predict)
 app.command()(evaluation.evaluate)
+app.command()(drift.drift)
 app.command()(review.review)
 app.command()(deploy.provision)
 app.add_typer(data.app, name="data")

@@ -9,27 +9,16 @@ import typer
 import octfl
 from octfl.cli.common import DataFolder, Device, HealthyClass, LabelTable, ModelSource, ReadingFile
 from octfl.common.text import counted, printable, table
+from octfl.reporting.wording import with_interval
 
 Scores = Mapping[str, Any]
-
-
-def _with_interval(scores: Scores, measure: str, spec: str = ".1%") -> str:
-    """Format a measure with its confidence interval, or as a dash where it is undefined."""
-    if scores[measure] is None:
-        return "–"
-    text = format(scores[measure], spec)
-    interval = scores["intervals"][measure]
-    if not interval:
-        return text
-    low, high = interval
-    return f"{text} ({low:{spec}} to {high:{spec}})"
 
 
 def _accuracy_table(scores: Scores) -> str:
     measures = ["accuracy", "balanced_accuracy"]
     if scores["unknown_classes"]:
         measures.append("accuracy_on_known_classes")
-    return table([(measure.replace("_", " "), _with_interval(scores, measure)) for measure in measures])
+    return table([(measure.replace("_", " "), with_interval(scores, measure)) for measure in measures])
 
 
 def _class_table(scores: Scores) -> str:
@@ -40,9 +29,9 @@ def _class_table(scores: Scores) -> str:
                 f"{name} (unknown)" if name in scores["unknown_classes"] else name,
                 class_scores["samples"],
                 class_scores["patients"],
-                _with_interval(class_scores, "sensitivity"),
-                _with_interval(class_scores, "specificity"),
-                _with_interval(class_scores, "auc", ".3f"),
+                with_interval(class_scores, "sensitivity"),
+                with_interval(class_scores, "specificity"),
+                with_interval(class_scores, "auc", ".3f"),
             )
         )
     return table(rows)
@@ -54,11 +43,18 @@ def _confusion_table(confusion: Mapping[str, Mapping[str, int]]) -> str:
     return table([("label \\ predicted", *predicted_classes), *rows])
 
 
+def _referral_table(referral: Scores) -> str:
+    rule = (f"referral of {', '.join(referral['referable'])}", f"from a probability of {referral['threshold']:.3g}")
+    names = {"sensitivity": "sensitivity", "specificity": "specificity", "ppv": "PPV", "npv": "NPV"}
+    rates = [(name, with_interval(referral, measure)) for measure, name in names.items()]
+    return table([rule, *rates, ("AUC", with_interval(referral, "auc", ".3f"))])
+
+
 def _calibration_table(calibration: Scores) -> str:
     return table(
         [
-            ("expected calibration error", f"{calibration['expected_calibration_error']:.1%}"),
-            ("Brier score", _with_interval(calibration, "brier_score", ".3f")),
+            ("expected calibration error", with_interval(calibration, "expected_calibration_error")),
+            ("Brier score", with_interval(calibration, "brier_score", ".3f")),
         ]
     )
 
@@ -67,7 +63,7 @@ def _reliability_table(bins: list[Scores], unit: str) -> str:
     rows = [("top probability", f"{unit}s", "mean", "accuracy")]
     for row in bins:
         bounds = f"{row['low']:.0%} to {row['high']:.0%}"
-        rows.append((bounds, row["samples"], f"{row['confidence']:.1%}", _with_interval(row, "accuracy")))
+        rows.append((bounds, row["samples"], f"{row['confidence']:.1%}", with_interval(row, "accuracy")))
     return table(rows)
 
 
@@ -78,6 +74,7 @@ def _format_scores(scores: Scores) -> str:
         _accuracy_table(scores),
         _class_table(scores),
         _confusion_table(scores["confusion"]),
+        *([_referral_table(scores["referral"])] if "referral" in scores else []),
         _calibration_table(scores["calibration"]),
         _reliability_table(scores["calibration"]["reliability"], scores["unit"]),
     ]

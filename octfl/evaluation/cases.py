@@ -8,7 +8,7 @@ from octfl.audit.proposal import NO_LABEL
 from octfl.data.cases import members
 from octfl.data.records import numbered
 from octfl.evaluation.counts import count_table
-from octfl.models.volume_rule import VolumeRule, by_case
+from octfl.models.volume_rule import LeastHealthySlices, VolumeRule, by_case
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,26 @@ class Answers:
         probabilities: Shape (K, C).
         labels: Shape (K,). A label of C or more is a class that the model lacks.
         patients: Shape (K,). Equal for cases that are not independent: those of one patient, and copies.
+        persons: Shape (K,). Equal for the cases of one patient id. Without it, `patients` are counted.
+        scans: Shape (K,). The number of each case's first scan.
+        slices: Shape (K,). Each case's number of slices.
     """
 
     probabilities: np.ndarray
     labels: np.ndarray
     patients: np.ndarray
+    persons: np.ndarray | None = None
+    scans: np.ndarray | None = None
+    slices: np.ndarray | None = None
+
+    def select(self, mask: np.ndarray) -> "Answers":
+        """The answers for some of the cases."""
+        return Answers(**{name: array[mask] for name, array in vars(self).items() if array is not None})
+
+    @property
+    def eyes(self) -> int:
+        """The number of cases that are whole volumes or eyes."""
+        return 0 if self.slices is None else int((self.slices > 1).sum())
 
     @property
     def predictions(self) -> np.ndarray:
@@ -41,7 +56,11 @@ class Answers:
 
 
 def answers_by_case(
-    probabilities: np.ndarray, labels: np.ndarray, cases: np.ndarray, patients: np.ndarray, rule: VolumeRule | None
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    cases: np.ndarray,
+    patients: np.ndarray,
+    rule: VolumeRule | LeastHealthySlices | None,
 ) -> Answers:
     """Combine each case's slices by the model's `rule`. Scans without a label are left out.
 
@@ -53,6 +72,7 @@ def answers_by_case(
     """
     labelled = np.flatnonzero(labels != NO_LABEL)
     numbers = numbered(list(zip(cases[labelled].tolist(), labels[labelled].tolist(), strict=True)))
-    first = np.unique(numbers, return_index=True)[1]
+    _, first, slices = np.unique(numbers, return_index=True, return_counts=True)
     combined = by_case(probabilities[labelled], members(numbers), rule)
-    return Answers(combined[first], labels[labelled[first]], patients[labelled[first]])
+    scans = labelled[first]
+    return Answers(combined[first], labels[scans], patients[scans], scans=scans, slices=slices)

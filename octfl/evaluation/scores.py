@@ -1,5 +1,7 @@
 """The types of a model's scores, as a run's summary stores them."""
 
+from typing import Any, Literal
+
 from pydantic import BaseModel, ConfigDict, Field
 
 
@@ -33,9 +35,39 @@ class ClassScores(BaseModel):
 
 
 class DetailedScores(BaseModel):
-    """A model's accuracy and each class's scores, with intervals."""
+    """A model's accuracy and each class's scores, with intervals. `eyes` of the `samples` are whole volumes or eyes."""
 
     samples: int
+    eyes: int = 0
     patients: int
     accuracy: Estimate
     classes: dict[str, ClassScores]
+
+
+Basis = Literal["held_back", "external", "left_out"]
+"""Why a model had not seen a site's cases: they were held back, it was not trained there, or each was left out."""
+
+
+class Comparison(BaseModel):
+    """A second model's scores on the same cases, and the first model's measures minus the second's."""
+
+    scores: dict[str, Any]
+    differences: dict[str, Any]
+
+
+class Evaluation(BaseModel):
+    """A model's scores at the sites. Each set of scores has the keys of `octfl evaluate --json`, and `partial`.
+
+    Attributes:
+        subgroups: By column, and then by value.
+        bases: The basis of each site that took part, even if its own scores are withheld.
+        models: For the job `evaluate`, the run of each model.
+    """
+
+    pooled: dict[str, Any] | None
+    sites: dict[str, dict[str, Any]]
+    subgroups: dict[str, dict[str, dict[str, Any]]]
+    bases: dict[str, Basis]
+    comparison: Comparison | None = None
+    models: list[str] = []
+    notes: list[str] = []

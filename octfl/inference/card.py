@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from octfl.common.text import printable
+from octfl.models.referral import REFERRAL_KEY
 from octfl.models.saved import SavedModel
 from octfl.models.volume_rule import RECORD_KEY
 from octfl.reporting.privacy import protections
@@ -40,6 +41,7 @@ been clinically validated, and must not guide a patient's care.**
 | Input | Float32 of shape (batch, 1, {shape}), from 0 to 1. Depth runs down the rows; tissue is bright. |
 | Preparation | `{prepare}`. {preparation} |
 | Prediction for a volume | {volumes} |
+| Referral | {referral} |
 | Method | {method} |
 | Run | {run} |
 | SHA-256 of the weights, as the run stored them | {sha256} |
@@ -77,7 +79,7 @@ def _plain(text: object) -> str:
 def description(saved: SavedModel) -> dict[str, Any]:
     """Return the fields that an export keeps of its model's record. They name no site."""
     kept = ("classes", "backbone", "head", "prepare", "image_size", "sha256", "run", "method", "personal", RECORD_KEY)
-    return {key: saved.record[key] for key in (*kept, "epsilon", "delta") if key in saved.record}
+    return {key: saved.record[key] for key in (*kept, REFERRAL_KEY, "epsilon", "delta") if key in saved.record}
 
 
 def _volumes(saved: SavedModel) -> str:
@@ -87,6 +89,16 @@ def _volumes(saved: SavedModel) -> str:
     return (
         f"Each disease is scored on the {rule['share']:.0%} of its B-scans that show it most, and "
         f"{_plain(rule['healthy'])} on those that look least healthy."
+    )
+
+
+def _referral(saved: SavedModel) -> str:
+    referral = saved.referral
+    if not referral:
+        return "It has no threshold for referral."
+    return (
+        f"`refer` is 1 where the probabilities of {', '.join(map(_plain, referral.referable))} add up to "
+        f"{referral.threshold:.6g} or more. The threshold was chosen at the training sites, and may not suit others."
     )
 
 
@@ -168,6 +180,7 @@ def model_card(saved: SavedModel, usage: str) -> str:
         training=_training(summary),
         privacy=_privacy(saved, summary),
         volumes=_volumes(saved),
+        referral=_referral(saved),
         usage=usage,
         **{key: _plain(record.get(key, "unknown")) for key in ("backbone", "method", "run", "sha256")},
     )

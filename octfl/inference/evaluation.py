@@ -12,7 +12,9 @@ from octfl.common.errors import InputError
 from octfl.common.text import counted, fold, some
 from octfl.data.cases import patient_groups
 from octfl.data.records import Scan, patient_numbers
+from octfl.evaluation.cases import Answers
 from octfl.evaluation.measures import measure
+from octfl.evaluation.tally import Rubric
 from octfl.inference.prediction import cases_as_volumes, classify, open_model, volume_rule
 from octfl.inference.results import group_scans
 from octfl.inference.scans import PreparedScans
@@ -134,8 +136,9 @@ def evaluate(
 
     Returns:
         What `octfl evaluate --json` prints: `samples`, `patients`, `accuracy`, `balanced_accuracy`, `classes` with each
-        one's `sensitivity`, `specificity` and `auc`, `confusion`, `calibration` and `notes`. A measure is a number, or
-        None where it is undefined; its interval is under `intervals` beside it.
+        one's `sensitivity`, `specificity` and `auc`, `confusion`, `calibration`, `notes`, and `referral` if the model
+        has a threshold for that. A measure is a number, or None where it is undefined; its interval is under
+        `intervals` beside it.
 
     Raises:
         InputError: There is no usable model, or no readable scan has a label that the model knows.
@@ -157,14 +160,19 @@ def evaluate(
     if not np.isfinite(probabilities).all():
         raise InputError(f"{saved.folder} gives probabilities that are not finite. Train the model again.")
     scored = [sample for sample in samples if len(sample.labels) == 1]
-    answers = np.array([volume_probabilities(probabilities[sample.scans], rule) for sample in scored], np.float64)
+    combined = np.array([volume_probabilities(probabilities[sample.scans], rule) for sample in scored])
     names = [min(sample.labels) for sample in scored]
+    rubric = Rubric([*saved.classes, *sorted(set(names) - set(saved.classes))], saved.classes, saved.referral)
     first_scans = [sample.scans[0] for sample in scored]
-    patients = patient_numbers(scans)[first_scans]
-    groups = patient_groups(scans)[first_scans]
-    found = {
+    answers = Answers(
+        probabilities=rubric.widened(combined),
+        labels=np.array([rubric.classes.index(name) for name in names]),
+        patients=patient_groups(scans)[first_scans],
+        persons=patient_numbers(scans)[first_scans],
+        slices=np.array([len(sample.scans) for sample in scored]),
+    )
+    found = measure(answers, rubric) | {
         "unit": "volume" if per_volume else "scan",
-        **measure(answers, names, saved.classes, patients, groups),
         "unlabelled": sum(not sample.labels for sample in samples),
         "mixed_volumes": [sample.name for sample in samples if len(sample.labels) > 1],
         "left_out": {item.file: item.reason for item in inventory.left_out},

@@ -45,10 +45,7 @@ def volume_rule(saved: SavedModel, healthy: str | None) -> VolumeRule | LeastHea
     """The rule that the option `healthy` asks for, or else the one that the model was trained with, if any."""
     if healthy is not None:
         return LeastHealthySlices(saved.classes.index(healthy))
-    try:
-        return VolumeRule.from_record(saved.record)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{saved.folder / 'model.json'} has a damaged 'volume_rule'. Restore it.") from error
+    return saved.volume_rule
 
 
 def cases_as_volumes(scans: list[Scan]) -> None:
@@ -65,9 +62,7 @@ def cases_as_volumes(scans: list[Scan]) -> None:
             scan.volume = folder if folder and uses[folder] == 1 else case[0].file
 
 
-def _read_scans(
-    data: Path, saved: SavedModel, reading: str | PathLike[str] | None, option: str | None
-) -> PreparedScans:
+def read_scans(data: Path, saved: SavedModel, reading: str | PathLike[str] | None, option: str | None) -> PreparedScans:
     """Read the scans, with their label table if a command-line `option` needs it and it can be read."""
     if not (option and (has_table(data) or reading_for(data, given_reading(reading)).labels)):
         return PreparedScans(data, saved.preparation, reading)
@@ -121,8 +116,9 @@ def predict(
         heatmaps: A new folder, which gets each scan as a PNG, tinted where the model finds its evidence.
 
     Returns:
-        `classes`; `rows`, each with `file`, `frame`, `label` and `probabilities`; `left_out`, the reason for each
-        file without a row; and `write_csv(stream)`. A picture that is no upright B-scan has the `label` None.
+        `classes`; `rows`, each with `file`, `frame`, `label`, `probabilities` and, if the model was trained with
+        `referable`, `refer`; `left_out`, the reason for each file without a row; and `write_csv(stream)`. A picture
+        that is no upright B-scan has the `label` None.
 
     Raises:
         InputError: There is no usable model, or no readable scan.
@@ -143,18 +139,18 @@ def predict(
         needs_table = "--details"
     elif per_volume:
         needs_table = "--per-volume"
-    scans = _read_scans(Path(data), saved, reading, needs_table)
+    scans = read_scans(Path(data), saved, reading, needs_table)
     if per_volume:
         cases_as_volumes(scans.inventory.scans)
     found, doubts = classify(saved, scans, compute)
     if heatmaps is not None:
         write_heatmaps(saved, scans, compute, Path(heatmaps))
     if not per_volume:
-        return by_scan(scans.inventory, saved.classes, found, doubts if details else None)
+        return by_scan(scans.inventory, saved.classes, found, doubts if details else None, saved.referral)
     if not any(scan.volume for scan in scans.inventory.scans):
         log.warning(
             "%s holds no volume, so each scan has a row of its own. If its folders are volumes, say so with "
             "'path_pattern' in the reading options.",
             data,
         )
-    return by_volume(scans.inventory, saved.classes, found, rule, doubts if details else None)
+    return by_volume(scans.inventory, saved.classes, found, rule, doubts if details else None, saved.referral)

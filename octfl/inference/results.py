@@ -10,6 +10,7 @@ import numpy as np
 from octfl.common.progress import log
 from octfl.common.text import counted, some
 from octfl.data.records import Inventory, Scan, slice_order
+from octfl.models.referral import Referral
 from octfl.models.volume_rule import LeastHealthySlices, VolumeRule, most_suspicious, volume_probabilities
 from octfl.storage.files import write_csv
 
@@ -49,6 +50,7 @@ class Prediction:
         label: The likeliest class. None for a picture that is no upright B-scan, or a volume of only such pictures.
         probabilities: By class, in the model's order. Empty without a `label`.
         details: Only if they were asked for.
+        refer: Whether it should be referred, if the model has a threshold for that.
     """
 
     file: str
@@ -56,6 +58,7 @@ class Prediction:
     label: str | None
     probabilities: dict[str, float]
     details: Details | None = None
+    refer: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ class Predictions:
     left_out: dict[str, str]
 
     def write_csv(self, out: TextIO) -> None:
-        """Write `file,frame,label`, then one probability for each class, then any details."""
+        """Write `file,frame,label`, then one probability for each class, then any `refer` and details."""
+        refer_column = ["refer"] if any(row.refer is not None for row in self.rows) else []
         details = [row.details for row in self.rows if row.details]
         detail_columns = ["patient", "eye", "unsure", "unfamiliar"] if details else []
         if any(item.slice for item in details):
@@ -75,11 +79,14 @@ class Predictions:
 
         def cells(row: Prediction) -> list[object]:
             probabilities = [f"{p:.6f}" for p in row.probabilities.values()] or [""] * len(self.classes)
-            values = [getattr(row.details, column) for column in detail_columns]
+            values: list[object] = [row.refer] if refer_column else []
+            values += [getattr(row.details, column) for column in detail_columns]
             as_numbers = [int(value) if isinstance(value, bool) else value for value in values]
             return [row.file, row.frame, row.label, *probabilities, *as_numbers]
 
-        write_csv(out, [("file", "frame", "label", *self.classes, *detail_columns), *map(cells, self.rows)])
+        write_csv(
+            out, [("file", "frame", "label", *self.classes, *refer_column, *detail_columns), *map(cells, self.rows)]
+        )
 
 
 def _slice_number(scans: list[Scan], chosen: int) -> int:
@@ -129,6 +136,7 @@ def _predictions(
     rows: list[Row],
     doubts: Doubts | None,
     rule: VolumeRule | LeastHealthySlices | None,
+    referral: Referral | None,
 ) -> Predictions:
     _warn_of_flawed(inventory.scans)
     predictions = []
@@ -151,16 +159,21 @@ def _predictions(
                 slice=_slice_number(scans, row.scans.index(suspicious)) if row.frame is None else None,
             )
         by_class = dict(zip(classes, combined.tolist(), strict=True))
-        predictions.append(Prediction(row.file, row.frame, classes[top], by_class, details))
+        refer = bool(referral.refers(combined, classes)) if referral else None
+        predictions.append(Prediction(row.file, row.frame, classes[top], by_class, details, refer))
     return Predictions(list(classes), predictions, {item.file: item.reason for item in inventory.left_out})
 
 
 def by_scan(
-    inventory: Inventory, classes: Sequence[str], probabilities: np.ndarray, doubts: Doubts | None = None
+    inventory: Inventory,
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    doubts: Doubts | None = None,
+    referral: Referral | None = None,
 ) -> Predictions:
     """Give each scan a row, from its row of `probabilities`, (N, C)."""
     rows = group_scans(inventory.scans, per_volume=False)
-    return _predictions(inventory, classes, probabilities, rows, doubts, None)
+    return _predictions(inventory, classes, probabilities, rows, doubts, None, referral)
 
 
 def by_volume(
@@ -169,7 +182,8 @@ def by_volume(
     probabilities: np.ndarray,
     rule: VolumeRule | LeastHealthySlices | None,
     doubts: Doubts | None = None,
+    referral: Referral | None = None,
 ) -> Predictions:
     """Give each volume a row, by the `rule` or else the mean of its scans."""
     rows = group_scans(inventory.scans, per_volume=True)
-    return _predictions(inventory, classes, probabilities, rows, doubts, rule)
+    return _predictions(inventory, classes, probabilities, rows, doubts, rule, referral)

@@ -14,6 +14,8 @@ from octfl.data.records import BAND, Preparation
 from octfl.models.backbones import Classifier
 from octfl.models.frozen import FROZEN
 from octfl.models.heads import HEADS
+from octfl.models.referral import Referral
+from octfl.models.volume_rule import VolumeRule
 from octfl.models.weights import Weights, network_of
 from octfl.storage.files import read_mapping, write_atomic, write_json
 from octfl.storage.migrations.model import upgrade_tensors
@@ -70,6 +72,22 @@ class SavedModel:
     preparation: Preparation
     record: dict[str, Any]
     folder: Path
+
+    @property
+    def volume_rule(self) -> VolumeRule | None:
+        """The rule for volumes that the model was trained with, if any."""
+        try:
+            return VolumeRule.from_record(self.record)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.folder / 'model.json'} has a damaged 'volume_rule'. Restore it.") from error
+
+    @property
+    def referral(self) -> Referral | None:
+        """The rule for referral, if the model was trained with `referable`."""
+        try:
+            return Referral.from_record(self.record)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{self.folder / 'model.json'} has a damaged 'referral'. Restore it.") from error
 
 
 def model_folder(source: Path) -> Path:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from octfl.common.text import counted
+from octfl.reporting.evaluation import describe_evaluation, describe_referral
 from octfl.reporting.evidence import is_number, largest_confusions
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.stored import StoredRun
 from octfl.reporting.summary import Summary, Truth
-from octfl.reporting.wording import listed, percent
+from octfl.reporting.wording import listed, percent, size_of, unit_of
 
 _RELATIVE_EVIDENCE = {"mean_similarity", "split_score"}  # it only ranks a site against the others
 _MOST_SITES_IN_HEADLINE = 3
@@ -141,7 +142,8 @@ def _on_test_set(run: StoredRun) -> Answer | None:
     if not detail:
         return _on_test_set_so_far(run)
     accuracy = detail.accuracy
-    details = [f"The test set has {counted(detail.samples, 'scan')} of {counted(detail.patients, 'patient')}."]
+    unit = unit_of(detail.samples, detail.eyes)
+    details = [f"The test set has {size_of(detail.samples, detail.eyes)} of {counted(detail.patients, 'patient')}."]
     more = []
     if accuracy.low is not None:
         details[0] += f" The 95% confidence interval is from {percent(accuracy.low)} to {percent(accuracy.high)}."
@@ -149,12 +151,31 @@ def _on_test_set(run: StoredRun) -> Answer | None:
     sensitivities = {name: scores.sensitivity.value for name, scores in detail.classes.items() if scores.sensitivity}
     if len(set(sensitivities.values())) > 1:
         weakest = min(sensitivities, key=lambda name: sensitivities[name])
-        scans = counted(detail.classes[weakest].samples, "scan")
-        details.append(f"Sensitivity is lowest for {weakest}: {percent(sensitivities[weakest])} of {scans}.")
+        size = f"{detail.classes[weakest].samples:,} {unit}"
+        details.append(f"Sensitivity is lowest for {weakest}: {percent(sensitivities[weakest])} of {size}.")
     untested = [name for name in detail.classes if name not in sensitivities]
     if untested:
         details.append(f"No test scan shows {listed(untested)}.")
-    return Answer(_MODEL, f"It is right on {percent(accuracy.value)} of the test scans.", details, more=more)
+    if run.summary.test_referral:
+        details.append(describe_referral(run.summary.test_referral))
+    return Answer(_MODEL, f"It is right on {percent(accuracy.value)} of the test {unit}.", details, more=more)
+
+
+def _on_unseen_patients(summary: Summary) -> Answer | None:
+    evaluation = summary.evaluation
+    if not (evaluation and evaluation.pooled):
+        return None
+    pooled = evaluation.pooled
+    unit = unit_of(pooled["samples"], pooled["eyes"])
+    headline = f"It agrees with {percent(pooled['accuracy'])} of the labels of {unit} that it has not seen."
+    details = describe_evaluation(evaluation)
+    noisy = summary.with_verdict("noisy")
+    if noisy:
+        details.append(f"The labels at {listed(noisy)} are in doubt, which can lower the score.")
+    interval = pooled["intervals"]["accuracy"]
+    if interval:
+        details[0] += f" The 95% confidence interval is from {percent(interval[0])} to {percent(interval[1])}."
+    return Answer(_MODEL, headline, details)
 
 
 def _on_held_back(run: StoredRun) -> Answer | None:
@@ -195,11 +216,15 @@ def _model(run: StoredRun) -> Answer:
     remedy = "Give the coordinator a test set, or set holdback so that each site keeps some patients for scoring."
     if run.summary.private:
         remedy = "Give the coordinator a test set. In a private run, no site's own score can leave."
-    overall = _on_test_set(run) or _on_held_back(run)
+    on_test_set = _on_test_set(run)
+    unseen = _on_unseen_patients(run.summary)
+    if unseen and not on_test_set:
+        return unseen
+    overall = on_test_set or _on_held_back(run)
     at_sites = _at_sites(run.summary)
-    if overall and at_sites:
-        headline = f"{overall.headline} {at_sites.headline}"
-        return Answer(_MODEL, headline, overall.details + at_sites.details, more=overall.more)
+    if overall and at_sites:  # they are scores of different kinds, so only one is in the headline
+        other_kind = f"The sites also scored it on their own patients. {at_sites.headline}"
+        return Answer(_MODEL, overall.headline, [*overall.details, other_kind, *at_sites.details], more=overall.more)
     if at_sites and all(score.basis == "training" for score in site_scores(run.summary).values()):
         headline = f"Its accuracy on new patients was not measured. {at_sites.headline}"
         return Answer(_MODEL, headline, at_sites.details, more=[remedy])
@@ -214,5 +239,7 @@ def _model(run: StoredRun) -> Answer:
 
 
 def answers(run: StoredRun) -> list[Answer]:
-    """Answer the three questions: on the sites' labels, the changes and the model."""
+    """Answer the three questions: on the sites' labels, the changes and the model. An evaluation has the last."""
+    if run.summary.only_evaluates:
+        return [_model(run)]
     return [_labels(run), _changes(run), _model(run)]

@@ -16,7 +16,7 @@ Point = tuple[float, float]
 class Series:
     """A line or a single dot. With `gaps`, the line breaks at rounds without a value. One name is one legend entry.
 
-    The `marker`, from 0, tells apart lines of one colour.
+    The `marker`, from 0, tells apart lines of one colour. A `bare` line has none.
     """
 
     name: str
@@ -25,10 +25,13 @@ class Series:
     dashed: bool = False
     gaps: bool = False
     marker: int = 0
+    bare: bool = False
 
     @property
     def marked(self) -> list[Point]:
         """The points that get a marker: all of a few, or else about six, at other rounds for each marker."""
+        if self.bare:
+            return []
         step = 1 if len(self.points) <= 12 else len(self.points) // 6
         return self.points[self.marker % step :: step]
 
@@ -74,6 +77,7 @@ class Chart:
     x: Axis
     y: Axis
     x_name: str = "round"
+    y_name: str = ""
     marks: Sequence[int] = ()
 
     @property
@@ -90,3 +94,10 @@ def x_axis(values: Sequence[float], *, whole: bool = False) -> Axis:
 def y_axis(values: Sequence[float], *, whole: bool = False, shares: bool = False) -> Axis:
     """Build the vertical axis for these values."""
     return Axis(ticks(values, whole=whole), 208, 12, shares)
+
+
+def unit_square(title: str, caption: str, series: list[Series], x_name: str, y_name: str) -> Chart:
+    """Build a chart of one share against another, each from 0 to 100%."""
+    shares = ticks([0, 1])
+    x = Axis(shares, 68, 458, shares=True)
+    return Chart(title, caption, series, x, y_axis(shares, shares=True), x_name, y_name)

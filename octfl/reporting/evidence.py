@@ -60,10 +60,10 @@ def count_matrix(title: str, down: str, across: str, rows: Mapping[str, Mapping[
     return Matrix(title, down, across, list(next(iter(rows.values()))), cells)
 
 
-def confusion_matrix(table: Sequence[Sequence[int]], classes: Sequence[str]) -> Matrix:
-    """Build the matrix of scans by label and by prediction."""
+def confusion_matrix(table: Sequence[Sequence[int]], classes: Sequence[str], unit: str) -> Matrix:
+    """Build the matrix of scans or eyes by label and by prediction."""
     rows = {name: dict(zip(classes, row, strict=True)) for name, row in zip(classes, table, strict=True)}
-    return count_matrix("Confusion matrix, in scans", "label", "predicted", rows)
+    return count_matrix(f"Confusion matrix, in {unit}", "label", "predicted", rows)
 
 
 def _matrix(key: str, rows: Mapping[str, Mapping[str, Any]]) -> Matrix:

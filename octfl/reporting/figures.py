@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from octfl.reporting.charts import Chart, Point, Series, x_axis, y_axis
+from octfl.reporting.charts import Chart, Point, Series, unit_square, x_axis, y_axis
 from octfl.reporting.evidence import is_number, name_of
 from octfl.reporting.stored import Round, StoredRun
 
 _PALETTE = ("#0072b2", "#9c4dcc", "#56b4e9", "#7b8794", "#1f2f8f", "#d98ad1", "#5b3a7a", "#8f9fe8")
 """Colours that only tell lines apart. Green, orange and yellow are kept for the verdicts."""
-_INK = "var(--ink)"
+_INK = "#1c2733"
+_VERDICTS = {"clean": "#1b7f5c", "noisy": "#c2410c", "undetermined": "#8a6d00"}
 
 
 def _points(pairs: Iterable[tuple[float, Any]]) -> list[Point]:
@@ -47,7 +48,7 @@ class Figures:
         else:
             number = 0
             name = f"{verdict} sites" if verdict else "sites without a verdict"
-        colour = f"var(--{verdict})" if verdict else _PALETTE[number]
+        colour = _VERDICTS[verdict] if verdict else _PALETTE[number]
         return Series(name, points, colour, dashed=verdict == "noisy", gaps=True, marker=number)
 
     def _over_rounds(self, value: Callable[[Round], Any]) -> list[Point]:
@@ -77,7 +78,7 @@ class Figures:
         series = [
             Series("test set", self._over_rounds(lambda line: line.test and line.test.accuracy), _INK),
             Series(f"held back{where}", held_back("unflagged"), _PALETTE[0], marker=1),
-            Series("held back at flagged sites", held_back("flagged"), f"var(--{doubt})", dashed=True, marker=2),
+            Series("held back at flagged sites", held_back("flagged"), _VERDICTS[doubt], dashed=True, marker=2),
         ]
         final = self._run.summary.test
         last = self._run.rounds[-1]
@@ -146,3 +147,45 @@ class Figures:
             y_axis(upward),
             x_name="mean similarity of the site's classes",
         )
+
+    @staticmethod
+    def roc(referral: Mapping[str, Any], where: str = "at the sites") -> Chart | None:
+        """Plot the ROC curve of referral, with the point of the model's threshold."""
+        sensitivities = referral["roc"]
+        if not sensitivities:
+            return None
+        curve = [(number / (len(sensitivities) - 1), value) for number, value in enumerate(sensitivities)]
+        point = (1 - referral["specificity"], referral["sensitivity"])
+        series = [
+            Series("chance", [(0, 0), (1, 1)], _PALETTE[3], dashed=True, bare=True),
+            Series(f"the model (AUC {referral['auc']:.3f})", [(0, 0), *curve], _PALETTE[0], bare=True),
+            Series("its threshold", [point], _INK),
+        ]
+        return unit_square(
+            f"ROC curve {where}", "Referral at each threshold.", series, "1 − specificity", "sensitivity"
+        )
+
+    @staticmethod
+    def reliability(calibration: Mapping[str, Any]) -> Chart:
+        """Plot the accuracy against the model's top probability."""
+        points = [(row["confidence"], row["accuracy"]) for row in calibration["reliability"]]
+        series = [
+            Series("perfect calibration", [(0, 0), (1, 1)], _PALETTE[3], dashed=True, bare=True),
+            Series("the model", points, _PALETTE[0]),
+        ]
+        caption = "Below the diagonal, the model is surer than it should be."
+        return unit_square("Calibration", caption, series, "top probability", "accuracy")
+
+    def every_chart(self) -> list[Chart]:
+        """All the charts that the report shows."""
+        summary = self._run.summary
+        charts = [self.descriptors()]
+        if summary.trains_in_rounds:
+            charts += [*self.training(), *self.method_measures()[0]]
+        if summary.test_referral:
+            charts.append(self.roc(summary.test_referral, "on the test set"))
+        pooled = summary.evaluation.pooled if summary.evaluation else None
+        if pooled:
+            charts.append(self.reliability(pooled["calibration"]))
+            charts.append(self.roc(pooled["referral"]) if "referral" in pooled else None)
+        return [chart for chart in charts if chart]

@@ -1,4 +1,4 @@
-"""`report.html`: one page that needs no network and runs no script."""
+"""`report.html`, one page that needs no network and runs no script, with its tables as CSV and its figures as SVG."""
 
 from collections import defaultdict
 from functools import cache
@@ -6,23 +6,25 @@ from os import PathLike
 from pathlib import Path
 from statistics import fmean
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from octfl.common.progress import log
 from octfl.common.text import counted, printable
 from octfl.reporting import evidence, site_scores, wording
 from octfl.reporting.answer import answers
+from octfl.reporting.evaluation import EVALUATION_BASES, labelled_scores
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.gaps import gaps, when
 from octfl.reporting.privacy import in_plain_words, protections
-from octfl.reporting.stored import REPORT, StoredRun, read_run
-from octfl.storage.files import write_atomic
+from octfl.reporting.stored import FIGURES, REPORT, TABLES, StoredRun, read_run
+from octfl.reporting.tables import tables_of
+from octfl.storage.files import save_csv, write_atomic
 from octfl.storage.versions import Version
 
 
 @cache
-def _template() -> Template:
+def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("octfl.reporting"),
         autoescape=True,
@@ -35,7 +37,9 @@ def _template() -> Template:
         environment.filters[helper.__name__] = helper
     environment.globals |= {"lay_out": evidence.lay_out, "confusion_matrix": evidence.confusion_matrix}
     environment.globals |= {"bases": site_scores.BASES, "bounds": site_scores.bounds}
-    return environment.get_template("report.html")
+    environment.globals |= {"count_matrix": evidence.count_matrix, "unit_of": wording.unit_of}
+    environment.globals |= {"evaluation_bases": EVALUATION_BASES, "labelled_scores": labelled_scores}
+    return environment
 
 
 def _absences(run: StoredRun) -> dict[tuple[str, str], list[int]]:
@@ -51,7 +55,7 @@ def _mean_weights(run: StoredRun) -> dict[str, float]:
 
 
 def write_report(run: str | PathLike[str]) -> Path:
-    """Write a run's `report.html` afresh from its other files, and return its path.
+    """Write a run's `report.html` afresh from its other files, with `tables/` and `figures/`, and return its path.
 
     Args:
         run: A run's folder, finished or not, or a job's folder as NVFlare's admin console downloads it.
@@ -60,21 +64,32 @@ def write_report(run: str | PathLike[str]) -> Path:
         InputError: The folder holds no run, or one of its files is damaged.
     """
     stored = read_run(Path(run))
-    page = _template().render(
-        format=Version.REPORT,
-        run=stored,
-        summary=stored.summary,
-        answers=answers(stored),
-        gaps=gaps(stored),
-        scores=site_scores.site_scores(stored.summary),
-        figures=Figures(stored),
-        relabelling=relabelling_rounds(stored),
-        weights=_mean_weights(stored),
-        protections=protections(stored.summary),
-        privacy=in_plain_words(stored.summary),
-        absences=_absences(stored),
+    figures = Figures(stored)
+    page = (
+        _templates()
+        .get_template("report.html")
+        .render(
+            format=Version.REPORT,
+            run=stored,
+            summary=stored.summary,
+            answers=answers(stored),
+            gaps=gaps(stored),
+            scores=site_scores.site_scores(stored.summary),
+            figures=figures,
+            relabelling=relabelling_rounds(stored),
+            weights=_mean_weights(stored),
+            protections=protections(stored.summary),
+            privacy=in_plain_words(stored.summary),
+            absences=_absences(stored),
+        )
     )
     write_atomic(stored.folder / REPORT, page)
+    (stored.folder / TABLES).mkdir(exist_ok=True)
+    for name, rows in tables_of(page).items():
+        save_csv(stored.folder / TABLES / f"{name}.csv", rows)
+    for chart in figures.every_chart():
+        drawing = _templates().get_template("figure.svg").render(chart=chart).lstrip()
+        write_atomic(stored.folder / FIGURES / f"{wording.file_stem(chart.title)}.svg", drawing)
     return stored.folder / REPORT
 
 

@@ -16,6 +16,8 @@ from octfl.storage.versions import Version
 SUMMARY = "summary.json"
 PROGRESS = "progress.json"
 REPORT = "report.html"
+TABLES = "tables"
+FIGURES = "figures"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 HEADS = "audit-heads.jsonl"

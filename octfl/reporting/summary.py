@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-from octfl.evaluation.scores import DetailedScores, Scores
+from octfl.evaluation.scores import DetailedScores, Evaluation, Scores
 
 Basis = Literal["held_back", "training", "left_out"]
 
@@ -104,6 +104,8 @@ class Summary(BaseModel):
     test: Scores | None
     test_confusion: list[list[int]] | None = None
     test_detail: DetailedScores | None = None
+    test_referral: dict[str, Any] | None = None
+    evaluation: Evaluation | None = None
     held_back: dict[str, Scores | None] | None = None
     worst_site: WorstSite | None = None
     opening: Stage = Stage()
@@ -129,6 +131,11 @@ class Summary(BaseModel):
     def private(self) -> bool:
         """Whether the run was differentially private."""
         return bool(self.privacy.epsilon)
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether the run scored a stored model, and did nothing else."""
+        return bool(self.evaluation and self.evaluation.models)
 
     def with_verdict(self, verdict: str | None) -> list[str]:
         """List the sites that have this verdict."""

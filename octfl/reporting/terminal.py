@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from octfl.common.text import printable, some, table
-from octfl.evaluation.scores import Scores
+from octfl.evaluation.scores import Evaluation, Scores
+from octfl.reporting.evaluation import describe_evaluation, describe_referral, labelled_scores
 from octfl.reporting.evidence import largest_confusions
 from octfl.reporting.privacy import protections
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.summary import SiteSummary, Summary
-from octfl.reporting.wording import percent
+from octfl.reporting.wording import percent, unit_of, with_interval
 
 
 def _model_line(name: str, found: Scores) -> str:
@@ -34,6 +35,26 @@ def _site_table(summary: Summary) -> str:
     return table([["site", *shown], *zip(sites, *shown.values(), strict=True)])
 
 
+def _evaluation_table(evaluation: Evaluation) -> str:
+    labelled = labelled_scores(evaluation)
+    pooled = labelled[0][1]
+    rows: list[list[Any]] = [["", "patients", unit_of(pooled["samples"], pooled["eyes"]), "accuracy", "balanced"]]
+    for label, scores in labelled:
+        name = f"{label} (some classes)" if scores["partial"] else label
+        accuracies = [with_interval(scores, measure) for measure in ("accuracy", "balanced_accuracy")]
+        rows.append([name, scores["patients"], scores["samples"], *accuracies])
+    return table(rows)
+
+
+def _evaluation_lines(summary: Summary) -> list[str]:
+    evaluation = summary.evaluation
+    if not (evaluation and evaluation.pooled):
+        return []
+    accuracy = with_interval(evaluation.pooled, "accuracy")
+    details = [f"  {line}" for line in describe_evaluation(evaluation)]
+    return [f"Patients that the model had not seen: accuracy {accuracy}", *details]
+
+
 def _noise_lines(name: str, site: SiteSummary) -> list[str]:
     confusions = largest_confusions(site.evidence or {})
     worst = [f"{item.likely} recorded as {item.recorded} (about {item.scans:.0f})" for item in confusions]
@@ -50,8 +71,12 @@ def describe(content: Mapping[str, Any]) -> str:
         lines.append(f"Differential privacy: {protections(summary)[-1].meaning}")
     if summary.test:
         lines.append(_model_line("Test set", summary.test))
+    if summary.test_referral:
+        lines.append(f"  {describe_referral(summary.test_referral)}")
+    on_unseen = _evaluation_lines(summary)
+    lines += on_unseen
     for pool, found in (summary.held_back or {}).items():
-        if found:
+        if found and not on_unseen:
             doubt = " (whose labels are suspect)" if pool == "flagged" else ""
             lines.append(_model_line(f"Held-back patients at {pool} sites{doubt}, without small classes", found))
     scores = site_scores(summary)
@@ -70,4 +95,7 @@ def describe(content: Mapping[str, Any]) -> str:
     for item in summary.missing:
         missed[item.site, item.reason].append(item.round)
     lines += [f"{site} missed round {some(rounds, 8)}: {reason}." for (site, reason), rounds in missed.items()]
-    return "\n".join([_site_table(summary), "", *map(printable, lines + summary.notes)]).rstrip()
+    top = (
+        _evaluation_table(summary.evaluation) if summary.evaluation and summary.only_evaluates else _site_table(summary)
+    )
+    return "\n".join([top, "", *map(printable, lines + summary.notes)]).rstrip()

@@ -1,8 +1,10 @@
 """Formatting numbers, times and lists for readers."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from octfl.common.text import some
+from octfl.common.text import counted, some
 
 
 def duration(seconds: float) -> str:
@@ -17,6 +19,39 @@ def duration(seconds: float) -> str:
 def percent(share: float | None) -> str:
     """Format a share to one decimal, or None as a dash."""
     return "–" if share is None else f"{share:.1%}"
+
+
+def with_interval(scores: Mapping[str, Any], measure: str, spec: str = ".1%") -> str:
+    """Format a measure with its confidence interval, or as a dash where it is undefined."""
+    if scores[measure] is None:
+        return "–"
+    text = format(scores[measure], spec)
+    interval = scores["intervals"][measure]
+    if not interval:
+        return text
+    low, high = interval
+    return f"{text} ({low:{spec}} to {high:{spec}})"
+
+
+def unit_of(samples: int, eyes: int) -> str:
+    """The plural noun for what was scored, if `eyes` of the `samples` are whole volumes or eyes."""
+    if not eyes:
+        return "scans"
+    return "eyes" if eyes == samples else "eyes or scans"
+
+
+def size_of(samples: int, eyes: int) -> str:
+    """Count what was scored, as `40 eyes and 3 single scans`."""
+    if not eyes:
+        return counted(samples, "scan")
+    if eyes == samples:
+        return counted(eyes, "eye")
+    return f"{counted(eyes, 'eye')} and {counted(samples - eyes, 'single scan')}"
+
+
+def file_stem(title: str) -> str:
+    """A short name for a file, of lower-case letters, digits and hyphens."""
+    return "-".join(re.findall(r"[a-z0-9]+", title.lower()))[:80] or "untitled"
 
 
 def listed(names: Sequence[object], most: int = 6) -> str:

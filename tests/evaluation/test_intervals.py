@@ -2,10 +2,19 @@ import numpy as np
 import pytest
 
 from octfl.evaluation.cases import Answers
-from octfl.evaluation.intervals import auc, mean_of, proportion
+from octfl.evaluation.intervals import Terms, estimate, mean_of, moments
 from octfl.evaluation.measures import by_class
+from octfl.evaluation.ranking import placements
 from octfl.evaluation.scores import Estimate
 from octfl.evaluation.wilson import wilson
+
+
+def proportion(hits, patients):
+    return estimate(moments(Terms(hits, np.ones_like(hits)), patients))
+
+
+def auc(scores, positive, patients):
+    return estimate(moments(Terms(placements(scores, positive, ~positive, None), positive, ~positive), patients))
 
 
 def ends(estimate):
@@ -49,7 +58,9 @@ def test_intervals_cover_the_truth_when_a_patients_scans_are_alike():
 
 def test_each_class_is_scored_against_the_rest():
     probabilities = np.array([[0.9, 0.1, 0], [0.4, 0.6, 0], [0.45, 0.55, 0], [0.2, 0.8, 0], [0.1, 0.9, 0]])
-    found = by_class(Answers(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2])), "abc").model_dump()
+    found = by_class(
+        Answers(probabilities, np.array([0, 0, 1, 1, 1]), np.array([0, 0, 1, 2, 2])), ["a", "b", "c"]
+    ).model_dump()
     values = {
         name: [row[key] and row[key]["value"] for key in ("sensitivity", "specificity", "auroc")]
         for name, row in found["classes"].items()

@@ -8,7 +8,9 @@ from sklearn import metrics
 
 import octfl
 from octfl.data.phantoms import CLASSES
+from octfl.evaluation.cases import Answers
 from octfl.evaluation.measures import measure
+from octfl.evaluation.tally import Rubric
 from tests.support import fingerprint
 
 # The models take these for CNV, DME, DRUSEN and NORMAL, and the volume's first four frames likewise.
@@ -36,7 +38,7 @@ def test_the_measures_agree_with_scikit_learn():
     probabilities = np.array([rng.dirichlet(1 + 2 * np.eye(3)[label]) for label in labels])
     predicted = probabilities.argmax(axis=1)
 
-    found = measure(probabilities, ["abc"[c] for c in labels], "abc", patients, patients)
+    found = measure(Answers(probabilities, labels, patients), Rubric(["a", "b", "c"], ["a", "b", "c"]))
 
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(labels, predicted))
     assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(labels, predicted))
@@ -52,7 +54,9 @@ def test_the_measures_agree_with_scikit_learn():
 def test_calibration_and_a_class_that_the_model_lacks_on_worked_values():
     probabilities, patients = np.array([[1, 0], [0.95, 0.05], [0.4, 0.6], [0.55, 0.45]]), np.arange(4)
 
-    found = measure(probabilities, ["a", "x", "b", "a"], "ab", patients, patients)
+    rubric = Rubric(["a", "b", "x"], ["a", "b"])
+
+    found = measure(Answers(rubric.widened(probabilities), np.array([0, 2, 1, 0]), patients), rubric)
 
     assert (found["accuracy"], found["accuracy_on_known_classes"], found["unknown_classes"]) == (0.75, 1, ["x"])
     assert found["balanced_accuracy"] == pytest.approx(2 / 3)

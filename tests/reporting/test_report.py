@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -86,7 +87,9 @@ def test_a_run_opens_with_its_answers_and_goes_on_to_the_evidence(finished):
 def test_the_page_needs_nothing_else_and_names_no_scan_or_patient(finished, federation):
     page = Page(finished[0])
     assert not page.tags & {"script", "img", "image", "link", "iframe"}
-    assert not page.attributes & {"src", "href"}
+    assert "src" not in page.attributes
+    links = set(re.findall(r'href="([^"]*)"', page.html))
+    assert set() < links <= {f"#{name}" for name in page.sections}
     rows = [row.split(",") for table in federation.glob("*/labels.csv") for row in table.read_text().splitlines()[1:]]
     private = {row[0].split("/")[-1] for row in rows} | {federation.name}
     assert [text for text in private if text in page.html] == []

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from octfl.common.errors import InputError
 from octfl.federation.protocol.messages import AuditStatus, FrozenEncoder
@@ -17,11 +17,14 @@ CHECKPOINT = "checkpoint.safetensors"
 
 
 class TestScores(Record):
-    """The final model's probabilities on the central test set (N, C), its labels (N,) and patient numbers (N,)."""
+    """The final model's probabilities on the central test set (N, C), and each case's label, patient and slices."""
+
+    model_config = ConfigDict(extra="ignore")  # it is made from `Answers`
 
     probabilities: np.ndarray
     labels: np.ndarray
     patients: np.ndarray
+    slices: np.ndarray | None = None
 
 
 class RoundRecord(Record):

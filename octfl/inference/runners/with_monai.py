@@ -13,6 +13,7 @@ from octfl.inference.results import by_scan, by_volume
 from octfl.inference.scans import PreparedScans
 from octfl.models.backbones import Classifier, TorchvisionClassifier
 from octfl.models.heads import HEADS, Shapes
+from octfl.models.referral import Referral
 from octfl.models.volume_rule import VolumeRule
 from octfl.storage.files import read_mapping, require_new
 from octfl.storage.versions import Version
@@ -52,10 +53,11 @@ class CsvEvaluator:
             logits = torch.cat([self.inferer(batch.to(self.device), self.network.eval()) for batch in self.dataloader])
             found = self.postprocessing(logits).cpu().numpy()
         record = read_mapping(Path(self.description), Version.MODEL)
+        referral = Referral.from_record(record)
         if self.per_volume:
-            rows = by_volume(inventory, record["classes"], found, VolumeRule.from_record(record))
+            rows = by_volume(inventory, record["classes"], found, VolumeRule.from_record(record), referral=referral)
         else:
-            rows = by_scan(inventory, record["classes"], found)
+            rows = by_scan(inventory, record["classes"], found, referral=referral)
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("w", encoding="utf-8", newline="") as file:
             rows.write_csv(file)

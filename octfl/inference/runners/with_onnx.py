@@ -15,13 +15,14 @@ from octfl.data.preprocess.retina import prepare
 from octfl.data.records import Preparation
 from octfl.inference.results import Predictions, by_scan, by_volume
 from octfl.inference.scans import PreparedScans
+from octfl.models.referral import Referral
 from octfl.models.volume_rule import VolumeRule
 
 __all__ = ["OnnxModel", "main"]
 
 
 class OnnxModel:
-    """An exported `.onnx` file, which names its own classes, preparation and rule for volumes."""
+    """An exported `.onnx` file, which names its own classes, preparation, and rules for volumes and referral."""
 
     def __init__(self, path: str | PathLike[str] | bytes) -> None:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -29,6 +30,7 @@ class OnnxModel:
         self.classes: list[str] = described["classes"]
         self.preparation = Preparation(described["prepare"], described["image_size"])
         self.volume_rule = VolumeRule.from_record(described)
+        self.referral = Referral.from_record(described)
 
     def prepare(self, scan: np.ndarray, depth: float | None = None) -> np.ndarray:
         """Turn a B-scan, (H, W) from 0 to 1 and `depth` millimetres deep, into the network's input, (1, S, S)."""
@@ -46,8 +48,10 @@ class OnnxModel:
         parts = in_batches(range(len(scans)), 16, "Classifying scans")
         found = [self.probabilities(np.stack([scans[i] for i in part])) for part in parts]
         if per_volume:
-            return by_volume(scans.inventory, self.classes, np.concatenate(found), self.volume_rule)
-        return by_scan(scans.inventory, self.classes, np.concatenate(found))
+            return by_volume(
+                scans.inventory, self.classes, np.concatenate(found), self.volume_rule, referral=self.referral
+            )
+        return by_scan(scans.inventory, self.classes, np.concatenate(found), referral=self.referral)
 
 
 def main(model: Path) -> None:
