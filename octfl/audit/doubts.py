@@ -13,6 +13,7 @@ from safetensors.numpy import save
 from octfl.audit.identity import read_index
 from octfl.audit.ledger import find_run, replay
 from octfl.audit.log import read_log, require_log
+from octfl.audit.proposal import NO_LABEL
 from octfl.common.errors import InputError
 from octfl.storage.files import write_atomic
 from octfl.storage.versions import Version, check_version
@@ -126,9 +127,16 @@ def list_suspects(state: str | PathLike[str], *, run: str | None = None) -> list
     ledger = replay(read_log(folder), run)
     classes = list(ledger.classes.values())
     index = read_index(folder)
+
+    def judged(scan: str, number: int) -> str:
+        """Name a label in the site's own word, unless a person had changed it."""
+        source = ledger.sources[scan].label or ""
+        is_source = number == NO_LABEL or ledger.class_map.class_of(source) == classes[number]
+        return source if is_source else classes[number]
+
     rows = zip(_scan_ids(columns), columns["label"], columns["likely"], columns["doubt"].tolist(), strict=True)
     return [
-        Suspect(index[scan].file, index[scan].frame, classes[label], classes[likely], round(doubt, 6))
+        Suspect(index[scan].file, index[scan].frame, judged(scan, label), classes[likely], round(doubt, 6))
         for scan, label, likely, doubt in rows
         if scan in index and ledger.still_held(scan)
     ]

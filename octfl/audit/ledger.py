@@ -10,6 +10,7 @@ from octfl.audit.entries import ACCOUNT_ACTIONS, DECISIONS, FINDINGS, PATIENT_WI
 from octfl.audit.log import skim_action
 from octfl.common.errors import InputError
 from octfl.common.text import fold, some
+from octfl.data.class_map import ClassMap
 
 _RUN_ACTIONS = {*FINDINGS, "withdraw", "revert", "targets", "open", "close"}
 _ACTIONS_WITHOUT_EFFECT = {"begin", "recover", "grade", "refer", "retract", *ACCOUNT_ACTIONS, PATIENT_WITHDRAWN}
@@ -47,6 +48,8 @@ class Ledger:
     """The hash of the run's file of soft targets."""
     classes: dict[str, str] = field(default_factory=dict)
     """The run's classes, by their folded names."""
+    class_map: ClassMap = field(default_factory=ClassMap, compare=False)
+    """Which of those classes each label stands for. Source labels stay in the site's own words."""
     closed: bool = False
     keep_is_fixed: bool = False
     """Whether `keep` means the label that it names. In runs opened without this, it means the run's source label."""
@@ -94,6 +97,7 @@ class Ledger:
             self.at_opening = dict(self.sources)
             self.closed = False
             self.classes = {fold(name): name for name in entry["detail"]["classes"]}
+            self.class_map = ClassMap(entry["detail"].get("class_map"))
         elif action == "close":
             self.closed = True
         elif action in FINDINGS:
@@ -123,14 +127,23 @@ class Ledger:
     def given(self, scan: str) -> str | None:
         """Return the label before the method: a person's, or else the source's.
 
-        A person's class is taken in this run's spelling. If the run lacks that class, the scan has no label in it.
+        A person's class is taken in this run's spelling, or in the source's if `class_map` makes the two the same. If
+        the run lacks that class, the scan has no label in it.
         """
         if not self.decided(scan):
             return self.sources[scan].label
         decision = self.decisions[scan]
         if decision.action == "keep" and not self.keep_is_fixed:
             return self.sources[scan].label
-        return self.classes.get(fold(decision.label or ""))
+        return self._in_run(decision.label, self.sources[scan].label) if decision.label else None
+
+    def _in_run(self, label: str, source: str | None) -> str | None:
+        classes = [fold(name) for name in self.class_map.classes_of(label)]
+        if not classes or not self.classes.keys() >= set(classes):
+            return None
+        if source and self.class_map.names(source) and classes == list(map(fold, self.class_map.classes_of(source))):
+            return source
+        return label if self.class_map.names(label) else self.classes[fold(label)]
 
     def origin(self, scan: str) -> Literal["original", "method", "reviewer"]:
         """Say who set the label in force."""
@@ -188,10 +201,15 @@ def opened_runs(state: Path) -> list[tuple[int, str]]:
 
 
 def find_run(state: Path, run: str | None) -> str | None:
-    """Check that the log knows `run`, and return it. Without one, return the run opened last, if any."""
-    runs = [name for _, name in opened_runs(state)]
+    """Check that the log knows `run`, and return it. Without one, return the run opened last, if any.
+
+    A run that only read the labels, as an inventory does, counts as the last only if there is no other.
+    """
+    openings = list(skim_action(state, "open"))
+    runs = [str(entry["run"]) for entry in openings]
     if run is None:
-        return runs[-1] if runs else None
+        working = [str(entry["run"]) for entry in openings if not entry["detail"].get("only_reads")]
+        return (working or runs)[-1] if runs else None
     if run not in runs:
         known = some(list(dict.fromkeys(reversed(runs)))) or "none"
         raise InputError(f"The log in {state} has no run '{run}'. Its runs, latest first, are: {known}.")

@@ -11,6 +11,7 @@ import numpy as np
 from octfl.audit.canonical import huge_as_text
 from octfl.audit.doubts import DOUBT_RANK, case_ranks, queued, write_doubts
 from octfl.audit.entries import PATIENT_WITHDRAWN, Draft, Entry, Head, Policy
+from octfl.audit.held_back import HELD_BACK
 from octfl.audit.identity import case_ids, patients_changed, register
 from octfl.audit.imports import import_drafts, import_warnings
 from octfl.audit.ledger import LabelAction, Ledger, Source, opened_runs, replay
@@ -21,6 +22,7 @@ from octfl.common.errors import RunError
 from octfl.common.progress import log
 from octfl.common.text import fold
 from octfl.data.cases import case_numbers
+from octfl.data.class_map import ClassMap
 from octfl.data.records import Scan
 
 _START_ANEW = "Start a new run. If octfl was upgraded meanwhile, 'octfl data check' says how it now reads the folder."
@@ -30,17 +32,26 @@ class DataChanged(RunError):
     """The scans or source labels differ from those that the run began with, so it cannot resume."""
 
 
+def _class_numbers(allowed: np.ndarray) -> np.ndarray:
+    """Give the class of each row that allows exactly one, and elsewhere `NO_LABEL`."""
+    return np.where(allowed.sum(axis=1) == 1, allowed.argmax(axis=1), NO_LABEL)
+
+
 class LabelStore:
     """The labels of the scans that a run may use, as class numbers in path order.
 
     Attributes:
         given: Shape (N,). Source labels with people's decisions on top.
         current: Shape (N,). The labels in force: `given`, with the method's edits where the policy applies them.
+        allowed: Shape (N, C). The classes that the given label allows: one, none, or for a coarse label several.
+        allowed_now: Shape (N, C). The same for the labels in force.
+        coarse: Shape (N,). True where the given label is coarse. Its number in `given` is `NO_LABEL`.
         decided: Shape (N,). True where a person's decision fixes the label, so that no proposal can change it.
         excluded: Shape (N,). True where that decision is that the scan is ungradable, or the run lacks its class. A
             method must not use such a scan at all, not even as an unlabelled one.
         cases: Shape (N,). Equal for the slices that got their source label together.
         held_back: The `given` labels of the scans that are kept for evaluation, which are not among the N.
+        held_back_allowed: The `allowed` classes of those scans.
         held_back_cases: The `cases` of those scans.
         hash: The hash of the labels in force.
         round_start: The log's position at the `begin` entry of the present round.
@@ -48,15 +59,27 @@ class LabelStore:
 
     given: np.ndarray
     current: np.ndarray
+    allowed: np.ndarray
+    allowed_now: np.ndarray
+    coarse: np.ndarray
     decided: np.ndarray
     excluded: np.ndarray
     cases: np.ndarray
     held_back: np.ndarray
+    held_back_allowed: np.ndarray
     held_back_cases: np.ndarray
     hash: str
 
     def __init__(
-        self, state: Path, site: str, *, run: str, method: str, policy: Policy, classes: Sequence[str]
+        self,
+        state: Path,
+        site: str,
+        *,
+        run: str,
+        method: str,
+        policy: Policy,
+        classes: Sequence[str],
+        class_map: ClassMap | None = None,
     ) -> None:
         self._state = state
         self._site = site
@@ -64,6 +87,7 @@ class LabelStore:
         self._method = method
         self._policy = policy
         self._classes = list(classes)
+        self._class_map = class_map or ClassMap()
         self._logged = Ledger(run)  # follows the whole log
         self._view = Ledger(run)  # the log up to the round's start, and then only the method's own entries
         self._log = AuditLog(state, site, self._on_entry)
@@ -122,7 +146,7 @@ class LabelStore:
         self._training_ids = [scan for scan, held in zip(ids, held_back, strict=True) if not held]
         self._row_of = {scan: row for row, scan in enumerate(ids)}
         self._is_held_back = np.asarray(held_back, dtype=bool)
-        self._source_labels = self._class_numbers([scan.label for scan in scans])
+        self._source_classes = self._allowed_by([scan.label for scan in scans])
         self._has_label = np.array([scan.label is not None for scan in scans])[~self._is_held_back]
         cases = case_numbers(scans)
         self.cases = cases[~self._is_held_back]
@@ -138,6 +162,9 @@ class LabelStore:
             elif self._logged.at_opening != sources:
                 raise DataChanged(f"The scans or source labels have changed since the run began. {_START_ANEW}")
             detail = {**huge_as_text(dict(about)), "policy": self._policy, "classes": self._classes}
+            detail[HELD_BACK] = int(self._is_held_back.sum())
+            if self._class_map.setting:
+                detail["class_map"] = self._class_map.setting
             yield Draft("open", self._method, "method", self._run, detail=detail | {"keep_is_fixed": True})
 
         self._log.append(compose)
@@ -170,18 +197,24 @@ class LabelStore:
         self._view = view
         self._refresh()
 
-    def _class_numbers(self, names: Sequence[str | None]) -> np.ndarray:
-        folded = {fold(name): i for i, name in enumerate(self._classes)}
-        number = {name: folded.get(fold(name), NO_LABEL) if name else NO_LABEL for name in set(names)}
-        return np.array([number[name] for name in names], dtype=np.int64)
+    def _allowed_by(self, labels: Sequence[str | None]) -> np.ndarray:
+        """Mark the classes that each label allows, (N, C). A label with a class that the run lacks allows none."""
+        column_of = {fold(name): column for column, name in enumerate(self._classes)}
+        row_of = {label: row for row, label in enumerate(set(labels))}
+        table = np.zeros((len(row_of), len(self._classes)), dtype=bool)
+        for label, row in row_of.items():
+            classes = [fold(name) for name in self._class_map.classes_of(label)] if label else []
+            if column_of.keys() >= set(classes):
+                table[row, [column_of[name] for name in classes]] = True
+        return table[[row_of[label] for label in labels]]
 
     def _class_name(self, number: int) -> str | None:
         return None if number == NO_LABEL else self._classes[number]
 
-    def _source_labels_with(self, changes: Mapping[str, str | None]) -> np.ndarray:
-        labels = self._source_labels.copy()
-        labels[[self._row_of[scan] for scan in changes]] = self._class_numbers(list(changes.values()))
-        return labels
+    def _source_classes_with(self, changes: Mapping[str, str | None]) -> np.ndarray:
+        allowed = self._source_classes.copy()
+        allowed[[self._row_of[scan] for scan in changes]] = self._allowed_by(list(changes.values()))
+        return allowed
 
     def _mask(self, scans: Iterable[str]) -> np.ndarray:
         mask = np.zeros(len(self._row_of), dtype=bool)
@@ -193,28 +226,36 @@ class LabelStore:
         view = self._view
         training = ~self._is_held_back
         decided = [scan for scan in view.decisions if scan in self._row_of and view.decided(scan)]
-        given = self._source_labels_with({scan: view.given(scan) for scan in decided})
-        self.given = given[training]
-        self.held_back = given[self._is_held_back]
-        self.current = self._source_labels_with(view.changes())[training]
+        allowed = self._source_classes_with({scan: view.given(scan) for scan in decided})
+        self.allowed = allowed[training]
+        self.held_back_allowed = allowed[self._is_held_back]
+        self.allowed_now = self._source_classes_with(view.changes())[training]
+        self.coarse = self.allowed.sum(axis=1) > 1
+        self.given = _class_numbers(self.allowed)
+        self.held_back = _class_numbers(self.held_back_allowed)
+        self.current = _class_numbers(self.allowed_now)
         self.decided = self._mask(decided)
         ungradable = self._mask(scan for scan in decided if view.decisions[scan].action == "exclude")
-        of_another_class = self._has_label & (self._source_labels[training] == NO_LABEL) & (self.given == NO_LABEL)
+        of_another_class = self._has_label & ~(self._source_classes[training] | self.allowed).any(axis=1)
         self.excluded = ungradable | of_another_class
         self.hash = view.labels_hash()
 
     def targets(self) -> np.ndarray:
-        """Return the targets, (N, C): the method's soft ones where they are in force, and else one-hot labels."""
+        """Return the targets, (N, C): the method's soft ones where they are in force, and else one-hot labels.
+
+        A coarse label has equal shares of its classes.
+        """
         return self.targets_and_softness()[0]
 
     def targets_and_softness(self) -> tuple[np.ndarray, np.ndarray]:
         """Return `targets`, and a mask, (N,), of the scans whose soft target is in force."""
-        one_hot = (self.current[:, None] == np.arange(len(self._classes))).astype(np.float32)
+        one_hot = (self.allowed_now / self.allowed_now.sum(axis=1, keepdims=True).clip(1)).astype(np.float32)
         if self._view.targets is None or not self.applies_edits:
             return one_hot, np.zeros(len(one_hot), dtype=bool)
         soft = read_targets(self._state, self._view.targets)
         overruled = self.decided | self._mask(self._view.reverted)
-        in_force = ~overruled & soft_targets_match_labels(soft, self.current, self.cases)
+        within_coarse = self.coarse & self.allowed_now[np.arange(len(soft)), soft.argmax(axis=1)] & soft.any(axis=1)
+        in_force = ~overruled & (soft_targets_match_labels(soft, self.current, self.cases) | within_coarse)
         return np.where(in_force[:, None], soft, one_hot), in_force
 
     def _store_targets(self, proposal: Proposal) -> str | None:
@@ -227,7 +268,7 @@ class LabelStore:
         if proposal.doubts is None:
             return proposal
         likely = proposal.doubts.likely
-        doubt = np.where(self.given == NO_LABEL, np.nan, proposal.doubts.doubt)
+        doubt = np.where(self.allowed.any(axis=1), proposal.doubts.doubt, np.nan)
         ranks = case_ranks(doubt, self.cases)
         listed = np.flatnonzero(~np.isnan(ranks))
         rows = listed[np.argsort(ranks[listed], kind="stable")]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from octfl.audit.heads import read_anchors
+from octfl.audit.held_back import held_back_scans, newest_run
 from octfl.audit.identity import has_index, read_index
 from octfl.audit.ledger import Ledger, find_run, opened_runs, replay
 from octfl.audit.log import BrokenLog, LogReader, read_log, require_log
@@ -89,6 +90,7 @@ def export_labels(
     round: int | None = None,
     entry: int | None = None,
     heads: str | PathLike[str] | None = None,
+    held_back: bool = False,
 ) -> list[LabelRow]:
     """List a run's final labels with people's decisions on top, or its labels at an earlier moment, in path order.
 
@@ -101,18 +103,22 @@ def export_labels(
         entry: Give the labels just after the log's entry of this number.
         heads: A model's `model.json` or a run's `audit-heads.jsonl`. Gives the labels behind its last round, or
             behind `round`, and checks them against its hash.
+        held_back: List only the scans that the run held back. The latest run may then be an inventory too.
 
     Raises:
         RunError: The log is broken, or the labels do not match the hash.
     """
     folder = Path(state)
     require_log(folder)
+    if held_back and entry is None and not heads:
+        run = run or newest_run(folder)
     ledger = _ledger(folder, run, round, entry, Path(heads) if heads else None)
     index = read_index(folder)
     rows = []
     erased = read_withdrawn(folder).scans - index.keys()
+    wanted = held_back_scans(folder, ledger.run) if held_back else ledger.sources.keys()
     for scan, source in ledger.sources.items():
-        if scan in erased:
+        if scan in erased or scan not in wanted:
             continue
         if scan not in index:
             raise BrokenLog(f"The index in {folder} lacks the file of scan {scan}. Restore index.json from a backup.")

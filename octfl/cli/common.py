@@ -60,12 +60,12 @@ def pairs(assignments: list[str] | None, option: str) -> list[tuple[str, str]]:
 
 
 def collect_settings(assignments: list[str] | None, **options: object) -> dict[str, Any]:
-    """Collect the settings given by `--set` and by options. Lists and null are parsed; other values stay text."""
+    """Collect the settings given by `--set` and by options. Lists, maps and null are parsed; other values stay text."""
     settings: dict[str, Any] = {}
     for key, text in pairs(assignments, "--set"):
         if key in _NOT_SETTINGS:
             raise InputError(f"'{key}' is not a setting. Pass it as --{key}.")
-        is_yaml = text.startswith("[") or text == "null"
+        is_yaml = text.startswith(("[", "{")) or text == "null"
         settings[key] = parse_yaml(text, f"--set {key}") if is_yaml else text
     return settings | {key: value for key, value in options.items() if value is not None}
 

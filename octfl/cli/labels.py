@@ -43,6 +43,7 @@ def export(
             metavar="FILE", help="Export and verify the labels that a model.json or audit-heads.jsonl records."
         ),
     ] = None,
+    held_back: Annotated[bool, typer.Option("--held-back", help="Only the scans of the locked test set.")] = False,
     patients: Annotated[bool, typer.Option("--patients", help="Add a column of patient ids.")] = False,
     counts: Annotated[bool, typer.Option("--counts", help="Print only counts of scans by class and source.")] = False,
     table: Annotated[
@@ -56,9 +57,9 @@ def export(
 ) -> None:
     """Print a run's final labels as CSV, with reviewers' decisions applied."""
     if table:
-        if heads or patients or counts or round is not None or entry is not None:
+        if heads or held_back or patients or counts or round is not None or entry is not None:
             raise InputError(
-                "--table gives a run's final labels. Drop --round, --entry, --heads, --patients, --counts."
+                "--table gives a run's final labels. Drop --round, --entry, --heads, --held-back, --patients, --counts."
             )
         count = octfl.export_table(state, out=out, run=run, labels=label_table, reading=reading)
         log.info("A person or a method has set the label of %s.", counted(count, "scan"))
@@ -67,7 +68,7 @@ def export(
         raise InputError("--out, --labels and --reading go with --table. Add it, or drop them.")
     if counts and patients:
         raise InputError("--counts and --patients cannot be combined. Drop one.")
-    records = octfl.export_labels(state, run=run, round=round, entry=entry, heads=heads)
+    records = octfl.export_labels(state, run=run, round=round, entry=entry, heads=heads, held_back=held_back)
     if counts:
         _print_counts(records)
         return

@@ -1,5 +1,6 @@
 """The base of every method: a `Method` runs at the coordinator, and its steps run at the sites."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -8,6 +9,7 @@ from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.protocol.vector import summed_fields
 from octfl.federation.server.federation import Federation
+from octfl.federation.server.joining import agree_on_classes
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.federation.step import Step, SummedStep
 from octfl.models.volume_rule import VolumeRule
@@ -65,12 +67,17 @@ class Method(Generic[SettingsT, StateT]):
 
     The state is saved after `start` and after each round, and the run may resume in another process, so
     keep nothing on `self`.
+
+    Attributes:
+        only_reads: Whether the method neither learns from labels nor judges them. A site's commands then pass over its
+            runs when they look for the latest.
     """
 
     settings_type: type[SettingsT]
     state_type: type[StateT]
     steps: ClassVar[tuple[Step[Any, Any], ...]]
     trains: ClassVar[bool] = True
+    only_reads: ClassVar[bool] = False
 
     def __init__(self, federation: Federation, settings: SettingsT) -> None:
         self.federation = federation
@@ -80,6 +87,16 @@ class Method(Generic[SettingsT, StateT]):
     def loss_terms(cls, settings: SettingsT) -> list[str]:
         """Name the terms that the loss adds to cross entropy. Each site logs them when the run opens."""
         return []
+
+    @classmethod
+    def run_classes(cls, settings: SettingsT, held: Mapping[str, list[str]]) -> list[str]:
+        """The run's classes, given the labels that each site has named. Raises `InputError` if they do not agree."""
+        return agree_on_classes(held, settings.classes, settings.mapping)
+
+    @classmethod
+    def takes_coarse_labels(cls, settings: SettingsT) -> bool:
+        """Whether the method can use a label that stands for several classes. If not, it refuses such a `class_map`."""
+        return False
 
     @classmethod
     def check(cls, settings: SettingsT, sites: list[str]) -> None:

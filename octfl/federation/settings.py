@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from octfl.common.text import two_spellings
+from octfl.data.class_map import ClassMap, ClassMapSetting
 from octfl.data.records import BAND, Preparation
 from octfl.federation.privacy.accounting import DELTA
 from octfl.storage.validation import PARTIAL, Names, Strict, flag, listed
@@ -29,9 +30,16 @@ class RunSettings(Strict):
     model_config = ConfigDict(validate_default=True)  # an absent setting has the type of a given one
 
     classes: Names | None = Field(None, description="The classes, in order. Unset: all that the sites hold, sorted.")
+    class_map: ClassMapSetting = Field(
+        {},
+        description="[Harmonises the sites' labels](../how-to/lead/classes.md). `{NO: NORMAL}` renames or merges, "
+        "`{AMD: [CNV, DRUSEN]}` means one of these, and `{ERM: null}` leaves those scans out.",
+    )
     seed: int = Field(0, ge=0, lt=2**53, description="The random seed, from which every random choice derives.")
     trusted_sites: Names = Field([], description="Sites whose labels count as clean whatever the evidence.")
-    holdback: float = Field(0, ge=0, le=0.5, description="The share of each site's patients kept for evaluation.")
+    holdback: float = Field(
+        0, ge=0, le=0.5, description="The share of patients that a site without its own split locks as a test set."
+    )
     device: str = Field("auto", pattern=DEVICE, description="`auto`, `cpu` or `cuda:N`. A site's own choice wins.")
     threads: int | None = Field(None, ge=1, description="CPU threads per site. Unset: its share of the cores.")
     gpus: int = Field(0, ge=0, description="GPUs that a job asks NVFlare to reserve at each site.")
@@ -59,6 +67,17 @@ class RunSettings(Strict):
         if classes is not None and (len(set(classes)) < max(len(classes), 2) or two_spellings(classes)):
             raise ValueError("it must list at least two classes, each once")
         return classes
+
+    @field_validator("class_map")
+    @classmethod
+    def _unambiguous(cls, class_map: ClassMapSetting) -> ClassMapSetting:
+        ClassMap(class_map).check()
+        return class_map
+
+    @property
+    def mapping(self) -> ClassMap:
+        """Which of the run's classes each of the sites' labels stands for."""
+        return ClassMap(self.class_map)
 
     @property
     def network(self) -> str:

@@ -55,6 +55,12 @@ class PreparedScans:
         if skipped:
             log.warning("Passed over %s.", some(skipped))
 
+    def keep(self, chosen: np.ndarray) -> None:
+        """Drop the scans that are not in a mask of shape (N,)."""
+        numbers = np.flatnonzero(chosen)
+        self.inventory.scans = [self.inventory.scans[number] for number in numbers]
+        self.images = self.images.select(numbers)
+
     def __len__(self) -> int:
         return len(self.images)
 

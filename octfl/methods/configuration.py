@@ -53,6 +53,13 @@ def _require_masking(name: str, settings: RunSettings) -> None:
         check_maskable(name, find_method(name), settings)
 
 
+def _require_coarse_labels(name: str, settings: RunSettings) -> None:
+    if settings.mapping.coarse_labels:
+        from octfl.federation.server.opening import check_coarse_labels  # it needs PyTorch too
+
+        check_coarse_labels(name, find_method(name), settings)
+
+
 def configure(
     method: str | None,
     config: str | PathLike[str] | None,
@@ -82,4 +89,5 @@ def configure(
     validated(kind, {key: value for key, value in from_file.items() if key not in overrides}, config, PARTIAL)
     settings = validated(kind, _for_method(name, base, "The run") | given, f"The settings of {name}")
     _require_masking(name, settings)
+    _require_coarse_labels(name, settings)
     return name, settings

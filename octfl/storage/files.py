@@ -22,6 +22,7 @@ from octfl.storage.versions import upgraded
 MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 32
 MAX_YAML_VALUES = 100_000
+_MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
 def shipped(name: str) -> Path:
@@ -81,7 +82,7 @@ def save_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """Reads `NO` and `on` as text, as YAML 1.2 does, since they can be class names; refuses repeated keys."""
+    """Reads `NO` and `on` as text, and every key as it is written, since they can be labels. Refuses repeated keys."""
 
     def construct_flag(self, node: yaml.ScalarNode) -> bool | str:
         return node.value.lower() == "true" if node.value.lower() in ("true", "false") else node.value
@@ -92,6 +93,8 @@ class _YamlLoader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE_TAG:
+                key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 

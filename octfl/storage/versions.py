@@ -32,6 +32,7 @@ class Version:
     AUDIT_EXPORT = 1
     DATA_SOURCE = Format(data_source.add_reading_options)
     DOUBTS = 1
+    HELD_BACK = 1
     MESSAGE_LOG = 1
     REVIEWERS = 1
     NOISED_REPLY = 1

@@ -6,6 +6,7 @@ from functools import lru_cache
 from octfl.common.text import fold, words
 from octfl.data.grouping import first
 
+UNLABELLED = "unlabelled"
 _DIAGNOSIS_LIST = """
     amd armd wetamd dryamd namd iamd earlyamd intermediateamd cme cnv control csc cscr csr diabeticretinopathy dme dmo
     dr drusen epiretinalmembrane erm ga geographicatrophy glaucoma healthy macularhole mh mnv no normal pcv ped rao rvo
@@ -52,6 +53,11 @@ def is_missing(name: str) -> bool:
     """Tell whether this stands for no label."""
     unbracketed = name[:200].strip("<>()[]")
     return any(key in _MISSING or _NEGATED.fullmatch(key) for key in {fold(name), fold(unbracketed)})
+
+
+def asks_for_no_label(name: str) -> bool:
+    """Tell whether this is the word by which `spellings` keeps scans, but without their label."""
+    return fold(name) in (UNLABELLED, "unlabeled")
 
 
 def names_a_finding(name: str) -> bool:

@@ -66,7 +66,7 @@ def launch(
         log.warning("%s", note)
 
     def publish(folder: Path, summary: Summary) -> None:
-        scores = score_run(source, folder, summary.sites)
+        scores = None if find_method(method).only_reads else score_run(source, folder, summary.sites, settings.mapping)
         summary.truth = Truth(**scores) if scores else None
         summary.notes = summary.notes + notes
         if test_overlap:
@@ -76,7 +76,7 @@ def launch(
     with _removed_on_early_refusal(run, run_id, keep=resume):
         if sites_from:
             copy_site_states(sites_from, run, sites.keys())
-        sites, shared_scans, test_overlap = check_data(sites, coordinator.test, settings)
+        sites, shared_scans, test_overlap = check_data(sites, coordinator.test, find_method(method), settings)
         notes += shared_scans + test_overlap
         if not resume:
             Checkpoint.begin(run, run_id, method, settings)

@@ -10,34 +10,43 @@ from octfl.common.text import counted, some, suggest
 from octfl.data.cache.store import Cache, user_cache
 from octfl.data.inventory.folder import take_inventory, warn_of_problems
 from octfl.data.records import Inventory
-from octfl.federation.client.inventory import listing_classes, site_inventory
+from octfl.federation.client.inventory import listing_classes, site_inventory, unknown_labels
 from octfl.federation.client.joining import lack_of_labels
 from octfl.federation.config import SiteConfig
-from octfl.federation.server.central_test import check_test_classes
-from octfl.federation.server.joining import agree_on_classes
+from octfl.federation.server.central_test import scans_to_score
+from octfl.federation.server.opening import MethodType
 from octfl.federation.settings import RunSettings
 
 
-def _agreed_classes(inventories: Mapping[str, Inventory], settings: RunSettings) -> list[str]:
-    """Return the run's classes. A label table's row with another class is refused."""
+def _unlisted_rows(inventories: Mapping[str, Inventory], settings: RunSettings) -> Iterator[str]:
+    """Name the first row of each label in a table that is not in the setting `classes`."""
+    if not settings.classes:
+        return
     for inventory in inventories.values():
-        for scan in inventory.scans:
-            if settings.classes and scan.row and scan.label and scan.label not in settings.classes:
-                advice = suggest(scan.label, settings.classes)
-                raise InputError(f"{inventory.table}, row {scan.row}: '{scan.label}' is not in 'classes'. {advice}")
-    held = {name: inventory.class_counts() for name, inventory in inventories.items()}
-    return agree_on_classes(held, settings.classes)
+        rows = {scan.label: scan.row for scan in reversed(inventory.scans) if scan.label and scan.row}
+        for label in unknown_labels(sorted(rows), settings.classes, settings.mapping):
+            advice = suggest(label, settings.classes)
+            yield f"{inventory.table}, row {rows[label]}: '{label}' is not in 'classes'. {advice}"
+
+
+def _agreed_classes(inventories: Mapping[str, Inventory], method: MethodType, settings: RunSettings) -> list[str]:
+    """Return the run's classes. A refusal also names the rows of label tables, as the coordinator could not."""
+    held = {name: list(inventory.class_counts()) for name, inventory in inventories.items()}
+    try:
+        return method.run_classes(settings, held)
+    except InputError as error:
+        raise InputError(" ".join([str(error), *_unlisted_rows(inventories, settings)])) from None
 
 
 def _looks_like_a_site(folder: Path) -> bool:
     return any(path.is_dir() or path.stem == "labels" for path in folder.iterdir())
 
 
-def _read_sites(sites: Mapping[str, SiteConfig], settings: RunSettings) -> dict[str, Inventory]:
+def _read_sites(sites: Mapping[str, SiteConfig], method: MethodType, settings: RunSettings) -> dict[str, Inventory]:
     try:
         inventories = {name: site_inventory(site, settings.preparation) for name, site in sites.items()}
-        shortages = [lack_of_labels(site, inventories[name]) for name, site in sites.items()]
-        if all(shortages):
+        shortages = [lack_of_labels(site, inventories[name], settings.mapping) for name, site in sites.items()]
+        if all(shortages) and not method.only_reads:
             raise InputError(f"No site has enough labelled scans. {shortages[0]}")
         return inventories
     except InputError as error:
@@ -90,7 +99,7 @@ def _warn(findings: Iterable[tuple[str, list[str]]]) -> list[str]:
 
 
 def check_data(
-    sites: Mapping[str, SiteConfig], test_folder: Path | None, settings: RunSettings
+    sites: Mapping[str, SiteConfig], test_folder: Path | None, method: MethodType, settings: RunSettings
 ) -> tuple[dict[str, SiteConfig], list[str], list[str]]:
     """Check the sites' folders and the test set.
 
@@ -98,16 +107,16 @@ def check_data(
         The sites' configurations with their classes listed, notes on scans that sites share, and notes on what the
         test set shares with the sites. The notes name no file or patient.
     """
-    inventories = _read_sites(sites, settings)
+    inventories = _read_sites(sites, method, settings)
     checked = {}
     for name, inventory in inventories.items():
         warn_of_problems(inventory)
         checked[name] = listing_classes(sites[name], inventory)
-    classes = _agreed_classes(inventories, settings)
+    classes = _agreed_classes(inventories, method, settings)
     test_overlap = []
     if test_folder:
         test = take_inventory(test_folder, Cache(user_cache()), preparation=settings.preparation)
         warn_of_problems(test)
-        check_test_classes(test_folder, list(test.class_counts()), classes)
+        scans_to_score(test, classes, settings.mapping)
         test_overlap = _warn(_test_overlap(inventories, test))
     return checked, _warn(_shared_scans(inventories)), test_overlap

@@ -12,6 +12,7 @@ from octfl.audit.ledger import find_run
 from octfl.audit.views import export_labels
 from octfl.common.progress import log
 from octfl.common.text import plain_cell
+from octfl.data.class_map import ClassMap
 from octfl.storage.files import save_csv
 
 _FILE = "truth.csv"
@@ -60,7 +61,16 @@ def score_labels(by_site: Mapping[str, Sequence[_Labels]]) -> dict[str, Any]:
     }
 
 
-def _labels_by_case(state: Path, site: str, truth: Mapping[tuple[str, str, int], str]) -> list[_Labels]:
+def _in_classes(label: str | None, true: str, class_map: ClassMap) -> str | None:
+    """Give a label's class. A coarse label that allows the true class is right."""
+    if label and true in class_map.classes_of(label):
+        return true
+    return class_map.class_of(label) or label
+
+
+def _labels_by_case(
+    state: Path, site: str, truth: Mapping[tuple[str, str, int], str], class_map: ClassMap
+) -> list[_Labels]:
     """List each case's labels. Where a method has changed only some slices, the majority counts."""
     rows = export_labels(state, run=find_run(state, None))
     if not rows:
@@ -69,17 +79,20 @@ def _labels_by_case(state: Path, site: str, truth: Mapping[tuple[str, str, int],
     case_of = {index[scan].place: case for case, slices in read_cases(state).items() for scan in slices}
     by_case: dict[object, list[_Labels]] = defaultdict(list)
     for row in rows:
-        true = truth.get((site, row.file, row.frame))
-        if true is not None and row.original_label is not None:
+        true = class_map.class_of(truth.get((site, row.file, row.frame)))
+        if true is not None and row.original_label is not None and class_map.classes_of(row.original_label):
             place = row.file, row.frame
-            by_case[case_of.get(place, place)].append((row.original_label, row.label, true))
+            source = _in_classes(row.original_label, true, class_map)
+            by_case[case_of.get(place, place)].append((source, _in_classes(row.label, true, class_map), true))
     return [mode(slices) for slices in by_case.values()]
 
 
-def score_run(federation: Path, run: Path, sites: Iterable[str]) -> dict[str, Any] | None:
+def score_run(
+    federation: Path, run: Path, sites: Iterable[str], class_map: ClassMap | None = None
+) -> dict[str, Any] | None:
     """Score a simulation's final labels, each case once, or return None if their truth is not known."""
     truth = read_truth(federation)
     if not truth:
         return None
-    by_site = {site: _labels_by_case(run / "sites" / site, site, truth) for site in sites}
+    by_site = {site: _labels_by_case(run / "sites" / site, site, truth, class_map or ClassMap()) for site in sites}
     return score_labels(by_site) if any(by_site.values()) else None

@@ -1,12 +1,14 @@
 """The scans that a site may use, and the names of classes that it may tell."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from octfl.audit.withdrawn import read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.text import counted, fold, some
 from octfl.data.cache.store import Cache
 from octfl.data.cases import patient_groups
+from octfl.data.class_map import ClassMap
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import reading_for
 from octfl.data.records import Inventory, Preparation
@@ -64,10 +66,16 @@ def listing_classes(config: SiteConfig, inventory: Inventory | None = None) -> S
     return config.model_copy(update={"classes": listed or list(inventory.class_counts()) or None})
 
 
-def sitting_out(inventory: Inventory, classes: list[str]) -> str | None:
-    """Warn of the scans whose class a run lacks, if there are any."""
+def unknown_labels(labels: Iterable[str], classes: list[str], class_map: ClassMap) -> list[str]:
+    """List the labels that stand for a class which a run lacks."""
     known = set(map(fold, classes))
-    lacking = {name: count for name, count in inventory.class_counts().items() if fold(name) not in known}
+    return [label for label in labels if not known >= set(map(fold, class_map.classes_of(label)))]
+
+
+def sitting_out(inventory: Inventory, classes: list[str], class_map: ClassMap) -> str | None:
+    """Warn of the scans whose class a run lacks, if there are any."""
+    counts = inventory.class_counts()
+    lacking = {name: counts[name] for name in unknown_labels(counts, classes, class_map)}
     if not lacking:
         return None
     return (

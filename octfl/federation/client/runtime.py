@@ -150,7 +150,9 @@ class SiteRuntime:
             require_patient_ids(inventory)
             greeting = Greeting()
         else:
-            greeting = describe_data(self._config, inventory, uses_unlabelled=method.uses_unlabelled(settings))
+            greeting = describe_data(
+                self._config, inventory, settings, uses_unlabelled=method.uses_unlabelled(settings)
+            )
         greeting.key = masks.signed_key()
         return greeting
 

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from octfl.audit.proposal import NO_LABEL
+from octfl.audit.held_back import trained_on
+from octfl.audit.identity import register
 from octfl.audit.store import DataChanged, LabelStore
 from octfl.common.errors import InputError
 from octfl.common.progress import log
@@ -16,8 +18,8 @@ from octfl.data.records import Inventory, Scan
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error
 from octfl.federation.client.frozen_encoder import restore_features
-from octfl.federation.client.holdback import hold_back
-from octfl.federation.client.inventory import sitting_out, told_classes, without_withdrawn
+from octfl.federation.client.holdback import HeldBack
+from octfl.federation.client.inventory import sitting_out, told_classes, unknown_labels, without_withdrawn
 from octfl.federation.client.joining import fewest_scans
 from octfl.federation.client.masking import SiteMasks
 from octfl.federation.client.patients import fewest_patients
@@ -75,15 +77,19 @@ class Session:
         with failing_as("device"):
             compute = choose_compute(settings.device if config.device == "auto" else config.device)
         scans = self._scans_of_run(inventory)
-        held_back = hold_back(scans, settings.holdback, settings.seed, name)
-        labels = self._open_labels(scans, held_back)
+        with failing_as("setup"):
+            test_set = HeldBack(name, config, request.run, scans, register(config.state, name, scans), settings)
+        labels = self._open_labels(scans, test_set)
+        held_back = test_set.mask
+        training_scans = list(compress(scans, ~held_back))
+        held_back_scans = list(compress(scans, held_back))
         cache = config.open_cache()
         with failing_as("data"):  # the cache may have been trimmed or damaged since the inventory filled it
             prepare_scans(inventory.folder, scans, cache, settings.preparation)
         images = prepared_images(cache, settings.preparation, scans)
         groups = patient_groups(scans)
         training = np.flatnonzero(~held_back)
-        embed = Embedder(inventory.folder, [scans[i] for i in training], cache, compute)
+        embed = Embedder(inventory.folder, training_scans, cache, compute)
         if settings.network.startswith(FROZEN):  # layers this small are quicker in float32
             compute = replace(compute, autocast_type=None)
         self.site: Site[Any] = Site(
@@ -96,6 +102,9 @@ class Session:
             held_back=images.select(np.flatnonzero(held_back)),
             groups=groups[training],
             held_back_groups=groups[held_back],
+            scans=training_scans,
+            held_back_scans=held_back_scans,
+            trained_on=partial(trained_on, config.state, training_scans + held_back_scans),
             labels=labels,
             compute=compute,
             model=Networks(settings.network, len(self._classes), compute),
@@ -109,16 +118,20 @@ class Session:
         with failing_as("data"):
             inventory = without_withdrawn(inventory, config)
         private = self._settings.privacy_budget is not None
-        if not private and not set(told_classes(inventory, config)) <= set(self._classes):
+        class_map = self._settings.mapping
+        if not private and unknown_labels(told_classes(inventory, config), self._classes, class_map):
             raise DataChanged("The site holds a class that the run does not have.")
-        warning = sitting_out(inventory, self._classes)
+        warning = sitting_out(inventory, self._classes, class_map)
         if warning:
-            log.warning("%s: %s", self._name, warning)
-            log_error(config.state, InputError(warning))
+            self._warn(warning)
         with failing_as("setup"):
             return in_order_of_run(config.state, self._name, self._run, inventory.scans)
 
-    def _open_labels(self, scans: list[Scan], held_back: np.ndarray) -> LabelStore:
+    def _warn(self, warning: str) -> None:
+        log.warning("%s: %s", self._name, warning)
+        log_error(self._config.state, InputError(warning))
+
+    def _open_labels(self, scans: list[Scan], test_set: HeldBack) -> LabelStore:
         """Log the run's opening, which charges a private run to the site's budget."""
         config = self._config
         labels = LabelStore(
@@ -128,15 +141,21 @@ class Session:
             method=self._method_name,
             policy=config.label_edits,
             classes=self._classes,
+            class_map=self._settings.mapping,
         )
         detail = {"settings": self._settings.model_dump(), "loss_terms": self._method.loss_terms(self._settings)}
+        if self._method.only_reads:
+            detail["only_reads"] = True
         with failing_as("setup"), within_budget(config, self._run, self._method, self._settings) as private_gate:
             if private_gate:
                 detail |= private_gate.open()
-            labels.open(scans, held_back, detail)
+            test_set.lock()
+            labels.open(scans, test_set.mask, detail)
         self._private_gate = private_gate
         for warning in labels.warnings:  # on real kits, nobody watches a job's own output
             log_error(config.state, InputError(warning))
+        for warning in test_set.warnings:
+            self._warn(warning)
         return labels
 
     def _keep_model(self, weights: Weights, head_kind: str, notes: dict[str, Any]) -> None:
@@ -203,7 +222,9 @@ class Session:
         return step.run(self.site, body)
 
     def _require_enough_scans(self, step: Step[Any, Any]) -> None:
-        usable = int((self.site.labels.given != NO_LABEL).sum())
+        usable = int(self.site.labels.allowed.any(axis=1).sum())
+        if self._method.only_reads:
+            usable += len(self.site.held_back_scans)
         if step.works_without_labels:
             usable += len(self.site.unlabelled())
         needed = fewest_scans(self.site.min_class_count)

@@ -9,6 +9,7 @@ import numpy as np
 from octfl.audit.proposal import NO_LABEL
 from octfl.audit.store import LabelStore
 from octfl.common.seeds import stream
+from octfl.data.records import Scan
 from octfl.federation.client.patients import patients_by_class
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.protocol.records import Record, RecordT
@@ -32,8 +33,11 @@ class Site(Generic[SettingsT]):
     Attributes:
         classes: The number of classes in the run.
         head_statistics: Whether the site sends what the Mahalanobis and the closed-form head are fitted to.
+        scans: What is known of each scan, such as its eye. Take labels from `labels`, which heeds the log.
         images: The prepared scans, or on a frozen trunk their features.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
+        trained_on: Given a run's id, marks the `scans`, and after them the `held_back_scans`, whose patients that run
+            trained on. It gives None if the site took no part in the run.
         model: Gives the network with some weights loaded. There is one for each role.
         keep_model: Stores a model of the site's own, given its kind of head and notes. It never leaves.
         embed: Gives some scans' features under a frozen trunk.
@@ -48,10 +52,13 @@ class Site(Generic[SettingsT]):
     classes: int
     min_class_count: int
     head_statistics: bool
+    scans: list[Scan]
+    held_back_scans: list[Scan]
     images: Images
     held_back: Images
     groups: np.ndarray
     held_back_groups: np.ndarray
+    trained_on: Callable[[str], np.ndarray | None]
     labels: LabelStore
     compute: Compute
     model: Networks
@@ -80,7 +87,7 @@ class Site(Generic[SettingsT]):
 
     def unlabelled(self) -> np.ndarray:
         """The numbers of the scans that were given no label, without those that a person excluded or left so."""
-        return np.flatnonzero((self.labels.given == NO_LABEL) & ~self.labels.decided & ~self.labels.excluded)
+        return np.flatnonzero(~self.labels.allowed.any(axis=1) & ~self.labels.decided & ~self.labels.excluded)
 
     def class_counts(self) -> np.ndarray:
         """Count the labels in force by class. Shape (C,)."""

@@ -108,6 +108,7 @@ class Greeting(Record):
         lacks_patient_ids: Whether any scan has no patient id.
         has_volume_labels: Whether some slices have the label of a whole volume or eye.
         has_unlabelled_scans: Whether it has any. Only a method that learns from them is told.
+        holds_back: Whether the site keeps a test set out of the run.
         key: The site's public key for secure aggregation.
     """
 
@@ -117,6 +118,7 @@ class Greeting(Record):
     lacks_patient_ids: bool = False
     has_volume_labels: bool = False
     has_unlabelled_scans: bool = False
+    holds_back: bool = False
     key: SignedKey | None = None
 
 

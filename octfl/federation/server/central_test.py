@@ -11,7 +11,9 @@ from octfl.common.errors import InputError
 from octfl.data.cache.decoding import prepared_images
 from octfl.data.cache.store import Cache, Rows
 from octfl.data.cases import case_numbers, members, patient_groups
+from octfl.data.class_map import ClassMap
 from octfl.data.inventory.folder import take_inventory
+from octfl.data.records import Inventory, Scan
 from octfl.evaluation.cases import Answers, answers_by_case
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.method import State
@@ -41,16 +43,20 @@ def require_finite_outputs(federation: Federation, state: State) -> None:
     probabilities(network, Rows(ramp, np.arange(1)), federation.compute)
 
 
-def check_test_classes(folder: Path, held: Sequence[str], classes: Sequence[str]) -> None:
-    """Refuse a test set without labels, or with a class that the run does not learn."""
+def scans_to_score(inventory: Inventory, classes: Sequence[str], class_map: ClassMap) -> list[Scan]:
+    """Select the scans whose label means one class. Refuse a test set with none, or a class that the run lacks."""
+    folder = inventory.folder
+    held = class_map.classes_among(inventory.class_counts())
     if not held:
         raise InputError(f"The test set {folder} has no labels. Put its scans in class folders, or add labels.csv.")
     unknown = [name for name in held if name not in classes]
     if unknown:
         raise InputError(
             f"The test set {folder} has the class '{unknown[0]}', but the run's classes are {', '.join(classes)}. "
-            "Correct its spelling, or list it in 'classes'."
+            "Correct its spelling, map it under 'class_map', or list it in 'classes'."
         )
+    scored = {label for label in inventory.class_counts() if class_map.class_of(label)}
+    return [scan for scan in inventory.scans if scan.label in scored]
 
 
 class CentralTest:
@@ -64,9 +70,9 @@ class CentralTest:
         cache = Cache(config.cache_folder)
         self._classes = settings.classes or []
         inventory = take_inventory(folder, cache, preparation=settings.preparation)
-        check_test_classes(folder, list(inventory.class_counts()), self._classes)
-        scans = [scan for scan in inventory.scans if scan.label is not None]
-        self._labels = np.array([self._classes.index(scan.label or "") for scan in scans])
+        class_map = settings.mapping
+        scans = scans_to_score(inventory, self._classes, class_map)
+        self._labels = np.array([self._classes.index(class_map.class_of(scan.label) or "") for scan in scans])
         self._patients = patient_groups(scans)
         self._case_numbers = case_numbers(scans)
         self.cases = members(self._case_numbers)

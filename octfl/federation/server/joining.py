@@ -1,38 +1,69 @@
 """Whether the sites that have answered make up a run: their number, their classes and their labels."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.common.text import suggest, two_spellings
+from octfl.common.text import suggest
+from octfl.data.class_map import ClassMap
+from octfl.data.labels.synonyms import Mismatch, Vocabularies, draft_class_map, find_mismatches, holders
 from octfl.federation.server.roster import Roster
 from octfl.federation.settings import RunSettings
 
 
-def agree_on_classes(held: Mapping[str, Iterable[str]], wanted: list[str] | None) -> list[str]:
-    """The run's classes, from those that each site holds. A site may lack some, but not spell them otherwise."""
-    holder = {name: f"site {site}" for site in sorted(held, reverse=True) for name in held[site]}
-    holder |= dict.fromkeys(wanted or [], "the setting 'classes'")
-    twins = two_spellings(sorted(holder))
-    if twins:
-        first, second = twins
+def _unlisted(vocabularies: Vocabularies, wanted: list[str]) -> Iterator[Mismatch]:
+    for name in sorted({name for names in vocabularies.values() for name in names} - set(wanted)):
+        yield Mismatch(name, None, f"is not in 'classes' ({', '.join(wanted)})")
+
+
+def _without_examples(held: Mapping[str, list[str]], classes: list[str], class_map: ClassMap) -> Iterator[Mismatch]:
+    """Find the coarse labels with a class that no label names by itself, and that could thus not be learnt."""
+    for label in sorted({label for labels in held.values() for label in labels}):
+        allowed = class_map.classes_of(label)
+        lacking = [f"'{name}'" for name in allowed if name not in classes]
+        if len(allowed) > 1 and lacking:
+            yield Mismatch(label, None, f"may mean {' or '.join(lacking)}, which is no class of the run")
+
+
+def _refusal(mismatches: list[Mismatch], vocabularies: Vocabularies, class_map: ClassMap) -> InputError:
+    lines = ["The sites' classes do not agree."]
+    for name, _, cause in mismatches:
+        sites = ", ".join(holders(vocabularies, name))
+        lines.append(f"'{name}' ({sites}) {cause}.")
+    draft = draft_class_map(mismatches, class_map)
+    example = f", as in {json.dumps(draft, ensure_ascii=False)}" if draft != class_map.setting else ""
+    lines.append(
+        f"Map each label to its class, or to null, under 'class_map'{example}. If one is a class of its own, list all "
+        "the classes in 'classes'."
+    )
+    return InputError(" ".join(lines))
+
+
+def agree_on_classes(
+    held: Mapping[str, Iterable[str]], wanted: list[str] | None, class_map: ClassMap | None = None
+) -> list[str]:
+    """The run's classes, from each site's labels. A site may lack a class or add one, but not name one otherwise."""
+    class_map = class_map or ClassMap()
+    labels = {site: list(names) for site, names in held.items()}
+    vocabularies = {site: class_map.classes_among(names) for site, names in labels.items()}
+    classes = wanted or sorted({name for names in vocabularies.values() for name in names})
+    found = [
+        *_unlisted(vocabularies, classes),
+        *_without_examples(labels, classes, class_map),
+        *find_mismatches(vocabularies, confirmed=wanted or []),
+    ]
+    if found:
+        by_name = {mismatch.name: mismatch for mismatch in found}  # the later kinds say more
+        named = {site: [*labels[site], *vocabularies[site]] for site in labels}
+        raise _refusal([by_name[name] for name in sorted(by_name)], named, class_map)
+    if len(classes) < 2:
+        held_classes = f"hold only the class {classes[0]!r}" if classes else "name no class"
         raise InputError(
-            f"'{first}' ({holder[first]}) and '{second}' ({holder[second]}) are two spellings of one class. Use one "
-            "everywhere: rename it, or map it under 'spellings' in site.yaml."
+            f"The sites {held_classes}. Training needs at least two. A site names a rare class only if its site.yaml "
+            "lists it under 'classes'."
         )
-    unlisted = sorted(holder.keys() - set(wanted or []))
-    if wanted and unlisted:
-        raise InputError(
-            f"The class '{unlisted[0]}' of {holder[unlisted[0]]} is not in 'classes' ({', '.join(wanted)}). Add it "
-            "there, correct the site's labels, or map it under 'spellings' in site.yaml."
-        )
-    if len(holder) < 2:
-        found = f"hold only the class {next(iter(holder))!r}" if holder else "name no class"
-        raise InputError(
-            f"The sites {found}. Training needs at least two. A site names a rare class only if its site.yaml lists "
-            "it under 'classes'."
-        )
-    return wanted or sorted(holder)
+    return classes
 
 
 def check_sites(settings: RunSettings, sites: list[str]) -> None:

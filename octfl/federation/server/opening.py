@@ -9,7 +9,7 @@ from octfl.federation.method import Method
 from octfl.federation.privacy.masks import FEWEST_SITES
 from octfl.federation.server.channel import Channel
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.federation.server.joining import agree_on_classes, check_labelled, check_sites
+from octfl.federation.server.joining import check_labelled, check_sites
 from octfl.federation.server.masking import require_enough_to_mask
 from octfl.federation.settings import RunSettings
 
@@ -25,6 +25,18 @@ def check_maskable(name: str, kind: MethodType, settings: RunSettings) -> None:
     else:
         why = f"{name} needs each site's own replies. Choose a method that only sums, such as concord-fast or fedavg"
     raise InputError(f"'secure_aggregation' is true, but {why}, or set 'secure_aggregation' to auto.")
+
+
+def check_coarse_labels(name: str, kind: MethodType, settings: RunSettings) -> None:
+    """Refuse a `class_map` with coarse labels for a method that needs one class for each scan."""
+    mapping = settings.mapping
+    if mapping.coarse_labels and not kind.takes_coarse_labels(settings):
+        listed = ", ".join(f"'{label}' ({' or '.join(mapping.classes_of(label))})" for label in mapping.coarse_labels)
+        subject = f"{name} with 'epsilon'" if settings.privacy_budget else name
+        raise InputError(
+            f"{subject} cannot use coarse labels, and 'class_map' has {listed}. Use label-check, concord-fast or "
+            "concord, or merge those classes into one, or map such a label to null."
+        )
 
 
 def _wants_masks(kind: MethodType, settings: RunSettings, sites: int, decided: bool | None) -> bool:
@@ -56,6 +68,7 @@ def open_run(kind: MethodType, checkpoint: Checkpoint, channel: Channel, folder:
     """
     chosen = channel.settings
     check_maskable(checkpoint.method, kind, chosen)
+    check_coarse_labels(checkpoint.method, kind, chosen)
     masked = _wants_masks(kind, chosen, len(channel.roster.all_sites), checkpoint.masked)
     channel.settings = chosen.model_copy(update={"secure_aggregation": masked})
     if checkpoint.history:
@@ -81,9 +94,10 @@ def _enrol_sites(kind: MethodType, checkpoint: Checkpoint, channel: Channel) -> 
     checkpoint.without_labels = [site for site, greeting in greetings.items() if greeting.lacks_labels]
     checkpoint.without_patient_ids = [site for site, greeting in greetings.items() if greeting.lacks_patient_ids]
     roster.enrol(checkpoint.samples, checkpoint.without_labels)
-    check_labelled(roster, settings)
+    if not kind.only_reads:
+        check_labelled(roster, settings)
 
-    classes = agree_on_classes({site: greeting.classes for site, greeting in greetings.items()}, settings.classes)
+    classes = kind.run_classes(settings, {site: greeting.classes for site, greeting in greetings.items()})
     channel.settings = settings.model_copy(update={"classes": classes})
     kind.check(channel.settings, roster.all_sites if kind.uses_unlabelled(settings) else roster.sites_with_labels)
 

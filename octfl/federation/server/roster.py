@@ -58,6 +58,11 @@ class Roster:
         return [site for site in greeted if self.greetings[site].has_unlabelled_scans]
 
     @property
+    def sites_with_held_back(self) -> list[str]:
+        """The sites that have a test set: their own, one that `holdback` asks for, or one that a run has locked."""
+        return [site for site in self.all_sites if site in self.greetings and self.greetings[site].holds_back]
+
+    @property
     def quorum_sites(self) -> list[str]:
         """The sites that count towards `min_sites`: those that can run all of the method's steps."""
         return self.sites_with_labels if self._labels_required else self.all_sites

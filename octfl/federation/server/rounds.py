@@ -112,7 +112,7 @@ class Run:
             state.note(warning)
         if self._test and self._test.cases:
             state.note("The test set has whole volumes or eyes, and each of them is scored once.")
-        if self._federation.start_notes and self._settings.holdback:
+        if self._federation.start_notes and self._roster.sites_with_held_back:
             state.note("That model may have been trained on the held-back patients, which flatters their scores.")
         return state
 
@@ -134,7 +134,7 @@ class Run:
         federation = self._federation
         held_back = {}
         scored = scored and can_be_scored(state)
-        if scored and self._settings.holdback:
+        if scored and self._roster.sites_with_held_back:
             held_back = held_back_tables(federation, state)
         test = self._test.score(state) if scored and self._test else None
         if self._roster.missing:
@@ -193,6 +193,9 @@ class Run:
     def _score_sites(self, state: State, closing: RoundRecord) -> None:
         """Add each site's own score. It comes last, so that a site which fails at it has still closed its log."""
         supplied = self._method.site_counts(state)
+        if supplied is not None and self._roster.sites_with_held_back:
+            counts = final_counts(self._federation, state)
+            supplied = supplied | {site: found for site, found in counts.items() if found.held_back}
         if supplied is not None:
             closing.site_counts = supplied
             closing.left_out = True

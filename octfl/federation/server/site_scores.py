@@ -31,7 +31,8 @@ def scored_model(federation: Federation, state: State, *, optional: bool = False
 
 def held_back_tables(federation: Federation, state: State) -> dict[str, np.ndarray]:
     """Each site's confusion matrix of its held-back cases."""
-    replies = federation.ask_all(evaluate, scored_model(federation, state))
+    sites = [site for site in federation.roster.sites_with_held_back if site in federation.sites]
+    replies = federation.ask(evaluate, dict.fromkeys(sites, scored_model(federation, state)))
     return {site: reply.table.rows for site, reply in replies.items()}
 
 

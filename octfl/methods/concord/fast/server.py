@@ -127,4 +127,4 @@ class ConcordFast(LabelCheck):
             self.federation.ask(unlabelled_client.offer_guesses, dict.fromkeys(state.guessing, state.offer))
 
     def site_counts(self, state: State) -> dict[str, SiteCounts] | None:
-        return state.left_out if isinstance(state, FastState) and not self.settings.holdback else None
+        return state.left_out if isinstance(state, FastState) else None
