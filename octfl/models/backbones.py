@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-import torchvision
 from torch import nn
 
 from octfl.models.heads import POOLED_STAGES, Head, LinearHead, Shapes
@@ -48,11 +47,17 @@ BACKBONES = {
 }
 
 
+def _torchvision_network(name: str) -> nn.Module:
+    import torchvision  # slow to import
+
+    return torchvision.models.get_model(name)
+
+
 def torchvision_tensors(backbone: str) -> dict[str, torch.Tensor]:
     """Untrained tensors of the layers that a backbone uses, under torchvision's names."""
     spec = BACKBONES[backbone]
     used = tuple(f"{layer}." for stage in spec.stages for layer in stage.split())
-    tensors = torchvision.models.get_model(spec.network).state_dict()
+    tensors = _torchvision_network(spec.network).state_dict()
     return {key: tensor for key, tensor in tensors.items() if key.startswith(used) and "num_batches" not in key}
 
 
@@ -115,7 +120,7 @@ class TorchvisionClassifier(Classifier):
         """Build the network. `pretrained` is as `torchvision_tensors`; summing its RGB filters is exact for grey."""
         spec = BACKBONES[backbone]
         super().__init__(classes, spec.widths)
-        network = torchvision.models.get_model(spec.network)
+        network = _torchvision_network(spec.network)
         if pretrained is not None:
             network.load_state_dict(pretrained, strict=False)
         stem = network.get_submodule(spec.stem)

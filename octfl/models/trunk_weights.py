@@ -9,7 +9,7 @@ from octfl.data.records import BAND
 from octfl.models import sources
 from octfl.models.checkpoints import fitted
 from octfl.models.heads import with_head
-from octfl.models.trunks import DINOV2, RESNET, TimmTrunk
+from octfl.models.trunks import DINOV2, RESNET, trunk_as_published
 from octfl.models.weights import Weights, initial_weights, seeded, weights_of
 
 
@@ -33,7 +33,7 @@ def trunk_weights(
     else:
         tensors = sources.download(sources.DINOV2_SMALL, offline)
     with seeded(0):
-        trunk = TimmTrunk(name)
+        trunk = trunk_as_published(name)
     wanted = trunk.network.state_dict()
     trunk.network.load_state_dict(fitted(tensors, wanted, source, name, name_setting, uncut=trunk.uncut))
     try:

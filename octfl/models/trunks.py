@@ -8,6 +8,7 @@ from torch import nn
 
 from octfl.common.errors import InputError
 from octfl.data.records import BAND
+from octfl.models import dinov2
 from octfl.models.backbones import BACKBONES, TorchvisionClassifier
 
 DINOV2 = "dinov2-small"
@@ -39,6 +40,30 @@ def pool_all(maps: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat([pool(part) for part in maps], dim=1)
 
 
+def _as_photographs(images: torch.Tensor) -> torch.Tensor:
+    """From grey images to the three normalised channels that networks trained on photographs expect."""
+    mean = images.new_tensor(_IMAGENET_MEAN).view(1, 3, 1, 1)
+    deviation = images.new_tensor(_IMAGENET_DEVIATION).view(1, 3, 1, 1)
+    return (images - mean) / deviation
+
+
+class Dinov2Trunk(nn.Module):
+    """The default trunk. It computes what a `TimmTrunk` of `vit_small_patch14_dinov2` does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = dinov2.Dinov2()
+        self.uncut = self.network.published_keys()
+
+    def fit_input(self) -> "Dinov2Trunk":
+        """Resample the position embeddings for the shape of `BAND`."""
+        self.network.set_input_size(BAND.shape)
+        return self
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return [self.network(_as_photographs(images))]
+
+
 class TimmTrunk(nn.Module):
     """A timm network up to the middle one of its layers that have a sixteenth of the input's resolution.
 
@@ -50,11 +75,10 @@ class TimmTrunk(nn.Module):
         import timm  # slow to import
 
         super().__init__()
-        architecture = "vit_small_patch14_dinov2" if name == DINOV2 else name.removeprefix("timm:")
+        architecture = name.removeprefix("timm:")
         if not timm.is_model(architecture):
             raise InputError(f"timm has no network '{architecture}'. Correct the trunk's name.")
-        options: dict[str, Any] = {"weight_init": "skip"} if name == DINOV2 else {}
-        self.network: Any = timm.create_model(architecture.partition(".")[0], num_classes=0, **options)
+        self.network: Any = timm.create_model(architecture.partition(".")[0], num_classes=0)
         layers = list(getattr(self.network, "feature_info", []))
         fitting = [i for i, layer in enumerate(layers) if 14 <= layer["reduction"] <= 16]
         prune = getattr(self.network, "prune_intermediate_layers", None)
@@ -72,10 +96,8 @@ class TimmTrunk(nn.Module):
         return self
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
-        mean = images.new_tensor(_IMAGENET_MEAN).view(1, 3, 1, 1)
-        deviation = images.new_tensor(_IMAGENET_DEVIATION).view(1, 3, 1, 1)
         options = {"norm": True, "stop_early": True, "intermediates_only": True}
-        return self.network.forward_intermediates((images - mean) / deviation, indices=[self._layer], **options)
+        return self.network.forward_intermediates(_as_photographs(images), indices=[self._layer], **options)
 
 
 class _ResNetTrunk(TorchvisionClassifier):
@@ -92,11 +114,16 @@ class _ResNetTrunk(TorchvisionClassifier):
 @cache
 def feature_count(name: str) -> int:
     """The number of features that a trunk gives for each scan."""
-    known = {DINOV2: 384, RESNET: sum(BACKBONES[RESNET].widths[1:])}
+    known = {DINOV2: dinov2.WIDTH, RESNET: sum(BACKBONES[RESNET].widths[1:])}
     with torch.device("meta"):
         return _STATISTICS * (known.get(name) or TimmTrunk(name).width)
 
 
+def trunk_as_published(name: str) -> Dinov2Trunk | TimmTrunk:
+    """An untrained trunk whose tensors have the shapes of the network's published file, until `fit_input`."""
+    return Dinov2Trunk() if name == DINOV2 else TimmTrunk(name)
+
+
 def new_trunk(name: str) -> nn.Module:
     """An untrained module from images, (B, 1, H, W) as `BAND` prepares them, to a list of feature maps."""
-    return (_ResNetTrunk() if name == RESNET else TimmTrunk(name).fit_input()).eval()
+    return (_ResNetTrunk() if name == RESNET else trunk_as_published(name).fit_input()).eval()

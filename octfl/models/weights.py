@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision
 
 from octfl.common.errors import InputError
 from octfl.models import sources
@@ -89,6 +88,8 @@ def network_of(backbone: str, classes: int, weights: Weights, head: type[Head] =
 def _download(network: str, remedy: str) -> sources.Tensors:
     if network == "resnet18":
         return sources.download(sources.RESNET18, remedy)
+    import torchvision  # slow to import
+
     try:
         return dict(torchvision.models.get_model_weights(network)["DEFAULT"].get_state_dict(progress=False))
     except Exception as error:  # each HTTP client has errors of its own

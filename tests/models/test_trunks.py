@@ -29,6 +29,21 @@ def test_dinov2s_file_gives_the_same_trunk_as_the_hub_and_keeps_six_blocks(tmp_p
     assert {key.split(".")[2] for key in published if ".blocks." in key} == set("012345")
 
 
+def test_the_default_trunk_has_the_weights_and_the_features_of_timms_dinov2(tmp_path):
+    save_file(sources.download(sources.DINOV2_SMALL, ""), tmp_path / "dinov2.safetensors")
+    images = torch.rand(2, 1, 112, 224)
+    weights = []
+    features = []
+    for name in (trunks.DINOV2, "timm:vit_small_patch14_dinov2"):
+        weights.append(trunk_weights(name, tmp_path / "dinov2.safetensors"))
+        network = trunks.new_trunk(name)
+        load_weights(network, weights[-1])
+        features.append(trunks.pool_all(network(images)))
+
+    np.testing.assert_equal(*weights)
+    assert torch.equal(*features)
+
+
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
 def test_any_timm_network_is_a_trunk_and_weights_of_another_are_refused(name, tmp_path):
     torch.save(timm.create_model(name).state_dict(), file := tmp_path / "weights.pth")
