@@ -7,12 +7,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from octfl.audit.identity import recorded_reading, recorded_source
+from octfl.audit.identity import recorded_source
+from octfl.audit.ledger import replay
+from octfl.audit.log import LOG_NAME, read_log
 from octfl.common.errors import InputError
 from octfl.common.progress import log
+from octfl.common.text import counted
 from octfl.data.cache.store import user_cache
 from octfl.data.inventory.folder import warn_of_problems
-from octfl.data.options import Reading, given_reading
+from octfl.data.options import READING_FILE, Reading, given_reading
+from octfl.data.records import Inventory
 from octfl.federation.client.inventory import listing_classes, site_inventory
 from octfl.federation.client.joining import lack_of_labels
 from octfl.federation.client.runtime import SiteRuntime
@@ -49,12 +53,24 @@ def _state_folder(run: Path, data: Path) -> Path:
     return states[0]
 
 
-def _reading(state: Path, given: Reading) -> Reading:
-    """Choose the reading options. A repeated check that is given none reads the data as the last one did."""
-    checked, _ = recorded_source(state)
-    if given != Reading() or not checked or not checked.exists():
-        return given
-    return recorded_reading(state)
+def _reading(run: Path, given: Reading) -> Reading:
+    """Choose the reading options. A repeated check that is given none takes those that the last one was given."""
+    if given == Reading() and (run / READING_FILE).exists():
+        return Reading.read(run / READING_FILE)
+    return Reading.model_validate(dict(given))  # which makes its paths absolute
+
+
+def _require_same_crop(state: Path, inventory: Inventory) -> None:
+    """Refuse a new crop once people have decided. It changes every scan's pixels, so all decisions would lapse."""
+    _, crop = recorded_source(state)
+    if inventory.crop == crop or not (state / LOG_NAME).exists():
+        return
+    decisions = replay(read_log(state), None).decisions
+    if decisions:
+        raise InputError(
+            f"The crop differs from that of the check in {state}, so {counted(len(decisions), 'decision')} there "
+            f"would lapse. {_ANOTHER_FOLDER}, or restore the crop."
+        )
 
 
 def _read_site(data: Path, state: Path, reading: Reading, settings: RunSettings) -> SiteConfig:
@@ -62,6 +78,7 @@ def _read_site(data: Path, state: Path, reading: Reading, settings: RunSettings)
     site = SiteConfig(data=data.absolute(), state=state, label_edits="review", cache=user_cache(), **dict(reading))
     inventory = site_inventory(site, settings.preparation)
     warn_of_problems(inventory)
+    _require_same_crop(state, inventory)
     shortage = lack_of_labels(site, inventory)
     if shortage:
         raise InputError(shortage)
@@ -87,7 +104,8 @@ def check_labels(
         out: A new folder, or that of an earlier or interrupted check of the same data. The check then begins again
             from the cached features. It keeps the log, with its decisions and withdrawals, and replaces the report.
         labels: The label table, if it is not `labels.csv` in the folder.
-        reading: A YAML file of reading options, or a `site.yaml`.
+        reading: A YAML file of reading options, or a `site.yaml`. A repeated check that is given neither this nor
+            `labels` takes the earlier ones.
         **settings: Settings of the method `label-check`, such as `device="cpu"`.
     """
     source = Path(data)
@@ -99,12 +117,14 @@ def check_labels(
         require_new(run)
     with alone_in(run, RUN_LOCK, f"Another run is using {out}. Wait for it to end, or choose another --out."):
         state = _state_folder(run, source)
-        site = _read_site(source, state, _reading(state, given_reading(reading, labels)), chosen)
+        options = _reading(run, given_reading(reading, labels))
+        site = _read_site(source, state, options, chosen)
         if state.exists():
             log.info("Checking again, with the decisions and withdrawals in %s", state)
         (run / PROGRESS).unlink(missing_ok=True)
         shutil.rmtree(run / "tensorboard", ignore_errors=True)
         Checkpoint.begin(run, new_run_id(), _METHOD, chosen)
+        options.write(run / READING_FILE)
         coordinator = CoordinatorConfig(runs=run.parent, device=chosen.device, cache=user_cache())
         with LocalLink({state.name: SiteRuntime(state.name, site, find_method)}, workers=1) as link:
             finish_run(run, _METHOD, chosen, link, coordinator, "local")

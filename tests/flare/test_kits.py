@@ -84,6 +84,15 @@ def test_a_hospital_is_added_with_its_gpus_without_touching_the_others(kits, pro
     )
 
 
+def test_a_hospital_whose_name_holds_a_line_break_gets_no_kit(project, tmp_path):
+    project = yaml.safe_load(project.read_text())
+    project["participants"].append({"name": "hospital-c\n", "type": "client", "org": "c"})
+    (tmp_path / "project.yml").write_text(yaml.safe_dump(project))
+    with pytest.raises(octfl.InputError, match="hospital-c"):
+        octfl.provision(tmp_path / "project.yml", out=tmp_path / "kits")
+    assert not (tmp_path / "kits/hospital-c\n").exists()
+
+
 def test_a_new_site_reviews_edits_and_passes_its_check(hospital, federation, cli):
     config = SiteConfig.read(hospital / "local/site.yaml")
     assert (config.label_edits, config.data) == ("review", federation / "site-1")

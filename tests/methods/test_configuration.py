@@ -2,6 +2,7 @@ import json
 
 import pytest
 import yaml
+from pydantic import ValidationError
 
 from octfl import InputError
 from octfl.cli.common import collect_settings
@@ -43,6 +44,32 @@ def test_every_setting_can_be_given_by_set(method, examples):
     typed = [f"{key}={as_typed(value)}" for key, value in wanted.model_dump().items()]
 
     assert configure(method, None, collect_settings(typed))[1] == wanted
+
+
+def choices(schema):
+    """Every value that a setting's JSON schema lists, or that its type has."""
+    found = [*schema.get("enum", []), *{"boolean": [True, False], "null": [None]}.get(schema.get("type"), [])]
+    if "const" in schema:
+        found.append(schema["const"])
+    found += [[item] for item in choices(schema["items"])] if "items" in schema else []
+    return found + [value for part in schema.get("anyOf", []) for value in choices(part)]
+
+
+@pytest.mark.parametrize("method", method_names())
+def test_every_choice_of_every_setting_means_the_same_as_text(method):
+    kind = find_settings(method)
+
+    def outcome(values):
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            return [problem["msg"] for problem in error.errors()]
+
+    schemas = kind.model_json_schema()["properties"]
+    tried = [(key, value) for key, schema in schemas.items() for value in choices(schema)]
+    assert {("secure_aggregation", True), ("secure_aggregation", False)} <= {(k, v) for k, v in tried if v in (0, 1)}
+    for key, value in tried:
+        assert outcome(collect_settings([f"{key}={as_typed(value)}"])) == outcome({key: value}), key
 
 
 @pytest.mark.parametrize(("text", "expected"), [("true", True), ("False", False), ("auto", "auto")])
