@@ -35,6 +35,7 @@ nav:
           - how-to/engineer/data.md
           - how-to/engineer/withdrawal.md
       - Clinician or auditor:
+          - how-to/clinician/suspects.md
           - how-to/clinician/review.md
           - how-to/clinician/audit.md
       - Developer:
