@@ -10,7 +10,8 @@ from typing import Any
 
 from octfl.audit.heads import read_anchors
 from octfl.audit.held_back import held_back_scans, newest_run
-from octfl.audit.identity import has_index, read_index
+from octfl.audit.identity import Index, can_read_again, has_index, read_index, recorded_source
+from octfl.audit.lapsing import has_lapsed, read_again
 from octfl.audit.ledger import Ledger, find_run, opened_runs, replay
 from octfl.audit.log import BrokenLog, LogReader, read_log, require_log
 from octfl.audit.rebuild import rebuild, round_anchor
@@ -18,7 +19,9 @@ from octfl.audit.selection import selected
 from octfl.audit.withdrawn import read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.common.text import natural
+from octfl.common.text import counted, natural
+from octfl.data.options import Reading
+from octfl.data.records import Scan
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,31 @@ def _ledger(state: Path, run: str | None, number: int | None, entry: int | None,
     return ledger
 
 
+def _lapsed(state: Path, ledger: Ledger, index: Index) -> dict[str, Scan]:
+    """Find the edits and decisions that have lapsed since the run, each with the scan that its file now holds."""
+    changed = [scan for scan in ledger.sources.keys() & index.keys() if ledger.origin(scan) != "original"]
+    folder, _ = recorded_source(state)
+    if not changed or not folder or not can_read_again(state):
+        return {}
+    try:
+        as_read, cache = read_again(state, folder, Reading())
+        inventory = read_withdrawn(state).leave_out(as_read, cache)
+    except (InputError, OSError) as error:
+        log.warning("These are the run's labels. They could not be compared with the files as they are now: %s", error)
+        return {}
+    by_place = {(scan.file, scan.frame): scan for scan in inventory.scans}
+    present = {scan: by_place[index[scan].place] for scan in changed if index[scan].place in by_place}
+    lapsed = {scan: now for scan, now in present.items() if has_lapsed(ledger, scan, now)}
+    if lapsed:
+        log.warning(
+            "The edit or decision on %s has lapsed, since its picture or recorded label has changed. '--run %s' gives "
+            "the labels as they were.",
+            counted(len(lapsed), "scan"),
+            ledger.run,
+        )
+    return lapsed
+
+
 def export_labels(
     state: str | PathLike[str],
     *,
@@ -94,7 +122,8 @@ def export_labels(
 ) -> list[LabelRow]:
     """List a run's final labels with people's decisions on top, or its labels at an earlier moment, in path order.
 
-    The scans of patients who have withdrawn are left out.
+    The scans of patients who have withdrawn are left out. Unless a run or a moment is named, the site's files are read
+    again: an edit or a decision lapses if its file now holds another scan, and an edit if its source label has changed.
 
     Args:
         state: The site's state folder.
@@ -110,6 +139,7 @@ def export_labels(
     """
     folder = Path(state)
     require_log(folder)
+    is_about_now = (run, round, entry, heads) == (None, None, None, None)
     if held_back and entry is None and not heads:
         run = run or newest_run(folder)
     ledger = _ledger(folder, run, round, entry, Path(heads) if heads else None)
@@ -117,8 +147,13 @@ def export_labels(
     rows = []
     erased = read_withdrawn(folder).scans - index.keys()
     wanted = held_back_scans(folder, ledger.run) if held_back else ledger.sources.keys()
+    lapsed = _lapsed(folder, ledger, index) if is_about_now else {}
     for scan, source in ledger.sources.items():
         if scan in erased or scan not in wanted:
+            continue
+        if scan in lapsed:
+            now = lapsed[scan]
+            rows.append(LabelRow(now.file, now.frame, now.label, now.label, "original", now.patient))
             continue
         if scan not in index:
             raise BrokenLog(f"The index in {folder} lacks the file of scan {scan}. Restore index.json from a backup.")

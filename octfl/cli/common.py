@@ -34,7 +34,7 @@ HealthyClass = Annotated[
 Device = Annotated[str, typer.Option(help="The compute device: auto, cpu or cuda:N.")]
 Reason = Annotated[str, typer.Option(help="The reason. It is written to the audit log, so do not name a patient.")]
 
-_NOT_SETTINGS = {"method", "out", "config", "engine", "resume", "federation"}
+_NOT_SETTINGS = {"method", "out", "config", "engine", "resume", "federation", "sites_from", "data", "labels", "reading"}
 
 
 def command_group(description: str) -> typer.Typer:
@@ -64,7 +64,7 @@ def collect_settings(assignments: list[str] | None, **options: object) -> dict[s
     settings: dict[str, Any] = {}
     for key, text in pairs(assignments, "--set"):
         if key in _NOT_SETTINGS:
-            raise InputError(f"'{key}' is not a setting. Pass it as --{key}.")
+            raise InputError(f"'{key}' is not a setting. Pass it as --{key.replace('_', '-')}.")
         is_yaml = text.startswith(("[", "{")) or text == "null"
         settings[key] = parse_yaml(text, f"--set {key}") if is_yaml else text
     return settings | {key: value for key, value in options.items() if value is not None}

@@ -10,6 +10,7 @@ import typer
 
 import octfl
 from octfl.cli.common import ReadingFile, Reason, StateFolder, command_group, print_line
+from octfl.cli.runs import note_simulated_site
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted
@@ -109,3 +110,4 @@ def decide(
         print_line(f"Logged. The scan's label is now {new_label}.")
     else:
         print("Logged. The scan is now left out of training.")
+    note_simulated_site(state)

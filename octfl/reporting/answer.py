@@ -238,8 +238,38 @@ def _model(run: StoredRun) -> Answer:
     return Answer(_MODEL, "Its accuracy was not measured.", ["No scans were set aside to test it on."], more=[remedy])
 
 
+def is_lone_check(summary: Summary) -> bool:
+    """Tell whether the run only checked one hospital's labels, on its own machine, as `octfl check` does."""
+    return (summary.method, summary.engine, len(summary.sites)) == ("label-check", "local", 1)
+
+
+def _lone_check(run: StoredRun) -> list[Answer]:
+    """The answers for a hospital alone. Its list comes first, since a clean verdict only rules out many mistakes."""
+    ((name, site),) = run.summary.sites.items()
+    waiting = (site.suspects or 0) + (site.proposals or 0)
+    steps = [
+        "These are the most doubtful ones. Some come first even when every label is right, so a person should decide.",
+        "In the run's folder, 'octfl review' shows them beside the scans, and 'octfl labels suspects' lists every "
+        f"label by doubt. Give either the folder sites/{name}.",
+    ]
+    queue = Answer(
+        "Which labels should a person look at?",
+        f"{waiting:,} of {counted(site.samples, 'label')} {'is' if waiting == 1 else 'are'} in the review queue.",
+        steps if waiting else [],
+    )
+    headline = {"clean": "There is no sign of that.", "noisy": "Yes, many look wrong."}.get(site.verdict or "")
+    details = _noise_estimate(name, run.summary) if headline else [site.reason or "The run has not ended."]
+    details.append("A hospital alone cannot find a mistake that it makes throughout.")
+    verdict = Answer(
+        "Are many labels wrong?", headline or "The check could not tell.", details, site.verdict or "plain"
+    )
+    return [queue, verdict, _changes(run)]
+
+
 def answers(run: StoredRun) -> list[Answer]:
     """Answer the three questions: on the sites' labels, the changes and the model. An evaluation has the last."""
     if run.summary.only_evaluates:
         return [_model(run)]
+    if is_lone_check(run.summary):
+        return _lone_check(run)
     return [_labels(run), _changes(run), _model(run)]

@@ -79,7 +79,7 @@ def _read_site(data: Path, state: Path, reading: Reading, settings: RunSettings)
     inventory = site_inventory(site, settings.preparation)
     warn_of_problems(inventory)
     _require_same_crop(state, inventory)
-    shortage = lack_of_labels(site, inventory)
+    shortage = lack_of_labels(site, inventory, settings.mapping)
     if shortage:
         raise InputError(shortage)
     if len(inventory.class_counts()) < 2:

@@ -72,6 +72,13 @@ def test_every_choice_of_every_setting_means_the_same_as_text(method):
         assert outcome(collect_settings([f"{key}={as_typed(value)}"])) == outcome({key: value}), key
 
 
+def test_a_mapping_can_be_given_by_set_and_an_option_cannot():
+    settings = collect_settings(["class_map={NO: NORMAL, AMD: [CNV, DRUSEN], ERM: null}"])
+    assert configure("fedavg", None, settings)[1].class_map == {"NO": "NORMAL", "AMD": ["CNV", "DRUSEN"], "ERM": None}
+    with pytest.raises(InputError, match="Pass it as --sites-from"):
+        collect_settings(["sites_from=run"])
+
+
 @pytest.mark.parametrize(("text", "expected"), [("true", True), ("False", False), ("auto", "auto")])
 def test_secure_aggregation_can_be_given_by_set(text, expected):
     assert configure("fedavg", None, collect_settings([f"secure_aggregation={text}"]))[1].secure_aggregation == expected

@@ -8,6 +8,7 @@ from octfl.common.progress import log
 from octfl.common.text import suggest
 from octfl.data.class_map import ClassMap
 from octfl.data.labels.synonyms import Mismatch, Vocabularies, draft_class_map, find_mismatches, holders
+from octfl.federation.layout import require_plain_names
 from octfl.federation.server.roster import Roster
 from octfl.federation.settings import RunSettings
 
@@ -67,7 +68,8 @@ def agree_on_classes(
 
 
 def check_sites(settings: RunSettings, sites: list[str]) -> None:
-    """Refuse settings that name sites, or more sites, than the run has."""
+    """Refuse settings that name sites, or more sites, than the run has, and site names that are not plain text."""
+    require_plain_names(sites)
     for name in settings.trusted_sites:
         if name not in sites:
             raise InputError(f"'trusted_sites' names '{name}', which is not in the run. {suggest(name, sites)}")

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 import octfl
+from octfl.federation.server.joining import check_sites
+from octfl.federation.settings import RunSettings
 from tests.audit.history import WHO
 from tests.support import TINY, fingerprint, lay_out
 
@@ -82,3 +84,5 @@ def test_a_site_name_with_a_control_character_is_refused(fed, tmp_path, cli, nam
     result = cli("simulate", fed, "--out", tmp_path / "run", "--method", "fedavg", "--engine", "local")
     assert (result.status, "control character" in result.err, result.err.count("\n")) == (2, True, 1)
     assert not (tmp_path / "run").exists()
+    with pytest.raises(octfl.InputError, match="control character"):
+        check_sites(RunSettings(), ["b", name])  # as a coordinator does with the sites that have connected
