@@ -16,6 +16,7 @@ from octfl.audit.ledger import Ledger, find_run
 from octfl.audit.log import read_log, require_log
 from octfl.audit.reviewer_entries import ReviewerEntries
 from octfl.audit.withdrawn import Withdrawn, read_withdrawn
+from octfl.audit.workbook_copy import copy_of_workbook, new_workbook
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted, plain_cell, some
@@ -174,30 +175,14 @@ def _as_csv(table: Table, added: Additions, left_out: Collection[int]) -> str:
 
 
 def _as_workbook(table: Table, added: Additions, left_out: Collection[int], source: Path) -> bytes:
-    """Add the cells to a copy of the workbook, or make one. They are all text, so none becomes a formula or a date.
+    """Add the cells to a copy of the workbook, or make one.
 
     Where rows are left out, no copy is made, since other sheets, comments and formulas could hold those patients too.
     """
-    import openpyxl  # slow to import
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-
     if table.sheet.name and not left_out:
-        book = openpyxl.load_workbook(io.BytesIO(source.read_bytes()))
-        sheet = book[table.sheet.name]
-    else:
-        book = openpyxl.Workbook()
-        sheet = book.active
-        rows = _rows(table, added, left_out)
-        added = {(n, place): cell for n, row in enumerate(rows, 1) for place, cell in enumerate(row)}
-    for (number, place), text in added.items():
-        cell = sheet.cell(number, place + 1)
-        cell.value = ILLEGAL_CHARACTERS_RE.sub(" ", text) or None
-        if text:
-            cell.data_type = "s"
-            cell.number_format = "@"
-    out = io.BytesIO()
-    book.save(out)
-    return out.getvalue()
+        return copy_of_workbook(source, table.sheet.name, added)
+    rows = enumerate(_rows(table, added, left_out), 1)
+    return new_workbook({(number, place): cell for number, row in rows for place, cell in enumerate(row)})
 
 
 def _inventory(state: Path, given: Reading) -> tuple[Inventory, Cache]:

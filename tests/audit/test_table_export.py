@@ -13,7 +13,7 @@ from octfl.audit.proposal import Proposal
 from octfl.audit.store import LabelStore
 from octfl.common.errors import InputError
 from tests.audit.history import WHO
-from tests.data.makers import VOLUME, inventory_of, labels, save, save_eyes
+from tests.data.makers import VOLUME, inventory_of, labels, rewritten_workbook, save, save_eyes
 from tests.support import dicom, fingerprint
 
 NEW = ["reviewed_label", "label_source", "decided_by", "decided_at", "review_note"]
@@ -130,3 +130,28 @@ def test_a_withdrawn_patients_rows_are_left_out(data, cache, cli):
     rows = cli("labels", "export", state, "--table").out.splitlines()[2:]
     assert [row.split(";")[0] for row in rows] == ["007", "007", "009"]
     assert b"008_R" not in (cache.folder / "index.sqlite").read_bytes()
+
+
+def test_a_workbook_keeps_its_formulas_and_what_they_gave(data, cache, tmp_path):
+    (data / "labels.csv").unlink()
+    rows = [
+        ["MRN", "Side", "Final grade", "Note"],
+        ["007", "OD", "=X", "=N"],
+        ["007", "OS", "DME", "=B"],
+        ["008", "OD", "=Y", "=E"],
+    ]
+    stored = {
+        b'"C2"><f>X</f><v />': b'"C2" t="str"><f>IF(1&lt;2,"wet","DME")</f><v>wet</v>',
+        b'"C4"><f>Y</f><v />': b'"C4" t="str"><f>C3</f><v>DME</v>',
+        b'"D2"><f>N</f><v />': b'"D2"><f t="shared" ref="D2:D2" si="0">1/8</f><v>0.125</v>',
+        b'"D3"><f>B</f><v />': b'"D3" t="b"><f>1=1</f><v>1</v>',
+        b'"D4"><f>E</f><v />': b'"D4" t="str"><f t="array" ref="D4">"a&amp;b"</f><v>a&amp;b</v>',
+    }
+    rewritten_workbook(data / "labels.xlsx", rows, "xl/worksheets/sheet1.xml", stored)
+
+    octfl.export_table(run(data, cache, edits=[2], **OPTIONS), out=tmp_path / "out.xlsx")
+
+    values = openpyxl.load_workbook(tmp_path / "out.xlsx", data_only=True).active
+    shown = [row[2:5] for row in values.iter_rows(min_row=2, values_only=True)]
+    assert shown == [("wet", 0.125, "CNV"), ("DME", True, "DME"), ("DME", "a&b", "CNV")]
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["C2"].value == '=IF(1<2,"wet","DME")'

@@ -2,8 +2,10 @@
 
 import io
 import struct
+import zipfile
 
 import numpy as np
+import openpyxl
 import yaml
 from PIL import Image
 from pydicom import Dataset, uid
@@ -197,3 +199,19 @@ def side_by_side(scan, seed=0):
     caption = np.zeros((40, side + scan.shape[1]), np.uint8)
     caption[10:20, 10:150:3] = 255
     return np.vstack([np.hstack([fundus, scan]), caption])
+
+
+def rewritten_workbook(path, rows, part, replacements):
+    """A workbook of `rows`, in whose XML `part` some bytes are replaced, to hold what openpyxl cannot write."""
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(plain := io.BytesIO())
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target:
+        for name in source.namelist():
+            content = source.read(name)
+            for old, new in replacements.items() if name == part else ():
+                assert old in content
+                content = content.replace(old, new)
+            target.writestr(name, content)
+    return path

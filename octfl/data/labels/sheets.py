@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from octfl.common.text import decoded, plain_cell
+from octfl.data.labels.workbook_limits import check_workbook
 
 MAX_BYTES = 256 * 2**20
 MAX_COLUMNS = 1024
@@ -119,10 +120,9 @@ def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
 def _workbook_sheets(raw: bytes) -> list[Sheet]:
     import openpyxl  # slow to import
 
-    parts = zipfile.ZipFile(io.BytesIO(raw)).infolist()
-    if sum(part.file_size for part in parts) > 2 * MAX_BYTES:
-        raise ValueError(f"it unpacks past the limit of {2 * MAX_BYTES >> 20} MiB")
-    if not any(part.filename.startswith("xl/") and part.filename.endswith(".xml") for part in parts):
+    archive = zipfile.ZipFile(io.BytesIO(raw))
+    check_workbook(archive, len(raw))
+    if not any(name.startswith("xl/") and name.endswith(".xml") for name in archive.namelist()):
         raise ValueError("it is an archive or a spreadsheet of another kind than .xlsx")
     sheets = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True).worksheets
     return [
