@@ -12,6 +12,7 @@ from octfl.common.errors import InputError
 from octfl.common.text import counted, fold, some
 from octfl.data.cases import patient_groups
 from octfl.data.records import Scan, patient_numbers
+from octfl.data.splits import own_test_set
 from octfl.evaluation.cases import Answers
 from octfl.evaluation.measures import measure
 from octfl.evaluation.tally import Rubric
@@ -112,6 +113,23 @@ def _notes_on_scans(found: Mapping[str, Any], scans: list[Scan], healthy: str | 
         )
 
 
+def _keep_test_set(prepared: PreparedScans) -> list[str]:
+    """Of data that came already split, keep the test set alone. Returns notes on what that leaves out, or cannot."""
+    scans = prepared.inventory.scans
+    in_test_set = own_test_set(scans)
+    if in_test_set.all() or not in_test_set.any():
+        return []
+    groups = patient_groups(scans)
+    shared = np.intersect1d(groups[in_test_set], groups[~in_test_set])
+    prepared.keep(in_test_set)
+    notes = [
+        f"Not scored, since they are outside the data's own test set: {counted(int((~in_test_set).sum()), 'scan')}."
+    ]
+    if len(shared):
+        notes.append(f"{counted(len(shared), 'patient')} of the test set also had scans outside it.")
+    return notes
+
+
 def evaluate(
     model: str | PathLike[str],
     data: str | PathLike[str],
@@ -126,7 +144,7 @@ def evaluate(
 
     Args:
         model: A run's folder, or a model folder.
-        data: Class folders, or any tree with a label table. It is only read.
+        data: Class folders, or any tree with a label table. If it is split, only its test set is scored.
         labels: The label table, if it is not `labels.csv` in `data`.
         per_volume: Score one answer for each volume, as `predict` gives it, instead of one for each scan.
         healthy: With `per_volume`, the class that means no disease. A volume is then judged by its three least healthy
@@ -145,6 +163,7 @@ def evaluate(
     """
     saved, compute = open_model(model, device, per_volume=per_volume, healthy=healthy)
     prepared = PreparedScans(Path(data), saved.preparation, reading, labelled=True, labels=labels)
+    split_notes = _keep_test_set(prepared)
     inventory = prepared.inventory
     scans = inventory.scans
     folded = {fold(name): name for name in saved.classes}
@@ -177,7 +196,7 @@ def evaluate(
         "mixed_volumes": [sample.name for sample in samples if len(sample.labels) > 1],
         "left_out": {item.file: item.reason for item in inventory.left_out},
     }
-    notes = [*_notes_on_classes(found, spelling), *_notes_on_scans(found, scans, healthy)]
+    notes = [*split_notes, *_notes_on_classes(found, spelling), *_notes_on_scans(found, scans, healthy)]
     refused = [item.file for item in inventory.left_out if item.refused]
     if refused:
         notes.append(f"Not scored, since they cannot be read: {counted(len(refused), 'file')} ({some(refused)}).")
