@@ -1,18 +1,30 @@
-"""Ranking one site's scores among those of all sites, through histograms with fixed bins. AUC follows from that."""
+"""Ranking one site's scores among those of all sites, through histograms. AUC follows from that.
+
+A first histogram has fixed bins. A second divides the scores anew, into bins of about equal shares, so that few cases
+tie however closely a model's scores crowd together.
+"""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import expit
 
-BINS = 4096
-_EDGES = expit(np.sinh(np.linspace(-math.asinh(104), math.asinh(17), BINS - 1)))
-"""The edges span the probabilities that float32 can hold. Near one half, a bin is 0.0005 wide."""
+BINS = 2048
+_EDGES = np.array([0, *expit(np.sinh(np.linspace(-math.asinh(104), math.asinh(17), BINS - 1))), 1 + 1e-6])
+"""The fixed bins span the probabilities that float32 can hold. Near one half, each is 0.001 wide."""
 
 
-def bins_of(scores: np.ndarray) -> np.ndarray:
-    """The number of each probability's bin."""
-    return np.searchsorted(_EDGES, scores, side="right")
+def _shares(pooled: np.ndarray) -> np.ndarray:
+    return pooled / np.maximum(pooled.sum(axis=1, keepdims=True), 1)
+
+
+def bins_of(scores: np.ndarray, first: np.ndarray | None = None) -> np.ndarray:
+    """The number of each probability's bin: a fixed one, or given the `first` histogram of all sites, a second one."""
+    if first is None:
+        return np.searchsorted(_EDGES[1:-1], scores, side="right")
+    quantiles = np.interp(scores, _EDGES, [0, *_shares(first).mean(axis=0).cumsum()])
+    return np.minimum(quantiles * BINS, BINS - 1).astype(int)
 
 
 def histogram(bins: np.ndarray, positive: np.ndarray, negative: np.ndarray, size: int = BINS) -> np.ndarray:
@@ -20,20 +32,23 @@ def histogram(bins: np.ndarray, positive: np.ndarray, negative: np.ndarray, size
     return np.stack([np.bincount(bins[side], minlength=size) for side in (positive, negative)])
 
 
-def placements(scores: np.ndarray, positive: np.ndarray, negative: np.ndarray, pooled: np.ndarray | None) -> np.ndarray:
+def placements(
+    scores: np.ndarray, positive: np.ndarray, negative: np.ndarray, pooled: Sequence[np.ndarray]
+) -> np.ndarray:
     """For a positive case the share of negatives below it, and for any other the share of positives above it.
 
     Ties count half. The mean over either side is the AUC.
 
     Args:
-        pooled: The `histogram` of all sites. Without it, the cases are ranked exactly, among themselves.
+        pooled: Both histograms of all sites. Without them, the cases are ranked exactly, among themselves.
     """
-    if pooled is None:
-        distinct, bins = np.unique(scores, return_inverse=True)
-        pooled = histogram(bins, positive, negative, len(distinct))
+    if pooled:
+        first, counts = pooled
+        bins = bins_of(scores, first)
     else:
-        bins = bins_of(scores)
-    shares = pooled / np.maximum(pooled.sum(axis=1, keepdims=True), 1)
+        distinct, bins = np.unique(scores, return_inverse=True)
+        counts = histogram(bins, positive, negative, len(distinct))
+    shares = _shares(counts)
     positives_below, negatives_below = shares.cumsum(axis=1) - shares / 2
     return np.where(positive, negatives_below[bins], 1 - positives_below[bins])
 
@@ -45,8 +60,8 @@ def threshold_for(positives: np.ndarray, sensitivity: float) -> float:
     target, the threshold is the lowest score.
 
     Args:
-        positives: Shape (BINS,). The histogram of the positive cases' scores.
+        positives: Shape (BINS,). The first histogram of the positive cases' scores.
     """
     rank = max(math.floor((positives.sum() + 1) * (1 - sensitivity) + 1e-9), 1)
     number = np.searchsorted(positives.cumsum(), rank)
-    return float(_EDGES[number - 1]) if number else 0.0
+    return float(_EDGES[number])

@@ -44,8 +44,20 @@ class DetailedScores(BaseModel):
     classes: dict[str, ClassScores]
 
 
-Basis = Literal["held_back", "external", "left_out"]
-"""Why a model had not seen a site's cases: they were held back, it was not trained there, or each was left out."""
+Basis = Literal["held_back", "external", "left_out", "no_record"]
+"""Why a model had not seen a site's cases: they were held back, it was not trained there, or each was left out.
+
+A site with `no_record` of which patients the model saw scores none.
+"""
+
+
+class Gain(BaseModel):
+    """A site's agreement with its labels: of a fit to it alone, to all sites, and to all sites but it."""
+
+    samples: int
+    alone: float
+    federated: float
+    left_out: float
 
 
 class Comparison(BaseModel):

@@ -61,15 +61,21 @@ class Rubric:
             yield REFERRAL, scores, referable[answers.labels], others[answers.labels]
 
 
-def histograms(answers: Answers, rubric: Rubric) -> np.ndarray:
-    """Shape (C + 2, 2, BINS). The histogram of each class, of referral if there is any, and of the top probability."""
-    found = [histogram(bins_of(scores), *sides) for _, scores, *sides in rubric.questions(answers)]
+def histograms(answers: Answers, rubric: Rubric, first: np.ndarray | None = None) -> np.ndarray:
+    """Shape (C + 2, 2, BINS). The histogram of each class, of referral if there is any, and of the top probability.
+
+    Given the total of all sites' `first` ones, these are the second.
+    """
+    found = [
+        histogram(bins_of(scores, None if first is None else first[number]), *sides)
+        for number, (_, scores, *sides) in enumerate(rubric.questions(answers))
+    ]
     if not rubric.referral:
         found.append(np.zeros_like(found[0]))
     return np.stack([*found, histogram(confidence_bins(answers), answers.correct, ~answers.correct)])
 
 
-def _terms(answers: Answers, rubric: Rubric, pooled: np.ndarray | None) -> dict[Measure, Terms]:
+def _terms(answers: Answers, rubric: Rubric, pooled: Sequence[np.ndarray]) -> dict[Measure, Terms]:
     correct = answers.correct
     everyone = np.ones_like(correct)
     one_hot = np.eye(len(rubric.classes))[answers.labels]
@@ -90,7 +96,7 @@ def _terms(answers: Answers, rubric: Rubric, pooled: np.ndarray | None) -> dict[
             called = answers.predictions == subject
         terms["sensitivity", subject] = Terms(called, positive)
         terms["specificity", subject] = Terms(~called, negative)
-        ranks = placements(scores, positive, negative, None if pooled is None else pooled[number])
+        ranks = placements(scores, positive, negative, [total[number] for total in pooled])
         terms["auc", subject] = Terms(ranks, positive, negative)
     return terms
 
@@ -102,7 +108,7 @@ def _moments(terms: dict[Measure, Terms], answers: Answers) -> np.ndarray:
 
 
 def paired_moments(
-    answers: Sequence[Answers], rubrics: Sequence[Rubric], pooled: Sequence[np.ndarray | None]
+    answers: Sequence[Answers], rubrics: Sequence[Rubric], pooled: Sequence[Sequence[np.ndarray]]
 ) -> np.ndarray:
     """The moments of one model's measures minus a second model's, on the same cases. Each argument has two items.
 
@@ -143,16 +149,16 @@ class Tally:
     roc: np.ndarray
 
     @staticmethod
-    def of(answers: Answers, rubric: Rubric, pooled: np.ndarray | None = None, least: int = 0) -> "Tally":
+    def of(answers: Answers, rubric: Rubric, pooled: Sequence[np.ndarray] = (), least: int = 0) -> "Tally":
         """Sum up `answers`.
 
         Args:
-            pooled: If the answers are one site's part of a total, the `histograms` of all of it.
+            pooled: If the answers are one site's part of a total, both `histograms` of all of it.
             least: The fewest cases whose top probabilities may be summed in one bin.
         """
         in_bins = np.bincount(confidence_bins(answers), minlength=CONFIDENCE_BINS)
-        if pooled is not None:
-            in_bins = pooled[-1, :, :CONFIDENCE_BINS].sum(axis=0).round()
+        if pooled:
+            in_bins = pooled[0][-1, :, :CONFIDENCE_BINS].sum(axis=0)
         confidence, gap_products = confidence_sums(answers, in_bins < least)
         terms = _terms(answers, rubric, pooled)
         persons = answers.patients if answers.persons is None else answers.persons

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
+from octfl.evaluation.scores import Evaluation, Gain
+from octfl.federation.config import CoordinatorConfig
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.protocol.vector import summed_fields
@@ -12,6 +14,7 @@ from octfl.federation.server.federation import Federation
 from octfl.federation.server.joining import agree_on_classes
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.federation.step import Step, SummedStep
+from octfl.models.referral import Referral
 from octfl.models.volume_rule import VolumeRule
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
@@ -40,6 +43,7 @@ class State(Record):
         planned: The number of rounds that the run began with. Stages follow it, so that a run which is resumed with
             more rounds only lengthens its last stage.
         head_kind: The kind of head in `weights`, a key of `HEADS`.
+        earlier_runs: The runs whose models training went on from.
     """
 
     planned: int = 0
@@ -47,6 +51,10 @@ class State(Record):
     head_kind: str = "linear"
     judgements: dict[str, Judgement] = {}
     notes: list[str] = []
+    earlier_runs: list[str] = []
+    referral: Referral | None = None
+    evaluation: Evaluation | None = None
+    gains: dict[str, Gain] = {}
 
     def sites(self, verdict: Verdict) -> list[str]:
         """The sites with that verdict."""
@@ -87,6 +95,11 @@ class Method(Generic[SettingsT, StateT]):
     def loss_terms(cls, settings: SettingsT) -> list[str]:
         """Name the terms that the loss adds to cross entropy. Each site logs them when the run opens."""
         return []
+
+    @classmethod
+    def completed(cls, settings: SettingsT, config: CoordinatorConfig) -> SettingsT:
+        """A new run's settings, with anything that follows from the coordinator's own files."""
+        return settings
 
     @classmethod
     def run_classes(cls, settings: SettingsT, held: Mapping[str, list[str]]) -> list[str]:

@@ -14,6 +14,8 @@ RUN_ID = r"^[0-9A-Za-z][0-9A-Za-z-]{0,63}$"
 DEVICE = r"^(auto|cpu|cuda(:\d+)?)$"
 OPERATIONAL = {"device", "threads", "gpus", "deadline", "min_sites", "resume_from", "keep_messages"}
 """The settings that may change when a run resumes."""
+MAX_COLUMNS = 8
+"""The most columns that a job may report subgroups by."""
 BUILT_IN = {"weights": ("imagenet", "none"), "public_data": ("synthetic",)}
 """The sections of `coordinator.yaml` that give names to paths, and the names that need no entry there."""
 
@@ -95,6 +97,11 @@ class RunSettings(Strict):
         return 0
 
     @property
+    def tuning_share(self) -> float:
+        """The share of the training patients that is left out of the fit, for the threshold for referral."""
+        return 0
+
+    @property
     def privacy_budget(self) -> tuple[float, float] | None:
         """The ε and δ of a differentially private run."""
         return None
@@ -112,12 +119,28 @@ class RunSettings(Strict):
         return {"classes": len(self.classes or [])}
 
 
+class StudySettings(RunSettings):
+    """The settings of a method whose model is scored."""
+
+    referable: Names = Field(
+        [], description="The classes that need [referral](../how-to/lead/evaluation.md#referral). None: no threshold."
+    )
+    target_sensitivity: float = Field(
+        0.95, gt=0, lt=1, description="The sensitivity for which the threshold for referral is chosen."
+    )
+    subgroups: Names = Field(
+        [],
+        max_length=MAX_COLUMNS,
+        description="The columns to [report scores by](../how-to/lead/evaluation.md#subgroups), if a site allows it.",
+    )
+
+
 def is_frozen(settings: dict[str, Any]) -> bool:
     """Whether the settings so far name a frozen trunk as the backbone, on which some defaults depend."""
     return str(settings.get("backbone")).startswith("frozen:")
 
 
-class TrainingSettings(RunSettings):
+class TrainingSettings(StudySettings):
     """The settings of a method that trains a network. A method adds its own in a subclass."""
 
     backbone: (
@@ -171,6 +194,12 @@ class TrainingSettings(RunSettings):
     personal_scans: float = Field(
         64, gt=0, description="With this many scans of a class, a personal head goes halfway to the site's own mean."
     )
+    threshold_share: float = Field(
+        0.15,
+        gt=0,
+        le=0.5,
+        description="With `referable`, the share of training patients set aside to choose the threshold on.",
+    )
     evaluate_every: int = Field(1, ge=1, description="Rounds between evaluations. The last round is always scored.")
 
     @property
@@ -198,6 +227,10 @@ class TrainingSettings(RunSettings):
     def planned_rounds(self) -> int:
         return self.rounds
 
+    @property
+    def tuning_share(self) -> float:
+        return self.threshold_share if self.referable else 0
+
     def dimensions(self) -> dict[str, int]:
         from octfl.models.trunks import feature_count  # checking settings must not load PyTorch
         from octfl.models.weights import stage_widths
@@ -213,7 +246,7 @@ Settings = TrainingSettings
 """The name by which `octfl.extend` offers the settings of a run and of training."""
 
 
-class PrivacySettings(RunSettings):
+class PrivacySettings(StudySettings):
     """The settings of a method that can be differentially private."""
 
     epsilon: float | None = Field(
@@ -234,6 +267,8 @@ class PrivacySettings(RunSettings):
             raise ValueError("in a private run the sites do not name their classes. List them in 'classes'")
         if self.epsilon is not None and self.holdback:
             raise ValueError("in a private run no site's score can leave. Drop 'holdback', and use a central test set")
+        if self.epsilon is not None and (self.referable or self.subgroups):
+            raise ValueError("in a private run no site's score can leave. Drop 'referable' and 'subgroups'")
         return self
 
     @property

@@ -8,6 +8,8 @@ import numpy as np
 
 REFERRAL_KEY = "referral"
 """The rule's key in `model.json`."""
+UNTUNED = 0.5
+"""The threshold where none could be chosen on data."""
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,11 @@ def read_record(folder: Path) -> dict[str, Any]:
     return read_mapping(folder / "model.json", Version.MODEL)
 
 
+def runs_behind(record: Mapping[str, Any]) -> list[str]:
+    """The run that made a model, and then any whose models it went on from."""
+    return [str(run) for run in (record.get("run", "unknown"), *record.get("earlier_runs", []))]
+
+
 def _suits(preparation: Preparation, backbone: str) -> bool:
     if backbone.startswith(FROZEN):
         return preparation == BAND

@@ -12,6 +12,7 @@ EVALUATION_BASES: dict[Basis, str] = {
     "held_back": "held-back patients",
     "external": "all patients; the model was not trained here",
     "left_out": "each patient left out of the fit",
+    "no_record": "nobody: it has no record of whom the model saw",
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-from octfl.evaluation.scores import DetailedScores, Evaluation, Scores
+from octfl.evaluation.scores import DetailedScores, Evaluation, Gain, Scores
 
 Basis = Literal["held_back", "training", "left_out"]
 
@@ -48,6 +48,7 @@ class SiteSummary(BaseModel):
     evidence: dict[str, Any] | None = None
     held_back: Scores | None = None
     score: SiteScore | None = None
+    gain: Gain | None = None
     patient_ids: bool = True
 
 

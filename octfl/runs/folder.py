@@ -8,8 +8,9 @@ import numpy as np
 
 from octfl.evaluation.cases import Answers
 from octfl.evaluation.counts import no_better_than_majority_class, pooled, scores
-from octfl.evaluation.measures import by_class
+from octfl.evaluation.measures import by_class, measure
 from octfl.evaluation.scores import Scores
+from octfl.evaluation.tally import Rubric
 from octfl.federation.method import State
 from octfl.federation.privacy.accounting import epsilon_against_a_site
 from octfl.federation.privacy.private_gate import noise_sharers
@@ -75,6 +76,7 @@ def _site_summary(site: str, samples: int, state: State, latest: RoundRecord) ->
         evidence=judgement.evidence if judgement else None,
         held_back=scores(latest.held_back.get(site), with_counts=True),
         score=_site_score(site, latest),
+        gain=state.gains.get(site),
     )
 
 
@@ -148,10 +150,12 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
     latest = records[-1]
     table = latest.test
     detail = None
+    referral = None
     if latest.test_scores:  # the probabilities that prediction gives, not those of training's lower precision
         answers = Answers(**dict(latest.test_scores))
         table = answers.confusion()
         detail = by_class(answers, classes)
+        referral = measure(answers, Rubric(classes, classes, state.referral)).get("referral")
     summary = Summary(
         run=checkpoint.run,
         method=checkpoint.method,
@@ -165,6 +169,8 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         test=scores(table),
         test_confusion=None if table is None else table.tolist(),
         test_detail=detail,
+        test_referral=referral,
+        evaluation=state.evaluation,
         held_back=_held_back_scores(latest, state),
         opening=_stage(records[0]),
         missing=[Absence(round=r.round, site=site, reason=why) for r in records for site, why in r.missing.items()],
@@ -207,6 +213,10 @@ def _save_model(folder: Path, checkpoint: Checkpoint, settings: RunSettings, sta
     rule = state.volume_rule()
     if rule:
         origin |= rule.as_record(classes)
+    if state.referral:
+        origin |= state.referral.as_record()
+    if state.earlier_runs:
+        origin["earlier_runs"] = state.earlier_runs
     save_model(
         folder,
         state.weights,

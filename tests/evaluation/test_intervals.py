@@ -14,7 +14,7 @@ def proportion(hits, patients):
 
 
 def auc(scores, positive, patients):
-    return estimate(moments(Terms(placements(scores, positive, ~positive, None), positive, ~positive), patients))
+    return estimate(moments(Terms(placements(scores, positive, ~positive, ()), positive, ~positive), patients))
 
 
 def ends(estimate):

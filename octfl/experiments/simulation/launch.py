@@ -13,7 +13,7 @@ from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.store import user_cache
 from octfl.experiments.simulation.preflight import check_data
-from octfl.experiments.simulation.site_states import copy_site_states, not_taken_in
+from octfl.experiments.simulation.site_states import copy_site_states, not_taken_in, take_up_training_states
 from octfl.experiments.split.truth import score_run
 from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.config import CoordinatorConfig, SiteConfig
@@ -22,6 +22,7 @@ from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import check_sites
 from octfl.federation.settings import BUILT_IN, RunSettings
 from octfl.methods import find_method
+from octfl.methods.evaluate.settings import EvaluateSettings
 from octfl.reporting.stored import SUMMARY
 from octfl.reporting.summary import Summary, Truth
 from octfl.runs.folder import publish_summary
@@ -37,8 +38,8 @@ def _local_paths(settings: RunSettings, section: str, kind: Literal["file or fol
     for key, name in settings.local_names(section).items():
         paths[name] = Path(name).expanduser().absolute()
         if not (paths[name].is_dir() if kind == "folder" else paths[name].exists()):
-            choices = ", ".join(BUILT_IN[section])
-            raise InputError(f"'{key}' is '{name}', which is no {kind}. Give {choices} or the path of a {kind}.")
+            choices = f"{', '.join(BUILT_IN[section])} or " if key.endswith(section) else ""
+            raise InputError(f"'{key}' is '{name}', which is no {kind}. Give {choices}the path of a {kind}.")
     return paths
 
 
@@ -76,6 +77,8 @@ def launch(
     with _removed_on_early_refusal(run, run_id, keep=resume):
         if sites_from:
             copy_site_states(sites_from, run, sites.keys())
+        elif isinstance(settings, EvaluateSettings) and not resume:
+            notes += take_up_training_states(list(coordinator.weights.values()), run, sites)
         sites, shared_scans, test_overlap = check_data(sites, coordinator.test, find_method(method), settings)
         notes += shared_scans + test_overlap
         if not resume:

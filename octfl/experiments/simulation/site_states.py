@@ -1,15 +1,20 @@
 """Carrying what people logged at a simulation's sites into a new run, and what a resumed run cannot take in."""
 
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from octfl.audit.entries import DECISIONS, PATIENT_WITHDRAWN
+from octfl.audit.held_back import trained_on
 from octfl.audit.identity import has_key
 from octfl.audit.log import LOG_NAME, read_log
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted, some
+from octfl.data.records import Scan
+from octfl.federation.client.inventory import site_inventory
+from octfl.federation.config import SiteConfig
+from octfl.models.saved import model_folder, read_record, runs_behind
 
 _NOT_COPIED = shutil.ignore_patterns("cache", "*.lock", "lock", "round-*.safetensors")
 _LABEL_ACTIONS = {*DECISIONS, "undo", "restore", "revert"}
@@ -31,6 +36,32 @@ def copy_site_states(earlier: Path, run: Path, sites: Collection[str]) -> None:
         log.info("%s has no state for %s, which starts with an empty log.", earlier, some(new))
     for name in states.keys() & sites:
         shutil.copytree(states[name], run / "sites" / name, ignore=_NOT_COPIED)
+
+
+def _seen_elsewhere(states: Mapping[str, Path], run_id: str, site: str, config: SiteConfig) -> Iterator[str]:
+    """Say which of the other sites' `states` trained on pictures that this site holds."""
+    pictures = [Scan(scan.file, scan.frame, scan.pixel_hash) for scan in site_inventory(config, None).scans]
+    for other, state in states.items():
+        seen = trained_on(state, pictures, run_id) if other != site else None
+        if seen is not None and seen.any():
+            yield f"{site} holds {counted(seen.sum(), 'scan')} that the model saw at {other}, which flatters it."
+
+
+def take_up_training_states(models: Sequence[Path], run: Path, sites: Mapping[str, SiteConfig]) -> list[str]:
+    """Give an evaluation's sites their states from the simulations that made the `models`, and return any warnings.
+
+    The states tell which patients a model has seen, and hold people's decisions. The first model's outrank another's.
+    """
+    warnings = []
+    for model in models:
+        folder = model_folder(model)
+        run_id = runs_behind(read_record(folder))[0]
+        states = {state.name: state for state in sorted(folder.resolve().parent.glob("sites/*/")) if has_key(state)}
+        for name, config in sites.items():
+            warnings += _seen_elsewhere(states, run_id, name, config)
+            if name in states and not (run / "sites" / name).exists():
+                shutil.copytree(states[name], run / "sites" / name, ignore=_NOT_COPIED)
+    return warnings
 
 
 def _logged_since_opening(state: Path, run_id: str) -> tuple[int, int]:

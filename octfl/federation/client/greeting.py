@@ -2,12 +2,13 @@
 
 from octfl.data.cases import case_numbers, members
 from octfl.data.records import Inventory
+from octfl.data.subgroups import common_values
 from octfl.federation.client.holdback import holds_back
 from octfl.federation.client.inventory import told_classes
 from octfl.federation.client.joining import lack_of_labels
 from octfl.federation.config import SiteConfig
 from octfl.federation.protocol.messages import Greeting
-from octfl.federation.settings import RunSettings
+from octfl.federation.settings import RunSettings, StudySettings
 
 
 def describe_data(
@@ -15,6 +16,7 @@ def describe_data(
 ) -> Greeting:
     """The greeting of a run that is not private. `uses_unlabelled` says whether its method learns from such scans."""
     scans = inventory.scans
+    columns = settings.subgroups if isinstance(settings, StudySettings) else []
     return Greeting(
         classes=told_classes(inventory, config),
         samples=len(scans),
@@ -23,4 +25,5 @@ def describe_data(
         has_volume_labels=bool(members(case_numbers(scans))),
         holds_back=holds_back(config, scans, settings),
         has_unlabelled_scans=uses_unlabelled and any(scan.label is None for scan in scans),
+        subgroups={column: common_values(scans, column, config.min_class_count) for column in columns},
     )

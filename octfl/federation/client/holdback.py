@@ -30,6 +30,12 @@ def holds_back(config: SiteConfig, scans: Sequence[Scan], settings: RunSettings)
     return bool(settings.holdback or own_test_set(scans).any() or locked_sides(config.state).held_back)
 
 
+def tuning_patients(groups: np.ndarray, held_back: np.ndarray, settings: RunSettings, site: str) -> np.ndarray:
+    """Mark the scans of the training patients that are set aside to choose the threshold for referral on."""
+    training = stream(settings.seed, site, "tuning").permutation(np.unique(groups[~held_back]))
+    return np.isin(groups, training[: round(settings.tuning_share * len(training))])
+
+
 class HeldBack:
     """The held-back scans of one run. Nothing is stored until `lock` is called.
 

@@ -24,6 +24,7 @@ from octfl.federation.client.outbox import log_message
 from octfl.federation.client.session import Session
 from octfl.federation.client.turns import turn
 from octfl.federation.config import SiteConfig
+from octfl.federation.evaluation import training_runs
 from octfl.federation.method import Method
 from octfl.federation.personalization import heads
 from octfl.federation.privacy.budget import require_patient_ids, within_budget
@@ -56,7 +57,7 @@ def _on_frozen_trunk(settings: Settings) -> bool:
 def _find_step(method: MethodType, settings: Settings, request: Request) -> Step[Any, Any]:
     head_steps = heads.STEPS if method.fits_mahalanobis_head(settings) else ()
     encoder_steps = frozen_encoder.STEPS if _on_frozen_trunk(settings) else ()
-    for step in (*method.steps, *head_steps, *encoder_steps, *scoring.STEPS, close):
+    for step in (*method.steps, *head_steps, *encoder_steps, *scoring.STEPS, *training_runs.STEPS, close):
         if step.name == request.step:
             return step
     raise Failed("version") from InputError(

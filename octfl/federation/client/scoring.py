@@ -69,37 +69,55 @@ def _probabilities(site: Site[Any], model: ScoredModel, images: Images) -> np.nd
     return softmax(logits, axis=1)
 
 
-def _held_back_answers(site: Site[Any], model: ScoredModel) -> Answers:
-    labels = site.labels
-    probabilities = _probabilities(site, model, site.held_back)
-    return answers_by_case(probabilities, labels.held_back, labels.held_back_cases, site.held_back_groups, model.rule)
+def _set_aside_answers(site: Site[Any], model: ScoredModel, chosen: np.ndarray) -> Answers:
+    """The answers for a mask of the scans that the method does not see."""
+    labels = np.where(chosen, site.labels.held_back, NO_LABEL)
+    if model.encoder and len(labels):  # its features are cached, so all of a run's scores take one pass
+        weights = with_trunk(site.embed.trunks[model.encoder], model.weights)
+        by_scan = site.embed_held_back.classify(site.settings.network, weights, HEADS[model.head_kind], site.classes)
+    else:
+        by_scan = _probabilities(site, model, site.held_back)
+    return answers_by_case(by_scan, labels, site.labels.held_back_cases, site.held_back_groups, model.rule)
+
+
+def held_back_answers(site: Site[Any], model: ScoredModel) -> Answers:
+    """A model's answers for the site's test set."""
+    return _set_aside_answers(site, model, ~site.tuning)
+
+
+def tuning_answers(site: Site[Any], model: ScoredModel) -> Answers:
+    """A model's answers for the patients that are set aside for the threshold for referral."""
+    return _set_aside_answers(site, model, site.tuning)
 
 
 def held_back_table(site: Site[Any], model: ScoredModel) -> Evaluation:
     """Score a model against the labels of the held-back scans, which no method edits."""
-    answers = _held_back_answers(site, model)
+    answers = held_back_answers(site, model)
     patients = patients_by_class(answers.labels, answers.patients, site.classes)
     return Evaluation(table=CountTable(rows=answers.confusion(), patients=patients))
 
 
-def count_cases(site: Site[Any], answers: Answers, *, held_back: bool) -> SiteCounts:
-    """Count a model's answers, in such a way that the gate's withholding cannot bias the site's score.
+def pooled_classes(site: Site[Any], answers: Answers, *, held_back: bool) -> np.ndarray:
+    """Shape (C,). The classes that the site's own score shows only together.
 
-    Classes of too few patients to report are pooled. If the pool is too small as well, the next smallest class joins
-    it (complementary suppression), so that the score covers every case and no subtraction gives a small class's. That
+    They are those of too few patients to report. If the pool is too small as well, the next smallest class joins it
+    (complementary suppression), so that the score covers every case and no subtraction gives a small class's. That
     cannot be done for held-back cases, whose rows each evaluation has already sent.
     """
+    patients = patients_by_class(answers.labels, answers.patients, site.classes)
+    pooled = patients < site.min_class_count
+    if not held_back and 0 < patients_in(answers.patients[pooled[answers.labels]]) < site.min_class_count:
+        next_smallest = np.where(pooled, np.inf, patients).argmin()
+        pooled[next_smallest] = True
+    return pooled
+
+
+def count_cases(site: Site[Any], answers: Answers, *, held_back: bool) -> SiteCounts:
+    """Count a model's answers, in such a way that the gate's withholding cannot bias the site's score."""
     rows = answers.confusion()
     class_sizes = rows.sum(axis=1)
     patients = patients_by_class(answers.labels, answers.patients, site.classes)
-    pooled = patients < site.min_class_count
-
-    def pooled_patients() -> int:
-        return patients_in(answers.patients[pooled[answers.labels]])
-
-    if not held_back and 0 < pooled_patients() < site.min_class_count:
-        next_smallest = np.where(pooled, np.inf, patients).argmin()
-        pooled[next_smallest] = True
+    pooled = pooled_classes(site, answers, held_back=held_back)
     return SiteCounts(
         held_back=held_back,
         scans=class_sizes.sum(),
@@ -107,7 +125,7 @@ def count_cases(site: Site[Any], answers: Answers, *, held_back: bool) -> SiteCo
         rest=Aggregate(
             count=class_sizes[pooled].sum(),
             values=rows.diagonal()[pooled].sum(keepdims=True),
-            patients=pooled_patients(),
+            patients=patients_in(answers.patients[pooled[answers.labels]]),
         ),
     )
 
@@ -133,9 +151,9 @@ def score_site(site: Site[Any], request: ScoredModel) -> SiteCounts:
     The score is against recorded labels and people's decisions. The method's edits would only agree with its model.
     """
     labels = site.labels
-    held_back_patients = patients_in(site.held_back_groups[labels.held_back != NO_LABEL])
+    held_back_patients = patients_in(site.held_back_groups[(labels.held_back != NO_LABEL) & ~site.tuning])
     if held_back_patients >= site.min_class_count:
-        return count_cases(site, _held_back_answers(site, request), held_back=True)
+        return count_cases(site, held_back_answers(site, request), held_back=True)
     probabilities = _probabilities(site, request, site.images)
     answers = answers_by_case(probabilities, labels.given, labels.cases, site.groups, request.rule)
     return count_cases(site, answers, held_back=False)

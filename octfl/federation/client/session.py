@@ -18,7 +18,7 @@ from octfl.data.records import Inventory, Scan
 from octfl.federation.client.closing import close
 from octfl.federation.client.failures import Failed, failing_as, log_error
 from octfl.federation.client.frozen_encoder import restore_features
-from octfl.federation.client.holdback import HeldBack
+from octfl.federation.client.holdback import HeldBack, tuning_patients
 from octfl.federation.client.inventory import sitting_out, told_classes, unknown_labels, without_withdrawn
 from octfl.federation.client.joining import fewest_scans
 from octfl.federation.client.masking import SiteMasks
@@ -79,15 +79,16 @@ class Session:
         scans = self._scans_of_run(inventory)
         with failing_as("setup"):
             test_set = HeldBack(name, config, request.run, scans, register(config.state, name, scans), settings)
-        labels = self._open_labels(scans, test_set)
-        held_back = test_set.mask
+        groups = patient_groups(scans)
+        tuning = tuning_patients(groups, test_set.mask, settings, name)
+        labels = self._open_labels(scans, test_set, tuning)
+        held_back = test_set.mask | tuning
         training_scans = list(compress(scans, ~held_back))
         held_back_scans = list(compress(scans, held_back))
         cache = config.open_cache()
         with failing_as("data"):  # the cache may have been trimmed or damaged since the inventory filled it
             prepare_scans(inventory.folder, scans, cache, settings.preparation)
         images = prepared_images(cache, settings.preparation, scans)
-        groups = patient_groups(scans)
         training = np.flatnonzero(~held_back)
         embed = Embedder(inventory.folder, training_scans, cache, compute)
         if settings.network.startswith(FROZEN):  # layers this small are quicker in float32
@@ -104,6 +105,7 @@ class Session:
             held_back_groups=groups[held_back],
             scans=training_scans,
             held_back_scans=held_back_scans,
+            tuning=tuning[held_back],
             trained_on=partial(trained_on, config.state, training_scans + held_back_scans),
             labels=labels,
             compute=compute,
@@ -131,7 +133,7 @@ class Session:
         log.warning("%s: %s", self._name, warning)
         log_error(self._config.state, InputError(warning))
 
-    def _open_labels(self, scans: list[Scan], test_set: HeldBack) -> LabelStore:
+    def _open_labels(self, scans: list[Scan], test_set: HeldBack, tuning: np.ndarray) -> LabelStore:
         """Log the run's opening, which charges a private run to the site's budget."""
         config = self._config
         labels = LabelStore(
@@ -150,7 +152,7 @@ class Session:
             if private_gate:
                 detail |= private_gate.open()
             test_set.lock()
-            labels.open(scans, test_set.mask, detail)
+            labels.open(scans, test_set.mask | tuning, detail)
         self._private_gate = private_gate
         for warning in labels.warnings:  # on real kits, nobody watches a job's own output
             log_error(config.state, InputError(warning))

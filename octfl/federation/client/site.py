@@ -36,6 +36,7 @@ class Site(Generic[SettingsT]):
         scans: What is known of each scan, such as its eye. Take labels from `labels`, which heeds the log.
         images: The prepared scans, or on a frozen trunk their features.
         groups: Shape (N,). Equal for scans of one patient, and for copies.
+        tuning: Marks those of the `held_back_scans` that are no test scans, but set aside for the referral threshold.
         trained_on: Given a run's id, marks the `scans`, and after them the `held_back_scans`, whose patients that run
             trained on. It gives None if the site took no part in the run.
         model: Gives the network with some weights loaded. There is one for each role.
@@ -58,6 +59,7 @@ class Site(Generic[SettingsT]):
     held_back: Images
     groups: np.ndarray
     held_back_groups: np.ndarray
+    tuning: np.ndarray
     trained_on: Callable[[str], np.ndarray | None]
     labels: LabelStore
     compute: Compute

@@ -26,7 +26,7 @@ from octfl.federation.protocol.statistics import (
     WholeScatter,
 )
 
-_MAX_LIST = 8
+MAX_LIST = 8
 
 
 class Undeclared(ValueError):
@@ -162,7 +162,7 @@ class Gate:
 
 
 def _is_short_list_of_records(value: Any) -> bool:
-    return isinstance(value, list) and len(value) <= _MAX_LIST and all(isinstance(item, Record) for item in value)
+    return isinstance(value, list) and len(value) <= MAX_LIST and all(isinstance(item, Record) for item in value)
 
 
 def _has_shape(value: Aggregate | Directions | CountTable, shape: tuple[int, ...]) -> bool:

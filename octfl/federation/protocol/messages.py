@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from octfl.common.errors import OctflError
+from octfl.data.subgroups import MAX_SUBGROUPS, MAX_VALUE_LENGTH
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.sums import SignedKey
 from octfl.federation.settings import RUN_ID
@@ -13,6 +14,7 @@ from octfl.federation.settings import RUN_ID
 HELLO = "hello"
 MAX_CLASSES = 50
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Values = Annotated[list[Annotated[str, Field(max_length=MAX_VALUE_LENGTH)]], Field(max_length=MAX_SUBGROUPS)]
 Failure = Literal["setup", "data", "method", "version", "changed", "device", "diverged", "audit", "disk", "internal"]
 FAILURES: dict[Failure, str] = {
     "setup": "its site.yaml is missing or wrong (run 'octfl site check' there)",
@@ -98,7 +100,7 @@ class Closing(Record):
 
 
 class Greeting(Record):
-    """A site's answer to the hello. Class names are the only text from its data that ever leaves it.
+    """A site's answer to the hello. No text from its data ever leaves it but the names of classes and subgroups.
 
     In a private run it holds only the key, since the rest depends on the site's patients.
 
@@ -109,6 +111,7 @@ class Greeting(Record):
         has_volume_labels: Whether some slices have the label of a whole volume or eye.
         has_unlabelled_scans: Whether it has any. Only a method that learns from them is told.
         holds_back: Whether the site keeps a test set out of the run.
+        subgroups: The common values of each column that the job names and the site allows.
         key: The site's public key for secure aggregation.
     """
 
@@ -119,6 +122,7 @@ class Greeting(Record):
     has_volume_labels: bool = False
     has_unlabelled_scans: bool = False
     holds_back: bool = False
+    subgroups: dict[str, Values] = {}
     key: SignedKey | None = None
 
 

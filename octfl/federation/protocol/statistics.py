@@ -18,7 +18,7 @@ PerSite = "sent by each site in the clear"
 
 
 ForSites = "summed for the sites alone"
-"""An annotation for a `WholeScatter`, or `Aggregate`s by class, whose total the coordinator cannot read.
+"""An annotation for an array, a `WholeScatter`, or `Aggregate`s by class, whose total the coordinator cannot read.
 
 In the total of a `MaskedStep` the field is `Sealed`. The coordinator puts that into a request, and the site's step gets
 an array: the scatter's triangle, or the aggregates with one column for each class.

@@ -161,7 +161,9 @@ class _Walk:
         return Aggregate(count=count, values=self._array(shape, value and value.values, factor))
 
     def _sealed(self, kind: Any, shape: tuple[int, ...], value: Any, factor: float) -> Any:
-        """Visit a field that is `ForSites` as one array: a scatter's triangle, or a column for each class."""
+        """Visit a field that is `ForSites` as one array: itself, a scatter's triangle, or a column for each class."""
+        if kind is np.ndarray:
+            return self._array(shape, value, factor, sealed=True)
         if kind is WholeScatter:
             return self._array((shape[0] * (shape[0] + 1) // 2,), value and value.triangle, factor, sealed=True)
         matrix = np.zeros((*shape, self._gate.dimensions["classes"]))

@@ -18,6 +18,7 @@ from octfl.federation.server.public_images import public_images
 from octfl.federation.settings import TrainingSettings
 from octfl.federation.step import ReplyT, RequestT, Step
 from octfl.models.continuing import Start, continued, earlier_model
+from octfl.models.saved import read_record, runs_behind
 from octfl.models.weights import Weights, initial_weights
 from octfl.training.device import Compute, Images, OnDevice, choose_compute
 from octfl.training.networks import Networks
@@ -33,6 +34,7 @@ class Federation:
         roster: Which sites there are, what they hold, and which are missing in this round.
         measures: The method's own metrics for this round.
         start_notes: What the report says of the model that training went on from.
+        earlier_runs: The runs that made that model.
         encoder: The frozen encoder that the sites' inputs have passed through, if the backbone is one.
     """
 
@@ -46,6 +48,7 @@ class Federation:
         self.settings = channel.settings
         self.measures: dict[str, Any] = {}
         self.start_notes: list[str] = []
+        self.earlier_runs: list[str] = []
         self.encoder: SharedEncoder | None = None
 
     @property
@@ -151,6 +154,7 @@ class Federation:
                 initial_weights(settings.backbone, classes, source, seed, remedy=remedy, size=settings.image_size)
             )
         self.start_notes = list(start.notes)
+        self.earlier_runs = runs_behind(read_record(folder)) if folder else []
         return start
 
     def initial_weights(self) -> Weights:

@@ -8,6 +8,8 @@ from typing import Any
 from octfl.common.progress import log
 from octfl.federation.client.closing import close
 from octfl.federation.config import CoordinatorConfig
+from octfl.federation.evaluation.threshold import referable_classes
+from octfl.federation.evaluation.training_runs import evaluate_own_model, tune_threshold
 from octfl.federation.method import Method, State
 from octfl.federation.personalization.heads import fit_heads, install_heads
 from octfl.federation.personalization.scores import compare_heads
@@ -22,7 +24,7 @@ from octfl.federation.server.joining import note_on_labels
 from octfl.federation.server.opening import open_run
 from octfl.federation.server.roster import Roster
 from octfl.federation.server.site_scores import can_be_scored, final_counts, held_back_tables
-from octfl.federation.settings import TrainingSettings
+from octfl.federation.settings import StudySettings, TrainingSettings
 from octfl.models.saved import model_hash
 
 Observer = Callable[[Checkpoint, State], None]
@@ -53,10 +55,14 @@ class Run:
         attendance.roll_call(self._roster, {})
 
         chosen = kind.settings_type.model_validate(checkpoint.settings)
+        if not checkpoint.history:
+            chosen = kind.completed(chosen, config)
         self._channel = Channel(attendance, self._roster, checkpoint.run, checkpoint.method, chosen)
         open_run(kind, checkpoint, self._channel, folder)
         self._federation = Federation(self._channel, config, folder)
         self._settings = self._federation.settings
+        if isinstance(self._settings, StudySettings) and self._settings.referable:
+            referable_classes(self._settings.referable, self._federation.classes)  # a mistake shows before training
         self._method = kind(self._federation, self._settings)
         self._rounds = self._settings.planned_rounds if kind.trains else 0
         self._test = CentralTest(config.test, config, self._settings) if config.test and self._rounds else None
@@ -100,6 +106,7 @@ class Run:
         label_notes = note_on_labels(self._roster, self._checkpoint.method, method.uses_unlabelled(self._settings))
         state: State = method.start()
         state.planned = self._rounds
+        state.earlier_runs = self._federation.earlier_runs
         state.notes = label_notes + self._federation.start_notes + state.notes
         sites = self._roster.sites_with_volume_labels
         if sites and not method.learns_from_cases():
@@ -177,7 +184,11 @@ class Run:
             closing.held_back = self._checkpoint.history[-1].held_back
         if self._test:
             closing.test_scores = self._test.in_detail(state)
+        if self._settings.tuning_share and can_be_scored(state):
+            tune_threshold(federation, state)
         self._score_sites(state, closing)
+        if self._roster.sites_with_held_back and can_be_scored(state):
+            evaluate_own_model(federation, state, held_back=True)
         state.weights = whole
         return closing
 

@@ -5,9 +5,9 @@ from typing import Annotated
 import numpy as np
 from scipy.special import softmax
 
-from octfl.evaluation.cases import answers_by_case
 from octfl.federation.client.scoring import count_cases
 from octfl.federation.client.site import Site
+from octfl.federation.evaluation.left_out import keep_left_out
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.protocol.statistics import Aggregate, PerSite, Shape, SizedRequest
@@ -71,8 +71,7 @@ def score_left_out(site: Site[FastSettings], request: Scoring) -> LeftOutScores:
     scans = fit.scans
     probabilities = softmax(fit.kept_scores(request.solution.sums()) @ request.solution.matrix, axis=1)
     odds = 1 / probabilities[scans.shared].max(axis=1) - 1
-    labels = site.labels.given[scans.numbers]  # the method's edits would only agree with its model
-    answers = answers_by_case(probabilities, labels, site.labels.cases[scans.numbers], scans.groups, request.rule)
+    answers = keep_left_out(site, probabilities, scans.numbers, request.rule)
     return LeftOutScores(odds=scans.aggregate(histogram_of(odds)), counts=count_cases(site, answers, held_back=False))
 
 

@@ -4,9 +4,11 @@ import numpy as np
 
 from octfl.common.errors import RunError
 from octfl.common.text import counted
+from octfl.federation.evaluation.threshold import choose_threshold
+from octfl.federation.evaluation.training_runs import evaluate_own_model
 from octfl.federation.method import State
 from octfl.federation.protocol.site_counts import SiteCounts
-from octfl.methods.concord.fast import client
+from octfl.methods.concord.fast import client, gain
 from octfl.methods.concord.fast.settings import FastSettings
 from octfl.methods.concord.private import client as private_client
 from octfl.methods.concord.private.server import fit_privately
@@ -64,7 +66,7 @@ class ConcordFast(LabelCheck):
     settings: FastSettings
     settings_type = FastSettings
     state_type = FastState
-    steps = (*LabelCheck.steps, *client.STEPS, *unlabelled_client.STEPS, *private_client.STEPS)
+    steps = (*LabelCheck.steps, *client.STEPS, gain.score_gain, *unlabelled_client.STEPS, *private_client.STEPS)
     trains = True
 
     @classmethod
@@ -86,6 +88,7 @@ class ConcordFast(LabelCheck):
         if solution is None:
             raise RunError("Fewer than two classes have 'min_class_count' patients to report on. Add patients.")
         unlearnt = np.flatnonzero(~solution.reported).tolist()
+        state.gains = gain.gains(labelled, client.Scoring(solution=solution, rule=state.rule))
         ridge = labelled
         refit = refit_with_unlabelled(labelled, solution, quantile_of(labelled.leverage, 1 - _UNFAMILIAR_SHARE))
         if refit:
@@ -97,6 +100,9 @@ class ConcordFast(LabelCheck):
         head = _head_tensors(ridge, solution, array_of(scores.total.odds))
         state.weights = frozen_model_weights(ridge.encoder.weights, head)
         state.head_kind = RidgeHead.kind
+        choose_threshold(self.federation, state)
+        if not self.federation.roster.sites_with_held_back:
+            evaluate_own_model(self.federation, state, held_back=False)
 
         if refit:
             state.guessing = ridge.cohort.sites

@@ -1,0 +1,149 @@
+"""The job `evaluate`, and a training run's own evaluation, against `octfl evaluate` on the same scans in one place."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import octfl
+from octfl.audit.held_back import held_back_scans
+from octfl.audit.identity import read_index
+from octfl.federation.privacy.gate import leaves
+from octfl.federation.protocol.messages import Request, Response
+from octfl.federation.protocol.records import decode
+from tests.support import TINY, lay_out, run_over_network
+
+pytestmark = pytest.mark.usefixtures("tiny_network")
+TRAINING = {"a": {"CNV": 24, "NORMAL": 24}, "b": {"DME": 24, "NORMAL": 24}}
+QUICK = {"weights": "none", "prepare": "paper", "rounds": 1}
+
+
+def evaluate_job(federation, out, model, **settings):
+    return octfl.simulate(federation, out=out, method="evaluate", engine="local", model=str(model), **settings)
+
+
+@pytest.fixture(scope="module")
+def study(phantoms, tmp_path_factory):
+    """Sites a and b train `run`. Site c joins them in `all`, with its own name for DME and a class that is new."""
+    folder = tmp_path_factory.mktemp("study")
+    everyone = lay_out(phantoms, folder / "all", TRAINING | {"c": {"CNV": 20, "DME": 20, "DRUSEN": 10}})
+    (everyone / "c/DME").rename(everyone / "c/oedema")
+    for site in TRAINING:
+        shutil.copytree(everyone / site, folder / "two" / site)
+    settings = TINY | QUICK | {"holdback": 0.5, "referable": ["CNV", "dme"], "threshold_share": 0.5}
+    octfl.simulate(folder / "two", out=folder / "run", method="fedavg", engine="local", **settings)
+    return folder
+
+
+def in_one_place(study, out, sites):
+    """What `octfl evaluate` makes of the sites' scans that the model has not seen."""
+    for site in sites:
+        files = [path.relative_to(study / "all" / site) for path in (study / "all" / site).glob("*/*.png")]
+        if site in TRAINING:
+            state = study / "run/sites" / site
+            index = read_index(state)
+            held_back = {index[scan].place[0] for scan in held_back_scans(state)}
+            files = [file for file in files if str(file) in held_back]
+        for file in files:
+            target = out / str(file).replace("oedema", "DME")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(study / "all" / site / file, target)
+    return octfl.evaluate(study / "run", out, device="cpu")
+
+
+def assert_same_scores(pooled, central):
+    assert set(central) <= set(pooled)
+    assert (pooled["confusion"], pooled["patients"]) == (central["confusion"], central["patients"])
+    found = dict(leaves(pooled))
+    for name, value in leaves(central):
+        if not name.startswith(("notes", "calibration.reliability", "referral.roc")):
+            assert found[name] == pytest.approx(value, abs=0.01 if "calibration" in name else 0.005), name
+
+
+def test_the_job_scores_the_unseen_patients_as_they_would_be_scored_in_one_place(study, tmp_path):
+    summary = evaluate_job(study / "all", tmp_path / "out", study / "run", class_map={"oedema": "DME"})
+
+    evaluation = summary["evaluation"]
+    assert evaluation["bases"] == {"a": "held_back", "b": "held_back", "c": "external"}
+    assert [scores["samples"] for scores in evaluation["sites"].values()] == [24, 24, 50]
+    assert evaluation["pooled"]["unknown_classes"] == ["DRUSEN"]
+    assert evaluation["pooled"]["referral"]["referable"] == ["CNV", "DME"]
+    assert_same_scores(evaluation["pooled"], in_one_place(study, tmp_path / "pooled", "abc"))
+    assert_same_scores(evaluation["sites"]["c"], in_one_place(study, tmp_path / "c", "c"))
+    with (tmp_path / "out/tables/evaluation-confusion.csv").open() as table:
+        assert list(csv.reader(table))[-1] == [
+            "DRUSEN",
+            *map(str, evaluation["pooled"]["confusion"]["DRUSEN"].values()),
+        ]
+
+
+def test_a_training_run_is_scored_on_its_test_set_and_tunes_its_threshold_on_other_patients(study, tmp_path):
+    summary = json.loads((study / "run/summary.json").read_text())
+
+    assert_same_scores(summary["evaluation"]["pooled"], in_one_place(study, tmp_path, "ab"))
+    assert [site["score"]["samples"] for site in summary["sites"].values()] == [24, 24]
+    referral = summary["evaluation"]["pooled"]["referral"]
+    assert referral["target_sensitivity"] == 0.95
+    rows = octfl.predict(study / "run", tmp_path, device="cpu").rows
+    referred = [row.refer for row in rows if not row.file.startswith("NORMAL")]
+    assert np.mean(referred) == pytest.approx(referral["sensitivity"])
+
+
+def test_two_models_are_compared_on_the_patients_that_neither_has_seen(study, tmp_path):
+    other = tmp_path / "other"
+    octfl.simulate(study / "two", out=other, method="fedavg", engine="local", sites_from=study / "run", **TINY, **QUICK)
+
+    summary = evaluate_job(study / "two", tmp_path / "out", other, compare_with=str(study / "run"))
+
+    first = summary["evaluation"]["pooled"]
+    comparison = summary["evaluation"]["comparison"]
+    assert first["samples"] == comparison["scores"]["samples"] == 48
+    differences = comparison["differences"]
+    assert differences["accuracy"] == pytest.approx(first["accuracy"] - comparison["scores"]["accuracy"], abs=1e-6)
+    aucs = [scores["classes"]["CNV"]["auc"] for scores in (first, comparison["scores"], differences)]
+    assert aucs[0] - aucs[1] == pytest.approx(aucs[2], abs=1e-6)
+    assert "Two models on the same patients" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_site_that_cannot_tell_whom_the_model_saw_scores_nobody(study, tmp_path):
+    model = shutil.copytree(study / "run/model", tmp_path / "model")
+
+    assert list(evaluate_job(study / "all", tmp_path / "out", model)["evaluation"]["sites"]) == ["c"]
+    with pytest.raises(octfl.InputError, match="--sites-from"):
+        evaluate_job(study / "two", tmp_path / "none", model)
+
+
+def test_a_renamed_site_is_told_from_a_new_one(study, tmp_path):
+    shutil.copytree(study / "all/a", tmp_path / "fed/renamed")
+    shutil.copytree(study / "all/c", tmp_path / "fed/c")
+
+    notes = evaluate_job(tmp_path / "fed", tmp_path / "out", study / "run")["notes"]
+
+    assert [note[:48] for note in notes if "flatter" in note] == ["renamed holds 24 scans that the model saw at a, "]
+
+
+def test_referable_classes_are_checked_before_training(study, tmp_path):
+    with pytest.raises(octfl.InputError, match="'CNB', which is not a class"):
+        run_over_network(study / "two", tmp_path / "run", "fedavg", referable=["CNB"], **QUICK)
+
+
+def test_histograms_leave_only_masked_and_a_lost_site_costs_a_run_only_its_pooled_scores(study, tmp_path):
+    sent = []
+
+    def lose_b_at_the_last_sum(site, message, deliver):
+        step = decode(message, Request).step
+        answer = deliver(message)
+        if step == "rank_scores":
+            sent.append(decode(answer, Response).body)
+        return None if (site, step) == ("b", "tally_groups") else answer
+
+    summary = run_over_network(
+        study / "two", tmp_path / "run", "fedavg", fault=lose_b_at_the_last_sum, holdback=0.5, **QUICK
+    )
+
+    assert [body["clear"] for body in sent] == [{}] * 4
+    assert np.mean(sent[0]["masked"] + sent[1]["masked"] == 0) < 0.01  # even their total is sealed
+    assert (summary["evaluation"], summary["missing"]) == (None, [])
+    assert summary["sites"]["b"]["score"]["basis"] == "held_back"
