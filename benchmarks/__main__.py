@@ -24,7 +24,7 @@ REAL_SCANS = (
     "training-speed",
     "secure-aggregation",
 )
-SYNTHETIC = ("scale", "loading", "label-check-cost", "audit-log", "review-page", "startup", "fault-drill")
+SYNTHETIC = ("scale", "loading", "fetch", "label-check-cost", "audit-log", "review-page", "startup", "fault-drill")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,6 +12,7 @@ from .common.errors import OctflError as OctflError
 from .common.errors import RunError as RunError
 from .data.inventory.check import check_data as check_data
 from .data.inventory.suggesting import suggest_reading as suggest_reading
+from .data.pacs.fetch import fetch_data as fetch_data
 from .experiments.grid.bench import bench as bench
 from .experiments.simulation.demo import demo as demo
 from .experiments.simulation.simulate import simulate as simulate

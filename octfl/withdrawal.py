@@ -13,6 +13,7 @@ from octfl.audit.withdrawn import Withdrawn, erase_cached, read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.text import some
 from octfl.data.cache.store import Cache
+from octfl.data.pacs.mirror import withdraw_from_mirrors
 from octfl.review.database import erase_scans
 from octfl.storage.files import write_atomic
 
@@ -33,10 +34,12 @@ class Withdrawal:
     Attributes:
         scans: How many of the patient's scans any run has known.
         runs: The runs whose models may have learnt from them, earliest first. Those models have not forgotten.
+        mirrored_files: How many files were erased from a mirror that `fetch_data` filled.
     """
 
     scans: int
     runs: list[RunRecord]
+    mirrored_files: int = 0
 
 
 class _History:
@@ -114,13 +117,23 @@ def _erase(
     _scrub_errors(state / "errors.log", files)
 
 
+def _erase_mirrored(state: Path, ids: set[str], rows: dict[str, IndexRow], index: dict[str, IndexRow]) -> int:
+    """Erase the patient from any mirror of a PACS in the site's data, and count the files."""
+    data, _ = recorded_source(state)
+    if not data:
+        return 0
+    other_files = (row.file for scan, row in index.items() if scan not in rows)
+    return withdraw_from_mirrors(data, ids, (row.file for row in rows.values()), other_files)
+
+
 def withdraw_patient(
     state: str | PathLike[str], *, patient: str, by: str, unseen: bool = False, any_case: bool | None = None
 ) -> Withdrawal:
     """Keep a patient out of every later run, and erase their cached pixels and features and their rows in each index.
 
-    The site remembers them only by keyed hashes, in one entry of its log. Their files stay as they are. A run that is
-    under way goes on without this site. Repeating the call logs nothing more, and finishes an interrupted erasure.
+    The site remembers them only by keyed hashes, in one entry of its log. Their files stay as they are, except in a
+    mirror that `fetch_data` filled, which erases them and never fetches them again. A run that is under way goes on
+    without this site. Repeating the call logs nothing more, and finishes an interrupted erasure.
 
     Args:
         state: The site's state folder.
@@ -161,8 +174,10 @@ def withdraw_patient(
         repeated = scans == already_withdrawn and any_case == held_in_any_case
         drafts = [] if repeated else [Draft(PATIENT_WITHDRAWN, by.strip(), "person", detail=detail)]
         AuditLog(folder, site_name(folder), history.apply).append(lambda: drafts)
-        _erase(folder, ids | {patient.strip()}, rows, index, history)
+        ids.add(patient.strip())
+        _erase(folder, ids, rows, index, history)
+        mirrored_files = _erase_mirrored(folder, ids, rows, index)
         for scan in rows:
             del index[scan]
     erase_scans(folder, scans)
-    return Withdrawal(len(scans), list(history.runs.values()))
+    return Withdrawal(len(scans), list(history.runs.values()), mirrored_files)

@@ -12,8 +12,10 @@ from octfl.audit.entries import PATIENT_WITHDRAWN
 from octfl.audit.identity import site_key
 from octfl.audit.log import LOG_NAME, skim
 from octfl.common.errors import InputError
+from octfl.common.progress import log
 from octfl.common.text import counted
 from octfl.data.cache.store import Cache
+from octfl.data.pacs.mirror import withdraw_from_mirrors
 from octfl.data.records import Inventory, Scan
 
 
@@ -66,20 +68,27 @@ class Withdrawn:
         return self.includes(scan.patient or scan.file)
 
     def leave_out(self, inventory: Inventory, cache: Cache) -> Inventory:
-        """Leave withdrawn scans out of an inventory, and erase what reading their files has put into the cache."""
+        """Leave withdrawn scans out of an inventory, and erase them from the cache and from any mirror of a PACS."""
         withdrawn = [scan for scan in inventory.scans if self.covers(scan)]
         if not withdrawn:
             return inventory
         kept = [scan for scan in inventory.scans if not self.covers(scan)]
+        files = {scan.file for scan in withdrawn}
+        other_files = {scan.file for scan in kept}
+        patients = {scan.patient for scan in withdrawn if scan.patient} - {scan.patient for scan in kept}
         erase_cached(
             cache,
             inventory.folder,
             {scan.pixel_hash for scan in withdrawn},
-            files={scan.file for scan in withdrawn},
-            patients={scan.patient for scan in withdrawn} - {scan.patient for scan in kept},
-            other_files=(scan.file for scan in kept),
+            files=files,
+            patients=patients,
+            other_files=other_files,
             spared=(scan.pixel_hash for scan in kept),
         )
+        try:  # a mirror that was set up after the withdrawal has not heard of it
+            withdraw_from_mirrors(inventory.folder, patients, files, other_files)
+        except OSError as error:
+            log.warning("The mirror keeps files of withdrawn patients (%s). Repeat the withdrawal.", error.strerror)
         if not kept:
             raise InputError(f"Every scan in {inventory.folder} is of a patient who has withdrawn. Add other scans.")
         return replace(

@@ -1,4 +1,4 @@
-"""`octfl data`: checking a data folder, and splitting one into sites."""
+"""`octfl data`: fetching scans from a PACS, checking a data folder, and splitting one into sites."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ from octfl.common.text import counted, printable, some, table
 if TYPE_CHECKING:
     from octfl.data.inventory.check import DataReport
 
-app = command_group("Check a data folder, or split one into a federation.")
+app = command_group("Fetch scans from a PACS, check a data folder, or split one into a federation.")
 _JSON_KEYS = ("samples", "patients", "classes", "skipped", "problems")
 _MAX_SERIES_SHOWN = 30
 
@@ -109,6 +109,55 @@ def check(
         print(json.dumps({key: getattr(report, key) for key in _JSON_KEYS}, indent=2))
     else:
         _print_report(report)
+
+
+@app.command()
+def fetch(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The PACS's DICOMweb root, as in https://HOST/dicom-web.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new data folder, or one that an earlier fetch filled.")],
+    patients: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Patient ids: one on each line, or a table's patient column.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(metavar="DATE", help="The first study date, as in 2024-03-31.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="The last study date.")] = None,
+    ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The hospital's certificate authority, as PEM.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds a bearer token, in place of OCTFL_PACS_TOKEN.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="The account, in place of OCTFL_PACS_USER.")] = None,
+    password_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds its password, in place of OCTFL_PACS_PASSWORD.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long the PACS may be silent.")] = 60,
+) -> None:
+    """Mirror a PACS's OCT scans into a data folder. A second call fetches only what is new."""
+    fetched = octfl.fetch_data(
+        url,
+        out=out,
+        patients=patients,
+        since=since,
+        until=until,
+        ca=ca,
+        user=user,
+        token_file=token_file,
+        password_file=password_file,
+        timeout=timeout,
+    )
+    if fetched.new or fetched.present or fetched.withdrawn:
+        print_line(f"Fetched {counted(fetched.new, 'new file')} into {out}, which had {fetched.present:,} already.")
+    else:
+        print("The PACS lists no ophthalmic tomography for those patients and dates, so nothing was fetched.")
+    if fetched.withdrawn:
+        print(f"Left out {counted(fetched.withdrawn, 'file')} of patients who have withdrawn.")
+    if fetched.patients_without_scans:
+        missing = fetched.patients_without_scans
+        print_line(f"Found no scan of {counted(len(missing), 'listed patient')}: {some(missing, 20)}.")
+    if fetched.gone:
+        print(f"Gone from the PACS: {counted(len(fetched.gone), 'file')}. Runs use each until you delete it:")
+        for file in fetched.gone:
+            print_line(f"  {out / file}")
 
 
 @app.command()

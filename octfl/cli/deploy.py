@@ -68,7 +68,12 @@ def withdraw(
             "are differentially private."
         )
         print("Before the next run, read the manual's guide to withdrawing a patient.")
-    print("The files in the data folder are unchanged.")
+    if withdrawal.mirrored_files:
+        print(
+            f"Erased {counted(withdrawal.mirrored_files, 'file')} from the mirror of the PACS. No fetch restores them."
+        )
+    else:
+        print("The files in the data folder are unchanged.")
     note_simulated_site(state)
 
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 
-from octfl.audit.identity import claim_state
+from octfl.audit.identity import claim_state, record_source, recorded_source
 from octfl.audit.log import LOG_NAME
 from octfl.audit.verify import verify_audit
 from octfl.common.errors import InputError, OctflError
@@ -115,10 +115,12 @@ def _check_disk(config: SiteConfig, scans: int) -> Results:
         yield "ok", f"{free / 2**30:.1f} GiB is free for the state folder."
 
 
-def _check_audit_log(kit: Path, config: SiteConfig) -> Results:
+def _check_audit_log(kit: Path, config: SiteConfig, inventory: Inventory | None) -> Results:
     qualified_name = startup_config(kit, "client").get("client", {}).get("fqsn")
     if qualified_name:
         claim_state(config.state, qualified_name.rpartition(".")[2])  # so that a patient can withdraw before any run
+        if inventory and recorded_source(config.state)[0] is None:
+            record_source(config.state, inventory, config.cache_folder)
     if (config.state / LOG_NAME).exists():
         yield "ok", f"The chain of {verify_audit(config.state).entries} entries is intact."
 
@@ -188,7 +190,7 @@ def _check_configured_site(kit: Path, config: SiteConfig) -> list[Finding]:
         findings = _findings("data", _check_data(config, inventory))
         findings += _findings("classes", _check_classes(config, inventory))
     findings += _findings("disk", _check_disk(config, len(inventory.scans) if inventory else 0))
-    findings += _findings("audit", _check_audit_log(kit, config))
+    findings += _findings("audit", _check_audit_log(kit, config, inventory))
     findings += _findings("device", _check_device(kit, config))
     findings += _findings("policy", _check_policy(kit, config))
     findings += _findings("privacy", _check_privacy_budget(config, inventory))

@@ -69,6 +69,7 @@ class Version:
     GRID_RESULTS = Format(settings.upgrade_grid_result)
     GRID_TABLE = 1
     JOB = Format(settings.upgrade_job)
+    MIRROR = 1
     POC_WORKSPACE = 1
 
 

@@ -21,7 +21,7 @@ from octfl.data.readers.identifiers import laterality, patient_id
 
 MAX_ROWS = 2_000_000
 MAX_CELL = 1024
-_MAX_HEADER_ROW = 50
+MAX_HEADER_ROW = 50
 
 Cells = dict[str, str]
 """A row's cells, by role. The label of each eye is under `R` and `L`, and REDCap's keys are under their names."""
@@ -69,7 +69,7 @@ class NoHeader(Unsettled):
 
 def _headers(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> Iterator[Table]:
     """Yield each of the sheet's first rows as the header of a table that has no rows yet."""
-    for number, row in enumerate(islice(sheet.rows(), _MAX_HEADER_ROW), 1):
+    for number, row in enumerate(islice(sheet.rows(), MAX_HEADER_ROW), 1):
         yield Table([], "", sheet, number, Header(row, reading.columns, fields), {})
 
 
@@ -306,7 +306,7 @@ def _read(path: Path, reading: Reading, fields: Mapping[str, redcap.Field]) -> T
 
 
 @contextmanager
-def _explaining_errors(path: Path, kind: str) -> Iterator[None]:
+def explaining_errors(path: Path, kind: str) -> Iterator[None]:
     """Turn any failure to read the file into an `InputError` that names it."""
     try:
         with warnings.catch_warnings():
@@ -326,7 +326,7 @@ def read_table(path: Path, reading: Reading | None = None) -> Table:
     reading = reading or Reading()
     fields = {}
     if reading.dictionary:
-        with _explaining_errors(reading.dictionary, "data dictionary"):
+        with explaining_errors(reading.dictionary, "data dictionary"):
             fields = redcap.read_dictionary(reading.dictionary)
-    with _explaining_errors(path, "label table"):
+    with explaining_errors(path, "label table"):
         return _read(path, reading, fields)

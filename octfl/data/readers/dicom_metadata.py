@@ -11,7 +11,7 @@ from octfl.common.text import words
 from octfl.data.grouping import only
 from octfl.data.readers.frame import Metadata, plausible_spacing
 from octfl.data.readers.geometry import describes_circle, is_closed
-from octfl.data.readers.identifiers import eye_of, patient_id, short_digest
+from octfl.data.readers.identifiers import eye_of, patient_id, short_digest, with_issuer
 
 _CIRCLE_PATTERNS = {"128284", "128285"}  # CID 4272: one circle, and concentric circles
 _DATES = ("StudyDate", "AcquisitionDateTime", "AcquisitionDate", "SeriesDate")
@@ -122,6 +122,19 @@ class _FrameAttributes:
             return pattern in _CIRCLE_PATTERNS
         described = " ".join(str(self.dataset.get(name) or "") for name in ("SeriesDescription", "ProtocolName"))
         return describes_circle(described, single=self.is_single_frame)
+
+
+def _issuer(dataset: Dataset) -> str | None:
+    """Name the authority that gave out the patient's id."""
+    qualifiers = _item(dataset, "IssuerOfPatientIDQualifiersSequence")
+    issuer = dataset.get("IssuerOfPatientID") or qualifiers.get("UniversalEntityID") or ""
+    return str(issuer).strip().upper() or None
+
+
+def patient_ids(dataset: Dataset) -> list[str]:
+    """List the ids that an inventory can give the object's patient: without its issuer, and with it."""
+    patient = patient_id(dataset.get("PatientID"))
+    return [patient, with_issuer(patient, _issuer(dataset))] if patient else []
 
 
 def frame_metadata(dataset: Dataset, index: int, rows: int) -> Metadata:

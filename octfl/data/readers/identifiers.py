@@ -21,6 +21,11 @@ def patient_id(text: object) -> str | None:
     return None if stripped.casefold() in _PLACEHOLDER_IDS else stripped
 
 
+def with_issuer(patient: str, issuer: str | None) -> str:
+    """Spell an id so that it differs from the same id of another issuer."""
+    return f"{patient}@{issuer}" if issuer else patient
+
+
 def short_digest(detail: object) -> str | None:
     """Hash a date of birth or a name to 12 bits, which tell two people apart but seldom identify one."""
     return hashlib.sha256(str(detail).encode()).hexdigest()[:3] if detail else None

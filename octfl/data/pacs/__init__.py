@@ -1,0 +1,1 @@
+"""Mirroring a hospital's OCT scans from its PACS into a data folder."""
