@@ -1,5 +1,6 @@
 """Fitting a checkpoint that was saved elsewhere to the names and shapes of one of our networks."""
 
+import difflib
 import math
 import re
 from collections import Counter
@@ -11,11 +12,13 @@ import torch
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import printable, some
+from octfl.data.grouping import distinct
 from octfl.models.sources import Tensors
 
 _USUAL_PREFIXES = ("model", "state_dict", "teacher")
 _POSITIONS = "pos_embed"
 _REGISTERS = ("register_tokens", "reg_token")
+_CHUNKED_BLOCK = re.compile(r"(?<![^.])blocks\.(\d+)\.(\d+)\.")
 _TRANSFORMERS = (
     ("embeddings.patch_embeddings.projection", "patch_embed.proj"),
     ("embeddings.position_embeddings", _POSITIONS),
@@ -46,6 +49,19 @@ def _from_transformers(tensors: Tensors) -> Tensors:
             key = key.replace(old, new)
         renamed[key] = tensor
     return renamed
+
+
+def _without_chunks(tensors: Tensors) -> Tensors:
+    """Number the blocks in one sequence, where they were saved in chunks, as by DINOv2's training: `blocks.1.4`."""
+
+    def place(block: re.Match[str]) -> tuple[int, int]:
+        return int(block[1]), int(block[2])
+
+    places = sorted({place(block) for key in tensors for block in _CHUNKED_BLOCK.finditer(key)})
+    return {
+        _CHUNKED_BLOCK.sub(lambda block: f"blocks.{places.index(place(block))}.", key): tensor
+        for key, tensor in tensors.items()
+    }
 
 
 def _without_prefix(tensors: Tensors, wanted: Mapping[str, torch.Tensor], source: object) -> Tensors:
@@ -100,7 +116,9 @@ def _misfit(found: Tensors, wanted: Mapping[str, torch.Tensor], surplus: list[st
     remedy = f"Set '{setting}' to the network that they are for, or rename the keys"
     missing = [key for key in wanted if key not in found]
     if missing:
-        others = printable(some([key for key in found if key not in wanted], 3)) or "nothing else"
+        unknown = [key for key in found if key not in wanted]
+        counterparts = [key for name in missing[:5] for key in difflib.get_close_matches(name, unknown, 1, cutoff=0)]
+        others = printable(some(distinct([*counterparts, *unknown]))) or "nothing else"
         return f"{len(missing)} of its {len(wanted)} keys are missing: {some(missing)}. The file has {others}. {remedy}"
     misshapen = [key for key in wanted if found[key].shape != wanted[key].shape]
     if misshapen:
@@ -134,6 +152,8 @@ def fitted(
     """
     if any(key.endswith("embeddings.cls_token") for key in tensors):
         tensors = _from_transformers(tensors)
+    if not any(map(_CHUNKED_BLOCK.search, wanted)):
+        tensors = _without_chunks(tensors)
     counters = {key: tensor for key, tensor in wanted.items() if key.endswith("num_batches_tracked")}
     wanted = {key: tensor for key, tensor in wanted.items() if key not in counters}
     found = _without_prefix(tensors, wanted, source)

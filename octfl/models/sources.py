@@ -1,17 +1,18 @@
 """Pretrained weights: from the Hugging Face Hub at a pinned revision, or from a file."""
 
-import argparse
 import hashlib
 import pickle
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from octfl.common.errors import InputError
+from octfl.common.text import printable, some
 
 Tensors = dict[str, torch.Tensor]
 
@@ -60,14 +61,40 @@ def _flattened(content: object, name: str = "") -> Iterator[tuple[str, torch.Ten
             yield from _flattened(item, f"{name}.{key}" if name else str(key))
 
 
+class _Ignored:
+    """Stands in for each class and function that a checkpoint names beside its tensors, so that none of them runs."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
 def read_tensors(path: Path) -> Tensors:
-    """Read a `.safetensors` file, or a PyTorch file without code. Nested keys are joined by dots."""
+    """Read a `.safetensors` file, or a PyTorch file without running code from it. Nested keys are joined by dots.
+
+    A training script also saves things such as its arguments and NumPy numbers. Those are passed over.
+    """
+    foreign: list[str] = []
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # MAE's training script saves its arguments
-            return dict(_flattened(torch.load(path, "cpu", weights_only=True)))
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
-        raise InputError(
-            f"Cannot read weights from {path} ({type(error).__name__}). Give a .safetensors or .pth file of tensors."
-        ) from error
+        if zipfile.is_zipfile(path):  # PyTorch cannot list the names in its format from before 1.6
+            foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        stand_ins: list[Any] = [(_Ignored, name) for name in {*foreign, "argparse.Namespace"}]
+        with torch.serialization.safe_globals(stand_ins):
+            tensors = dict(_flattened(torch.load(path, "cpu", weights_only=True)))
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        raise _unreadable(path, type(error).__name__, foreign) from error
+    if not tensors:
+        raise _unreadable(path, "no mapping of tensors", foreign)
+    return tensors
+
+
+def _unreadable(path: Path, cause: str, foreign: list[str]) -> InputError:
+    objects = f" It holds objects that only code could rebuild: {printable(some(foreign))}." if foreign else ""
+    return InputError(
+        f"Cannot read weights from {path} ({cause}).{objects} Give a .safetensors or .pth file of tensors, as "
+        "torch.save(network.state_dict(), FILE) writes."
+    )

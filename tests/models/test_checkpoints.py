@@ -1,5 +1,8 @@
 import argparse
+import re
+import shutil
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -29,6 +32,38 @@ def test_a_training_scripts_checkpoint_gives_up_its_nested_and_prefixed_model(vi
     model = under("module.", vit) | {"module.decoder_embed.weight": torch.ones(3)}
     torch.save({"model_ema": stale, "model": model, "epoch": 9, "args": argparse.Namespace(lr=1)}, tmp_path / "a.pth")
     torch.testing.assert_close(fit(read_tensors(tmp_path / "a.pth"), vit), dict(vit))
+
+
+class CopiesAFile:
+    def __init__(self, source, target):
+        self.arguments = str(source), str(target)
+
+    def __reduce__(self):
+        return shutil.copyfile, self.arguments
+
+
+def test_whatever_is_saved_beside_the_tensors_is_passed_over_and_never_run(vit, tmp_path):
+    others = [np.float64(0.001), np.int32(3), np.arange(3), tmp_path, CopiesAFile(__file__, tmp_path / "ran")]
+    torch.save({"teacher": under("backbone.", vit), "optimizer": {"lr": others}}, tmp_path / "a.pth")
+    torch.testing.assert_close(fit(read_tensors(tmp_path / "a.pth"), vit), dict(vit))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_whole_pickled_network_is_refused_by_its_class(tmp_path):
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "a.pth")
+    with pytest.raises(octfl.InputError, match=r"torch.nn.modules.linear.Linear.*state_dict"):
+        read_tensors(tmp_path / "a.pth")
+
+
+@pytest.mark.parametrize("chunked", [lambda n: f"{n // 2}.{n}", lambda n: f"{n // 2}.{n % 2}"])
+def test_blocks_that_were_saved_in_chunks_are_put_in_sequence(chunked, vit):
+    saved = {re.sub(r"(?<=blocks\.)\d+", lambda n: chunked(int(n[0])), key): tensor for key, tensor in vit.items()}
+    torch.testing.assert_close(fit(under("teacher.backbone.", saved), vit), dict(vit))
+
+
+def test_blocks_under_an_unknown_name_are_shown_beside_ours(vit):
+    with pytest.raises(octfl.InputError, match=r"blocks\.0\.norm1\.weight.*The file has.*net\.layers\.0\.norm1"):
+        fit({f"net.{key.replace('blocks', 'layers')}": tensor for key, tensor in vit.items()}, vit)
 
 
 def test_two_networks_in_one_file_are_not_chosen_between(vit):
