@@ -90,6 +90,9 @@ class_level: null
 # Where paths hold the patient, eye, volume or visit. For example: "{patient}/{volume}_{eye}/*"
 path_pattern: null
 
+# The depth of the folders that each number their patients afresh: 1 for CNV/1/ and DME/1/. 0 says that none do.
+id_level: null
+
 # The pixels to cut from each side of exported pictures, to remove a fundus view or a caption. For example:
 # {left: 496, bottom: 100}, and if only some need it, files: "screens/*". It changes the scans' pixels, so
 # earlier decisions on their labels no longer apply.

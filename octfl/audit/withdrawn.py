@@ -60,12 +60,12 @@ class Withdrawn:
         return self._hash("image", pixel_hash[:16])
 
     def covers(self, scan: Scan) -> bool:
-        """Tell whether the scan is a withdrawn patient's: by its pixels, its patient id or, lacking one, its path."""
+        """Tell whether the scan is a withdrawn patient's: by its pixels, its patient ids or, lacking one, its path."""
         if not self.patients:
             return False
         if self.image_hash(scan.pixel_hash) in self.images:
             return True
-        return self.includes(scan.patient or scan.file)
+        return any(map(self.includes, (scan.patient or scan.file, *scan.other_ids)))
 
     def leave_out(self, inventory: Inventory, cache: Cache) -> Inventory:
         """Leave withdrawn scans out of an inventory, and erase them from the cache and from any mirror of a PACS."""

@@ -49,6 +49,7 @@ class Reading(LocalFile):
     classes: Names | None = None
     class_level: int | None = Field(default=None, ge=1)
     path_pattern: str | None = None
+    id_level: int | None = Field(default=None, ge=0)
     crop: Crop | None = None
     skip_files: Patterns = []
     skip_series: Patterns = []

@@ -96,6 +96,8 @@ class Scan:
     depth: float | None = None
     """The height of the scan in millimetres, if the file says."""
     person: Person | None = None
+    other_ids: tuple[str, ...] = ()
+    """Ids under which a withdrawal also means this patient, such as `patient` without its issuer."""
     flawed: bool = False
     """Whether the picture is blank, dim, or otherwise unlike an upright B-scan. Prediction gives it no class."""
 

@@ -1,5 +1,6 @@
 """A federation folder: one data folder per site, and optionally `test/`, all on this machine."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -18,7 +19,14 @@ def site_folders(federation: Path) -> dict[str, Path]:
     """Each site's data folder, by name."""
     if not federation.is_dir():
         raise InputError(f"{federation} is not a folder. Give a federation folder, as 'octfl data split' writes.")
-    folders = sorted(p for p in federation.iterdir() if p.is_dir() and not is_system_file(p.name))
+    entries = sorted(path for path in federation.iterdir() if not is_system_file(path.name))
+    for entry in entries:
+        if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 (it never raises)
+            raise InputError(
+                f"{entry} is a link to {entry.readlink()}, which cannot be reached. Mount or restore that folder, or "
+                f"remove the link to go on without {entry.name}."
+            )
+    folders = [entry for entry in entries if entry.is_dir()]
     sites = {folder.name: folder.absolute() for folder in folders if folder.name != TEST_FOLDER}
     if not sites:
         raise InputError(f"{federation} holds no site. Give it one data folder per site, as 'octfl data split' does.")

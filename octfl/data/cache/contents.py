@@ -149,8 +149,6 @@ class _FlawTally:
     def __init__(self) -> None:
         self._flaws: set[Flaw] = set()
         self._appearances: Counter[Flaw | None] = Counter()
-        self._all_dim = True
-        self._all_constant = True
 
     def add(self, frame: Frame) -> bool:
         """Count a frame, and tell whether it is flawed."""
@@ -161,8 +159,8 @@ class _FlawTally:
             self._flaws.add(Flaw.CONSTANT)
         if frame.flaw:
             self._flaws.add(frame.flaw)
-        self._all_constant = self._all_constant and constant
-        self._all_dim = self._all_dim and dim
+        if frame.stretched:
+            self._flaws.add(Flaw.NARROW_RANGE)
         self._appearances[looks] += 1
         return bool(constant or dim or frame.flaw or looks)
 
@@ -170,8 +168,8 @@ class _FlawTally:
         """List the file's flaws. Only a scanner's volume may have some poor frames, as at a blink."""
         tolerated = self._appearances.total() / 2 if from_scanner else 0
         flaws = self._flaws | {flaw for flaw, count in self._appearances.items() if flaw and count > tolerated}
-        if self._all_dim and not self._all_constant and Flaw.DRAWN not in flaws:
-            flaws.add(Flaw.NARROW_RANGE)
+        if Flaw.DRAWN in flaws:  # a mask's small values are meant
+            flaws.discard(Flaw.NARROW_RANGE)
         return sorted(flaws, key=lambda flaw: flaw.description)
 
 

@@ -66,19 +66,19 @@ def _caseless(file: str) -> str:
     return unicodedata.normalize("NFC", file).casefold()
 
 
-def _series_volumes(contents: Mapping[str, Content]) -> dict[str, str]:
-    """Name the volume of each single-frame file whose series has several such files."""
+def _shared_volumes(contents: Mapping[str, Content]) -> dict[str, str]:
+    """Name the volume of each file that is a part of one: of a DICOM concatenation, or a series of single frames."""
 
-    def series(file: str) -> tuple[str | None, str | None]:
+    def volume_id(file: str) -> str | None:
+        content = contents[file]
+        is_single_frame = len(content.pixel_hashes) == 1
+        return content.first_metadata.concatenation or (content.first_metadata.series_id if is_single_frame else None)
+
+    def volume(file: str) -> tuple[str | None, str | None, str | None]:
         metadata = contents[file].first_metadata
-        return metadata.series_id, metadata.patient  # an anonymiser can give everyone one series
+        return volume_id(file), metadata.patient, metadata.issuer  # an anonymiser can give everyone one series
 
-    single_frames = [
-        file
-        for file, content in contents.items()
-        if len(content.pixel_hashes) == 1 and content.first_metadata.series_id
-    ]
-    volumes = [files for files in group_by(single_frames, series).values() if len(files) > 1]
+    volumes = [files for files in group_by(filter(volume_id, contents), volume).values() if len(files) > 1]
     return {file: f"{files[0]}#series" for files in volumes for file in files}
 
 
@@ -96,7 +96,7 @@ class _Collector:
         self.metadata: FrameMetadata = {}
         self._inventory = inventory
         self._contents = contents
-        self._series_volumes = _series_volumes(contents)
+        self._shared_volumes = _shared_volumes(contents)
         exports = {dirname(file) for file, content in contents.items() if content.listed}
         self._exported_pictures = {
             _caseless(file): file
@@ -146,12 +146,12 @@ class _Collector:
 
     def _own_scans(self, file: str, content: Content) -> Iterator[Scan]:
         if len(content.pixel_hashes) == 1:
-            yield self._scan(file, 1, content.pixel_hashes[0], content.first_metadata, self._series_volumes.get(file))
+            yield self._scan(file, 1, content.pixel_hashes[0], content.first_metadata, self._shared_volumes.get(file))
             return
         frames = list(content.frames())
         volumes = _volume_names(file, [metadata for _, metadata in frames])
         for index, (pixel_hash, metadata) in enumerate(frames):
-            volume = None if metadata.unrelated_frames else volumes[index]
+            volume = None if metadata.unrelated_frames else self._shared_volumes.get(file, volumes[index])
             yield self._scan(file, index + 1, pixel_hash, metadata, volume)
 
     def collect(self) -> None:
@@ -182,6 +182,13 @@ def _skip_circles(inventory: Inventory, metadata: FrameMetadata) -> None:
     files = _skip_scans(inventory, lambda scan: metadata[scan.file, scan.frame].circle, reason)
     if files:
         inventory.notes.append(f"Left out {counted(len(files), 'circle scan')}, in {some(distinct(files), 3)}.")
+
+
+def _skip_en_face(inventory: Inventory, metadata: FrameMetadata) -> None:
+    reason = "an en-face image, whose orientation is TRANSVERSE, and no B-scan"
+    files = _skip_scans(inventory, lambda scan: metadata[scan.file, scan.frame].en_face, reason)
+    if files:
+        inventory.notes.append(f"Left out {counted(len(files), 'en-face frame')}, in {some(distinct(files), 3)}.")
 
 
 def _descriptions(inventory: Inventory) -> list[str]:
@@ -242,6 +249,7 @@ def collect_scans(inventory: Inventory, contents: Mapping[str, Content], reading
     """Add every file of `contents` to the inventory, as scans or as left out. Return each frame's metadata."""
     collector = _Collector(inventory, _usable_contents(inventory, contents))
     collector.collect()
+    _skip_en_face(inventory, collector.metadata)
     if not reading.load_circle_scans:
         _skip_circles(inventory, collector.metadata)
     if reading.skip_series:

@@ -8,11 +8,13 @@ from octfl.common.progress import log
 from octfl.data.cache.decoding import decode_files
 from octfl.data.cache.store import Cache
 from octfl.data.inventory.collecting import collect_scans
+from octfl.data.inventory.companions import report_companions
 from octfl.data.inventory.omissions import report_omissions
 from octfl.data.inventory.volumes import finish_volumes
 from octfl.data.inventory.walk import walk
 from octfl.data.labels.labelling import assign_labels
 from octfl.data.labels.layouts import apply_conventions, apply_pattern
+from octfl.data.labels.numbering import separate_issuers
 from octfl.data.labels.patients import guess_patients
 from octfl.data.labels.redcap import find_dictionary
 from octfl.data.options import READING_FILE, Reading, reading_for
@@ -152,6 +154,7 @@ def take_inventory(
     report_omissions(inventory, labelled=labelled)
     if reading.path_pattern:
         apply_pattern(inventory, reading.path_pattern)
+    separate_issuers(inventory, metadata)
     apply_conventions(inventory)
     finish_volumes(inventory.scans, metadata)
     guesses = guess_patients(inventory.scans)
@@ -164,6 +167,7 @@ def take_inventory(
     else:
         for scan in inventory.scans:
             scan.label = None
+    report_companions(inventory)
     return inventory
 
 

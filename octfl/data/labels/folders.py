@@ -49,7 +49,8 @@ def _why_no_class(name: str, scans: list[Scan]) -> str | None:
     return "a name for any files" if is_generic_folder(name) else None
 
 
-def _could_be_class(name: str) -> bool:
+def could_be_class(name: str) -> bool:
+    """Tell whether a folder's name is nothing else that octfl knows, such as a date, an eye or a subset."""
     return not _why_no_class(name, []) and not subset_of(name)
 
 
@@ -132,7 +133,7 @@ def _deeper_class_level(tree: _Tree) -> dict[str, int]:
     paths = [path for path in tree.scans if path]
     for depth in range(1, min(map(len, paths), default=0)):
         names = {path[depth] for path in paths}
-        if 1 < len(names) <= _MANY_FOLDERS and all(map(_could_be_class, names)):
+        if 1 < len(names) <= _MANY_FOLDERS and all(map(could_be_class, names)):
             return {"class_level": depth + 1}
     return {}
 
@@ -143,7 +144,7 @@ def _likelier_classes_below(depths: dict[Folders, int]) -> list[str]:
     for path, depth in depths.items():
         if depth + 1 < len(path):
             name = path[depth + 1]
-            if _could_be_class(name) and not any(map(str.isdigit, name)):
+            if could_be_class(name) and not any(map(str.isdigit, name)):
                 parents[name].add(path[depth])
     diagnoses = [name for name in parents if is_diagnosis(name)]
     recurring = [name for name in parents if len(parents[name]) > 1]

@@ -35,6 +35,8 @@ _GUESSED_NAMES: dict[Role, list[set[str]]] = {
         {"visit", "visitdate", "dateofvisit", "examdate", "examinationdate", "dateofexam"},
     ],
 }
+JOINER = " + "
+"""It joins ticked choices, and in the option `columns` the headers of a label with one column for each class."""
 MAX_COLUMNS = 2**14
 _MAX_HEADER_LENGTH = 1024
 _OWN_EXPORT = {"file", "frame", "originallabel", "label", "source"}
@@ -59,16 +61,20 @@ class EyeHeader(NamedTuple):
 
 @dataclass(eq=False)
 class Column:
-    """One column, or the columns of one REDCap checkbox field.
+    """One column, or several that each tick one choice, as those of a REDCap checkbox field do.
 
     Attributes:
         positions: The position of each of its cells in a row, with the checkbox's choice if it is one.
         definition: Its entry in the data dictionary.
+        from_redcap: Whether it can hold REDCap's missing-data codes, which are read as blank.
+        missing_codes: Those of them that `cell` has met.
     """
 
     name: str
     positions: dict[int, str | None] = field(default_factory=dict)
     definition: redcap.Field | None = None
+    from_redcap: bool = False
+    missing_codes: set[str] = field(default_factory=set)
 
     @property
     def names(self) -> list[str]:
@@ -112,10 +118,14 @@ class Column:
                 text = choice if redcap.is_ticked(text) else ""
             if not text:
                 continue
-            if self.definition and fold(text) not in kept_codes:
-                text = self.definition.choice_text(whole(text))
+            if self.from_redcap and fold(text) not in kept_codes:
+                if redcap.is_missing_code(whole(text), self.definition):
+                    self.missing_codes.add(text)
+                    continue
+                if self.definition:
+                    text = self.definition.choice_text(whole(text))
             texts.append(text)
-        return " + ".join(texts)
+        return JOINER.join(texts)
 
 
 def _columns(cells: list[str], dictionary: Mapping[str, redcap.Field]) -> list[Column]:
@@ -126,6 +136,23 @@ def _columns(cells: list[str], dictionary: Mapping[str, redcap.Field]) -> list[C
         column = columns.setdefault(identity, Column(name, definition=dictionary.get(name)))
         column.positions[position] = choice
     return list(columns.values())
+
+
+def _record_id(cells: list[str], dictionary: Mapping[str, redcap.Field]) -> list[str]:
+    """Name REDCap's first field, which is the record's id. Without a dictionary, it comes before REDCap's own keys."""
+    if dictionary:
+        return list(dictionary)[:1]
+    return cells[:1] if len(cells) > 1 and cells[1].startswith("redcap_") else []
+
+
+def _with_class_columns_joined(columns: list[Column], label: str | None) -> list[Column]:
+    """Make one column of those that a label such as `CNV + DME + NORMAL` names, if each is there."""
+    names = {_key(name) for name in (label or "").split(JOINER)}
+    members = [column for column in columns if column.is_named(names)]
+    if not label or len(names) < 2 or len(members) != len(names):
+        return columns
+    joined = Column(label, {position: column.name for column in members for position in column.positions})
+    return [*(column for column in columns if column not in members), joined]
 
 
 class Header:
@@ -149,7 +176,9 @@ class Header:
         self.columns = _columns(self.cells, dictionary)
         self.own_export = set(map(_key, self.cells)) >= _OWN_EXPORT
         self.chosen = {} if self.own_export else chosen
-        self._record_id_names = [{_key(name)} for name in list(dictionary)[:1]]  # REDCap's first field is the id
+        self._record_id_names = [{_key(name)} for name in _record_id(self.cells, dictionary)]
+        has_checkboxes = any(column.is_checkbox for column in self.columns)
+        self.columns = _with_class_columns_joined(self.columns, self.chosen.get("label"))
 
         self.candidates: dict[Role, list[Column]] = {}
         self.guessed: set[Role] = set()
@@ -159,12 +188,15 @@ class Header:
 
         self.event = first(self._named([redcap.EVENT]))
         self.instance = first(self._named([redcap.INSTANCE]))
-        has_checkboxes = any(column.is_checkbox for column in self.columns)
         self.from_redcap = bool(dictionary or self.event or self.instance or has_checkboxes)
         self.record = None
         if self.from_redcap:
             named = self._named([*self._record_id_names, {"recordid"}])
             self.record = first(named or self.candidates.get("patient") or self.columns)
+        has_form_status = any(cell.endswith("_complete") or cell == "Complete?" for cell in self.cells)
+        if self.from_redcap or has_form_status or self._named([{"recordid"}]):
+            for column in self.columns:
+                column.from_redcap = True
 
     def _named(self, ranked_names: Iterable[set[str]]) -> list[Column]:
         """Find the columns with a name in the first set that any column has."""
@@ -190,8 +222,6 @@ class Header:
     def _guessed_columns(self, role: Role, taken: set[str]) -> list[Column]:
         ranked_names = _GUESSED_NAMES.get(role, [])
         if role == "patient":
-            if "file" in self.candidates:  # a record may then be a scan, and no person
-                return []
             ranked_names = [*ranked_names, *self._record_id_names]
         columns = self._named(names - taken for names in ranked_names)
         if role == "label" and not columns:

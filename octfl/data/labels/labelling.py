@@ -8,11 +8,13 @@ from pathlib import Path
 from octfl.common.text import counted, some, whole
 from octfl.data.grouping import distinct, first, only
 from octfl.data.labels.classes import ClassNames, likely_typos
+from octfl.data.labels.contents import explained
 from octfl.data.labels.folders import label_from_folders
 from octfl.data.labels.matching import RowGroup, RowIndex
-from octfl.data.labels.mismatches import columns_by_content, likely_cause, side_by_side
-from octfl.data.labels.narrowing import Coverage, narrowing_cells, unverifiable_rows
-from octfl.data.labels.patients import Guess, report_patients
+from octfl.data.labels.mismatches import likely_cause, side_by_side
+from octfl.data.labels.narrowing import Coverage, narrowing_cells, unread_eyes, unverifiable_rows
+from octfl.data.labels.numbering import rename_patient
+from octfl.data.labels.patients import Guess, settle_patients
 from octfl.data.labels.table import NoHeader, Row, Table, read_table
 from octfl.data.options import Reading, Role, Unsettled
 from octfl.data.records import Inventory, Scan
@@ -23,19 +25,41 @@ _STILL_USED = "Only sage and concord-fast use such scans."
 
 
 def _read_table_for(scans: list[Scan], path: Path, reading: Reading) -> Table:
-    """Read the table. An id such as `101.0` is the patient 101, unless a scan has exactly that id."""
+    """Read the table, and spell its ids as the scans do: `101` for `101.0`, and with or without the issuer."""
     try:
         table = read_table(path, reading)
     except NoHeader as error:
-        columns = columns_by_content(error.likeliest, scans) if error.likeliest else {}
-        if columns:
-            error.options = {"columns": columns}
-        raise
+        raise explained(error, path, scans) from None
     known_ids = {scan.patient for scan in scans}
+    meanings = defaultdict(set)
+    for scan in scans:
+        for other_id in scan.other_ids:
+            meanings[other_id].add(scan.patient)
     for index, row in enumerate(table.rows):
-        if row.patient and row.patient not in known_ids and whole(row.patient) != row.patient:
-            table.rows[index] = replace(row, patient=whole(row.patient))
+        if row.patient and row.patient not in known_ids:
+            patient = only(meanings.get(row.patient, ())) or whole(row.patient)
+            if patient != row.patient:
+                table.rows[index] = replace(row, patient=patient)
     return table
+
+
+def _splits_known_patients(table: Table, inventory: Inventory, reading: Reading) -> bool:
+    """Tell whether the rows for files give several ids to scans that are known to be one patient's."""
+    index = RowIndex(table.rows, inventory, reading.visit_within_days)
+    row_ids = defaultdict(set)
+    for scan in inventory.scans:
+        if scan.patient:
+            row_ids[scan.patient].add(index.patient_of_path(scan))
+    return len(row_ids) > 1 and any(len(ids - {None}) > 1 for ids in row_ids.values())
+
+
+def _with_patient_column_tested(table: Table, inventory: Inventory, reading: Reading) -> Table:
+    """Drop a column that was only guessed to give each file's patient, if the scans contradict it."""
+    is_guess = "patient" in table.header.guessed and all(row.file for row in table.rows)
+    if not is_guess or not _splits_known_patients(table, inventory, reading):
+        return table
+    note = f"'{table.roles['patient'].name}' is not the patient after all, since it differs among one patient's scans."
+    return table._replace(rows=[replace(row, patient=None) for row in table.rows], note=f"{table.note} {note}")
 
 
 def _row_numbers(numbers: tuple[int, ...]) -> str:
@@ -84,8 +108,14 @@ class _TableLabeller:
         for scan, patient in zip(scans, from_own_rows, strict=True):
             if patient and scan.volume:
                 by_volume[scan.volume].add(patient)
+        in_table = {row.patient for row in self.table.rows}
         for scan, patient in zip(scans, from_own_rows, strict=True):
-            scan.patient = patient or only(by_volume[scan.volume]) or scan.patient or self.index.patient_of_path(scan)
+            given = patient or only(by_volume[scan.volume])
+            if given and given not in scan.other_ids:  # an id without its issuer must not merge two patients again
+                if "patient" in self.table.header.guessed and scan.patient not in in_table:
+                    rename_patient(scan, given)
+                scan.patient = given
+            scan.patient = scan.patient or self.index.patient_of_path(scan)
             top_folder = scan.file.partition("/")[0]
             if not scan.patient and self.index.has_patient(top_folder):
                 scan.patient = top_folder
@@ -204,6 +234,8 @@ class _TableLabeller:
             )
         if self.conflicts:
             self._report_conflicts()
+        if not self.inventory.unsettled:
+            self.inventory.findings += unread_eyes(self.table)
         rounded = [row.number for row in self.table.rows if _SCIENTIFIC_NOTATION.fullmatch(row.patient or "")]
         if rounded:
             self.inventory.add_problem(
@@ -215,6 +247,15 @@ class _TableLabeller:
         """Report the labels that may be no classes."""
         inventory = self.inventory
         self.names.report(inventory)
+        label_columns = [self.table.roles["label"], *self.table.header.by_eye.values()]
+        missing = sorted({code for column in label_columns for code in column.missing_codes})
+        if missing:
+            inventory.add_problem(
+                f"These labels are taken for REDCap's missing-data codes, so their scans have no label: "
+                f"{some(missing, 10)}. In the reading options, map each to null under 'spellings', or list it under "
+                "'classes'.",
+                spellings=dict.fromkeys(missing),
+            )
         if not any(row.label for row in self.table.rows):
             inventory.add_problem(
                 f"The table's label column is empty. {_STILL_USED} To label them, fill it in, or name another column "
@@ -261,6 +302,7 @@ def assign_labels(inventory: Inventory, reading: Reading, guesses: dict[str, Gue
     patients_in_table = set()
     if inventory.table:
         table = _read_table_for(inventory.scans, inventory.table, reading)
+        table = _with_patient_column_tested(table, inventory, reading)
         _label_from_table(inventory, table, reading)
         patients_in_table = {row.patient for row in table.rows if row.patient}
     else:
@@ -268,4 +310,4 @@ def assign_labels(inventory: Inventory, reading: Reading, guesses: dict[str, Gue
     inherited = Counter(scan.inherited for scan in inventory.scans if scan.label and scan.inherited)
     for scope, count in inherited.items():
         inventory.notes.append(f"{counted(count, 'scan')} inherited the label of a whole {scope}.")
-    report_patients(inventory, guesses, patients_in_table)
+    settle_patients(inventory, guesses, patients_in_table, reading.id_level)

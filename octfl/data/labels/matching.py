@@ -39,7 +39,7 @@ def _volumes(scan: Scan) -> list[str]:
     return distinct([scan.volume, scan.volume.removesuffix(f"#{scan.eye}")])
 
 
-class _LoosePaths:
+class LoosePaths:
     """An index that finds a path whatever its letter case and slashes, and with more or fewer leading folders."""
 
     def __init__(self, paths: Iterable[str], *, optional_extension: bool) -> None:
@@ -81,12 +81,12 @@ class _PathResolver:
         return (folders | volumes) - self.files
 
     @cached_property
-    def _loose_files(self) -> _LoosePaths:
-        return _LoosePaths(self.files, optional_extension=True)
+    def _loose_files(self) -> LoosePaths:
+        return LoosePaths(self.files, optional_extension=True)
 
     @cached_property
-    def _loose_containers(self) -> _LoosePaths:
-        return _LoosePaths(self._containers, optional_extension=False)
+    def _loose_containers(self) -> LoosePaths:
+        return LoosePaths(self._containers, optional_extension=False)
 
     def _find_loosely(self, name: str) -> set[str]:
         return self._loose_files.find(name) or self._loose_containers.find(name)
@@ -139,6 +139,7 @@ class RowIndex:
         self.groups: dict[tuple[object, ...], RowGroup] = {}
         self.rows_of_refused_files: set[int] = set()
         self._scans = inventory.scans
+        self._frames = inventory.frames
         self._within_days = within_days
         self._has_dates = any(row.visit for row in rows)
         self._by_target: dict[Target, list[Row]] = defaultdict(list)
@@ -169,7 +170,7 @@ class RowIndex:
         for volume in volumes:
             if volume.startswith(f"{scan.file}#"):  # one series of the file
                 yield (volume, None), "volume"
-        file_is_volume = scan.volume and scan.volume.startswith(scan.file)
+        file_is_volume = scan.volume and (scan.volume.startswith(scan.file) or self._frames[scan.file] > 1)
         yield (scan.file, None), "volume" if file_is_volume else None
         if scan.listed:
             yield scan.listed, None

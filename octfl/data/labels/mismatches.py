@@ -1,46 +1,16 @@
 """Explaining why a table's rows find no scans, and guessing the options under which they would."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from itertools import islice
-from pathlib import PurePosixPath
+from collections import defaultdict
 
-from octfl.common.text import counted, shortened, whole
+from octfl.common.text import counted, shortened, some
+from octfl.data.labels.contents import ColumnContents
 from octfl.data.labels.dates import days_between
 from octfl.data.labels.table import Row, Table
-from octfl.data.labels.vocabulary import is_diagnosis
 from octfl.data.records import Finding, Scan
 
-_SAMPLED_ROWS = 500
 _NEAR_DAYS = 45
 _EVERY_VISIT = "With 'columns: {visit: null}', a row holds for every visit."
-_LIKE_A_LABEL = re.compile(r"diagnos|grad(e|ing)\b|label|class|dx|finding|patholog|categor", re.IGNORECASE)
-
-
-def columns_by_content(table: Table, scans: list[Scan]) -> dict[str, str]:
-    """Guess the columns for the roles that have none or a wrong one, from cells that are files, patients or classes."""
-    rows = [row for _, row in islice(table.cells(), _SAMPLED_ROWS)]
-    paths = [PurePosixPath(scan.file.casefold()) for scan in scans]
-    file_names = {path.name for path in paths} | {path.stem for path in paths}
-    patients = {scan.patient or scan.file.partition("/")[0] for scan in scans}
-    tests: dict[str, Callable[[str], bool]] = {
-        "patient": lambda cell: whole(cell) in patients,
-        "file": lambda cell: cell.replace("\\", "/").rpartition("/")[2].casefold() in file_names,
-        "label": is_diagnosis,
-    }
-    best: dict[str, str] = {}
-    for role, fits in tests.items():
-        free = [column for column in table.header.columns if column.name and column.name not in best.values()]
-        hits = Counter({column.name: sum(fits(column.cell(row)) for row in rows) for column in free})
-        if role == "label":
-            hits.update(column.name for column in free if _LIKE_A_LABEL.search(" ".join(column.names)))
-        if hits.total():
-            best[role] = hits.most_common(1)[0][0]
-    if "label" in table.header.candidates:
-        best.pop("label", None)
-    in_use = {columns[0].name for columns in table.header.candidates.values()}
-    return {role: name for role, name in best.items() if name not in in_use}
 
 
 def _pattern_for(patients: set[str], scans: list[Scan]) -> str | None:
@@ -100,6 +70,20 @@ def _folder_date_hint(table: Table, unused: list[Row], unlisted: list[Scan]) -> 
     )
 
 
+def _unknown_eye_hint(table: Table, unused: list[Row], scans: list[Scan], unlisted: list[Scan]) -> Finding | None:
+    """Explain rows for one eye of a patient whose scans have none. Dropping the eye must not label the other one."""
+    patients = {scan.patient for scan in unlisted if scan.patient and not scan.eye}
+    if not any(row.eye and not row.file and row.patient in patients for row in unused):
+        return None
+    text = "The scans' eye is unknown, so a row for one eye labels none of them; 'path_pattern' can give {eye}."
+    eyes = {(row.patient, row.eye) for row in table.rows}
+    has_one_eye_each = len(eyes) == len({patient for patient, _ in eyes})
+    if not has_one_eye_each or table.header.by_eye or any(scan.eye for scan in scans):
+        return Finding(text, {})
+    text += " If each patient's scans are all of the eye in their row, set 'columns: {eye: null}'."
+    return Finding(text, {"columns": {"eye": None}})
+
+
 def _loose_ids(patients: set[str]) -> set[str]:
     return {patient.lstrip("0").casefold() for patient in patients}
 
@@ -111,9 +95,15 @@ def likely_cause(table: Table, unused: list[Row], scans: list[Scan], unlisted: l
         return date_hint
     known_ids = {scan.patient for scan in scans if scan.patient}
     row_ids = {row.patient for row in unused if row.patient and not row.file}
+    namesakes = sorted({scan.patient or "" for scan in unlisted if row_ids.intersection(scan.other_ids)})
+    if namesakes:
+        return Finding(f"Several issuers have given out one id, so write it in full: {some(namesakes)}.", {})
+    eye_hint = _unknown_eye_hint(table, unused, scans, unlisted)
+    if eye_hint:
+        return eye_hint
     if _loose_ids(row_ids - known_ids) & _loose_ids(known_ids):
         return Finding("Some ids differ from the scans' only in leading zeros or letter case, which must agree.", {})
-    columns = columns_by_content(table, scans) if len(unlisted) == len(scans) else {}
+    columns = ColumnContents(table, scans).roles() if len(unlisted) == len(scans) else {}
     if columns:
         role, name = next(iter(columns.items()))
         text = f"The column '{name}' seems to give the {role}; name it under 'columns'."

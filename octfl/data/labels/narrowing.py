@@ -13,7 +13,7 @@ from octfl.common.text import shortened, some, whole
 from octfl.data.labels import redcap
 from octfl.data.labels.dates import day_of
 from octfl.data.labels.headers import Column
-from octfl.data.labels.table import Row, Table, eye_codes
+from octfl.data.labels.table import Row, Table, eye_codes, is_blank
 from octfl.data.options import Reading, Role
 from octfl.data.readers.frame import matches
 from octfl.data.readers.identifiers import laterality
@@ -134,26 +134,42 @@ def _quoted(values: set[str]) -> str:
     return some([f"'{shortened(value, 30)}'" for value in sorted(values)], 3)
 
 
-def _unknown_eyes(table: Table, coverage: Coverage) -> Iterator[Finding]:
-    codes = {
+def _unknown_eyes(table: Table, codes: set[str], consequence: str) -> Finding:
+    guess = eye_codes(list(codes))
+    if not all(map(str.isdigit, guess)):
+        example = f"{shortened(min(codes), 30)}: OD or OS"
+    else:
+        example = ", ".join(f"{shortened(code, 30)}: {eye}" for code, eye in list(guess.items())[:3])
+    return Finding(
+        f"The column '{table.roles['eye'].name}' holds {_quoted(codes)}, which octfl cannot read as eyes, "
+        f"{consequence}. Say which eye each is in the reading options, as in 'eyes: {{{example}}}', or name REDCap's "
+        "data dictionary under 'dictionary'.",
+        {"eyes": guess},
+    )
+
+
+def _codes_in_wide_rows(coverage: Coverage) -> set[str]:
+    return {
         row.unknown_eye
         for row, scans in coverage
         if row.unknown_eye and len({scan.volume or scan.file for scan in scans}) > 1
     }
+
+
+def unread_eyes(table: Table) -> Iterator[Finding]:
+    """Yield a finding for cells of the eye's column that were not understood. Beside eyes that were, 0 means none."""
+    codes = {row.unknown_eye for row in table.rows if row.unknown_eye and not is_blank(row.unknown_eye)}
+    if any(row.eye for row in table.rows):
+        codes.discard("0")
     if codes:
-        guess = eye_codes(list(codes))
-        example = ", ".join(f"{shortened(code, 30)}: {eye}" for code, eye in list(guess.items())[:3])
-        yield Finding(
-            f"The column '{table.roles['eye'].name}' holds {_quoted(codes)}, which octfl cannot read as eyes, in rows "
-            f"that could label both. Say which eye each is in the reading options, as in 'eyes: {{{example}}}', or "
-            "name REDCap's data dictionary under 'dictionary'.",
-            {"eyes": guess},
-        )
+        yield _unknown_eyes(table, codes, "so their rows give none")
 
 
 def narrowing_cells(table: Table, reading: Reading, coverage: Coverage) -> Iterator[Finding]:
     """Yield each reason to doubt the rows that label several scans."""
-    yield from _unknown_eyes(table, coverage)
+    codes = _codes_in_wide_rows(coverage)
+    if codes:
+        yield _unknown_eyes(table, codes, "in rows that could label both")
     suspects = list(_suspects(table, reading, coverage))
     for column, values, role in suspects:
         if role:

@@ -3,13 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from itertools import combinations
 from posixpath import basename
 from typing import NamedTuple
 
-from octfl.common.text import counted, fold, natural, some, words
+from octfl.common.text import counted, fold, some, words
 from octfl.data.grouping import distinct
 from octfl.data.labels.dates import dates_in
+from octfl.data.labels.numbering import recurring_ids, report_restarts, separate_folders
 from octfl.data.labels.vocabulary import is_diagnosis, is_generic_folder, subset_of
 from octfl.data.readers.identifiers import laterality
 from octfl.data.records import Inventory, Person, Scan
@@ -20,7 +20,6 @@ _LIKE_A_VISIT = re.compile(
     r"(v|visit|day|week|month)_?[0-9]{1,2}|[0-9]{2}(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])", re.IGNORECASE
 )
 _REMEDY = "Add a 'patient' column to the label table, or set 'path_pattern' in the reading options."
-_MAX_CLASSES_COMPARED = 50
 
 
 class Guess(NamedTuple):
@@ -76,20 +75,6 @@ def guess_patients(scans: list[Scan]) -> dict[str, Guess]:
     return guesses
 
 
-def _ids_restarting_by_class(scans: list[Scan]) -> list[str]:
-    """List the ids that two classes share, if both start at the same id and most of the smaller class's ids recur."""
-    by_class: dict[str, set[str]] = defaultdict(set)
-    for scan in scans:
-        if scan.label and scan.patient:
-            by_class[scan.label].add(scan.patient)
-    for one, other in combinations(list(by_class.values())[:_MAX_CLASSES_COMPARED], 2):
-        shared = one & other
-        mostly_shared = len(shared) >= max(2, 0.8 * min(len(one), len(other)))
-        if mostly_shared and min(one | other, key=natural) in shared:
-            return sorted(shared, key=natural)
-    return []
-
-
 def _may_be_an_id(text: str, classes: set[str]) -> bool:
     if not text or fold(text) in classes:
         return False
@@ -120,7 +105,7 @@ def _objection(scans: list[Scan], guesses: dict[str, Guess]) -> tuple[str, str] 
     file = _file_with_id_as_prefix(scans, guesses)
     if file:
         return f"in {file}, '{guesses[file].prefix}' could as well be the patient", "**/{patient}-*"
-    shared = _ids_restarting_by_class(scans)
+    shared = recurring_ids(scans, lambda scan: scan.label)
     if shared:
         prefixes_differ = len({guess.prefix for guess in guesses.values()}) > 1
         return (
@@ -168,9 +153,10 @@ def _differences(people: set[Person]) -> Iterator[str]:
         yield counted(len(surnames), "surname")
 
 
-def _report_shared_ids(inventory: Inventory) -> None:
+def _shared_ids(scans: list[Scan]) -> list[str]:
+    """List the ids that files of different people have, each with the signs of that."""
     people_by_id = defaultdict(set)
-    for scan in inventory.scans:
+    for scan in scans:
         if scan.patient and scan.person:
             people_by_id[scan.patient].add(scan.person)
     shared = []
@@ -178,11 +164,25 @@ def _report_shared_ids(inventory: Inventory) -> None:
         differences = " and ".join(_differences(people))
         if differences:
             shared.append(f"{patient} ({differences})")
+    return shared
+
+
+def contradictions(scans: list[Scan]) -> list[str]:
+    """State each way in which the scans show that their patient ids are no patients'."""
+    found = []
+    ids = distinct(scan.patient for scan in scans if scan.patient)
+    labels = {fold(label) for label in {scan.label for scan in scans} if label and not _has_digit(label)}
+    if ids and all(fold(patient) in labels or is_diagnosis(patient) for patient in ids):
+        found.append(f"The patient ids are the names of classes: {some(ids)}.")
+    elif ids and len({scan.patient for scan in scans}) == 1 and len({scan.volume or scan.file for scan in scans}) > 2:
+        found.append("Every scan has the same patient id, so a split by patient is impossible.")
+    shared = _shared_ids(scans)
     if shared:
-        inventory.add_problem(
+        found.append(
             "Files of different people share a patient id, as after anonymising, and count as one patient: "
-            f"{some(shared)}. {_REMEDY}"
+            f"{some(shared)}."
         )
+    return found
 
 
 def _pattern_below_classes(scans: list[Scan]) -> str | None:
@@ -197,9 +197,18 @@ def _pattern_below_classes(scans: list[Scan]) -> str | None:
     return "*/{patient}/*" if depths == {2} else "*/{patient}/{volume}/*"
 
 
-def report_patients(inventory: Inventory, guesses: dict[str, Guess], in_table: Collection[str]) -> None:
-    """Report the patients that are unknown, guessed or in doubt. A guess that the table confirms is not reported."""
+def settle_patients(
+    inventory: Inventory, guesses: dict[str, Guess], in_table: Collection[str], id_level: int | None
+) -> None:
+    """Apply `id_level`, and report the patients that are unknown, in doubt, or guessed without the table's support."""
     scans = inventory.scans
+    unconfirmed = {
+        scan.file: guesses[scan.file] for scan in scans if scan.file in guesses and scan.patient not in in_table
+    }
+    if id_level is None:
+        report_restarts(inventory, [scan for scan in scans if scan.file not in unconfirmed])
+    elif id_level:
+        separate_folders(scans, id_level)
     anonymous = [scan for scan in scans if scan.patient is None]
     if anonymous:
         files = distinct(scan.file for scan in anonymous)
@@ -211,11 +220,7 @@ def report_patients(inventory: Inventory, guesses: dict[str, Guess], in_table: C
             f"{outcome}: each volume or picture stands alone. {_REMEDY}",
             **options,
         )
-    elif len({scan.patient for scan in scans}) == 1 and len({scan.volume or scan.file for scan in scans}) > 2:
-        inventory.add_problem(f"Every scan has the same patient id, so a split by patient is impossible. {_REMEDY}")
-    unconfirmed = {
-        scan.file: guesses[scan.file] for scan in scans if scan.file in guesses and scan.patient not in in_table
-    }
     if unconfirmed:
         _report_guesses(inventory, unconfirmed)
-    _report_shared_ids(inventory)
+    for contradiction in contradictions(scans):
+        inventory.add_problem(f"{contradiction} {_REMEDY}")

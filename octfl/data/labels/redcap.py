@@ -19,7 +19,9 @@ _DICTIONARY_HEADERS = (  # as the web page and the API write them
     {"choices,calculations,orsliderlabels", "selectchoicesorcalculations"},
 )
 _CHECKBOX = re.compile(r"(.+?)___(\w+)|(.+?) ?\(choice=(.+)\)", re.DOTALL)
-_UNTICKED = {"", "0", "unchecked", "false", "no"}
+_UNTICKED = {"", "0", "unchecked", "false", "no", "n", "-", "nan"}
+# The missing-data codes that REDCap offers every project, which are HL7's null flavours. A project can add its own.
+_MISSING_CODE = re.compile(r"(?:.* \()?(?:NI|INV|UNK|NASK|ASKU|NAVU?|MSK|NA|NP|Q[SI]|TRC|UNC|DER|[PN]INF|OTH)\)?", re.I)
 
 
 class Field(NamedTuple):
@@ -31,6 +33,16 @@ class Field(NamedTuple):
     def choice_text(self, code: str) -> str:
         """Return the text of a choice, or the code itself if the field has no such choice."""
         return self.choices.get(_code(code), code)
+
+
+def is_missing_code(cell: str, field: Field | None) -> bool:
+    """Tell whether a cell holds a missing-data code, raw or as `Not asked (NASK)`.
+
+    A field with choices can hold nothing else that is not among them.
+    """
+    if field and field.choices:
+        return _code(cell) not in field.choices and fold(_without_html(cell)) not in map(fold, field.choices.values())
+    return bool(_MISSING_CODE.fullmatch(cell))
 
 
 def _without_html(text: str) -> str:

@@ -83,17 +83,18 @@ def _first_usable(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Fi
 def _no_header(path: Path, sheets: list[Sheet], reading: Reading, fields: Mapping[str, redcap.Field]) -> NoHeader:
     tables = [table for sheet in sheets for table in _headers(sheet, reading, fields)]
     likeliest = max(tables, key=lambda table: (len(table.header.candidates), table.header.filled_cells), default=None)
+    if likeliest is None or not likeliest.header.filled_cells:
+        return NoHeader(f"{path} is empty, with no header row. Add the labels, or remove the table.")
     label, file, patient = (reading.columns.get(role) or role for role in ("label", "file", "patient"))
-    message = f"{path} has no header row with the column '{label}', and '{file}' or '{patient}'"
-    if likeliest and likeliest.header.filled_cells:
-        names = [f"'{column.name[:40]}'" for column in likeliest.header.columns if column.name]
-        message += f"; the likeliest row is {some(names, 12)}"
-    message += ". Add or rename the headers, or name your own under 'columns' in the reading options."
-    if likeliest:
-        checkboxes = [column for column in likeliest.header.columns if column.is_checkbox]
-        for column in checkboxes[:3]:
-            headers = [likeliest.header.cells[position] for position in column.positions]
-            message += f" The checkboxes {some(headers, 3)} are one field, '{column.name}'."
+    names = [f"'{column.name[:40]}'" for column in likeliest.header.columns if column.name]
+    message = (
+        f"{path} has no header row with the column '{label}', and '{file}' or '{patient}'; the likeliest row is "
+        f"{some(names, 12)}. Add or rename the headers, or name your own under 'columns' in the reading options."
+    )
+    checkboxes = [column for column in likeliest.header.columns if column.is_checkbox]
+    for column in checkboxes[:3]:
+        headers = [likeliest.header.cells[position] for position in column.positions]
+        message += f" The checkboxes {some(headers, 3)} are one field, '{column.name}'."
     error = NoHeader(message)
     error.likeliest = likeliest
     return error
@@ -182,7 +183,8 @@ def _cells(table: Table, reading: Reading, path: Path) -> dict[int, Cells]:
     return cells_by_row
 
 
-def _is_blank(cell: str) -> bool:
+def is_blank(cell: str) -> bool:
+    """Tell whether a cell that is no label stands for no value."""
     return cell in ("", "-") or is_missing(cell) or may_be_missing(cell)
 
 
@@ -192,7 +194,7 @@ def _visits(table: Table, cells: dict[int, Cells], reading: Reading, path: Path)
     for number, row in cells.items():
         first_rows.setdefault(row.get("visit", ""), number)
     try:
-        return read_dates([cell for cell in first_rows if not _is_blank(cell)], reading.day_first)
+        return read_dates([cell for cell in first_rows if not is_blank(cell)], reading.day_first)
     except BadDate as error:
         if "visit" in table.header.guessed:
             del table.roles["visit"]
@@ -297,6 +299,8 @@ def _read(path: Path, reading: Reading, fields: Mapping[str, redcap.Field]) -> T
     table = _find_header(path, reading, fields)
     table.roles.update(_roles(table.header, path))
     cells = _cells(table, reading, path)
+    if not any(any(map(str.strip, row)) for _, row in table.cells()):
+        raise InputError(f"{path} is empty below its header. Add a row for each scan or patient, or remove the table.")
     if table.header.from_redcap:
         redcap.fill_from_other_forms(list(cells.values()))
         cells = {number: row for number, row in cells.items() if any(map(row.get, ("file", "label", "R", "L")))}

@@ -15,6 +15,7 @@ _DIAGNOSIS_LIST = """
 _MISSING_LIST = """
     nan null nil nat <na> n/a n.a n/d n.d k.a #na #null! \\n missing blank empty unk pending tbd tbc todo inconclusive
     exclude excluded -9 -99 -999 999 9999
+    nask asku navu notasked askedbutunknown noinformation temporarilyunavailable
 """
 _NEGATED = re.compile(
     r"(?:un|in|non|not(?:yet)?|can(?:not|['’]?t)|unableto)(?:be)?(?:applicable|assess|availab|certain|classif|clear|defin"

@@ -1,9 +1,11 @@
 """Decoding one file into B-scans. The format is told from the content, not from the name."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from octfl.common.errors import InputError
+from octfl.data.readers.brightness import at_full_brightness
 from octfl.data.readers.findings import NotLoaded, Skipped, refusing_on_failure
 from octfl.data.readers.formats import Format, recognise
 from octfl.data.readers.frame import Crop, DecodeOptions, Frame
@@ -33,7 +35,8 @@ def read_frames(path: Path, options: DecodeOptions | None = None) -> Iterator[Fr
     """
     with refusing_on_failure():
         read = _reader(recognise(path))
-        yield from read(path, options or DecodeOptions())
+        options = options or DecodeOptions()
+        yield from at_full_brightness(read(path, options), partial(read, path, options._replace(first=1)))
 
 
 def loaded_frames(folder: Path, file: str, crop: Crop | None, first: int = 1) -> Iterator[Frame]:

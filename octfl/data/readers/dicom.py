@@ -19,6 +19,14 @@ from octfl.data.readers.pictures import grey_scan
 
 MAX_INFLATED = 2**30
 _SECONDARY_CAPTURES = {f"{uid.SecondaryCaptureImageStorage}{suffix}" for suffix in ("", ".1", ".2", ".3", ".4")}
+_OTHER_MODALITIES = {  # converters write these under the class of B-scans too
+    "OP": "a photograph",
+    "XC": "a photograph",
+    "OPM": "a map",
+    "OPTENF": "an en-face image",
+    "OPTBSV": "an angiography volume",
+    "SEG": "a segmentation",
+}
 _SYNTAXES = {  # by whether the file is implicit and little-endian
     (True, True): uid.ImplicitVRLittleEndian,
     (False, True): uid.ExplicitVRLittleEndian,
@@ -73,6 +81,9 @@ def _require_loadable(dataset: Dataset, options: DecodeOptions) -> None:
     is_allowed_capture = options.secondary_captures and sop_class in _SECONDARY_CAPTURES
     if sop_class != uid.OphthalmicTomographyImageStorage and not is_allowed_capture:
         raise _why_not_a_bscan(sop_class, dataset)
+    modality = str(dataset.get("Modality")).strip().upper()
+    if modality in _OTHER_MODALITIES and not is_allowed_capture:
+        raise Skipped(f"DICOM of the modality {modality}, which is {_OTHER_MODALITIES[modality]} and no B-scan")
     if not all(name in dataset for name in ("Rows", "Columns", "PixelData")):
         raise Refused("it has no pixel data, so it may be cut off; export it again")
     if _has_burned_in_text(dataset) and not options.burned_in:

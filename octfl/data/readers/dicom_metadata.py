@@ -13,7 +13,9 @@ from octfl.data.readers.frame import Metadata, plausible_spacing
 from octfl.data.readers.geometry import describes_circle, is_closed
 from octfl.data.readers.identifiers import eye_of, patient_id, short_digest, with_issuer
 
-_CIRCLE_PATTERNS = {"128284", "128285"}  # CID 4272: one circle, and concentric circles
+# The scan patterns of CID 4272.
+_CIRCLE_PATTERNS = {"128284", "128285", "128286", "128287"}  # circle, concentric circle, circle-raster, circle-radial
+_STRAIGHT_PATTERNS = {"128279", "128280", "128281", "128282", "128283", "128288"}
 _DATES = ("StudyDate", "AcquisitionDateTime", "AcquisitionDate", "SeriesDate")
 _MIN_DEPTH, _MAX_DEPTH = 0.5, 15  # millimetres; outside these, the spacing is a placeholder
 _MALFORMED = TypeError, IndexError, ValueError
@@ -29,6 +31,7 @@ class _FrameAttributes:
 
     def __init__(self, dataset: Dataset, index: int) -> None:
         self.dataset = dataset
+        self.index = index
         self.functional_groups = (
             _item(dataset, "PerFrameFunctionalGroupsSequence", index),
             _item(dataset, "SharedFunctionalGroupsSequence"),
@@ -85,9 +88,11 @@ class _FrameAttributes:
         return None
 
     def number(self) -> int | None:
-        """Return the frame's position in its stack, or the instance number of a single frame."""
+        """Return the frame's position in its stack or concatenation, or the instance number of a single frame."""
         with suppress(*_MALFORMED):
             number = self.get("FrameContentSequence", "InStackPositionNumber")
+            if number is None and "ConcatenationFrameOffsetNumber" in self.dataset:
+                number = self.dataset.ConcatenationFrameOffsetNumber + self.index + 1
             if number is None and self.is_single_frame:
                 number = self.dataset.get("InstanceNumber")
             return int(number)
@@ -117,11 +122,17 @@ class _FrameAttributes:
         with suppress(*_MALFORMED):
             if self.coordinates and is_closed(np.array(self.coordinates, float).reshape(-1, 2)):
                 return True
-        pattern = _item(self.dataset, "ScanPatternTypeCodeSequence").get("CodeValue")
-        if pattern:
-            return pattern in _CIRCLE_PATTERNS
-        described = " ".join(str(self.dataset.get(name) or "") for name in ("SeriesDescription", "ProtocolName"))
-        return describes_circle(described, single=self.is_single_frame)
+        pattern = _item(self.dataset, "ScanPatternTypeCodeSequence")
+        code = str(pattern.get("CodeValue")).strip()
+        if code in _CIRCLE_PATTERNS | _STRAIGHT_PATTERNS:
+            return code in _CIRCLE_PATTERNS
+        texts = [pattern.get("CodeMeaning"), self.dataset.get("SeriesDescription"), self.dataset.get("ProtocolName")]
+        return describes_circle(" ".join(str(text or "") for text in texts), single=self.is_single_frame)
+
+    def is_en_face(self) -> bool:
+        """Tell whether the frame lies across the beam."""
+        orientation = self.get("OphthalmicFrameLocationSequence", "OphthalmicImageOrientation")
+        return str(orientation).strip().upper() == "TRANSVERSE"
 
 
 def _issuer(dataset: Dataset) -> str | None:
@@ -158,4 +169,7 @@ def frame_metadata(dataset: Dataset, index: int, rows: int) -> Metadata:
         depth=frame.depth(rows),
         device=frame.device(),
         spacing=frame.pixel_size(),
+        en_face=frame.is_en_face(),
+        concatenation=str(dataset.get("ConcatenationUID") or "") or None,
+        issuer=_issuer(dataset),
     )

@@ -56,8 +56,8 @@ class Flaw(Enum):
     SIDE_BY_SIDE = "seem to show a fundus picture beside the B-scan", "Cut it off, and any caption, with 'crop'"
     CONSTANT = "have a frame of one single value, as a failed decode or export leaves", "Look at them"
     NARROW_RANGE = (
-        "use only a sliver of their range, as 12-bit values in a 16-bit file do",
-        "Export them at their true depth",
+        "use only a sliver of their range, as 12-bit values in a 16-bit file do, and are stretched to fill it",
+        "Look at them with --preview, or export them at their true depth",
     )
     SATURATED = "hold raw values above 1, which show as white", "Check that they are OCT scans, and export them again"
     DAMAGED_SERIES = "hold a series that is damaged, which is left out", "Export them again"

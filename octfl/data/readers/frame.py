@@ -91,6 +91,12 @@ class Metadata(NamedTuple):
     """The scanner's maker and model."""
     spacing: list[float] | None = None
     """The height and the width of a pixel in millimetres."""
+    en_face: bool = False
+    """True if the file says that the frame lies across the beam, and so is no B-scan."""
+    concatenation: str | None = None
+    """The UID that joins the files over which one DICOM volume is spread."""
+    issuer: str | None = None
+    """The authority that gave out the patient's id."""
 
 
 def plausible_spacing(height: float, width: float) -> list[float] | None:
@@ -108,7 +114,9 @@ class Frame:
     metadata: Metadata = field(default_factory=Metadata)
     flaw: Flaw | None = None
     hashed_pixels: np.ndarray | None = None
-    """The values that the pixel hash covers, if they are not `pixels`. See `heidelberg._e2e_grey_tables`."""
+    """The values that the pixel hash covers, if they are not `pixels`. Logs hold hashes of older readings."""
+    stretched: bool = False
+    """Whether the stored values kept to a sliver of their range, which `pixels` now fill."""
 
     def pixel_hash(self) -> str:
         """Compute the SHA-256 of `HEIGHTxWIDTH/WHITE` and the values. Audit logs store it, so it must never change."""

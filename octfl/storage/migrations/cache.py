@@ -23,6 +23,7 @@ _QUOTED_PATH = re.compile(r"""(['"])(\\.|[^\\])*?\1""")
 _USUAL_ROWS = 256
 _PATIENT_FIELD = 1  # of a frame's metadata
 _NEVER_MATCHING_OPTIONS = "layout 2"
+_DIM_FILE = "use only a sliver of their range"
 
 
 class _Item(NamedTuple):
@@ -73,6 +74,8 @@ def _take_over_layout_2(old: Path, new: Path, database: sqlite3.Connection) -> N
     items = _read_items(old)
     with database:
         database.executemany("REPLACE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _file_rows(items))
+    if any(_DIM_FILE in item.value for item in items):  # their images are black, and such files are now stretched
+        return
     for path in old.glob("*.bin"):
         if path.name.startswith("features-"):
             continue

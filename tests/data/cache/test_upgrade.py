@@ -60,6 +60,16 @@ def test_a_released_cache_keeps_its_images_and_drops_its_features_of_unknown_pre
     assert b"bf16-or-?" not in stored_bytes(tmp_path)
 
 
+def test_a_released_cache_that_may_hold_black_images_hands_over_none(tmp_path):
+    write_layout_2(tmp_path, tmp_path / "data")
+    flawed = content(JONES).replace("[], null, false]", '["use only a sliver of their range, as"], null, false]')
+    with closing(sqlite3.connect(tmp_path / "v2/index.sqlite")) as database, database:
+        database.execute("UPDATE items SET value = ? WHERE value = ?", [flawed, content(JONES)])
+
+    assert ArrayStore(Cache(tmp_path), "band", (9,), np.uint8).missing([ImageKey(JONES)])
+    assert b"jones-2mm" not in stored_bytes(tmp_path)
+
+
 @pytest.mark.parametrize("written_again", [False, True])
 def test_a_withdrawal_leaves_no_byte_of_the_patient_in_a_released_cache(written_again, tmp_path):
     root = tmp_path / "cache"

@@ -129,7 +129,7 @@ def test_other_objects_are_skipped_by_kind_whatever_their_modality_says(tmp_path
         save(tmp_path / kind, dicom(VOLUME, SOPClassUID=f"{STORAGE}.{kind}", Modality="OPT"))
     save(tmp_path / "private", dicom(SCAN, SOPClassUID="1.2.276.0.75.2.2.40.6"))
     save(tmp_path / "text", "No DICOM, although a forced read would take it. " * 9)
-    save(tmp_path / "A/1.2.826.0.1.7", dicom(SCAN, Modality="OP"))
+    save(tmp_path / "A/1.2.826.0.1.7", dicom(SCAN, Modality="OT"))
     save(tmp_path / "A/B.DCM", dicom(picture()))
 
     inventory = inventory_of(tmp_path, cache)
