@@ -28,16 +28,17 @@ def _gate(summary: Summary, named: bool) -> Protection:
     return Protection("Data minimisation", True, f"{meaning} This is no formal guarantee.")
 
 
-def _secure_aggregation(privacy: Privacy) -> Protection:
-    if not privacy.secure_aggregation:
+def _secure_aggregation(summary: Summary) -> Protection:
+    if not summary.privacy.secure_aggregation:
         return Protection("Secure aggregation", False, "The coordinator saw each site's own weights or sums.")
-    return Protection(
-        "Secure aggregation",
-        True,
-        "The coordinator got weights and feature statistics only as sums over three or more sites. That holds if it "
+    meaning = (
+        "The coordinator got weights and feature statistics only as sums over several sites. That holds if it "
         "followed the protocol, which has had no outside audit. It does not hide the sums, anything that can be "
-        "derived from them, or a site's own verdict and scores.",
+        "derived from them, or a site's own verdict and scores."
     )
+    if len(summary.sites) == 2:
+        meaning += " From a sum and its own part, each of the two sites can work out the other's."
+    return Protection("Secure aggregation", True, meaning)
 
 
 def _differential_privacy(privacy: Privacy) -> Protection:
@@ -80,5 +81,4 @@ def in_plain_words(summary: Summary) -> list[str]:
 
 def protections(summary: Summary, *, named: bool = True) -> list[Protection]:
     """List each layer, whether it was in force or not. Unless `named`, the words name no site."""
-    privacy = summary.privacy
-    return [_gate(summary, named), _secure_aggregation(privacy), _differential_privacy(privacy)]
+    return [_gate(summary, named), _secure_aggregation(summary), _differential_privacy(summary.privacy)]

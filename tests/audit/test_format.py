@@ -120,7 +120,7 @@ def meddle(state, run, rng):
 
 
 def test_both_rebuild_the_labels_that_each_round_used_while_runs_and_people_interleave(open_store, scans, tmp_path):
-    rng, stores, heads, used = random.Random(1), {}, {}, {}
+    rng, stores, heads, used = random.Random(2), {}, {}, {}
     for run, policy in enumerate(["apply", "review", "apply", "never", "apply"]):
         scans[run % 4].pixel_hash = f"{100 + run:064x}"
         stores[f"r{run}"] = open_store(f"r{run}", policy, classes="ABC" if run != 2 else "ABc")

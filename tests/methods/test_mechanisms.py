@@ -216,7 +216,7 @@ def test_without_statistics_for_the_head_a_run_keeps_its_model(skewed, tmp_path)
 
 def test_a_site_left_with_too_few_scans_after_its_holdback_sends_nothing(phantoms, tmp_path):
     lay_out(phantoms, tmp_path / "fed", {"a": {"CNV": 12, "DME": 12}, "b": {"CNV": 12, "DME": 12}, "c": {"CNV": 6}})
-    run_over_network(tmp_path / "fed", tmp_path / "run", "fedavg", rounds=1, holdback=0.4)
+    run_over_network(tmp_path / "fed", tmp_path / "run", "fedavg", rounds=1, holdback=0.4, secure_aggregation=False)
     (line,) = lines(tmp_path / "run/metrics.jsonl")
     assert (list(line["site_share"]), list(line["missing"])) == (["a", "b"], ["c"])
     assert "lower 'holdback'" in (tmp_path / "run/sites/c/errors.log").read_text()

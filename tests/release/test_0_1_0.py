@@ -131,6 +131,7 @@ def test_a_finished_run_goes_on_for_more_rounds(copy_of, fixtures, answers):
 
     summary = resume(fixtures, run, rounds=3)
 
+    assert summary["privacy"]["secure_aggregation"] is False
     assert (summary["rounds_completed"], with_keys_of(before, lines(run / "metrics.jsonl")[:2])) == (3, before)
     labels = answers["states"]["finished"]["labels"]
     assert attributes(labels, octfl.export_labels(run / "sites" / answers["noisy"])) == labels

@@ -42,7 +42,7 @@ def test_it_trains_once_people_have_graded_enough_of_its_scans(fed, tmp_path):
     for site, count in (("b", 3), ("c", 4)):
         for row in [row for row in octfl.export_labels(states / site) if row.label is None][:count]:
             octfl.decide(states / site, row.file, "relabel", label="CNV", by="Ann", reason="Graded.")
-    run_over_network(fed, tmp_path / "second", "fedavg", rounds=1, states=states)
+    run_over_network(fed, tmp_path / "second", "fedavg", rounds=1, states=states, secure_aggregation=False)
 
     assert lines(tmp_path / "second/metrics.jsonl")[0]["site_share"] == pytest.approx({"a": 12 / 17, "b": 5 / 17})
 

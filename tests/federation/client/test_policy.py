@@ -31,9 +31,7 @@ def test_review_trains_on_just_the_accepted_labels_and_never_on_none(federation,
     assert (sites[noisy]["edits"], sites[noisy]["proposals"] > 10) == (0, True)
     accepted = [entry for entry in octfl.audit_entries(states / noisy) if entry["action"] == "propose"][:3]
     for entry in accepted:
-        octfl.decide(
-            states / noisy, entry[ImageKey("scan")], "accept", label=entry["new"], by="A. Tester", reason="a test"
-        )
+        octfl.decide(states / noisy, entry["scan"], "accept", label=entry["new"], by="A. Tester", reason="a test")
 
     assert run("second", "review", states=states)["sites"][noisy]["edits"] == 3
     assert run("never", "never", states=states)["sites"][noisy]["edits"] == 0
@@ -55,13 +53,12 @@ def test_held_back_patients_are_scored_by_counts_with_flagged_sites_apart(federa
         federation, tmp_path / "run", holdback=0.4, site={"all": {"min_class_count": 2}}, **CONCORD
     )
 
-    trained = lines(tmp_path / "run/metrics.jsonl")[0]["site_share"]
     (noisy,) = (site for site in summary["sites"].values() if site["flagged"])
     assert summary["held_back"]["flagged"] == noisy["held_back"]
     assert summary["held_back"]["unflagged"]["samples"] == sum(
         site["held_back"]["samples"] for site in summary["sites"].values() if not site["flagged"]
     )
-    assert len(trained) == 3
+    assert summary["missing"] == []
     for name, site in summary["sites"].items():
         assert all(sum(row) == 0 or sum(row) >= 2 for row in site["held_back"]["confusion"])
         sent = [m["fields"] for m in lines(tmp_path / "run/sites" / name / "messages.jsonl") if m["step"] == "evaluate"]

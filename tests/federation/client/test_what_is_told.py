@@ -45,7 +45,7 @@ def test_a_rare_name_never_leaves_and_its_scans_sit_out_but_stay_in_the_export(f
     (fed / "a/DRUSEN").rename(fed / "a/Smith, John")
     state = tmp_path / "run/sites/a"
 
-    summary = run_over_network(fed, tmp_path / "run", "fedavg", rounds=1, site=UNLISTED)
+    summary = run_over_network(fed, tmp_path / "run", "fedavg", rounds=1, site=UNLISTED, secure_aggregation=False)
 
     assert (summary["classes"], any(b"Smith" in message for message in kept(state))) == (["CNV", "DME"], False)
     assert lines(tmp_path / "run/metrics.jsonl")[0]["site_share"] == {"a": 0.5, "b": 0.5}
@@ -56,7 +56,9 @@ def test_a_rare_name_never_leaves_and_its_scans_sit_out_but_stay_in_the_export(f
 def test_a_rare_class_is_used_in_any_spelling_if_the_run_has_it_anyway(fed, tmp_path):
     shutil.move(fed / "a/DRUSEN", fed / "a/drusen")
 
-    run_over_network(fed, tmp_path / "run", "fedavg", rounds=1, site=UNLISTED, classes="CNV, DME, DRUSEN")
+    run_over_network(
+        fed, tmp_path / "run", "fedavg", rounds=1, site=UNLISTED, classes="CNV, DME, DRUSEN", secure_aggregation=False
+    )
 
     assert lines(tmp_path / "run/metrics.jsonl")[0]["site_share"]["a"] == pytest.approx(24 / 44, abs=1e-3)
 

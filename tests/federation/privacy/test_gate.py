@@ -88,7 +88,7 @@ def test_under_masks_the_rule_holds_for_the_total_but_not_for_what_goes_in_the_c
 @pytest.mark.parametrize("gate", [GATE, replace(GATE, masked=True)])
 def test_a_whole_scatter_needs_masks_and_a_census(gate):
     with pytest.raises(Undeclared):
-        released(Annotated[WholeScatter, Shape(3)], WholeScatter.of(np.eye(3), 50), gate)
+        released(Annotated[WholeScatter, Shape(3)], WholeScatter.of(np.eye(3), 50, 50), gate)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,15 @@ import pytest
 
 from octfl.federation.privacy.gate import Gate, Undeclared
 from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.scatter import Scatter
-from octfl.federation.protocol.statistics import Aggregate, CountTable, PerSite, Shape, WholeScatter
+from octfl.federation.protocol.statistics import (
+    Aggregate,
+    CountTable,
+    ForSites,
+    PerSite,
+    Shape,
+    WholeScatter,
+    from_triangle,
+)
 from octfl.federation.protocol.vector import Layout
 from octfl.methods.common.averaging import Update, mean_of
 
@@ -21,25 +28,33 @@ class Part(Record):
 class Reply(Record):
     parts: list[Part]
     means: Annotated[dict[int, Aggregate], Shape(1)] = {}
-    scatter: Annotated[Scatter | WholeScatter | None, Shape(2)] = None
     own: Annotated[int, PerSite] = 0
 
 
 def test_replies_add_up_field_by_field_and_what_is_absent_counts_as_zero():
-    rows = np.array([[3.0, 0], [0, 1], [1, 1], [1, -1]])
-    first = Reply(parts=[Part(score=1), Part(votes=CountTable(rows=np.eye(2)))], scatter=Scatter.of(rows, 4), own=7)
+    first = Reply(parts=[Part(score=1), Part(votes=CountTable(rows=np.eye(2)))], own=7)
     second = Reply(
         parts=[Part(score=2), Part()],
         means={1: Aggregate(count=6, values=np.array([4.0]))},
-        scatter=WholeScatter.of(np.array([[1.0, 2], [2, 5]]), 9),
     )
 
     total = Layout(Reply, GATE, 2).add([first, second])
 
     assert [(part.score, part.votes.rows.trace()) for part in total.parts] == [(3, 0), (0, 2)]
     assert [(mean.count, mean.values[0]) for mean in total.means.values()] == [(0, 0), (6, 4)]
-    np.testing.assert_allclose(total.scatter.matrix(), [[12, 2], [2, 8]])
-    assert (total.scatter.count, total.own) == (13, 0)
+    assert total.own == 0
+
+
+def test_a_whole_scatter_travels_as_its_lower_triangle_in_a_sealed_slot():
+    class Moments(Record):
+        scatter: Annotated[WholeScatter | None, Shape(2), ForSites] = None
+
+    layout = Layout(Moments, GATE, 0)
+    vector = layout.flatten(Moments(scatter=WholeScatter.of(np.array([[1.0, 2], [2, 5]]), 9, 9)))
+
+    (slot,) = layout.sealed
+    assert vector[slot.place].tolist() == [1, 2, 5]
+    assert from_triangle(vector[slot.place]).tolist() == [[1, 2], [2, 5]]
 
 
 def test_a_list_of_another_length_is_refused():

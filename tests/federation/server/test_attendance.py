@@ -116,7 +116,7 @@ def test_a_restarted_site_is_greeted_again_and_takes_part_in_the_next_round(powe
     summary = run_over_network(federation, tmp_path / "run", "fedavg", rounds=2)
 
     assert summary["missing"] == [{"round": 1, "site": "site-2", "reason": DISCONNECTED}]
-    assert [step for site, number, step in heard if (site, number) == ("site-2", 2)] == [HELLO, "train"]
+    assert [step for site, number, step in heard if (site, number) == ("site-2", 2)] == [HELLO, "train", REVEAL]
     top = (tmp_path / "run/report.html").read_text().partition("<main>")[2].partition('id="answers"')[0]
     assert "site-2 missed part of the run (round 1)." in top
     assert "interrupted" not in top

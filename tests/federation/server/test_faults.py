@@ -90,7 +90,9 @@ def test_a_malformed_reply_is_left_out_and_reported(spoil, reason, federation, t
             response.body["weights"]["head.bias"] = spoil(response.body["weights"]["head.bias"])
         return encode(response)
 
-    summary = run_over_network(federation, tmp_path / "run", "fedavg", fault=corrupt, rounds=1)
+    summary = run_over_network(
+        federation, tmp_path / "run", "fedavg", fault=corrupt, rounds=1, secure_aggregation=False
+    )
 
     ((site, why),) = ((m["site"], m["reason"]) for m in summary["missing"])
     assert site == "site-2"

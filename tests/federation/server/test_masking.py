@@ -18,7 +18,6 @@ from octfl.federation.layout import sharing_one_machine, site_folders
 from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode, encode
 from octfl.federation.protocol.sums import REVEAL, Terms
-from octfl.federation.server.checkpoint import Checkpoint
 from octfl.methods import find_method, method_names
 from octfl.methods.ridge.regression import CONSTANT
 from tests.support import ROOT, lay_out, lines, run_over_network
@@ -105,7 +104,7 @@ def test_four_sites_are_masked_by_default_and_get_the_plain_average(fed, plain, 
     assert (masked["loss"], "site_loss" in masked) == (pytest.approx(unmasked["loss"]), False)
     for body in wire.bodies("train"):
         assert (body["clear"], np.mean(body["masked"] / 2**64)) == ({}, pytest.approx(0.5, abs=0.01))
-    assert "only as sums over three or more sites" in (tmp_path / "run/report.html").read_text()
+    assert "only as sums over several sites" in (tmp_path / "run/report.html").read_text()
     assert "saw each site&#39;s own weights" in (plain / "all/report.html").read_text()
     wire.assert_sound()
 
@@ -184,7 +183,7 @@ def test_a_site_holds_the_coordinator_to_the_rules(fed, tmp_path):
             assert (deliver(train).body["masked"] == kept["words"]).all()
             shorter = {"exchange": "0" * 64, "listed": True, "keys": {s: terms["keys"][s] for s in "abc"}}
             others = {
-                "two sites": changed(request, sites=["a", "b"]),
+                "one site": changed(request, sites=["a"]),
                 "another list": changed(request, sites=["a", "b", "c"]),
                 "a list without it": changed(request, sites=["b", "c", "d"]),
                 "another list, as announced": changed(train, masking=terms | shorter),
@@ -226,11 +225,20 @@ def test_a_site_checks_its_own_numbers(value, reason, fed, tmp_path):
     assert (absence["site"], reason in absence["reason"]) == ("d", True)
 
 
-def test_no_sum_is_opened_over_two_sites(fed, tmp_path):
-    wire = Wire(lambda site, request, deliver: None if site in "cd" and request.step == "train" else deliver(request))
-    with pytest.raises(octfl.RunError, match="only 2 sites could take part in a sum"):
+def test_no_sum_is_opened_over_one_site(fed, tmp_path):
+    wire = Wire(lambda site, request, deliver: None if site != "a" and request.step == "train" else deliver(request))
+    with pytest.raises(octfl.RunError, match="only 1 site could take part in a sum"):
         run_over_network(fed, tmp_path / "run", "fedavg", fault=wire, secure_aggregation=True, min_sites=1)
     assert wire.bodies(REVEAL) == []
+
+
+def test_two_sites_are_masked_by_default_and_told_that_each_can_work_out_the_others_part(fed, tmp_path):
+    pair = shutil.copytree(fed, tmp_path / "fed", ignore=shutil.ignore_patterns("c", "d"))
+
+    run_over_network(pair, tmp_path / "run", "fedavg", fault=(wire := Wire()), rounds=1)
+
+    assert ["masked" in body for body in wire.bodies("train")] == [True, True]
+    assert "each of the two sites can work out the other" in (tmp_path / "run/report.html").read_text()
 
 
 def keyless(site, request, deliver):
@@ -244,7 +252,8 @@ def keyless(site, request, deliver):
 @pytest.mark.parametrize(
     ("settings", "act", "masked", "left_out"),
     [
-        ({"min_sites": 2}, None, False, []),
+        ({"min_sites": 1}, None, False, []),
+        ({"min_sites": 2}, None, True, []),
         ({"mahalanobis_head": True}, None, False, []),
         ({}, keyless, True, ["d"]),
         ({"secure_aggregation": True}, keyless, True, ["d"]),
@@ -269,12 +278,6 @@ def test_a_method_can_be_masked_if_it_only_sums(name):
 def test_a_site_that_misses_the_start_does_not_cost_the_others_their_masks(fed, tmp_path):
     summary = run_over_network(fed, tmp_path / "run", "fedavg", fault=without("d", "hello"), rounds=1)
     assert (summary["privacy"]["secure_aggregation"], list(summary["sites"])) == (True, ["a", "b", "c"])
-
-
-def test_a_checkpoint_of_an_earlier_release_stays_plain(fed, tmp_path):
-    released = {"run": "run", "method": "fedavg", "settings": {}}
-    Checkpoint.model_validate(released).save(tmp_path / "run")
-    assert not run_over_network(fed, tmp_path / "run", "fedavg", rounds=1, seed=0)["privacy"]["secure_aggregation"]
 
 
 @pytest.mark.parametrize(("method", "settings"), [("oct-fedsir", {}), ("fedavg", {"mahalanobis_head": True})])

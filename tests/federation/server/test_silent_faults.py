@@ -101,9 +101,11 @@ def test_a_sites_own_errors_log_says_that_decisions_lost_their_scan(phantoms, tm
     assert "1 of people's decisions lost their scan" in (state / "errors.log").read_text()
 
 
-def test_a_model_that_predicts_nan_after_one_step_fails_the_run(federation, tmp_path):
-    with pytest.raises(octfl.RunError, match=r"not finite.*learning_rate"):
-        run_over_network(federation, tmp_path / "run", "fedavg", rounds=1, batch_size=256, learning_rate=1e30)
+@pytest.mark.parametrize(("masked", "cause"), [(False, "not finite"), (True, "too large")])
+def test_a_model_that_predicts_nan_after_one_step_fails_the_run(masked, cause, federation, tmp_path):
+    settings = {"batch_size": 256, "learning_rate": 1e30, "secure_aggregation": masked}
+    with pytest.raises(octfl.RunError, match=rf"{cause}.*learning_rate"):
+        run_over_network(federation, tmp_path / "run", "fedavg", rounds=1, **settings)
     assert not (tmp_path / "run/model").exists()
 
 
