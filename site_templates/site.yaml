@@ -84,6 +84,11 @@ visit_within_days: 0
 # {Drusen: DRUSEN, healthy: NORMAL, ungradable: null}
 spellings: {}
 
+# The columns that a job may report scores by, such as [sex, age, device]. Each is a column of the label table, or
+# else the sex, eye or device that the files give. An age counts by its decade. Values that min_class_count patients
+# share leave the site as text.
+subgroups: []
+
 # Without a table: the depth of the class folders, if octfl cannot tell. 2 is for export/CNV/.
 class_level: null
 

@@ -47,6 +47,7 @@ class Reading(LocalFile):
     visit_within_days: int = Field(default=0, ge=0)
     spellings: dict[str, str | None] = {}
     classes: Names | None = None
+    subgroups: Names = []
     class_level: int | None = Field(default=None, ge=1)
     path_pattern: str | None = None
     id_level: int | None = Field(default=None, ge=0)

@@ -96,6 +96,8 @@ class Scan:
     depth: float | None = None
     """The height of the scan in millimetres, if the file says."""
     person: Person | None = None
+    subgroups: dict[str, str] | None = None
+    """Its value in each column that the reading option `subgroups` allows, by the folded name."""
     other_ids: tuple[str, ...] = ()
     """Ids under which a withdrawal also means this patient, such as `patient` without its issuer."""
     flawed: bool = False

@@ -8,6 +8,7 @@ from octfl.data.phantoms import CLASSES, phantom
 from octfl.data.records import Preparation
 from octfl.inference.scans import PreparedScans
 from octfl.models.heads import with_head
+from octfl.models.referral import Referral
 from octfl.models.saved import save_model
 from octfl.models.weights import build, weights_of
 from octfl.training.device import choose_compute
@@ -58,7 +59,7 @@ def _nearest_of(features):
 def models(scans, fast_run, tmp_path_factory):
     """A model folder for each head. Each gives the four pictures of `scans` the four classes, in order.
 
-    `timm` is an untrained ViT.
+    `timm` is an untrained ViT, with a threshold for referral.
     """
     folder, compute, found = tmp_path_factory.mktemp("models"), choose_compute("cpu"), {"ridge": fast_run / "model"}
     network = build("resnet18-lite", 4).eval()
@@ -88,6 +89,10 @@ def models(scans, fast_run, tmp_path_factory):
             origin={"run": "run-1", "method": "test", **({"personal": True, "site": "st-odilia"} if personal else {})},
         )
     found["timm"], vit = folder / "timm", weights_of(build("timm:test_vit", 4, size=32))
-    described = {"classes": CLASSES, "preparation": Preparation("retina", 32), "origin": {}}
+    described = {
+        "classes": CLASSES,
+        "preparation": Preparation("retina", 32),
+        "origin": Referral(["CNV", "DME"], 0.3).as_record(),
+    }
     save_model(found["timm"], vit, backbone="timm:test_vit", head="linear", **described)
     return found

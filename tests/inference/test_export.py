@@ -97,6 +97,7 @@ def test_onnx_runtime_agrees_with_predict_without_pytorch(graphs, models, scans,
     printed = python("-c", command, "predict.py", scans, cwd=graphs[head])
 
     assert_agrees(printed, octfl.predict(models[head], scans, device="cpu"))
+    assert printed.splitlines()[0].endswith(",refer") == (head == "timm")
     assert {"onnxruntime", "pillow", "pydicom"} <= set(required)
     assert not {"torch", "monai", "octfl"} & set(required)
 

@@ -164,11 +164,16 @@ class Header:
         guessed: The roles whose column is known only by a less usual name.
         by_eye: The label column of each eye, if the table has those.
         record: REDCap's column of the record id, if any. `event` and `instance` are its other keys.
+        subgroups: The columns that scores may be reported by, under the names that the site's options give.
         own_export: Whether `octfl labels export` wrote the table, so that the site's `columns` do not apply.
     """
 
     def __init__(
-        self, row: list[str], chosen: Mapping[Role, str | None], dictionary: Mapping[str, redcap.Field]
+        self,
+        row: list[str],
+        chosen: Mapping[Role, str | None],
+        dictionary: Mapping[str, redcap.Field],
+        subgroups: Iterable[str] = (),
     ) -> None:
         if len(row) > MAX_COLUMNS:
             raise ValueError(f"it is past the limit of {MAX_COLUMNS:,} columns")
@@ -185,6 +190,7 @@ class Header:
         for role in _USUAL_NAMES:
             self._find_candidates(role)
         self.by_eye = self._label_columns_by_eye()
+        self.subgroups = {name: column for name in subgroups for column in self._named([{_key(name)}])[:1]}
 
         self.event = first(self._named([redcap.EVENT]))
         self.instance = first(self._named([redcap.INSTANCE]))
@@ -265,11 +271,14 @@ class Header:
         roles = self.candidates.keys()
         if "label" in roles:
             return "file" in roles or "patient" in roles
-        if "file" not in roles or len(roles) == 1:
+        in_use = {columns[0] for columns in self.candidates.values()} | set(self.subgroups.values())
+        if self.subgroups and "patient" in roles and len(in_use) == self.filled_cells:
+            return True
+        if "file" not in roles or len(in_use) == 1:
             return False
         if "label" in self.chosen:
             return not self.chosen["label"]
-        return len(roles) == self.filled_cells
+        return len(in_use) == self.filled_cells
 
     def ignored(self) -> list[Column]:
         """List the columns that would have a role which the site has set to null."""

@@ -15,6 +15,7 @@ from octfl.data.labels.mismatches import likely_cause, side_by_side
 from octfl.data.labels.narrowing import Coverage, narrowing_cells, unread_eyes, unverifiable_rows
 from octfl.data.labels.numbering import rename_patient
 from octfl.data.labels.patients import Guess, settle_patients
+from octfl.data.labels.subgroups import subgroups_from_files, subgroups_from_table
 from octfl.data.labels.table import NoHeader, Row, Table, read_table
 from octfl.data.options import Reading, Role, Unsettled
 from octfl.data.records import Inventory, Scan
@@ -283,6 +284,9 @@ def _label_from_table(inventory: Inventory, table: Table, reading: Reading) -> N
     inventory.notes.append(table.note)
     labeller = _TableLabeller(inventory, table, reading)
     labeller.match()
+    subgroups_from_table(
+        table, inventory.scans, lambda scan: labeller.index.by_path(scan) + labeller.index.by_patient(scan)
+    )
     if "label" not in table.roles:  # the table only describes the scans
         labeller.report_rows()
         label_from_folders(inventory, reading)
@@ -310,4 +314,5 @@ def assign_labels(inventory: Inventory, reading: Reading, guesses: dict[str, Gue
     inherited = Counter(scan.inherited for scan in inventory.scans if scan.label and scan.inherited)
     for scope, count in inherited.items():
         inventory.notes.append(f"{counted(count, 'scan')} inherited the label of a whole {scope}.")
+    subgroups_from_files(inventory, reading.subgroups)
     settle_patients(inventory, guesses, patients_in_table, reading.id_level)

@@ -117,7 +117,7 @@ def _suspects(table: Table, reading: Reading, coverage: Coverage) -> Iterator[_S
         if not values:
             continue
         role = _likely_role(column, values)
-        if _is_harmless(column, role):
+        if _is_harmless(column, role) or (role is None and column in table.header.subgroups.values()):
             telling = {value for value in values if _NAMES_A_SCAN.search(value)}  # such as a note that says `left eye`
             if telling:
                 yield _Suspect(column, telling, None)

@@ -70,7 +70,7 @@ class NoHeader(Unsettled):
 def _headers(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> Iterator[Table]:
     """Yield each of the sheet's first rows as the header of a table that has no rows yet."""
     for number, row in enumerate(islice(sheet.rows(), MAX_HEADER_ROW), 1):
-        yield Table([], "", sheet, number, Header(row, reading.columns, fields), {})
+        yield Table([], "", sheet, number, Header(row, reading.columns, fields, reading.subgroups), {})
 
 
 def _first_usable(sheet: Sheet, reading: Reading, fields: Mapping[str, redcap.Field]) -> Table | None:
@@ -184,6 +184,7 @@ def _cells(table: Table, reading: Reading, path: Path) -> dict[int, Cells]:
 
 
 def is_blank(cell: str) -> bool:
+    """Tell whether a cell says nothing."""
     """Tell whether a cell that is no label stands for no value."""
     return cell in ("", "-") or is_missing(cell) or may_be_missing(cell)
 

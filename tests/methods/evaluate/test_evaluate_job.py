@@ -13,6 +13,7 @@ from octfl.audit.identity import read_index
 from octfl.federation.privacy.gate import leaves
 from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode
+from octfl.storage.files import save_csv
 from tests.support import TINY, lay_out, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -147,3 +148,36 @@ def test_histograms_leave_only_masked_and_a_lost_site_costs_a_run_only_its_poole
     assert np.mean(sent[0]["masked"] + sent[1]["masked"] == 0) < 0.01  # even their total is sealed
     assert (summary["evaluation"], summary["missing"]) == (None, [])
     assert summary["sites"]["b"]["score"]["basis"] == "held_back"
+
+
+def with_sexes(source, target, sexes, *, allowed=True):
+    """Copy a site, and deal the `sexes` to the scans of each class in turn."""
+    shutil.copytree(source, target)
+    rows = [
+        (f"{kind.name}/{path.name}", kind.name, sex)
+        for kind in sorted(target.iterdir())
+        for path, sex in zip(sorted(kind.iterdir()), sexes, strict=True)
+    ]
+    save_csv(target / "labels.csv", [("file", "label", "Sex"), *rows])
+    if allowed:
+        (target / "reading.yaml").write_text("subgroups: [sex]\n")
+
+
+@pytest.mark.parametrize(
+    ("at_x", "at_y", "allowed", "shown"),
+    [
+        (["F"] * 21 + ["M"] * 3, ["female"] * 21 + ["male"] * 3, True, {"F": 42, "M": 6}),
+        (["F"] * 12 + ["M"] * 12, ["female"] * 10 + ["male"] * 14, True, {"F": 44, "M": 52}),
+        (["F"] * 13 + ["M"] * 10 + ["Jo Bloggs"], ["F"] * 24, False, {"F": 26}),
+        (["F"] * 13 + ["M"] * 10 + [""], ["1"] * 18 + [""] * 6, True, {"1": 36, "F": 26}),
+    ],
+)
+def test_subgroups_withhold_small_cells_and_whatever_would_give_them_away(study, tmp_path, at_x, at_y, allowed, shown):
+    with_sexes(study / "all/a", tmp_path / "fed/x", at_x)
+    with_sexes(study / "all/b", tmp_path / "fed/y", at_y, allowed=allowed)
+
+    summary = evaluate_job(tmp_path / "fed", tmp_path / "out", study / "run", subgroups=["sex"], keep_messages=True)
+
+    found = summary["evaluation"]["subgroups"]["sex"]
+    assert {value: scores["samples"] for value, scores in found.items()} == shown
+    assert not [path for path in (tmp_path / "out").glob("sites/*/outbox/*/*") if b"Bloggs" in path.read_bytes()]
