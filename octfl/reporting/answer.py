@@ -238,11 +238,6 @@ def _model(run: StoredRun) -> Answer:
     return Answer(_MODEL, "Its accuracy was not measured.", ["No scans were set aside to test it on."], more=[remedy])
 
 
-def is_lone_check(summary: Summary) -> bool:
-    """Tell whether the run only checked one hospital's labels, on its own machine, as `octfl check` does."""
-    return (summary.method, summary.engine, len(summary.sites)) == ("label-check", "local", 1)
-
-
 def _lone_check(run: StoredRun) -> list[Answer]:
     """The answers for a hospital alone. Its list comes first, since a clean verdict only rules out many mistakes."""
     ((name, site),) = run.summary.sites.items()
@@ -270,6 +265,6 @@ def answers(run: StoredRun) -> list[Answer]:
     """Answer the three questions: on the sites' labels, the changes and the model. An evaluation has the last."""
     if run.summary.only_evaluates:
         return [_model(run)]
-    if is_lone_check(run.summary):
+    if run.summary.is_lone_check:
         return _lone_check(run)
     return [_labels(run), _changes(run), _model(run)]

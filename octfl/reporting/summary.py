@@ -138,6 +138,11 @@ class Summary(BaseModel):
         """Whether the run scored a stored model, and did nothing else."""
         return bool(self.evaluation and self.evaluation.models)
 
+    @property
+    def is_lone_check(self) -> bool:
+        """Whether the run only checked one hospital's labels, on its own machine, as `octfl check` does."""
+        return (self.method, self.engine, len(self.sites)) == ("label-check", "local", 1)
+
     def with_verdict(self, verdict: str | None) -> list[str]:
         """List the sites that have this verdict."""
         return [name for name, site in self.sites.items() if site.verdict == verdict]

@@ -74,7 +74,7 @@ def test_every_choice_of_every_setting_means_the_same_as_text(method):
 
 def test_a_mapping_can_be_given_by_set_and_an_option_cannot():
     settings = collect_settings(["class_map={NO: NORMAL, AMD: [CNV, DRUSEN], ERM: null}"])
-    _, chosen = configure("concord", None, settings)
+    chosen = RunSettings.model_validate(settings)
     assert chosen.class_map == {"NO": "NORMAL", "AMD": ["CNV", "DRUSEN"], "ERM": None}
     with pytest.raises(InputError, match="Pass it as --sites-from"):
         collect_settings(["sites_from=run"])
