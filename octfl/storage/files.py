@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,11 @@ from octfl.storage.versions import upgraded
 MAX_YAML_BYTES = 2**20
 MAX_YAML_DEPTH = 32
 MAX_YAML_VALUES = 100_000
+# Web pages and word processors put these where a person sees a plain space, or nothing. Within a name they stay.
+_ODD_SPACES = "\u00a0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff"
+_SPACING_OF_SYNTAX = re.compile(
+    rf"(?:^|(?<=[-:,\[{{]))[ {_ODD_SPACES}]++|(?<![ {_ODD_SPACES}])[ {_ODD_SPACES}]++(?=[:,#\]}}\r]|$)", re.MULTILINE
+)
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -101,7 +107,7 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_constructor("tag:yaml.org,2002:bool", _YamlLoader.construct_flag)
 
 
-def _check_limits(content: bytes | str) -> None:
+def _check_limits(content: str) -> None:
     """Count levels and values before any is built. An alias counts as what it stands for."""
     values = 0
     sizes: dict[str | None, int] = {}  # the number of values under each anchor
@@ -126,13 +132,21 @@ def _check_limits(content: bytes | str) -> None:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
+def _with_plain_spaces(text: str) -> str:
+    """Make the indentation, and the spaces round YAML's punctuation, what they look like."""
+    invisible = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
+    return _SPACING_OF_SYNTAX.sub(lambda spacing: " " * len(spacing[0].translate(invisible)), text)
+
+
 def parse_yaml(content: bytes | str, where: object) -> Any:
     """Parse YAML that a person wrote."""
     if len(content) > MAX_YAML_BYTES:
         raise InputError(f"{where} is past the limit of {MAX_YAML_BYTES >> 20} MiB for YAML. Shorten it.")
     try:
-        _check_limits(content)
-        return yaml.load(content, _YamlLoader)
+        text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
+        text = _with_plain_spaces(text)
+        _check_limits(text)
+        return yaml.load(text, _YamlLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{where}{line}: {error.problem}. Correct the YAML.") from None
