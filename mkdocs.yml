@@ -33,6 +33,7 @@ nav:
       - Hospital engineer:
           - how-to/engineer/hospital.md
           - how-to/engineer/data.md
+          - how-to/engineer/pacs.md
           - how-to/engineer/withdrawal.md
       - Clinician or auditor:
           - how-to/clinician/suspects.md
