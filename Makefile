@@ -7,7 +7,7 @@ APT_INSTALL := $(AS_ROOT) apt-get update --quiet && $(AS_ROOT) apt-get install -
 # Python compiles the modules that are used and keeps them, which is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs browser orthanc generated
+.PHONY: demo quick test lint docs browser orthanc proxy generated
 
 demo: .venv/installed
 	$(BIN)/octfl demo
@@ -18,7 +18,7 @@ quick: lint
 
 # Three workers fill two cores, as the NVFlare tests spend time waiting.
 test:
-	$(MAKE) --jobs 2 lint docs orthanc
+	$(MAKE) --jobs 2 lint docs proxy
 	$(PYTEST) --numprocesses 3
 
 # The pages are tested in Chromium, and the main flow in Firefox if that can be had. This installs Debian's.
@@ -38,6 +38,10 @@ orthanc: browser
 		$(APT_INSTALL) orthanc orthanc-dicomweb && \
 		$(AS_ROOT) /usr/sbin/update-rc.d orthanc disable && $(AS_ROOT) /usr/sbin/invoke-rc.d orthanc stop; }
 	test -e /usr/share/orthanc/plugins/libOrthancDicomWeb.so || { $(APT_INSTALL) orthanc-dicomweb; }
+
+# A site's route through a proxy is tested on loopback. This package has the program alone, and starts no service.
+proxy: orthanc
+	command -v tinyproxy || { $(APT_INSTALL) tinyproxy-bin; }
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -20,10 +20,13 @@ from .experiments.split.federation import split_data as split_data
 from .flare.admin import job_status as job_status
 from .flare.admin import resume_job as resume_job
 from .flare.admin import submit_job as submit_job
-from .flare.jobs import export_job as export_job
 from .flare.poc import poc_down as poc_down
 from .flare.poc import poc_up as poc_up
 from .flare.provisioning import provision as provision
+from .flare.recipe import OctflRecipe as OctflRecipe
+from .flare.recipe import export_job as export_job
+from .flare.server_setup import init_server as init_server
+from .flare.simulator_workspace import init_simulator as init_simulator
 from .flare.site_check import check_site as check_site
 from .flare.site_setup import init_site as init_site
 from .inference.drift import drift as drift

@@ -25,3 +25,11 @@ participants:
     type: admin
     org: consortium
     role: project_admin
+
+# If a hospital reaches the internet only through a proxy, everyone needs gRPC. Remove the # from these lines:
+# builders:
+#   - path: nvflare.lighter.impl.workspace.WorkspaceBuilder
+#   - path: nvflare.lighter.impl.static_file.StaticFileBuilder
+#     args: {scheme: grpc}
+#   - path: nvflare.lighter.impl.cert.CertBuilder
+#     args: {root_valid_days: 3650}

@@ -97,7 +97,7 @@ def _functions() -> Iterator[str]:
     yield ""
     for name in octfl.__all__:
         function = getattr(octfl, name)
-        if inspect.isfunction(function):
+        if inspect.isfunction(function) or function is octfl.OctflRecipe:
             parameters = inspect.signature(function).parameters.values()
             signature = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
             yield f"- `octfl.{name}{signature}`: {(function.__doc__ or '').splitlines()[0]}"

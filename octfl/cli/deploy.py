@@ -1,5 +1,6 @@
-"""`octfl provision`, `octfl site` and `octfl poc`: setting up a real federation, or a proof of concept."""
+"""`octfl provision`, `site`, `server`, `poc` and `simulator`: setting up a federation on NVFlare."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from octfl.cli.runs import note_simulated_site
 from octfl.common.text import counted, table
 
 site_app = command_group("Set up and check a hospital's startup kit, or withdraw a patient.")
+server_app = command_group("Set up the server's startup kit.")
+simulator_app = command_group("Set up NVFlare's own simulator.")
 poc_app = command_group("Run a proof-of-concept federation, with real kits and TLS, on this machine.")
 Kit = Annotated[Path, typer.Argument(metavar="KIT", help="The hospital's startup kit.")]
 Workspace = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the kits, jobs and sites' state.")]
@@ -29,10 +32,32 @@ def provision(
 
 
 @site_app.command()
-def init(kit: Kit, data: Annotated[Path, typer.Option("--data", metavar="DATA", help="The folder of scans.")]) -> None:
-    """Write the kit's site.yaml and a systemd unit."""
+def init(
+    kit: Kit,
+    data: Annotated[
+        Path | None, typer.Option("--data", metavar="DATA", help="The folder of scans. Without it, site.yaml is kept.")
+    ] = None,
+) -> None:
+    """Give any NVFlare kit octfl's policy, a site.yaml and a systemd unit, and list the changes."""
     site_file = octfl.init_site(kit, data=data)
-    print_line(f"Wrote {site_file}. Read it, then run 'octfl site check'.")
+    print_line(f"The site's settings are in {site_file}. Read them, then run 'octfl site check'.")
+
+
+@server_app.command("init")
+def init_server(kit: Annotated[Path, typer.Argument(metavar="KIT", help="The server's startup kit.")]) -> None:
+    """Give any NVFlare kit octfl's policy and a coordinator.yaml, and list the changes."""
+    print_line(f"The coordinator's settings are in {octfl.init_server(kit)}.")
+
+
+@simulator_app.command("init")
+def init_simulator(
+    federation: Annotated[Path, typer.Argument(metavar="FED", help="One data folder per site.")],
+    workspace: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, which each simulation empties.")],
+) -> None:
+    """Prepare a workspace in which 'nvflare simulator' can run octfl's jobs."""
+    sites = octfl.init_simulator(federation, workspace=workspace)
+    options = f"-w {shlex.quote(str(workspace))} -c {','.join(sites)} -t {len(sites)}"
+    print_line(f"The workspace is ready. Run: nvflare simulator JOB {options}")
 
 
 @site_app.command()

@@ -1,8 +1,11 @@
 """The site's NVFlare component."""
 
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
@@ -17,24 +20,27 @@ from octfl.federation.protocol.messages import Refusal, Response
 from octfl.federation.protocol.records import encode
 from octfl.flare.filters import FILTER_REMEDY, job_has_filters
 from octfl.flare.gpus import device_for, reserves_gpu, restore_visible_gpus
-from octfl.flare.names import PAYLOAD, SITE_FILE
+from octfl.flare.long_polling import wait_for_task
+from octfl.flare.names import PAYLOAD, SIMULATED_SITES, SITE_FILE
+from octfl.flare.volumes import require_lasting
 
 if TYPE_CHECKING:
     from octfl.federation.client.runtime import SiteRuntime
 
 
-def simulated_site_file(local: Path, site: str) -> Path:
-    """The path of a simulated site's settings. Each has its own file, since all share one `local/` folder."""
-    return local / "sites" / f"{site}.yaml"
+def _load_libraries() -> None:
+    """Import PyTorch while the coordinator does. If that fails, the first task reports it."""
+    with suppress(Exception), importing():
+        import_module("octfl.federation.client.runtime")
 
 
 def _start_runtime(local: Path, site: str, meta: dict[str, Any]) -> "SiteRuntime":
-    simulated_file = simulated_site_file(local, site)
+    simulated_file = local / SIMULATED_SITES / f"{site}.yaml"
     simulated = simulated_file.exists()
     reserved = reserves_gpu(meta, site)
     if not reserved and not simulated:
         restore_visible_gpus()
-    with importing():  # imported late, so that the site fetches its first task without delay
+    with importing():  # imported late, since defining a job needs no PyTorch
         from threadpoolctl import threadpool_limits
 
         from octfl.federation.client.runtime import SiteRuntime
@@ -43,6 +49,8 @@ def _start_runtime(local: Path, site: str, meta: dict[str, Any]) -> "SiteRuntime
 
     threadpool_limits(1, "blas")  # as under the local engine
     config = SiteConfig.read(simulated_file if simulated else local / SITE_FILE)
+    if not simulated:
+        require_lasting(config.state, "state", local.parent)
     config = config.model_copy(update={"device": device_for(config.device, reserved=reserved)})
     return SiteRuntime(site, config, find_method, kit=None if simulated else local.parent / "startup")
 
@@ -57,6 +65,11 @@ class SiteExecutor(Executor):
     def __init__(self) -> None:
         super().__init__()
         self._runtime: SiteRuntime | None = None
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.BEFORE_PULL_TASK:
+            _load_libraries()
+            wait_for_task(fl_ctx)
 
     def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
         if job_has_filters(fl_ctx):

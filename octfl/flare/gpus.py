@@ -5,9 +5,29 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.resource_managers.gpu_resource_manager import GPUResourceManager
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_RESERVED_SHARE = 9 / 16  # over half, so that no second job fits; not all, since NVFlare wants that much to be free
+
+
+class ExclusiveGPUs(GPUResourceManager):
+    """NVFlare's manager, except that a job which asks for no amount of memory shares its GPU with no other such job.
+
+    A job cannot name an amount for sites that it does not know, and NVFlare gives every job that names none GPU 0.
+    """
+
+    def __init__(self, num_of_gpus: int, mem_per_gpu_in_GiB: float, **options: Any) -> None:
+        capacity = mem_per_gpu_in_GiB or 1
+        super().__init__(num_of_gpus, capacity, **options)
+        self._reserved_memory = capacity * _RESERVED_SHARE
+
+    def check_resources(self, resource_requirement: dict[str, Any], fl_ctx: FLContext) -> tuple[bool, str]:
+        if resource_requirement.get(self.num_gpu_key) and not resource_requirement.get(self.gpu_mem_key):
+            resource_requirement = resource_requirement | {self.gpu_mem_key: self._reserved_memory}
+        return super().check_resources(resource_requirement, fl_ctx)
 
 
 def reserves_gpu(meta: dict[str, Any], site: str) -> bool:

@@ -1,7 +1,5 @@
 """The checks of `octfl site check` that concern the NVFlare kit: its policy, certificates and server."""
 
-import socket
-import ssl
 import tempfile
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -14,17 +12,16 @@ from nvflare.security.security import FLAuthorizer
 
 from octfl.common.errors import InputError
 from octfl.flare.filters import FILTER_CHAINS, FILTER_REMEDY
-from octfl.flare.kits import local_config, startup_config
+from octfl.flare.hardening import FORBIDDEN_RIGHTS, STOCK_GPU_MANAGER, granted
+from octfl.flare.kits import components_of, local_config
 from octfl.flare.names import EXECUTOR
 from octfl.storage.files import read_mapping
 
 Status = Literal["ok", "warn", "FAIL"]
 Results = Iterator[tuple[Status, str]]
 
-_REQUIRED_COMPONENTS = ("resource_manager", "resource_consumer", "process_launcher")
+_OTHER_LAUNCHERS = {"docker_launcher", "k8s_launcher", "slurm_launcher"}  # those of `nvflare deploy prepare`
 _SUBMITTING_ROLES = ("project_admin", "lead")
-_FORBIDDEN_RIGHTS = {"byoc": "run their own code", "shell_commands": "read files"}
-_CONNECT_TIMEOUT_SECONDS = 10
 _RENEW_WITHIN_DAYS = 30
 _RENEW_REMEDY = "Ask the lead for a new startup/ folder ('octfl provision --renew')."
 
@@ -35,29 +32,35 @@ def _permission(role_permissions: dict[str, Any] | str, right: str) -> Any:
 
 
 def policy_violations(kit: Path) -> Iterator[str]:
-    """Describe what a hospital's kit allows although `harden_site_kit` forbids it, each with its remedy."""
+    """Describe what a hospital's kit allows although `harden_kit` forbids it, each with its remedy."""
     resources = local_config(kit, "resources.json")
     if resources.get("class_allow_list") != [EXECUTOR] or resources.get("class_list_enforcement_mode") == "warn":
         yield f'Jobs can load other classes. In local/resources.json, enforce "class_allow_list": ["{EXECUTOR}"].'
     if resources.get("allow_log_streaming") is not False:
         yield 'Error logs can leave the site. In local/resources.json, set "allow_log_streaming": false.'
     permissions = local_config(kit, "authorization.json").get("permissions", {})
-    for right, action in _FORBIDDEN_RIGHTS.items():
-        roles = [role for role in permissions if _permission(permissions[role], right) != "none"]
+    for right, action in FORBIDDEN_RIGHTS.items():
+        roles = [role for role in permissions if granted(permissions[role], right)]
         if roles:
             yield f'{", ".join(roles)} can {action} here. In local/authorization.json, set "{right}": "none".'
 
 
 def declared_gpus(kit: Path) -> int:
     """The number of GPUs that a hospital's kit offers to jobs."""
-    components = local_config(kit, "resources.json").get("components", [])
-    managers = [component for component in components if component.get("id") == "resource_manager"]
-    return sum(manager.get("args", {}).get("num_of_gpus", 0) for manager in managers)
+    return components_of(kit).get("resource_manager", {}).get("args", {}).get("num_of_gpus", 0)
+
+
+def shares_gpus(kit: Path) -> bool:
+    """Whether the kit offers GPUs, but would give every job the same one."""
+    return declared_gpus(kit) > 0 and components_of(kit)["resource_manager"].get("path") == STOCK_GPU_MANAGER
 
 
 def _check_components(kit: Path) -> Results:
-    present = {component.get("id") for component in local_config(kit, "resources.json").get("components", [])}
-    for name in _REQUIRED_COMPONENTS:
+    present = components_of(kit).keys()
+    required = ["resource_manager"]
+    if not present & _OTHER_LAUNCHERS:
+        required += ["resource_consumer", "process_launcher"]
+    for name in required:
         if name not in present:
             remedy = "Copy that component into local/resources.json from a new kit."
             yield "FAIL", f'No job can start without "{name}". {remedy}'
@@ -147,30 +150,3 @@ def check_certificates(kit: Path) -> Results:
     key = kit / "startup" / "client.key"
     if key.stat().st_mode & 0o077:
         yield "FAIL", f"Other users can read the private key. Run chmod 600 on {key}."
-
-
-def check_server(kit: Path) -> Results:
-    """Try a TLS handshake with the server. It does not log in, which would end a running site's own session."""
-    address = startup_config(kit, "client")["servers"][0]["service"]["target"]
-    host, _, port = address.rpartition(":")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # as in NVFlare, which checks the server's name when it logs in
-    try:
-        context.load_verify_locations(kit / "startup/rootCA.pem")
-        context.load_cert_chain(kit / "startup/client.crt", kit / "startup/client.key")
-    except OSError:
-        yield "FAIL", "The certificates or key in startup/ cannot be used to connect. Ask the lead for a new startup/."
-        return
-    try:
-        with socket.create_connection((host, int(port)), _CONNECT_TIMEOUT_SECONDS) as connection:
-            context.wrap_socket(connection).close()
-    except ssl.SSLCertVerificationError as error:
-        problem = f"{address} answers, but not with a valid certificate of this project ({error.verify_message})."
-        yield "FAIL", f"{problem} Tell the lead, and exempt this address from any proxy that inspects TLS."
-    except socket.gaierror:
-        yield "warn", f"The name {host} does not resolve. Check this machine's DNS, or ask the lead for the address."
-    except OSError as error:
-        problem = f"{address} does not answer ({error.strerror or error})."
-        yield "warn", f"{problem} Ask the lead whether the server is running, and allow it in the firewall."
-    else:
-        yield "ok", f"{address} answers, with a certificate of this project."

@@ -1,6 +1,5 @@
 """The `nvflare` engine's link to the sites: one NVFlare task for each site, under octfl's own deadline."""
 
-import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -15,11 +14,13 @@ from octfl.common.aborting import Aborted
 from octfl.common.progress import log
 from octfl.federation.server.link import DISCONNECTED, RESTARTED
 from octfl.federation.server.roster import Roster
+from octfl.flare.internals import never_end_for_lost_sites
 from octfl.flare.job_state import Progress, SiteStatus, read_site_statuses, write_progress
+from octfl.flare.long_polling import TaskNotices
 from octfl.flare.names import PAYLOAD, TASK
 
 _PICK_UP_SECONDS = 180  # the time that a site has to fetch its task; a live one asks several times a second
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.005
 _REFRESH_SECONDS = 0.25
 
 
@@ -29,7 +30,8 @@ class FlareLink:
     NVFlare's own task timeouts are not used: a timeout after a resent task kills its monitor thread.
     """
 
-    def __init__(self, controller: Controller, fl_ctx: FLContext, abort_signal: Signal) -> None:
+    def __init__(self, controller: Controller, notices: TaskNotices, fl_ctx: FLContext, abort_signal: Signal) -> None:
+        self._notices = notices
         self._controller = controller
         self._fl_ctx = fl_ctx
         self._abort_signal = abort_signal
@@ -44,6 +46,7 @@ class FlareLink:
         answers: dict[str, bytes] = {}
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
+            self._notices.remove(client_task.client.name)
             payload = client_task.result.pop(PAYLOAD, None)
             is_binary = isinstance(payload, bytes | bytearray | memoryview)
             answers[client_task.client.name] = bytes(payload) if is_binary else b""
@@ -55,6 +58,7 @@ class FlareLink:
                     task = Task(TASK, Shareable({PAYLOAD: messages[site]}), result_received_cb=receive)
                     self._pending[site] = task
                     self._controller.broadcast(task, self._fl_ctx, targets=[site], min_responses=1)
+                    self._notices.post(site)
             while True:
                 self._pause()
                 elapsed = time.monotonic() - start
@@ -85,6 +89,7 @@ class FlareLink:
         task = self._pending.pop(site)
         if not answered:  # cancel at once, or NVFlare would hand the task to the site's next process
             self._controller.cancel_task(task)
+            self._notices.remove(site)
         # NVFlare's tasks hold reference cycles, so their messages would stay in memory until a full collection.
         task.data = Shareable()
 
@@ -96,11 +101,16 @@ class SupervisedLink(FlareLink):
     """
 
     def __init__(
-        self, controller: Controller, fl_ctx: FLContext, abort_signal: Signal, job_folder: Path, progress: Progress
+        self,
+        controller: Controller,
+        notices: TaskNotices,
+        fl_ctx: FLContext,
+        abort_signal: Signal,
+        job_folder: Path,
+        progress: Progress,
     ) -> None:
-        super().__init__(controller, fl_ctx, abort_signal)
-        # Else NVFlare would end the job when too few sites are left. It has no public way to change this.
-        controller.communicator._dead_client_grace = math.inf
+        super().__init__(controller, notices, fl_ctx, abort_signal)
+        never_end_for_lost_sites(controller)
         self._job_folder = job_folder
         self._progress = progress
         self._statuses: dict[str, SiteStatus] = {}

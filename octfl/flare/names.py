@@ -3,10 +3,12 @@
 CONTROLLER = "octfl.flare.controller.Coordinator"
 EXECUTOR = "octfl.flare.executor.SiteExecutor"
 STORAGE = "octfl.flare.storage.KitStorage"
+GPU_MANAGER = "octfl.flare.gpus.ExclusiveGPUs"
 TASK = "octfl"
 PAYLOAD = "octfl_message"
 JOB_SETTINGS = "octfl.yaml"
 SITE_FILE = "site.yaml"
+SIMULATED_SITES = "sites"  # simulated sites share one local/, which has a folder of their settings
 COORDINATOR_FILE = "coordinator.yaml"
 RESULT_FOLDER = "run"
 FAILURE_FILE = "failure.json"

@@ -5,12 +5,15 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from nvflare.fuel.flare_api.api_spec import JobNotFound, JobNotRunning
+from nvflare.lighter.ctx import ProvisionContext
+from nvflare.lighter.entity import Project
 
 from octfl.common.errors import InputError, OctflError, RunError
 from octfl.common.progress import log
@@ -18,9 +21,10 @@ from octfl.data.cache.store import user_cache
 from octfl.federation.client.inventory import listing_classes
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
+from octfl.flare.hardening import HardenedKits
 from octfl.flare.names import COORDINATOR_FILE, SITE_FILE
 from octfl.flare.processes import marked_environment, marked_processes, require_safe_paths, stop_marked
-from octfl.flare.provisioning import provision_project
+from octfl.flare.provisioning import builders_with, provision_project
 from octfl.flare.session import admin_session, connected_sites
 from octfl.flare.status import has_ended
 from octfl.storage.files import read_mapping, require_new, require_outside, write_json
@@ -40,15 +44,50 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def loopback_project(sites: Iterable[str], *, admin: str = ADMIN, port: int | None = None) -> dict[str, Any]:
+    """The contents of a project file whose server listens only on this machine."""
+    participants = [
+        {"name": SERVER, "type": "server", "org": "poc", "fed_learn_port": port or free_port()},
+        {"name": admin, "type": "admin", "org": "poc", "role": "project_admin"},
+        *({"name": site, "type": "client", "org": "poc"} for site in sites),
+    ]
+    return {"api_version": 3, "name": "poc", "participants": participants}
+
+
+class LocalSites(HardenedKits):
+    """The step of NVFlare's provisioning that hardens each kit, and points it at its part of a federation folder."""
+
+    def __init__(self, federation: str) -> None:
+        self._federation = Path(federation)
+
+    def build(self, project: Project, ctx: ProvisionContext) -> None:
+        super().build(project, ctx)
+        coordinator = CoordinatorConfig(test=test_folder(self._federation), cache=user_cache())
+        coordinator = coordinator.model_copy(update={"runs": Path("../runs")})  # the kits have yet to be moved
+        coordinator.write(Path(ctx.get_local_dir(project.get_server()), COORDINATOR_FILE))
+        available = site_folders(self._federation)
+        folders = {client.name: available[client.name] for client in project.get_clients()}
+        sites = sharing_one_machine(folders, Path(ctx.get_wip_dir()), user_cache(), None)
+        for client in project.get_clients():
+            paths = {"state": Path("../state"), "turns": Path("../../turns")}
+            site = listing_classes(sites[client.name]).model_copy(update=paths)
+            site.write(Path(ctx.get_local_dir(client), SITE_FILE))
+
+
+def with_local_sites(project: dict[str, Any], federation: Path) -> dict[str, Any]:
+    """A project file's contents, with `LocalSites` among its builders."""
+    available = site_folders(federation)
+    for member in project.get("participants", []):
+        if member.get("type") == "client" and member.get("name") not in available:
+            raise InputError(f"{federation} has no folder for the project's site {member.get('name')}. Add one.")
+    builder = {"path": f"{__name__}.{LocalSites.__name__}", "args": {"federation": str(federation)}}
+    return project | {"builders": builders_with(builder, project.get("builders"))}
+
+
 def _provision(root: Path, federation: Path, folders: dict[str, Path], port: int) -> None:
     """Make the kits that are missing. Files that a user may have edited stay as they are."""
-    participants = [
-        {"name": SERVER, "type": "server", "org": "poc", "fed_learn_port": port},
-        {"name": ADMIN, "type": "admin", "org": "poc", "role": "project_admin"},
-        *({"name": site, "type": "client", "org": "poc"} for site in folders),
-    ]
     is_new = not (root / "server").exists()
-    kits = provision_project({"name": "poc", "participants": participants}, root / "kits")
+    kits = provision_project(loopback_project(folders, port=port), root / "kits")
     if is_new:
         coordinator = CoordinatorConfig(runs=root / "server" / "runs", test=test_folder(federation), cache=user_cache())
         coordinator.write(kits[SERVER] / "local" / COORDINATOR_FILE)

@@ -1,6 +1,5 @@
 """Restarting a running job at a site that has lost it, or never had it. NVFlare deploys a job only as it begins."""
 
-import json
 import time
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -8,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from nvflare.apis.client import Client
-from nvflare.apis.fl_constant import RunProcessKey, SystemComponents
-from nvflare.apis.job_def import ALL_SITES, Job, JobMetaKey, get_job_meta_study
+from nvflare.apis.fl_constant import SystemComponents
+from nvflare.apis.job_def import ALL_SITES, Job, get_job_meta_study
 from nvflare.apis.job_scheduler_spec import DispatchInfo
-from nvflare.private.admin_defs import Message, MsgHeader, ReturnCode
-from nvflare.private.defs import ERROR_MSG_PREFIX, ClientStatusKey, TrainingTopic
-from nvflare.private.fed.utils.fed_utils import extract_participants
 from nvflare.security.study_registry import StudyRegistryService
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
 from octfl.common.progress import log
 from octfl.federation.server.link import DISCONNECTED, RESTARTED, STOPPED
+from octfl.flare.internals import RunningJob, deployment_targets, is_connected
 from octfl.flare.job_state import Progress, SiteStatus, read_progress, write_site_statuses
 from octfl.flare.names import META_KEY
 
@@ -115,17 +112,17 @@ class JobMonitor:
         self._job_folder = job_folder
         self._workers = workers
         self._wait_until = wait_until
-        self._run_process = engine.run_processes[job_id]
+        self.job = RunningJob(engine, job_id)
         self._published_statuses: dict[str, SiteStatus] = {}
         self._stored_progress: Progress | None = None
         now = time.monotonic()
         self._trackers = {
-            client.name: SiteTracker(token, absence=None, wait_until=now + _GRACE_SECONDS, started_at=now)
-            for token, client in self._run_process[RunProcessKey.PARTICIPANTS].items()
+            client.name: SiteTracker(client.token, absence=None, wait_until=now + _GRACE_SECONDS, started_at=now)
+            for client in self.job.participants()
         }
         self._initial_sites = set(self._trackers)
-        for site in self._trackers:  # else the end of one site's process would fail the job, or delay its end
-            engine.job_runner.resolve_client_outcome(job_id, site)
+        for site in self._trackers:
+            self.job.ignore_outcome(site)
 
     def schedule_check(self, token: str) -> None:
         """At the next `tick`, ask the site with this login token whether it still runs the job."""
@@ -138,8 +135,8 @@ class JobMonitor:
         progress = read_progress(self._job_folder)
         if progress and progress != self._stored_progress:
             self._store_progress(progress)
-        job = self._engine.job_runner.running_jobs.get(self._job_id)
-        if not job or job.run_aborted or (progress and progress.ended):
+        job = self.job.definition()
+        if not job or (progress and progress.ended):
             return
         run_sites = set(progress.sites) if progress and progress.sites else self._initial_sites
         statuses = self._update_sites(job, run_sites)
@@ -158,7 +155,7 @@ class JobMonitor:
         clients = {
             client.name: client
             for client in self._engine.get_clients()
-            if self._is_connected(client) and _app_for(job, client.name)
+            if is_connected(self._engine, client) and _app_for(job, client.name)
         }
         statuses = {}
         for site in sorted(run_sites | clients.keys()):
@@ -171,11 +168,6 @@ class JobMonitor:
                     self._submit_due_request(job, clients[site], tracker, now)
             statuses[site] = tracker.status(connected, now)
         return statuses
-
-    def _is_connected(self, client: Client) -> bool:
-        """A site behind a relay counts as connected while the relay is, until its heartbeats are missed."""
-        first_hop = client.get_fqcn().partition(".")[0]
-        return self._engine.get_cell().core_cell.is_cell_connected(first_hop)
 
     def _collect_outcome(self, client: Client, tracker: SiteTracker, now: float) -> None:
         """Record a new login, or the result of a request that has finished."""
@@ -196,68 +188,37 @@ class JobMonitor:
             tracker.needs_check = False
             tracker.request = self._workers.submit(self._check_job, client)
         elif tracker.absence and now >= tracker.next_start:
-            self._add_participant(job, client)
+            self.job.add_participant(job, client)
             tracker.request = self._workers.submit(self._start_job, job, client, tracker.absence)
 
-    def _add_participant(self, job: Job, client: Client) -> None:
-        """List the site among the job's participants, under its current login."""
-        others = self._run_process[RunProcessKey.PARTICIPANTS].values()
-        participants = [other for other in others if other.name != client.name]
-        participants.append(client)
-        self._run_process[RunProcessKey.PARTICIPANTS] = {member.token: member for member in participants}
-        job.meta[JobMetaKey.JOB_CLIENTS] = [member.to_dict() for member in participants]
-
-    def _send(self, client: Client, message: Message) -> Message | None:
-        server = self._engine.server.admin_server
-        with self._engine.new_context() as fl_ctx:
-            replies = server.send_requests({client.token: message}, fl_ctx, timeout_secs=server.timeout, optional=True)
-        return replies[0].reply if replies else None
-
-    def _runs_job(self, client: Client) -> bool | None:
-        """Whether the site has a process for the job, or None if it does not answer."""
-        reply = self._send(client, Message(TrainingTopic.CHECK_STATUS, ""))
-        if not reply or not _succeeded(reply):
-            return None
-        running_jobs = json.loads(reply.body)[ClientStatusKey.RUNNING_JOBS]
-        return any(running[ClientStatusKey.JOB_ID] == self._job_id for running in running_jobs)
-
     def _check_job(self, client: Client) -> str | None:
-        return STOPPED if self._runs_job(client) is False else None
+        return STOPPED if self.job.runs_at(client) is False else None
 
     def _start_job(self, job: Job, client: Client, absence: str) -> str | None:
         """Deploy the job, reserve resources and start it as NVFlare does, so that the site applies its policy again.
 
         Returns None if the job then runs, and else the reason. That stays `absence` if the site does not answer.
         """
-        running = self._runs_job(client)
+        running = self.job.runs_at(client)
         if running is None:
             return absence
         if running:
             return None
         site = client.name
-        app = _app_for(job, site)
+        app = _app_for(job, site) or ""
         with self._engine.new_context() as fl_ctx:
-            content = job.get_application(app, fl_ctx)
-            # NVFlare has no public call that deploys to one site.
-            reply = self._send(client, self._engine.job_runner._make_deploy_message(job, content, app, fl_ctx))
-            if not reply:
-                return absence
-            if not _succeeded(reply):
-                return REFUSED
+            accepted = self.job.deploy(job, app, client, fl_ctx)
+            if not accepted:
+                return absence if accepted is None else REFUSED
             resources = get_resource_manager_spec(job.meta, site)
             reservations = self._engine.check_client_resources(job, {site: resources}, fl_ctx)
             reserved, token = reservations.get(site, (False, ""))
             if not reserved:
                 return NO_GPU if resources else absence
-            replies = self._engine.start_client_job(job, {site: DispatchInfo(app, resources, token)}, fl_ctx)
-        if not replies or not replies[0].reply:
+            started = self.job.start(job, site, DispatchInfo(app, resources, token), fl_ctx)
+        if started is None:
             return absence
-        return None if _succeeded(replies[0].reply) else NOT_STARTED
-
-
-def _succeeded(reply: Message) -> bool:
-    return_code = reply.get_header(MsgHeader.RETURN_CODE, ReturnCode.OK)
-    return return_code == ReturnCode.OK and not str(reply.body).startswith(ERROR_MSG_PREFIX)
+        return None if started else NOT_STARTED
 
 
 def _app_for(job: Job, site: str) -> str | None:
@@ -266,7 +227,7 @@ def _app_for(job: Job, site: str) -> str | None:
     enrolled = registry.get_sites(get_job_meta_study(job.meta)) if registry else None
     if enrolled is not None and site not in enrolled:
         return None
-    for app, targets in job.get_deployment().items():
-        if any(name == site or name.upper() == ALL_SITES for name in extract_participants(targets)):
+    for app, names in deployment_targets(job).items():
+        if any(name == site or name.upper() == ALL_SITES for name in names):
             return app
     return None

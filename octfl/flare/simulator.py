@@ -1,6 +1,5 @@
 """Running a simulated federation on NVFlare's simulator, in a child process."""
 
-import json
 import shutil
 import subprocess
 import time
@@ -14,11 +13,11 @@ from octfl.common.progress import log
 from octfl.federation.config import CoordinatorConfig, SiteConfig
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.settings import RunSettings
-from octfl.flare.executor import simulated_site_file
-from octfl.flare.jobs import write_job
-from octfl.flare.names import CONTROLLER, COORDINATOR_FILE, EXECUTOR, RESULT_FOLDER
+from octfl.flare.job_definition import OctflJob
+from octfl.flare.names import RESULT_FOLDER
 from octfl.flare.outcome import raise_stored_failure, relay_log
 from octfl.flare.processes import marked_environment, safe_python, safe_temporary_folder, stop_marked
+from octfl.flare.simulator_workspace import write_workspace
 from octfl.reporting.stored import SUMMARY, read_summary
 from octfl.reporting.summary import Summary
 from octfl.runs.runner import RUN_LOG
@@ -37,25 +36,22 @@ def _write_workspace(
 ) -> None:
     """Write the job and workspace. The simulator wipes its workspace, so the job reaches the run through a link."""
     run_id = Checkpoint.load(run).run
-    local = scratch / "workspace" / "local"
-    write_job(scratch / "job", method, settings.model_copy(update={"resume_from": run_id, "gpus": 0}))
+    OctflJob(method, settings.model_copy(update={"resume_from": run_id, "gpus": 0})).export_job(str(scratch / "jobs"))
+    (scratch / "jobs" / method).rename(scratch / "job")
     (scratch / "runs").mkdir()
     (scratch / "runs" / run_id).symlink_to(run)
     coordinator = coordinator.model_copy(update={"runs": scratch / "runs", "summary_to": scratch / SUMMARY})
-    coordinator.write(local / COORDINATOR_FILE)
-    for name, site in sites.items():
-        site.model_copy(update={"turns": scratch / "turns"}).write(simulated_site_file(local, name))
-    resources = {"format_version": 2, "class_allow_list": [CONTROLLER, EXECUTOR]}
-    (local / "resources.json").write_text(json.dumps(resources))
+    write_workspace(scratch / "workspace", sites, coordinator)
 
 
-def _relay_until_exit(process: subprocess.Popen[bytes], run_log: Path) -> None:
+def _relay_until_done(process: subprocess.Popen[bytes], run_log: Path, summary: Path) -> None:
+    """Repeat the run's log until it has a summary, or the simulator ends. That takes seconds to shut down."""
     run_log.touch()
     with run_log.open(encoding="utf-8") as stream:
         stream.read()  # skips the lines of earlier attempts
-        while process.poll() is None:
+        while process.poll() is None and not summary.exists():
             relay_log(stream.read().splitlines())
-            time.sleep(0.2)
+            time.sleep(0.1)
         relay_log(stream.read().splitlines())
 
 
@@ -85,7 +81,8 @@ def run_simulator(
                 start_new_session=True,
             ) as process,
         ):
-            _relay_until_exit(process, run / RUN_LOG)
+            _relay_until_done(process, run / RUN_LOG, scratch / SUMMARY)
+            stop_marked(scratch.name, grace=0)
         results = scratch / "workspace" / "server" / "simulate_job" / RESULT_FOLDER
         raise_stored_failure(results, _RESUME_ADVICE)
         if not (scratch / SUMMARY).exists():

@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from nvflare.private.fed.app.simulator.simulator_runner import SimulatorRunner
+from nvflare import SimulatorRunner
 
 from octfl.flare.processes import stop_marked
 

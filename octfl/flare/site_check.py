@@ -19,19 +19,29 @@ from octfl.federation.client.inventory import site_inventory, told_classes
 from octfl.federation.client.joining import lack_of_labels
 from octfl.federation.config import SiteConfig
 from octfl.federation.privacy.budget import read_spending
+from octfl.flare.connection import check_server
 from octfl.flare.kit_checks import (
     Results,
     Status,
     check_certificates,
     check_filters,
     check_rights,
-    check_server,
     declared_gpus,
     policy_violations,
+    shares_gpus,
 )
 from octfl.flare.kits import startup_config
 from octfl.flare.names import SITE_FILE
 from octfl.flare.processes import require_safe_paths
+from octfl.flare.volumes import (
+    DOCKER,
+    container_runtime,
+    lasting_volume,
+    on_docker_host,
+    require_lasting,
+    volume_of,
+    volume_remedy,
+)
 from octfl.methods import find_method
 from octfl.training.device import choose_compute, gpu_count
 
@@ -132,6 +142,8 @@ def _check_device(kit: Path, config: SiteConfig) -> Results:
     if declared > gpu_count():
         problem = f"The kit declares {declared} GPUs, but this machine has {gpu_count()}."
         yield "FAIL", f"{problem} Correct 'num_of_gpus' in local/resources.json."
+    if shares_gpus(kit):
+        yield "warn", "Jobs that reserve a GPU would all get the same one. Run 'octfl site init' without --data."
 
 
 def _check_policy(kit: Path, config: SiteConfig) -> Results:
@@ -139,7 +151,7 @@ def _check_policy(kit: Path, config: SiteConfig) -> Results:
         find_method(name)  # raises for an unknown name
     violations = list(policy_violations(kit))
     for violation in violations:
-        yield "FAIL", violation
+        yield "FAIL", f"{violation} Or run 'octfl site init' without --data."
     if not violations:
         yield "ok", f"label_edits is {config.label_edits}. No custom code, remote shell or log streaming."
 
@@ -167,6 +179,8 @@ def _check_installation(kit: Path) -> Results:
         yield "ok", f"{versions}."
     else:
         yield "FAIL", f"{versions}. Install nvflare 2.9."
+    if container_runtime(kit):
+        return
     if Path(shutil.which("python3") or "").parent != Path(sys.executable).parent:
         yield "warn", "start.sh would run another python3. Activate this environment, or use the systemd unit."
     require_safe_paths(kit)
@@ -178,8 +192,49 @@ def _read_site_config(path: Path) -> SiteConfig:
     return SiteConfig.read(path)
 
 
+def _as_seen_here(kit: Path, config: SiteConfig) -> SiteConfig | None:
+    """Check that the state outlives a job, and return the settings with this machine's paths.
+
+    Returns None if only the jobs' containers can reach the folders.
+    """
+    runtime = container_runtime(kit)
+    if runtime is None:
+        require_lasting(config.state, "state", kit)
+        return config
+    state_volume = lasting_volume(config.state, "state", kit, runtime)
+    if volume_of(config.data, kit, runtime) is None:
+        raise InputError(f"'data' is on no volume, so jobs would find no scans. {volume_remedy('data', 'ro')}")
+    if runtime == DOCKER:
+        paths = {name: on_docker_host(value, kit) for name, value in config if isinstance(value, Path)}
+        config = config.model_copy(update=paths)
+    elif not state_volume.mount.is_dir():
+        return None
+    if (kit / "state" / LOG_NAME).exists() and not (config.state / LOG_NAME).exists():
+        raise InputError(f"The kit has a state folder with an audit log, but {config.state} has none. Move it there.")
+    return config
+
+
 def _check_configured_site(kit: Path, config: SiteConfig) -> list[Finding]:
     """Run the checks that need `site.yaml`."""
+    findings = _findings("policy", _check_policy(kit, config))
+    try:
+        local_view = _as_seen_here(kit, config)
+    except (OctflError, OSError) as error:
+        findings.append(_failure("state", error))
+        local_view = None
+    else:
+        findings.append(Finding("ok", "state", "The state folder outlives a job."))
+        if local_view is None:
+            remedy = "To check them, run this command in a pod that mounts their claims where jobs do."
+            findings.append(Finding("warn", "data", f"The scans and the state are not on this machine. {remedy}"))
+    if local_view is None:
+        return findings + _findings("rights", check_rights(kit, [kit]))
+    findings += _check_folders(kit, local_view)
+    return findings + _findings("rights", check_rights(kit, [kit, local_view.cache_folder]))
+
+
+def _check_folders(kit: Path, config: SiteConfig) -> list[Finding]:
+    """Run the checks that read the scans or the state."""
     inventory = None
     try:
         config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -192,7 +247,6 @@ def _check_configured_site(kit: Path, config: SiteConfig) -> list[Finding]:
     findings += _findings("disk", _check_disk(config, len(inventory.scans) if inventory else 0))
     findings += _findings("audit", _check_audit_log(kit, config, inventory))
     findings += _findings("device", _check_device(kit, config))
-    findings += _findings("policy", _check_policy(kit, config))
     findings += _findings("privacy", _check_privacy_budget(config, inventory))
     return findings
 
@@ -202,16 +256,13 @@ def check_site(kit: str | PathLike[str]) -> list[Finding]:
     kit = Path(kit)
     startup_config(kit, "client")  # raises unless it is a hospital's kit
     site_file = kit / "local" / SITE_FILE
-    written_folders = [kit]
     try:
         config = _read_site_config(site_file)
     except (OctflError, OSError) as error:
-        findings = [_failure("settings", error)]
+        findings = [_failure("settings", error), *_findings("rights", check_rights(kit, [kit]))]
     else:
         findings = [Finding("ok", "settings", f"Read {site_file}."), *_check_configured_site(kit, config)]
-        written_folders.append(config.cache_folder)
     findings += _findings("filters", check_filters(kit))
-    findings += _findings("rights", check_rights(kit, written_folders))
     findings += _findings("certificates", check_certificates(kit))
     findings += _findings("server", check_server(kit))
     findings += _findings("versions", _check_installation(kit))

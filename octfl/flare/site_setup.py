@@ -1,4 +1,4 @@
-"""`octfl site init`: a hospital's first `site.yaml` and service unit."""
+"""`octfl site init`: making any kit of NVFlare's ready for a hospital."""
 
 import getpass
 import sys
@@ -18,8 +18,10 @@ from octfl.data.options import reading_for
 from octfl.federation.client.inventory import rare_classes
 from octfl.federation.config import SiteConfig
 from octfl.federation.protocol.messages import MAX_CLASSES
-from octfl.flare.kits import render_template, startup_config
+from octfl.flare.hardening import harden_kit
+from octfl.flare.kits import log_changes, render_template, startup_config
 from octfl.flare.names import SITE_FILE
+from octfl.flare.volumes import container_runtime
 from octfl.storage.files import require_outside, write_atomic
 
 _UNIT_FILE = "octfl.service"
@@ -63,28 +65,41 @@ def _systemd_unit(kit: Path) -> str:
     return render_template(_UNIT_FILE, **escaped)
 
 
-def init_site(kit: str | PathLike[str], *, data: str | PathLike[str]) -> Path:
-    """Write a commented `local/site.yaml` and a systemd unit into a hospital's kit, and return site.yaml's path.
-
-    It reads the scans, and lists their classes in that file for the engineer to confirm.
-
-    Args:
-        kit: The folder above `startup/`.
-        data: The hospital's data folder.
-    """
-    kit = Path(kit)
-    data = Path(data)
-    startup_config(kit, "client")  # raises unless it is a hospital's kit
+def _first_site_file(kit: Path, data: Path) -> str:
+    """The text of `site.yaml` for a data folder."""
     if not data.is_dir():
         raise InputError(f"{data} is not a folder. Give the folder that holds the scans as --data.")
     require_outside(kit, data)
     site_file = kit / "local" / SITE_FILE
     if site_file.exists():
-        raise InputError(f"{site_file} already exists. Edit it, or remove it to start again.")
+        raise InputError(f"{site_file} already exists. Edit it, or leave out --data to update only the kit's policy.")
     classes = _find_classes(data, kit)
-    text = render_template(
+    return render_template(
         SITE_FILE, data=_inline_yaml(str(data.absolute())), classes=_inline_yaml(classes) if classes else "null"
     )
-    write_atomic(kit / "local" / _UNIT_FILE, _systemd_unit(kit))
+
+
+def init_site(kit: str | PathLike[str], *, data: str | PathLike[str] | None = None) -> Path:
+    """Give a hospital's kit octfl's policy, a `site.yaml` and a systemd unit, and return site.yaml's path.
+
+    It logs each change. It reads the scans, and lists their classes in that file for the engineer to confirm.
+
+    Args:
+        kit: The folder above `startup/`, from octfl's or NVFlare's provisioning.
+        data: The hospital's data folder. Without it, the kit keeps its `site.yaml`, and only its policy is updated.
+    """
+    kit = Path(kit)
+    startup_config(kit, "client")  # raises unless it is a hospital's kit
+    site_file = kit / "local" / SITE_FILE
+    if data is None and not site_file.exists():
+        raise InputError(f"{kit} has no {SITE_FILE} yet. Give the folder that holds the scans as --data.")
+    text = None if data is None else _first_site_file(kit, Path(data))
+    log_changes(harden_kit(kit, "client", keep_copies=True))
+    if text is None:
+        return site_file
+    if container_runtime(kit):
+        log.warning("Jobs run in containers here, so 'data' and 'state' need volumes. 'octfl site check' says how.")
+    else:
+        write_atomic(kit / "local" / _UNIT_FILE, _systemd_unit(kit))
     write_atomic(site_file, text)
     return site_file

@@ -11,13 +11,13 @@ from nvflare.apis.fl_constant import FLContextKey, SystemComponents
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import JobMetaKey, RunStatus
 from nvflare.apis.utils.job_utils import get_event_job_id
-from nvflare.fuel.f3.message import Message
-from nvflare.private.defs import CellChannel, CellChannelTopic, CellMessageHeaderKeys
 
 from octfl.common.progress import log
+from octfl.flare.internals import store_workspace, watch_sites
 from octfl.flare.job_state import is_supervised, write_site_statuses
 from octfl.flare.names import JOB_SETTINGS
 from octfl.flare.rejoining import JobMonitor
+from octfl.flare.volumes import KUBERNETES, container_runtime
 
 _TICK_SECONDS = 0.5
 _RECONNECT_SECONDS = 45  # after the server starts; a site tries every 10 s, and then sends a heartbeat every 10 s
@@ -51,8 +51,11 @@ class Supervisor:
         return Path(self._engine.get_workspace().get_run_dir(job_id))
 
     def _mark_supervised(self, job_id: str) -> None:
-        is_octfl_job = Path(self._engine.get_workspace().get_app_dir(job_id), "config", JOB_SETTINGS).exists()
-        if is_octfl_job:
+        workspace = self._engine.get_workspace()
+        is_octfl_job = Path(workspace.get_app_dir(job_id), "config", JOB_SETTINGS).exists()
+        # A pod gets a copy of the job's folder, so its coordinator would wait in vain for news of the sites.
+        shares_folder = container_runtime(Path(workspace.get_root_dir())) != KUBERNETES
+        if is_octfl_job and shares_folder:
             write_site_statuses(self._job_folder(job_id), {})
 
     def _start_monitor(self, job_id: str) -> None:
@@ -63,9 +66,7 @@ class Supervisor:
     def _start(self, fl_ctx: FLContext) -> None:
         self._engine = fl_ctx.get_engine()
         self._reconnect_deadline = time.monotonic() + _RECONNECT_SECONDS
-        cell = self._engine.get_cell().core_cell
-        for topic in (CellChannelTopic.HEART_BEAT, CellChannelTopic.REPORT_JOB_FAILURE):
-            cell.add_incoming_request_filter(CellChannel.SERVER_MAIN, topic, self._on_site_message)
+        watch_sites(self._engine, self._on_site_message)
         threading.Thread(target=self._run, name="octfl-supervisor", daemon=True).start()
         self._abandon_dead_jobs(fl_ctx)
 
@@ -74,21 +75,20 @@ class Supervisor:
         job_manager = self._engine.get_component(SystemComponents.JOB_MANAGER)
         for job in job_manager.get_jobs_by_status([RunStatus.RUNNING, RunStatus.DISPATCHED], fl_ctx):
             job_manager.set_status(job.job_id, RunStatus.ABANDONED, fl_ctx)
-            self._engine.job_runner._save_workspace(fl_ctx, job_id=job.job_id)  # NVFlare has no public call for it
+            store_workspace(job.job_id, fl_ctx)
 
-    def _on_site_message(self, message: Message) -> None:
+    def _on_site_message(self, token: str, listed_jobs: list[str]) -> None:
         """Have the site asked about each job that its message does not list.
 
         A heartbeat lists the site's running jobs, and the report of a job's end lists none. Either may be out of date.
         """
-        listed_jobs = message.get_header(CellMessageHeaderKeys.JOB_IDS) or []
         for job_id, monitor in list(self._monitors.items()):
             if job_id not in listed_jobs:
-                monitor.schedule_check(message.get_header(CellMessageHeaderKeys.TOKEN))
+                monitor.schedule_check(token)
 
     def _tick_monitors(self) -> None:
         for job_id, monitor in list(self._monitors.items()):
-            if job_id in self._engine.run_processes:
+            if monitor.job.has_process():
                 monitor.tick()
             else:
                 del self._monitors[job_id]

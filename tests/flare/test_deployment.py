@@ -1,7 +1,8 @@
-"""Real NVFlare processes with mutual TLS, on loopback, set up as the manual says."""
+"""Real NVFlare processes with mutual TLS, on loopback, set up as the manual says: over gRPC, one site by proxy."""
 
 import io
 import json
+import re
 import secrets
 import shutil
 import subprocess
@@ -10,11 +11,14 @@ import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
+from nvflare.recipe import ProdEnv
 
 import octfl
-from benchmarks.fault_drill import hit
+from benchmarks.fault_drill import hit, processes_of
 from octfl.flare.admin import _holds_failed_run, _wait_for_job
+from octfl.flare.connection import check_server
 from octfl.flare.poc import free_port
 from octfl.flare.processes import marked_environment, stop_marked
 from octfl.flare.session import admin_session, connected_sites
@@ -37,12 +41,25 @@ def plant(source, target):
 
 
 @pytest.fixture(scope="module")
-def consortium(phantoms, tmp_path_factory):
+def proxy(tmp_path_factory):
+    """Debian's tinyproxy on loopback. It wants a password, and tunnels only to the port that the server will have."""
+    assert shutil.which("tinyproxy"), "These tests need tinyproxy. Run 'make test', or install 'tinyproxy-bin'."
+    port = free_port()
+    server_port = free_port()
+    config = tmp_path_factory.mktemp("proxy") / "tinyproxy.conf"
+    config.write_text(f"Listen 127.0.0.1\nPort {port}\nConnectPort {server_port}\nBasicAuth site secret\nTimeout 600\n")
+    with subprocess.Popen(["tinyproxy", "-d", "-c", config], stdout=subprocess.DEVNULL) as process:
+        variables = {"grpc_proxy": f"http://site:secret@127.0.0.1:{port}", "no_grpc_proxy": "example.invalid"}
+        yield SimpleNamespace(port=port, server_port=server_port, variables=variables)
+        process.kill()
+
+
+@pytest.fixture(scope="module")
+def consortium(phantoms, proxy, tmp_path_factory):
     root = tmp_path_factory.mktemp("consortium")
     octfl.split_data(phantoms, out=root / "fed", sites=2, alpha=100, noisy_share=0.5, rate=0.4)
-    (root / "project.yml").write_text(
-        (ROOT / "site_templates/project.yml").read_text().replace("8002", str(free_port()))
-    )
+    project = (ROOT / "site_templates/project.yml").read_text().replace("8002", str(proxy.server_port))
+    (root / "project.yml").write_text(re.sub(r"(?m)^# (builders:|  )", r"\1", project))
     kits = octfl.provision(root / "project.yml", out=root / "kits")
     for k, name in enumerate(SITES, 1):
         plant(root / f"fed/site-{k}", root / FOLDER / name)
@@ -52,18 +69,20 @@ def consortium(phantoms, tmp_path_factory):
     for name in (SITES[0], "admin@example.org"):
         shutil.copytree(renewed[name] / "startup", kits[name] / "startup", dirs_exist_ok=True)
     mark = secrets.token_hex(8)
+    direct = pytest.MonkeyPatch()
+    direct.setenv("no_grpc_proxy", "localhost")  # whatever proxy this machine has
     environment = marked_environment(mark, Path(sys.executable))
     try:
         for name in ("localhost", *SITES):
             with (kits[name] / "console.log").open("wb") as output:
-                subprocess.run(
-                    [kits[name] / "startup/start.sh"], env=environment, stdout=output, stderr=output, check=True
-                )
+                own = environment | (proxy.variables if name == SITES[0] else {})
+                subprocess.run([kits[name] / "startup/start.sh"], env=own, stdout=output, stderr=output, check=True)
         with admin_session(kits["admin@example.org"], timeout=120) as session:
             wait_for(lambda: len(connected_sites(session)) == 2)
         yield SimpleNamespace(root=root, kits=kits, admin=kits["admin@example.org"], environment=environment, mark=mark)
     finally:
         stop_marked(mark, grace=0)
+        direct.undo()
 
 
 def console(consortium, *commands):
@@ -104,6 +123,25 @@ def test_a_shipped_job_runs_from_the_stock_console_and_the_logs_verify(consortiu
     assert cli("job", "resume", job, "--kit", consortium.admin).out.strip() == job  # it has finished
 
 
+def remote_ports(consortium, site):
+    sockets = [found for process in processes_of(consortium.mark, site) for found in process.net_connections()]
+    assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} <= {"127.0.0.1"}
+    return {found.raddr.port for found in sockets if found.raddr}
+
+
+def test_a_site_connects_only_through_its_proxy_and_so_does_its_check(consortium, proxy, monkeypatch):
+    ports = {proxy.port, proxy.server_port}
+    assert [remote_ports(consortium, site) & ports for site in SITES] == [{proxy.port}, {proxy.server_port}]
+
+    for name, value in proxy.variables.items():
+        monkeypatch.setenv(name, value)
+    ((status, text),) = check_server(consortium.kits[SITES[0]])
+    assert (status, "answers through the proxy 127.0.0.1" in text) == ("ok", True)
+    monkeypatch.setenv("grpc_proxy", proxy.variables["grpc_proxy"].replace("secret", "mistyped"))
+    ((status, text),) = check_server(consortium.kits[SITES[0]])
+    assert (status, "401" in text, "mistyped" in text) == ("warn", True, False)
+
+
 @pytest.mark.parametrize("job", ["0e5f7c1a-3b0c-4e57-9f0e-6a1b2c3d4e5f", "0e5f", "two words"])
 def test_an_unknown_job_is_bad_input(job, consortium, cli):
     result = cli("job", "status", job, "--kit", consortium.admin)
@@ -130,13 +168,14 @@ def test_a_job_that_asks_for_a_gpu_waits_while_no_site_declares_one(consortium, 
     assert (status.state, "resource" in status.reason, again == job) == ("waiting", True, False)
 
 
-def test_a_site_without_the_gpu_is_named_and_the_other_rejoins_and_stops_at_an_abort(consortium, tmp_path):
+def test_a_site_without_the_gpu_is_named_and_the_other_rejoins_and_stops_at_an_abort(consortium, proxy, tmp_path):
     job = octfl.export_job(out=tmp_path / "job", min_sites=1, local_epochs=10**6, **SMALL)
     meta = json.loads((job / "meta.json").read_text())
     (job / "meta.json").write_text(json.dumps(meta | {"resource_spec": {SITES[1]: {"num_of_gpus": 1}}}))
     job_id = octfl.submit_job(job, kit=consortium.admin).job_id
     state = consortium.kits[SITES[0]] / "state"
     wait_for((entered := state / "runs" / job_id / "round-1.safetensors").exists)
+    assert proxy.server_port not in remote_ports(consortium, SITES[0])  # nor has the job's process gone round the proxy
     assert hit(consortium.mark, SITES[0], "job process")
     killed = entered.stat().st_mtime_ns
     wait_for(lambda: entered.stat().st_mtime_ns > killed)
@@ -155,12 +194,13 @@ def test_a_site_without_the_gpu_is_named_and_the_other_rejoins_and_stops_at_an_a
     assert "aborted" in (state / "errors.log").read_text()  # it stopped by itself, before NVFlare killed it
 
 
-def test_a_failing_site_is_left_out_and_nothing_planted_reaches_the_server(consortium, tmp_path, cli):
+def test_a_recipe_runs_without_a_failing_site_and_nothing_planted_reaches_the_server(consortium, tmp_path, cli):
     with (consortium.root / FOLDER / SITES[1] / "labels.csv").open("a") as table:
         table.write(f"\nx.png,CNV,p,{PATIENT}{FILE}\n")
-    job = octfl.export_job(out=tmp_path / "job", method="fedavg", rounds=2, min_sites=1, holdback=0.3, **TINY)
+    recipe = octfl.OctflRecipe(rounds=2, min_sites=1, holdback=0.3, **SMALL)
 
-    result = cli("job", "submit", job, "--kit", consortium.admin, "--wait", "--out", tmp_path / "run")
+    job = recipe.run(ProdEnv(str(consortium.admin), login_timeout=60, username="admin@example.org")).get_job_id()
+    result = cli("job", "resume", job, "--kit", consortium.admin, "--wait", "--out", tmp_path / "run")
 
     assert result.status == 0
     assert "hospital-b missed round 0: its scans or labels cannot be used" in result.out

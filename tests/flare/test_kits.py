@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 import octfl
 from octfl.federation.config import CoordinatorConfig, SiteConfig
-from octfl.flare.kit_checks import check_server
+from octfl.flare.connection import check_server
 from tests.support import ROOT, fingerprint
 
 PROJECT = ROOT / "site_templates/project.yml"

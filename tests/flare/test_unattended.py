@@ -15,7 +15,6 @@ import octfl
 from benchmarks.fault_drill import hit
 from octfl.data.phantoms import CLASSES
 from octfl.federation.privacy.budget import read_spending
-from octfl.federation.server.masking import MASKING
 from octfl.flare.poc import SERVER, start_participant
 from octfl.flare.processes import marked_environment, marked_processes
 from tests.flare.waiting import wait_for
@@ -45,7 +44,7 @@ def poc(phantoms, tmp_path, monkeypatch):
 
 
 def test_a_run_outlives_a_site_and_the_server_and_draws_and_pays_for_its_noise_once(poc, tmp_path, cli):
-    job = octfl.export_job(out=tmp_path / "job", method="concord-fast", **PRIVATE)
+    job = octfl.export_job(out=tmp_path / "job", method="concord-fast", keep_messages=True, **PRIVATE)
     first = octfl.submit_job(job, kit=poc.kit).job_id
     waiter = subprocess.Popen(
         [sys.executable, "-m", "octfl", "job", "resume", first, "--kit", poc.kit, "--wait"],
@@ -53,7 +52,7 @@ def test_a_run_outlives_a_site_and_the_server_and_draws_and_pays_for_its_noise_o
         stderr=subprocess.PIPE,
         text=True,
     )
-    run, at_b = poc.root / "server/runs" / first, poc.root / "sites/b/runs" / first
+    at_b = poc.root / "sites/b/runs" / first
 
     def held_after(step):
         """Let site b send that step's gradient, and keep it from going on for the length of a block."""
@@ -82,9 +81,9 @@ def test_a_run_outlives_a_site_and_the_server_and_draws_and_pays_for_its_noise_o
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert (summary["run"], sorted(summary["sites"]), summary["missing"]) == (first, SITES, [])
     assert (summary["privacy"]["secure_aggregation"], summary["privacy"]["epsilon"]) == (True, 8)
-    assert (run / MASKING).read_bytes().count(b"BEGIN CERTIFICATE") == len(SITES)
     assert drawn.items() < fingerprint(at_b / "private").items()
     assert "The run was interrupted once" in (tmp_path / "run/report.html").read_text()
     for state in (poc.root / "sites").iterdir():
         assert octfl.verify_audit(state, heads=tmp_path / "run/audit-heads.jsonl").heads
+        assert b"BEGIN CERTIFICATE" in min(state.glob("outbox/*/*-hello.safetensors")).read_bytes()
         assert len(read_spending(state).sigmas) == 1
