@@ -1,6 +1,7 @@
 format: 2
 method: fedgrc
 classes: null
+class_map: {}
 seed: 0
 trusted_sites: []
 holdback: 0.0
@@ -30,5 +31,7 @@ mahalanobis_head: true
 head_ridge: 0.1
 personal_scans: 64.0
 evaluate_every: 1
+extra_augment: []
+cached_views: 2
 direction_weight: 1.0
 length_weight: 1.0

@@ -1,6 +1,7 @@
 format: 2
 method: fedlsr
 classes: null
+class_map: {}
 seed: 0
 trusted_sites: []
 holdback: 0.0
@@ -32,6 +33,7 @@ personal_scans: 64.0
 evaluate_every: 1
 extra_augment:
 - rotate
+cached_views: 2
 variant: code
 consistency_weight: 0.4
 confidence_weight: 0.6

@@ -1,6 +1,7 @@
 format: 2
 method: fedrg
 classes: null
+class_map: {}
 seed: 0
 trusted_sites: []
 holdback: 0.0
@@ -38,6 +39,7 @@ extra_augment:
 - gamma
 - speckle
 - blur
+cached_views: 2
 pretraining_share: 0.3
 pretraining_rate: 0.0001
 robust_weight: 0.4

@@ -1,6 +1,7 @@
 format: 2
 method: fedsir
 classes: null
+class_map: {}
 seed: 0
 trusted_sites: []
 holdback: 0.0

@@ -1,6 +1,7 @@
 format: 2
 method: sage
 classes: null
+class_map: {}
 seed: 0
 trusted_sites: []
 holdback: 0.0
@@ -38,6 +39,7 @@ extra_augment:
 - gamma
 - speckle
 - blur
+cached_views: 2
 pseudo_confidence: 0.95
 pseudo_weight: 1.0
 unlabelled_ratio: 2
