@@ -1,7 +1,9 @@
 """A frozen trunk's features, computed once for each scan and cached."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -168,10 +170,9 @@ class Embedder:
         not_finite: set[ImageKey] = set()
         if not uncached:
             return not_finite
-        prepare_scans(self.folder, uncached, self.cache, BAND)
         network = _loaded_trunk(trunk, self.trunks[weights_hash], self.compute)
-        for chunk in in_batches(uncached, 16 * _BATCH[self.compute.device.type], f"Embedding {self.folder.name}"):
-            images = self.compute.images(prepared_images(self.cache, BAND, chunk)[:])
+        for chunk, bands in self.prepared_chunks(uncached, self.compute.device.type):
+            images = self.compute.images(bands)
             features = _embedded(network, view.of(chunk, images) if view else images, self.compute, exact=exact)
             finite = np.isfinite(features).all(axis=1)
             if not (lenient or finite.all()):
@@ -181,9 +182,29 @@ class Embedder:
         self.cache.trim()
         return not_finite
 
+    def prepared_chunks(self, scans: Sequence[Scan], device_type: str) -> Iterator[tuple[Sequence[Scan], np.ndarray]]:
+        """Yield the scans in chunks, with their images. For a GPU, the next chunk is decoded while this one is used."""
+        size = 16 * _BATCH[device_type]
+        chunks = in_batches(scans, size, f"Embedding {self.folder.name}")
+        if device_type == "cpu":  # decoding takes every core, and so does the network
+            prepare_scans(self.folder, scans, self.cache, BAND)
+            yield from ((chunk, prepared_images(self.cache, BAND, chunk)[:]) for chunk in chunks)
+            return
+        with ThreadPoolExecutor(1, thread_name_prefix="decoding") as decoder:
+            context = copy_context()  # it holds the job's abort signal
+            upcoming = decoder.submit(context.run, self._prepared, scans[:size])
+            for number, chunk in enumerate(chunks, start=1):
+                bands = upcoming.result()
+                following = scans[number * size : (number + 1) * size]
+                if following:
+                    upcoming = decoder.submit(context.run, self._prepared, following)
+                yield chunk, bands
+
     def bands(self, numbers: np.ndarray) -> np.ndarray:
         """The scans of those `numbers`, as the trunk is given them: (N, H, W) in uint8."""
-        scans = [self.scans[i] for i in numbers]
+        return self._prepared([self.scans[i] for i in numbers])
+
+    def _prepared(self, scans: Sequence[Scan]) -> np.ndarray:
         prepare_scans(self.folder, scans, self.cache, BAND)
         return prepared_images(self.cache, BAND, scans)[:]
 

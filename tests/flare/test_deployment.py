@@ -59,7 +59,7 @@ def consortium(phantoms, proxy, tmp_path_factory):
     root = tmp_path_factory.mktemp("consortium")
     octfl.split_data(phantoms, out=root / "fed", sites=2, alpha=100, noisy_share=0.5, rate=0.4)
     project = (ROOT / "site_templates/project.yml").read_text().replace("8002", str(proxy.server_port))
-    (root / "project.yml").write_text(re.sub(r"(?m)^# (builders:|  )", r"\1", project))
+    (root / "project.yml").write_text(re.sub(r"(?m)^# (builders:|  - path|    args)", r"\1", project))
     kits = octfl.provision(root / "project.yml", out=root / "kits")
     for k, name in enumerate(SITES, 1):
         plant(root / f"fed/site-{k}", root / FOLDER / name)
