@@ -35,3 +35,10 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
 def report(rows: list[Row]) -> None:
     lines = [[*row["case"].values(), f"{row['seconds']:.0f} s", f"{row['accuracy']:.1%}"] for row in rows]
     print_table(["data", "program", "engine", "seed", "time", "accuracy"], lines)
+    seconds = {tuple(row["case"].values()): row["seconds"] for row in rows}
+    leads = [
+        [data, engine, seed, f"{seconds[data, 'baseline', engine, seed] / time:.1f}"]
+        for (data, program, engine, seed), time in seconds.items()
+        if program == "concord-fast" and (data, "baseline", engine, seed) in seconds
+    ]
+    print_table(["data", "engine", "seed", "baseline / concord-fast"], leads)

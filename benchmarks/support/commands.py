@@ -1,6 +1,7 @@
 """Measuring whole commands, each in a process of its own."""
 
 import os
+import secrets
 import subprocess
 import sys
 import time
@@ -40,10 +41,11 @@ def octfl_cost(command: str, folder: Path, status: int = 0) -> dict[str, float]:
     return {"seconds": round(seconds, 2), "peak_mib": round(peak_kib / 1024)}
 
 
-def cold_seconds(command: list[str], scratch: Path) -> float:
-    """Time `python -m COMMAND` on the CPU from a cold cache. Its output goes to `output.log` in `scratch`."""
-    environment = marked_environment(scratch.name, Path(sys.executable))
-    environment |= {"OCTFL_CACHE": str(scratch / "cache"), "PYTHONPATH": str(_CHECKOUT), "CUDA_VISIBLE_DEVICES": ""}
+def run_module(command: list[str], scratch: Path, cache: Path) -> float:
+    """Time `python -m COMMAND` on the CPU with that cache. Its output goes to `output.log` in `scratch`."""
+    mark = secrets.token_hex(16)
+    environment = marked_environment(mark, Path(sys.executable))
+    environment |= {"OCTFL_CACHE": str(cache), "PYTHONPATH": str(_CHECKOUT), "CUDA_VISIBLE_DEVICES": ""}
     for limit in _THREAD_LIMITS:  # they would slow only the baseline, since octfl sets its own threads
         environment.pop(limit, None)
     began = time.monotonic()
@@ -61,4 +63,9 @@ def cold_seconds(command: list[str], scratch: Path) -> float:
             )
         return round(time.monotonic() - began, 1)
     finally:
-        stop_marked(scratch.name, grace=0)
+        stop_marked(mark, grace=0)
+
+
+def cold_seconds(command: list[str], scratch: Path) -> float:
+    """Time `run_module` from a cold cache."""
+    return run_module(command, scratch, scratch / "cache")
