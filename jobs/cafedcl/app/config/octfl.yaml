@@ -13,6 +13,9 @@ min_sites: null
 secure_aggregation: auto
 keep_messages: false
 resume_from: null
+referable: []
+target_sensitivity: 0.95
+subgroups: []
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
@@ -30,6 +33,7 @@ frozen_stages: 0
 mahalanobis_head: false
 head_ridge: 0.1
 personal_scans: 64.0
+threshold_share: 0.15
 evaluate_every: 1
 embedding_size: 32
 half_confidence: 32.0

@@ -19,6 +19,9 @@ healthy_class: null
 min_evidence: 5.0
 min_noise_rate: 0.04
 min_confidence: 0.7
+referable: []
+target_sensitivity: 0.95
+subgroups: []
 epsilon: null
 delta: null
 use_unlabelled: true

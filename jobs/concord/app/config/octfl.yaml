@@ -19,6 +19,9 @@ healthy_class: null
 min_evidence: 5.0
 min_noise_rate: 0.04
 min_confidence: 0.7
+referable: []
+target_sensitivity: 0.95
+subgroups: []
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
@@ -36,6 +39,7 @@ frozen_stages: 1
 mahalanobis_head: false
 head_ridge: 0.1
 personal_scans: 64.0
+threshold_share: 0.15
 evaluate_every: 1
 closed_form_head: true
 rate_decay: 0.85

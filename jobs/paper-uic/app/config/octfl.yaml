@@ -18,6 +18,9 @@ check_weights: imagenet
 healthy_class: null
 min_evidence: 5.0
 min_noise_rate: 0.04
+referable: []
+target_sensitivity: 0.95
+subgroups: []
 backbone: shufflenet_v2_x1_0
 weights: imagenet
 prepare: paper
@@ -35,6 +38,7 @@ frozen_stages: 0
 mahalanobis_head: false
 head_ridge: 0.1
 personal_scans: 64.0
+threshold_share: 0.15
 evaluate_every: 1
 identify: spectral
 stage1_epochs: 5
