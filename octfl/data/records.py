@@ -96,6 +96,10 @@ class Scan:
     depth: float | None = None
     """The height of the scan in millimetres, if the file says."""
     person: Person | None = None
+    device: str | None = None
+    """The scanner's maker and model, if the file says."""
+    ungradable: bool = False
+    """Whether the scan has no label because its grader could not give one. No method learns from it."""
     subgroups: dict[str, str] | None = None
     """Its value in each column that the reading option `subgroups` allows, by the folded name."""
     other_ids: tuple[str, ...] = ()
@@ -142,6 +146,8 @@ class Inventory:
     table: Path | None = None
     scans: list[Scan] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
+    excluded: list[Scan] = field(default_factory=list)
+    """The scans that were read, and left out for their label."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     crop: Crop | None = None

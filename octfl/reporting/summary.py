@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
+from octfl.data.holdings import StudyHoldings
 from octfl.evaluation.scores import DetailedScores, Evaluation, Gain, Scores
 
 Basis = Literal["held_back", "training", "left_out"]
@@ -117,6 +118,7 @@ class Summary(BaseModel):
     """In a simulation, those of the notes that say what the test set shares with the sites. They qualify its scores."""
     privacy: Privacy
     truth: Truth | None = None
+    inventory: StudyHoldings | None = None
 
     @model_validator(mode="after")
     def _matrices_fit(self) -> "Summary":

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from octfl.data.holdings import StudyHoldings
 from octfl.evaluation.cases import Answers
 from octfl.evaluation.counts import no_better_than_majority_class, pooled, scores
 from octfl.evaluation.measures import by_class, measure
@@ -177,6 +178,8 @@ def _summary(checkpoint: Checkpoint, state: State, engine: str, closing: RoundRe
         notes=state.notes,
         privacy=_privacy(checkpoint, settings),
     )
+    if "inventory" in summary.opening.measures:
+        summary.inventory = StudyHoldings.model_validate(summary.opening.measures.pop("inventory"))
     for name in checkpoint.without_patient_ids:
         summary.sites[name].patient_ids = False
     if closing:

@@ -30,7 +30,7 @@ class Version:
     # A site's state
     AUDIT_LOG = 1
     AUDIT_EXPORT = 1
-    DATA_SOURCE = Format(data_source.add_reading_options)
+    DATA_SOURCE = Format(data_source.add_reading_options, data_source.name_the_unlabelled)
     DOUBTS = 1
     HELD_BACK = 1
     MESSAGE_LOG = 1

@@ -121,6 +121,7 @@ class _Collector:
             series=metadata.series,
             visit=metadata.visit,
             depth=metadata.depth,
+            device=metadata.device,
             person=person if any(person) else None,
             flawed=frame in self._contents[file].flawed_frames,
         )
