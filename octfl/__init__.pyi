@@ -39,6 +39,7 @@ from .review.accounts import add_reviewer as add_reviewer
 from .review.accounts import list_reviewers as list_reviewers
 from .review.accounts import remove_reviewer as remove_reviewer
 from .review.accounts import required_graders as required_graders
+from .review.export import export_grades as export_grades
 from .review.server import serve_review as serve_review
 from .runs.alone import check_labels as check_labels
 from .withdrawal import withdraw_patient as withdraw_patient

@@ -162,7 +162,10 @@ def newest_run(state: Path) -> str | None:
 def held_back_scans(state: Path, run: str | None = None) -> set[str]:
     """Find the ids of the scans that a run held back, by default the newest."""
     run = run or newest_run(state)
-    sides = run_sides(state, run) if run else None
+    opening = first_openings(state).get(run or "")
+    if opening is None or not opening["detail"].get(HELD_BACK, _share_of(opening)):
+        return set()
+    sides = run_sides(state, opening["run"])
     return sides.scans if sides else set()
 
 

@@ -43,6 +43,8 @@ class IndexRow(NamedTuple):
     patient: str | None
     pixels: str
     path_id: str
+    eye: str | None
+    visit: str | None
 
     @property
     def place(self) -> tuple[str, int]:
@@ -172,10 +174,11 @@ def _identify(rows: Sequence[IndexRow], known: Index) -> list[str]:
 
 
 def _index_rows(key: bytes, scans: Sequence[Scan]) -> list[IndexRow]:
-    return [
-        IndexRow(scan.file, scan.frame, scan.patient, scan.pixel_hash[:_PIXEL_HASH_DIGITS], scan_id(key, scan))
-        for scan in scans
-    ]
+    def row(scan: Scan) -> IndexRow:
+        pixels = scan.pixel_hash[:_PIXEL_HASH_DIGITS]
+        return IndexRow(scan.file, scan.frame, scan.patient, pixels, scan_id(key, scan), scan.eye, scan.visit)
+
+    return list(map(row, scans))
 
 
 def identify(state: Path, scans: Sequence[Scan]) -> list[str]:

@@ -1,6 +1,6 @@
 """`octfl reviewers`: the accounts that may open a site's review page, in `STATE/reviewers.json`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
@@ -11,10 +11,12 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 from werkzeug.security import generate_password_hash
 
-from octfl.audit.log import require_log
+from octfl.audit.entries import Draft
+from octfl.audit.identity import site_name
+from octfl.audit.log import AuditLog, require_log
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.common.text import fold, suggest
+from octfl.common.text import counted, fold, suggest
 from octfl.storage.files import read_mapping, write_json
 from octfl.storage.versions import Version
 
@@ -22,6 +24,9 @@ Role = Literal["grader", "adjudicator", "reader"]
 LONGEST_NAME = 200
 SHORTEST_PASSWORD = 8
 LONGEST_PASSWORD = 1000
+NOBODY_CAN_SIGN_IN = (
+    "Nobody can sign in. Add an account, or run 'octfl review --no-accounts' to let anyone with the address decide."
+)
 _FILE = "reviewers.json"
 
 
@@ -42,9 +47,10 @@ class Account(BaseModel):
 
 
 class Team(BaseModel):
-    """A site's accounts, and how many `graders` must agree on a label."""
+    """A site's accounts, and how many `graders` must agree. It is `closed` once it has lost its last account."""
 
     graders: Literal[1, 2] = 1
+    closed: bool = False
     accounts: list[Account] = []
 
     def find(self, name: str) -> Account | None:
@@ -86,46 +92,88 @@ def _editing_team(state: str | PathLike[str]) -> Iterator[Team]:
         log.warning("Each scan needs two graders here, and the site now lacks %s.", team.missing_roles())
 
 
+def _record(state: str | PathLike[str], *drafts: Draft) -> None:
+    folder = Path(state)
+    AuditLog(folder, site_name(folder), lambda _: None).append(lambda: drafts)
+
+
+def _change(change: str, account: Account, reason: str) -> Draft:
+    return Draft("account", reason=reason, detail={"change": change, "account": account.name, "role": account.role})
+
+
+def _hashed(password: str) -> str:
+    if not (SHORTEST_PASSWORD <= len(password) <= LONGEST_PASSWORD and password.isprintable()):
+        raise InputError(
+            f"A password needs {SHORTEST_PASSWORD} to {LONGEST_PASSWORD:,} printable characters. Choose another."
+        )
+    return generate_password_hash(password, "scrypt")
+
+
+def _existing(team: Team, name: str, state: str | PathLike[str]) -> Account:
+    account = team.find(name)
+    if account is None:
+        advice = suggest(name, (known.name for known in team.accounts)) if team.accounts else "It has none."
+        raise InputError(f"{state} has no reviewer '{name}'. {advice}")
+    return account
+
+
 def add_reviewer(
-    state: str | PathLike[str], name: str, *, password: str, role: Role = "grader", replace: bool = False
-) -> None:
+    state: str | PathLike[str], name: str, *, password: str, role: Role | None = None, replace: bool = False
+) -> Reviewer:
     """Give a person a sign-in to the review page. Once there is one account, everyone needs one.
 
     Args:
         state: The site's state folder.
         name: What they sign in with, and what the audit log calls them.
-        password: At least 8 characters. Only its scrypt hash is stored.
-        role: A `grader` decides on labels, an `adjudicator` has the last word, and a `reader` only looks.
-        replace: Set a new password and role for an existing account, which ends its sessions.
+        password: At least 8 characters. Only its scrypt hash is stored. They can change it on the page.
+        role: A `grader` decides on labels, an `adjudicator` has the last word, and a `reader` only looks. By default
+            a new account is a grader's, and an existing one keeps its role.
+        replace: Set a new password for an existing account, which ends its sessions and any lockout.
     """
     name = name.strip()
-    if role not in get_args(Role):
+    if role is not None and role not in get_args(Role):
         raise InputError(f"'{role}' is not a role. {suggest(role, get_args(Role))}")
     if not (fold(name) and name.isprintable() and len(name) <= LONGEST_NAME):
         raise InputError(f"A reviewer's name must be 1 to {LONGEST_NAME} printable characters. Choose another.")
-    if not (SHORTEST_PASSWORD <= len(password) <= LONGEST_PASSWORD and password.isprintable()):
-        raise InputError(
-            f"A password needs {SHORTEST_PASSWORD} to {LONGEST_PASSWORD:,} printable characters. Choose another."
-        )
+    hashed = _hashed(password)
     with _editing_team(state) as team:
-        known = team.find(name)
-        if known and not replace:
-            raise InputError(f"{known.name} already has an account. Pass --replace to set a new password and role.")
-        team.accounts = [account for account in team.accounts if account is not known]
-        team.accounts.append(Account(name=name, role=role, password=generate_password_hash(password, "scrypt")))
+        account = team.find(name)
+        if account is None:
+            account = Account(name=name, role=role or "grader", password=hashed)
+            team.accounts.append(account)
+            changes = [_change("add", account, f"{name} was given an account, as {account.role}.")]
+        elif replace:
+            account.password = hashed
+            changes = [_change("password", account, f"The password of {account.name} was reset.")]
+            if role and role != account.role:
+                account.role = role
+                changes.append(_change("role", account, f"The role of {account.name} is now {role}."))
+        else:
+            raise InputError(f"{account.name} already has an account. Pass --replace to set a new password or role.")
+        _record(state, *changes)
+    return Reviewer(account.name, account.role)
+
+
+def change_own_password(state: Path, name: str, password: str, record: Callable[[Draft], None]) -> None:
+    """Set the password that a person has chosen, once `record` has logged that."""
+    hashed = _hashed(password)
+    with _editing_team(state) as team:
+        account = _existing(team, name, state)
+        account.password = hashed
+        change = _change("password", account, "They chose a new password.")
+        record(Draft(change.action, account.name, "person", reason=change.reason, detail=change.detail))
 
 
 def remove_reviewer(state: str | PathLike[str], name: str) -> None:
     """Close an account, and end its sessions. The person's decisions and grades stand."""
     with _editing_team(state) as team:
-        account = team.find(name)
-        if account is None:
-            advice = suggest(name, (known.name for known in team.accounts)) if team.accounts else "It has none."
-            raise InputError(f"{state} has no reviewer '{name}'. {advice}")
+        account = _existing(team, name, state)
         team.accounts.remove(account)
+        _record(state, _change("remove", account, f"The account of {account.name} was closed."))
         if not team.accounts:
             team.graders = 1
-            log.warning("That was the last account. Anyone with the page's address can now decide under any name.")
+            team.closed = True
+            log.warning("That was the last account. %s", NOBODY_CAN_SIGN_IN)
 
 
 def list_reviewers(state: str | PathLike[str]) -> list[Reviewer]:
@@ -150,5 +198,8 @@ def required_graders(state: str | PathLike[str], number: int | None = None) -> i
             raise InputError(
                 f"{state} lacks {team.missing_roles()}. Add the accounts first, with 'octfl reviewers add'."
             )
+        if number != team.graders:
+            detail = {"change": "graders", "graders": number}
+            _record(state, Draft("account", reason=f"A label now needs {counted(number, 'grader')}.", detail=detail))
         team.graders = 2 if number == 2 else 1
     return number

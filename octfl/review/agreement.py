@@ -15,7 +15,7 @@ SAMPLE_SIZE = 100
 class Agreement:
     """The reviewers' agreement with the method on the random sample of its changes of class.
 
-    Of the sample's `size` scans, the first `reviewed` are decided, and `graded` of those were not excluded.
+    Of the sample's `size` scans, the first `reviewed` are decided, and `graded` of those were not ungradable.
     """
 
     population: int

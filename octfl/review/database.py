@@ -10,31 +10,34 @@ from typing import Any
 
 from filelock import FileLock
 
-_VERSION = 2
+_VERSION = 3
 """The version of the tables and of the rules that fill them. A file of another version is started afresh."""
 _TABLES = {
     "notes": "(name TEXT PRIMARY KEY, value)",
     # Where each entry lies in the log. `owner` is the run of a method's entry, and null for one that concerns all runs.
     "entries": "(seq INTEGER PRIMARY KEY, start INT, size INT, crc INT, scan TEXT, owner TEXT)",
-    "runs": "(run TEXT PRIMARY KEY, seq INT, time TEXT, method TEXT)",
+    "runs": "(run TEXT PRIMARY KEY, seq INT, time TEXT, method TEXT, only_reads INT)",
     # Only this table may hold a file's name or a patient's id, since `erase_scans` erases from no other.
-    # `place` is the scan's position in path order, and `words` is the text that a search looks through.
-    "files": """(scan TEXT PRIMARY KEY, place INT, patient TEXT, file TEXT, frame INT, words TEXT, case_id TEXT,
-        slice INT) WITHOUT ROWID""",
-    # The attributes of `Item`. A case's further slices have rows that only point to their `item`, with `slices` 0.
+    # `place` is the scan's position in path order. A search looks through `words`, and a blind one compares the names.
+    "files": """(scan TEXT PRIMARY KEY, place INT, patient TEXT, file TEXT, frame INT, words TEXT, patient_name TEXT,
+        file_name TEXT, case_id TEXT, slice INT, held_back INT, eye TEXT, visit TEXT) WITHOUT ROWID""",
+    # See `Item.row`. A case's further slices have rows that only point to their `item`, with `slices` 0.
     "items": """(run TEXT, scan TEXT, item TEXT, slices INT, driver TEXT, middle TEXT, version TEXT, image TEXT,
-        kind TEXT, recorded TEXT, proposed TEXT, label TEXT, outcome TEXT, blind INT, confidence REAL, rank REAL,
-        draw INT, grader1 TEXT, grade1 TEXT, grader2 TEXT, grade2 TEXT, PRIMARY KEY (run, scan)) WITHOUT ROWID""",
+        kind TEXT, recorded TEXT, proposed TEXT, label TEXT, outcome TEXT, confidence REAL, rank REAL, draw INT,
+        example INT, decision TEXT, decided_by TEXT, settled_by TEXT, deciders TEXT, blind INT, in_sample INT,
+        referrer TEXT, grader1 TEXT, grader2 TEXT, grades TEXT, PRIMARY KEY (run, scan)) WITHOUT ROWID""",
 }
 _INDEXES = {
     "entries_by_scan": "entries (scan, owner)",
     "files_by_patient": "files (patient, place)",
     "files_by_case": "files (case_id, slice)",
-    "queue": "items (run, rank, scan, kind, recorded, proposed, outcome, grader1, grader2) WHERE kind IS NOT NULL",
-    "tally": """items (run, kind, recorded, proposed, outcome, label, grader1, grade1, grader2, grade2)
+    "held_back": "files (held_back) WHERE held_back",
+    "queue": """items (run, rank, scan, kind, recorded, proposed, outcome, grader1, grader2, grades, referrer)
+        WHERE kind IS NOT NULL""",
+    "tally": """items (run, kind, recorded, proposed, label, outcome, grader1, grader2, grades, referrer)
         WHERE kind IS NOT NULL""",
     "sample": "items (run, draw) WHERE draw IS NOT NULL",
-    "examples": "items (run, label, kind, outcome)",
+    "examples": "items (run, label, example) WHERE example IS NOT NULL",
 }
 
 

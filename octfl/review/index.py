@@ -11,7 +11,9 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from sqlite3 import Connection
+from typing import Any
 
+from octfl.audit.held_back import held_back_scans
 from octfl.audit.identity import INDEX_FILE, Cases, read_cases, read_index
 from octfl.common.errors import InputError
 from octfl.common.progress import log
@@ -30,6 +32,11 @@ def searchable(text: str) -> str:
     return unicodedata.normalize("NFKC", text.encode(errors="replace").decode()).casefold().replace("\\", "/")
 
 
+def last_part(path: str) -> str:
+    """Return a path without its folders."""
+    return path.rstrip("/").rpartition("/")[2]
+
+
 def _batches(cases: list[list[str]]) -> Iterator[list[list[str]]]:
     """Divide cases into batches of about `_SCANS_PER_BATCH` scans."""
     batch = []
@@ -43,6 +50,12 @@ def _batches(cases: list[list[str]]) -> Iterator[list[list[str]]]:
             scans = 0
     if batch:
         yield batch
+
+
+def _insert(connection: Connection, table: str, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        names = list(rows[0])
+        connection.executemany(f"REPLACE INTO {table} ({','.join(names)}) VALUES (:{',:'.join(names)})", rows)
 
 
 class Busy(Exception):
@@ -86,7 +99,7 @@ class ReviewIndex:
         self._closed = True
         self._worker.shutdown(cancel_futures=True)
 
-    def sync(self, run: str | None, timeout: float = 0.5) -> str:
+    def sync(self, run: str | None, timeout: float | None = 0.5) -> str:
         """Index all that was logged so far, and return `run`, or else the latest.
 
         Raises:
@@ -128,11 +141,13 @@ class ReviewIndex:
 
     def _update(self, run: str | None) -> str:
         self.log_index.catch_up(self._report_progress)
-        found = self.database.value("SELECT run FROM runs WHERE ?1 IS NULL OR run = ?1 ORDER BY seq DESC", run)
+        latest_first = "SELECT run FROM runs WHERE ?1 IS NULL OR run = ?1 ORDER BY only_reads, seq DESC"
+        found = self.database.value(latest_first, run)
         if found is None:
             cause = f"has no run '{run}'. Choose another" if run else "holds no run yet. Run a job at this site first"
             raise InputError(f"{self.log_index.path} {cause}.")
         self._update_files()
+        self._update_held_back()
         self._update_items(found)
         return found
 
@@ -145,7 +160,7 @@ class ReviewIndex:
                 return
             opened_at = self.database.value("SELECT seq FROM runs WHERE run = ?", run)
             after = 0 if opened_at > updated_to else updated_to  # a new opening can change the policy
-            cases = self._cases_of(self.log_index.touched(run, after))
+            cases = self.cases_of(self.log_index.touched(run, after))
             done = 0
             for batch in _batches(cases):
                 self._report_progress("Putting the queue in order", done / len(cases))
@@ -153,7 +168,7 @@ class ReviewIndex:
                 done += len(batch)
             self.database.set_note(f"items {run}", length)
 
-    def _cases_of(self, scans: list[str]) -> list[list[str]]:
+    def cases_of(self, scans: list[str]) -> list[list[str]]:
         """List the slices of each case that holds any of `scans`."""
         query = """SELECT case_id, scan FROM files WHERE case_id IN
             (SELECT case_id FROM json_each(?) CROSS JOIN files ON scan = value) ORDER BY case_id, slice"""
@@ -163,9 +178,7 @@ class ReviewIndex:
     def _store(self, connection: Connection, run: str, cases: list[list[str]]) -> None:
         queue = self.review_queue(run, [scan for case in cases for scan in case])
         rows = [row for case in cases for item in queue.items(case) for row in item.rows()]
-        if rows:
-            names = list(rows[0])
-            connection.executemany(f"REPLACE INTO items ({','.join(names)}) VALUES (:{',:'.join(names)})", rows)
+        _insert(connection, "items", rows)
 
     def _update_files(self) -> None:
         """List the files again when the site's index changes. Its cases may have too, so the items start afresh."""
@@ -177,22 +190,49 @@ class ReviewIndex:
             self._report_progress("Listing the scans", 0)
             connection.execute("DELETE FROM files")
             connection.execute("DELETE FROM items")
-            connection.execute("DELETE FROM notes WHERE name LIKE 'items %'")
+            connection.execute("DELETE FROM notes WHERE name LIKE 'items %' OR name = 'held back'")
             cases = read_cases(self._state)
-            connection.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._file_rows(cases))
+            _insert(connection, "files", self._file_rows(cases))
             self.database.set_note("cases", len(cases))
             self.database.set_note("files", stamp)
 
-    def _file_rows(self, cases: Cases) -> list[tuple[object, ...]]:
+    def _update_held_back(self) -> None:
+        """Mark the scans that the newest run holds back, which are the site's test set as it is now."""
+        with self.database.writing() as connection:
+            stamp = self.database.value("SELECT max(seq) FROM runs")
+            if stamp == self.database.note("held back"):
+                return
+            held_back = json.dumps(sorted(held_back_scans(self._state)))
+            connection.execute("UPDATE files SET held_back = 0 WHERE held_back")
+            mark = "UPDATE files SET held_back = 1 WHERE scan IN (SELECT value FROM json_each(?))"
+            connection.execute(mark, (held_back,))
+            self.database.set_note("held back", stamp)
+
+    def _file_rows(self, cases: Cases) -> list[dict[str, Any]]:
         """Build the rows of the `files` table. Names are stored as JSON, since they need not be valid Unicode."""
         index = read_index(self._state)
         in_path_order = sorted(index, key=lambda scan: (natural(index[scan].file), index[scan].frame))
         in_case = {scan: (case, number) for case, scans in cases.items() for number, scan in enumerate(scans)}
-        rows: list[tuple[object, ...]] = []
+        rows = []
         for place, scan in enumerate(in_path_order):
             row = index[scan]
-            patient = json.dumps(row.patient or [row.file])  # a list marks a file that stands in for a patient
-            words = searchable(f"{row.patient or ''}\n{row.file}")
+            patient = searchable(row.patient or "")
+            file = searchable(row.file)
             case, slice_number = in_case.get(scan, (scan, 0))  # a single scan is a case of one slice
-            rows.append((scan, place, patient, json.dumps(row.file), row.frame, words, case, slice_number))
-        return sorted(rows)
+            columns = {
+                "scan": scan,
+                "place": place,
+                "patient": json.dumps(row.patient or [row.file]),  # a list marks a file that stands in for a patient
+                "file": json.dumps(row.file),
+                "frame": row.frame,
+                "words": f"{patient}\n{file}",
+                "patient_name": last_part(patient) or None,
+                "file_name": last_part(file),
+                "case_id": case,
+                "slice": slice_number,
+                "held_back": False,
+                "eye": row.eye,
+                "visit": row.visit,
+            }
+            rows.append(columns)
+        return sorted(rows, key=itemgetter("scan"))

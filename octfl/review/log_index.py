@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from sqlite3 import Row
 
-from octfl.audit.entries import Entry, Head
+from octfl.audit.entries import ACCOUNT_ACTIONS, Entry, Head
 from octfl.audit.log import LOG_NAME, BrokenLog, LogReader
 from octfl.review.database import Database
 
@@ -21,6 +21,13 @@ _BLOCK_BYTES = 1 << 22
 
 class Outdated(Exception):
     """The log no longer holds the bytes that were verified and indexed."""
+
+
+def _owner(entry: Entry) -> str | None:
+    """Name the one run that an entry concerns. None stands for every run, and the empty name for none."""
+    if entry["action"] in ACCOUNT_ACTIONS:
+        return ""
+    return entry["run"] if entry["actor_type"] == "method" else None
 
 
 class LogIndex:
@@ -63,7 +70,7 @@ class LogIndex:
             UNION ALL {select} AND scan IS NULL ORDER BY seq"""
         return self._read(self._database.rows(query, json.dumps(scans), run, until))
 
-    def history(self, scan: str, most: int) -> tuple[list[Entry], int]:
+    def history(self, scan: str, most: int | None = None) -> tuple[list[Entry], int]:
         """Read a scan's latest entries from all runs, latest first, and count all that it has."""
         locations = self._database.rows("SELECT * FROM entries WHERE scan = ? ORDER BY seq DESC", scan)
         return self._read(locations[:most]), len(locations)
@@ -95,12 +102,11 @@ class LogIndex:
             for entry in islice(reader.entries(), _ENTRIES_PER_BATCH):
                 content = file.read(reader.offset - start)
                 total_crc = zlib.crc32(content, total_crc)
-                owner = entry["run"] if entry["actor_type"] == "method" else None  # other entries concern every run
-                rows.append((entry["seq"], start, len(content), zlib.crc32(content), entry["scan"], owner))
+                rows.append((entry["seq"], start, len(content), zlib.crc32(content), entry["scan"], _owner(entry)))
                 start = reader.offset
                 if entry["action"] == "open":
-                    run = (entry["run"], entry["seq"], entry["time"], entry["actor"])
-                    connection.execute("REPLACE INTO runs VALUES (?, ?, ?, ?)", run)
+                    run = (entry["run"], entry["seq"], entry["time"], entry["actor"], "only_reads" in entry["detail"])
+                    connection.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", run)
             if rows:
                 connection.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
                 self._database.set_note("crc", total_crc)

@@ -1,7 +1,8 @@
 """The bodies of the page's requests."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
+from flask import abort, request
 from pydantic import BaseModel, ConfigDict, Field
 
 from octfl.audit.decisions import Decision
@@ -19,6 +20,16 @@ class Message(BaseModel):
     tab: Id = ""
 
 
+MessageT = TypeVar("MessageT", bound=Message)
+
+
+def parse_request(kind: type[MessageT]) -> MessageT:
+    """Read the body of the request that is being answered."""
+    if not request.is_json:
+        abort(415)
+    return kind.model_validate_json(request.get_data())
+
+
 class SignInRequest(Message):
     """A request to sign in as `name`."""
 
@@ -26,10 +37,11 @@ class SignInRequest(Message):
     password: Annotated[str, Field(max_length=LONGEST_PASSWORD)]
 
 
-class ReceiptRequest(Message):
-    """A question whether the decision that was sent as `request` has been saved."""
+class PasswordRequest(Message):
+    """A request to change one's own password."""
 
-    request: Id
+    old: Annotated[str, Field(max_length=LONGEST_PASSWORD)]
+    new: str
 
 
 class ViewRequest(Message):
@@ -37,6 +49,12 @@ class ViewRequest(Message):
 
     run: str | None = None
     blind: bool = False
+
+
+class ReceiptRequest(ViewRequest):
+    """A question whether the choice that was sent as `request` has been saved."""
+
+    request: Annotated[Id, Field(min_length=1)]
 
 
 class QueueRequest(ViewRequest):
@@ -48,8 +66,8 @@ class QueueRequest(ViewRequest):
         after: The last page's `next`.
     """
 
-    status: Literal["open", "waiting", "decided", "accepted", "kept", "relabelled", "excluded", "any"] = "open"
-    kind: Literal["any", "edit", "propose", "suspect", "unlabelled", "grade", "sample"] = "any"
+    status: Literal["open", "waiting", "decided", "accepted", "kept", "relabelled", "other", "excluded", "any"] = "open"
+    kind: Literal["any", "edit", "propose", "suspect", "unlabelled", "grade", "referred", "sample", "held_back"] = "any"
     pair: tuple[str | None, str | None] | None = None
     search: Annotated[str, Field(max_length=500)] = ""
     after: tuple[float, str] = (-1, "")
@@ -62,11 +80,23 @@ class PollRequest(ViewRequest):
     scans: Annotated[list[str], Field(max_length=200)] = []
 
 
-class DecisionRequest(PollRequest):
-    """A decision on the item as it stood at `version`. `request` is a random id, by which to ask for a receipt."""
+class Choice(BaseModel):
+    """A decision, or `other` pathology, or `ask` a colleague, or `send` the item to the graders."""
 
-    version: str
-    decision: Decision
+    model_config = ConfigDict(frozen=True)
+    decision: Literal[Decision, "other", "ask", "send"]
     label: str | None = None
     reason: Annotated[str, Field(max_length=2000)]
+
+
+class DecisionRequest(PollRequest, Choice):
+    """A choice for the item as it stood at `version`.
+
+    Attributes:
+        request: A random id, by which to ask for a receipt.
+        sample: Whether the person is working through the random sample.
+    """
+
+    version: str
     request: Id = ""
+    sample: bool = False

@@ -12,7 +12,7 @@ from PIL import Image
 from octfl.audit.identity import recorded_source
 from octfl.common.errors import InputError
 from octfl.data.readers import original_frame
-from octfl.data.readers.frame import Crop
+from octfl.data.readers.frame import Crop, Metadata
 
 _THUMBNAIL = (256, 160)
 
@@ -52,8 +52,8 @@ def original(folder: Path, file: str, frame: int, image: str, crop: Crop | None)
 
 
 @lru_cache(maxsize=16)
-def pixels(scan: Original) -> tuple[np.ndarray, float | None]:
-    """Decode the scan to values from 0 to 1, and give its depth in millimetres if the file has that."""
+def pixels(scan: Original) -> tuple[np.ndarray, Metadata]:
+    """Decode the scan to values from 0 to 1, and give the file's metadata for it."""
     try:
         found = original_frame(scan.folder, scan.file, scan.frame, scan.crop)
     except InputError:
@@ -63,7 +63,7 @@ def pixels(scan: Original) -> tuple[np.ndarray, float | None]:
             "The file's pixels no longer match the audit log, so it is not the scan that the method judged. "
             "Restore the file and the site's crop as they were, or review a later run."
         )
-    return found.scaled(), found.metadata.depth
+    return found.scaled(), found.metadata
 
 
 def encoded(picture: Image.Image) -> bytes:
@@ -73,13 +73,22 @@ def encoded(picture: Image.Image) -> bytes:
     return out.getvalue()
 
 
+class Picture(NamedTuple):
+    """A scan as PNG, and what its file says `about` it: the eye, visit, device, and height and width in millimetres."""
+
+    png: bytes
+    about: dict[str, object]
+
+
 @lru_cache(maxsize=256)
-def png(scan: Original, small: bool) -> bytes:
+def picture(scan: Original, small: bool) -> Picture:
     """Encode the scan, at full size or as a thumbnail."""
-    values, _ = pixels(scan)
+    values, metadata = pixels(scan)
     brightest = float(values.max())
     gain = 255 / brightest if 0 < brightest < 0.25 else 255  # 12-bit values in a 16-bit file would look black
-    picture = Image.fromarray(np.rint(values * gain).astype(np.uint8))
+    image = Image.fromarray(np.rint(values * gain).astype(np.uint8))
     if small:
-        picture.thumbnail(_THUMBNAIL)
-    return encoded(picture)
+        image.thumbnail(_THUMBNAIL)
+    millimetres = metadata.spacing and np.multiply(metadata.spacing, values.shape).tolist()
+    about = {"eye": metadata.eye, "visit": metadata.visit, "device": metadata.device, "millimetres": millimetres}
+    return Picture(encoded(image), dict(about))

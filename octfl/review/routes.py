@@ -1,42 +1,42 @@
 """The page's routes and the guard before them. They are private to the page, and may change in any release."""
 
 import hmac
+import io
 import json
 import re
-import secrets
 import sqlite3
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from flask import Flask, Response, abort, render_template, request, session
+from flask import Flask, Response, render_template, request
 from pydantic import ValidationError
 from werkzeug.exceptions import HTTPException
 
 from octfl.common.errors import InputError, OctflError
 from octfl.common.progress import log
+from octfl.review.account_routes import AccountRoutes
+from octfl.review.blindness import Json
+from octfl.review.export import grading_tables
 from octfl.review.index import Busy
 from octfl.review.log_index import Outdated
 from octfl.review.messages import (
     DecisionRequest,
-    Message,
     PollRequest,
     QueueRequest,
     ReceiptRequest,
-    SignInRequest,
     ViewRequest,
+    parse_request,
 )
-from octfl.review.rules import EditConflict, Person
-from octfl.review.service import ReviewService
-from octfl.review.sign_in import Sessions, SignInNeeded, TooManyTries
-from octfl.review.views import Json, RunView, UnknownScan
+from octfl.review.rules import Person
+from octfl.review.service import EditConflict, ReviewService
+from octfl.review.sign_in import SignInNeeded, TooManyTries
+from octfl.review.views import RunView, UnknownScan
+from octfl.storage.files import write_csv
 
-RequestT = TypeVar("RequestT", bound=Message)
+Identify = Callable[[str], Person]
 ViewT = TypeVar("ViewT", bound=ViewRequest)
 AnswerT = TypeVar("AnswerT")
-_POLLS = ("overview", "news")
-"""The requests that an unattended tab makes too. They keep no session alive."""
 _PAGE = Path(__file__).parent / "page"
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # any port, since a tunnel may change it
 _HEADERS = {
@@ -61,7 +61,7 @@ def _refusal(token: str) -> str | None:
         return "This page answers no other site."
     given = request.args.get("token", "") if request.path == "/" else request.path.split("/")[1]
     if not hmac.compare_digest(given.encode(errors="replace"), token.encode()):
-        return "Open the address that 'octfl review' printed, with its token. The token is new at each start."
+        return "Open the address that 'octfl review' printed, with its token."
     return None
 
 
@@ -96,54 +96,9 @@ def _error_response(error: Exception, service: ReviewService) -> tuple[Json, int
     return {"error": "The server failed. Its terminal says why."}, 500
 
 
-def _parse_request(kind: type[RequestT]) -> RequestT:
-    if not request.is_json:
-        abort(415)
-    return kind.model_validate_json(request.get_data())
-
-
-def _account_routes(app: Flask, service: ReviewService, sessions: Sessions, token: str) -> None:
-    """Add signing in and out. The cookie's path holds the token, so no other server on this machine is sent it."""
-    app.secret_key = secrets.token_bytes(32)
-    app.config.update(
-        SESSION_COOKIE_NAME="octfl-review", SESSION_COOKIE_PATH=f"/{token}/", SESSION_COOKIE_SAMESITE="Strict"
-    )
-
-    @app.post(f"/{token}/account")
-    def account() -> Json:
-        team = service.team()
-        found = sessions.account(team, session.get("id"), active=False)
-        return {"accounts": bool(team.accounts), "name": found and found.name, "role": found and found.role}
-
-    @app.post(f"/{token}/sign-in")
-    def sign_in() -> Json:
-        asked = _parse_request(SignInRequest)
-        sessions.end(session.get("id"))
-        session["id"] = sessions.begin(service.team(), asked.name, asked.password)
-        return account()
-
-    @app.post(f"/{token}/sign-out")
-    def sign_out() -> Json:
-        sessions.end(session.pop("id", None))
-        return {}
-
-
-def _person(service: ReviewService, sessions: Sessions, by: str) -> Person:
-    """Identify who makes the request. Tabs share the cookie, so one that still goes `by` another name is refused."""
-    team = service.team()
-    if not team.accounts:
-        return Person(by.strip())
-    account = sessions.account(team, session.get("id"), active=request.endpoint not in _POLLS)
-    if account is None or by not in ("", account.name):
-        raise SignInNeeded("Please sign in.")
-    return Person(account.name, account.role, two_graders=team.graders == 2)
-
-
-def _review_routes(app: Flask, service: ReviewService, sessions: Sessions, token: str) -> None:
-    require_person = partial(_person, service, sessions)
-
+def _review_routes(app: Flask, service: ReviewService, require_person: Identify, token: str) -> None:
     def answer(kind: type[ViewT], build: Callable[[RunView, ViewT], AnswerT]) -> AnswerT:
-        asked = _parse_request(kind)
+        asked = parse_request(kind)
         return service.show(asked, require_person(asked.by), lambda view: build(view, asked))
 
     @app.post(f"/{token}/overview")
@@ -164,23 +119,39 @@ def _review_routes(app: Flask, service: ReviewService, sessions: Sessions, token
 
     @app.post(f"/{token}/scans/<scan>/decision")
     def decision(scan: str) -> Json:
-        asked = _parse_request(DecisionRequest)
+        asked = parse_request(DecisionRequest)
         return service.decide(scan, asked, require_person(asked.by))
 
-    @app.post(f"/{token}/receipt")
-    def receipt() -> Json:
-        asked = _parse_request(ReceiptRequest)
-        require_person(asked.by)
-        return service.receipt(asked.request)
+    @app.post(f"/{token}/scans/<scan>/receipt")
+    def receipt(scan: str) -> Json:
+        asked = parse_request(ReceiptRequest)
+        return service.receipt(scan, asked, require_person(asked.by))
 
+    @app.post(f"/{token}/send-held-back")
+    def send_held_back() -> Json:
+        return answer(ViewRequest, lambda view, _: service.send_held_back(view))
+
+    @app.post(f"/{token}/export")
+    def export() -> Json:
+        texts = {}
+        for name, table in answer(ViewRequest, lambda view, _: grading_tables(view)).items():
+            out = io.StringIO()
+            write_csv(out, table)
+            texts[name] = out.getvalue()
+        return texts
+
+
+def _picture_routes(app: Flask, service: ReviewService, require_person: Identify, token: str) -> None:
     @app.get(f"/{token}/scans/<scan>/picture")
     def picture(scan: str) -> Response:
-        require_person(by="")
-        return Response(service.picture(request.args["run"], scan, small="small" in request.args), mimetype="image/png")
+        require_person("")
+        found = service.picture(request.args["run"], scan, small="small" in request.args)
+        return Response(found.png, mimetype="image/png", headers={"About": json.dumps(found.about)})
 
     @app.post(f"/{token}/scans/<scan>/heatmap")
     def heatmap(scan: str) -> Response:
-        png, about = answer(ViewRequest, lambda view, _: service.heatmap(scan, view))
+        asked = parse_request(ViewRequest)
+        png, about = service.show(asked, require_person(asked.by), lambda view: service.heatmap(scan, view))
         return Response(png, mimetype="image/png", headers={"Heatmap": json.dumps(about)})
 
 
@@ -203,7 +174,7 @@ def create_app(service: ReviewService, token: str) -> Flask:
     def page() -> str:
         return render_template("index.html", root=f"/{token}")
 
-    sessions = Sessions()
-    _account_routes(app, service, sessions, token)
-    _review_routes(app, service, sessions, token)
+    accounts = AccountRoutes(app, service, token)
+    _review_routes(app, service, accounts.person, token)
+    _picture_routes(app, service, accounts.person, token)
     return app

@@ -1,18 +1,16 @@
 """Who may do what to an item, and the entries that it makes."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from octfl.audit.decisions import ReviewerDecision
 from octfl.audit.entries import Draft
-from octfl.audit.reviewer_entries import made_by
+from octfl.audit.reviewer_entries import is_agreement, made_by
 from octfl.common.errors import InputError
 from octfl.common.text import fold
 from octfl.review.accounts import Role
-from octfl.review.items import Item, ReviewQueue
-
-
-class EditConflict(Exception):
-    """The item is no longer as the reviewer saw it."""
+from octfl.review.items import ASK, Item, ReviewQueue, answer
+from octfl.review.messages import Choice
 
 
 @dataclass(frozen=True)
@@ -39,25 +37,37 @@ class Person:
         """Whether they settle two graders' disagreements."""
         return self.two_graders and self.role == "adjudicator"
 
-    def can_undo(self, item: Item) -> bool:
-        """Tell whether the item's latest grade or decision is theirs to take back."""
-        agreed = item.decision is not None and "graders" in item.decision["detail"]
+    def can_retract(self, item: Item) -> bool:
+        """Tell whether they have a grade or a referral to take back.
+
+        A grader always can, since a refusal after adjudication would tell them that the other grader disagreed.
+        """
         if self.is_one_of_two_graders:
-            return item.grade_by(self.name) is not None and (agreed or item.decision is None)
-        if self.role == "reader" or item.decision is None or agreed:
+            return item.grade_by(self.name) is not None
+        referral = item.pending_referral
+        return referral is not None and made_by(referral, self.name) and not item.first_grades
+
+    def can_undo(self, item: Item) -> bool:
+        """Tell whether the item has a grade, a referral or a decision in force that is theirs to take back."""
+        if self.role == "reader":
             return False
-        return made_by(item.decision, self.name)
+        if self.can_retract(item):
+            return True
+        if self.is_one_of_two_graders or item.decision is None:
+            return False
+        return made_by(item.decision, self.name) and not is_agreement(item.decision)
 
     def obstacle(self, item: Item) -> str | None:
         """Say why they cannot give the item a label, if they cannot."""
         if self.role == "reader":
             return "Your account is a reader's, which can look but not decide."
-        if self.is_one_of_two_graders and item.grade_by(self.name):
-            then = "Undo your grade to give another." if self.can_undo(item) else "It has been decided since."
-            return f"You have graded this. {then}"
-        if self.is_one_of_two_graders and (item.decision or len(item.grades) > 1):
-            return "Others have dealt with this, so it needs no grade from you."
-        if self.adjudicates and not item.decision and len(item.grades) < 2:
+        if self.is_one_of_two_graders:
+            if item.grade_by(self.name):
+                return "You have graded this. Undo your grade to give another."
+            if len(item.grades) > 1 or (item.outcome and not item.first_grades):
+                return "Others have dealt with this, so it needs no grade from you."
+            return None
+        if self.adjudicates and not item.outcome and len(item.grades) < 2:
             return "Two graders must grade this first. It comes to you if they disagree."
         if self.adjudicates and item.grade_by(self.name):
             return "You were one of its graders, so another adjudicator must decide."
@@ -66,20 +76,24 @@ class Person:
         return None
 
 
+def _referral_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision, to: str) -> list[Draft]:
+    return [replace(draft, action="refer", detail=draft.detail | {"to": to}) for draft in queue.drafts(item, given)]
+
+
 def _grade_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
     """Build a grade's entries, followed by those of a decision if it agrees with the other grader's."""
-    if given.decision not in ("relabel", "exclude"):
-        raise InputError("A grader chooses a class, or says that the scan is ungradable.")
     drafts = queue.drafts(item, given)
     grades = [replace(draft, action="grade") for draft in drafts]
-    chosen = drafts[0].new
-    if not item.grades or fold(item.grades[0]["new"] or "") != fold(chosen or ""):
+    if item.outcome or not item.grades:  # an adjudicator's decision outlasts any regrading
         return grades
     first = item.grades[0]
-    detail = {"graders": [first["actor"], given.by], **_case_detail(item)}
-    if given.detail["blind"] and first["detail"].get("blind"):
-        detail["blind"] = True
-    action = "keep" if chosen and chosen == item.recorded else given.decision
+    chosen = answer(vars(drafts[0]))
+    if chosen == ASK or fold(chosen) != fold(answer(first)):
+        return grades
+    detail = drafts[0].detail | {"graders": [first["actor"], given.by]}
+    if not first["detail"].get("blind"):
+        detail.pop("blind", None)
+    action = "keep" if chosen == item.recorded else given.decision
     actor = f"{first['actor']} and {given.by}"
     agreed = [
         replace(draft, action=action, actor=actor, reason="Two graders agreed.", detail=detail) for draft in drafts
@@ -87,38 +101,50 @@ def _grade_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> li
     return grades + agreed
 
 
-def _case_detail(item: Item) -> dict[str, object]:
-    return {"case": item.case} if item.case else {}
-
-
-def _retraction_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:
-    """Build the entries that undo any decision that rests on a grade, and then retract the grade."""
-    undone = queue.drafts(item, given) if item.decision else []
-    detail = {"role": given.detail["role"], **_case_detail(item)}
+def _undo_drafts(queue: ReviewQueue, item: Item, person: Person, given: ReviewerDecision) -> list[Draft]:
+    """Build the entries that undo a decision, or that retract a referral or a grade with the agreement on it."""
+    if not person.can_undo(item):
+        if person.is_one_of_two_graders:
+            raise InputError("There is no grade of yours to undo here.")
+        if item.decision:
+            raise InputError(f"This was decided by {item.decision['actor']}, and you can undo only your own decisions.")
+    if not person.can_retract(item):
+        return queue.drafts(item, given)
+    ends_agreement = person.is_one_of_two_graders and item.decision and is_agreement(item.decision)
+    undone = queue.drafts(item, given) if ends_agreement else []
+    detail = {name: value for name, value in {**given.detail, "case": item.case}.items() if value}
     retraction = Draft("retract", given.by, "person", queue.run, reason=given.reason, detail=detail)
     return undone + [replace(retraction, scan=scan, image=image) for scan, image in item.slices.items()]
 
 
-def drafts(queue: ReviewQueue, item: Item, person: Person, given: ReviewerDecision, version: str) -> list[Draft]:
-    """Build the entries for what a person has chosen, having seen the item at `version`.
+def drafts(queue: ReviewQueue, item: Item, person: Person, choice: Choice, detail: dict[str, Any]) -> list[Draft]:
+    """Build the entries for what a person has chosen. `detail` goes into each of them.
 
     Raises:
-        EditConflict: A job or another person has logged something about the item since it was shown. A grader is
-            shown nothing but the pixels, so two of them can work on one item at once.
         InputError: They may not do this.
     """
-    if not person.is_one_of_two_graders and item.version != version:
-        raise EditConflict
-    if given.decision != "undo" or person.role == "reader":
-        obstacle = person.obstacle(item)
-        if obstacle:
-            raise InputError(obstacle)
-    elif person.is_one_of_two_graders and not person.can_undo(item):
-        raise InputError("There is no grade of yours to undo here, or it has been decided since.")
-    elif item.decision and not person.can_undo(item):
-        raise InputError(f"This was decided by {item.decision['actor']}, and you can undo only your own decisions.")
-    if not person.is_one_of_two_graders:
-        return queue.drafts(item, given)
-    if given.decision == "undo":
-        return _retraction_drafts(queue, item, given)
-    return _grade_drafts(queue, item, given)
+    detail = detail | {"role": person.role}
+
+    def given(decision: Any, **more: object) -> ReviewerDecision:
+        return ReviewerDecision(decision, person.name, choice.reason, choice.label, detail | more)
+
+    if choice.decision == "undo" and person.role != "reader":
+        return _undo_drafts(queue, item, person, given("undo"))
+    if choice.decision == "send":
+        if not person.adjudicates:
+            raise InputError("Only an adjudicator can send a scan to the graders, at a site that requires two.")
+        if not item.is_sendable:
+            raise InputError("The graders have had this already.")
+        return _referral_drafts(queue, item, given("exclude"), to="graders")
+    obstacle = person.obstacle(item)
+    if obstacle:
+        raise InputError(obstacle)
+    if choice.decision == "ask" and not person.is_one_of_two_graders:
+        if person.adjudicates:
+            raise InputError("An adjudicator has the last word. Leave the scan undecided until you have asked.")
+        return _referral_drafts(queue, item, given("exclude"), to="colleague")
+    names_no_class = choice.decision in ("other", "ask")
+    decision = given("exclude", answer=choice.decision) if names_no_class else given(choice.decision)
+    if person.is_one_of_two_graders:
+        return _grade_drafts(queue, item, decision)
+    return queue.drafts(item, decision)

@@ -66,7 +66,7 @@ class Sessions:
     def begin(self, team: Team, name: str, password: str) -> str:
         """Check a password, and return a new session's id. An unknown name is treated like a wrong password."""
         account = team.find(name)
-        key = fold(name)
+        key = fold(name) + (account.password if account else "")  # so that a new password ends a lockout
         with self._password_lock:  # one at a time, so that tries sent together are slowed too
             wait = self._seconds_to_wait(key)
             if wait > 0:

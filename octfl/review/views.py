@@ -2,43 +2,37 @@
 
 import json
 from sqlite3 import Row
-from typing import Any
 
 from octfl.audit.entries import Entry
-from octfl.common.errors import InputError
+from octfl.audit.ledger import Ledger
+from octfl.audit.reviewer_entries import is_agreement
 from octfl.common.text import fold
 from octfl.review.agreement import SAMPLE_SIZE
-from octfl.review.index import ReviewIndex, searchable
-from octfl.review.items import Item
+from octfl.review.blindness import STATUS_INPUTS, STATUSES, ItemRow, Json, Knowledge, place
+from octfl.review.index import ReviewIndex
+from octfl.review.items import Item, answer
 from octfl.review.messages import QueueRequest
 from octfl.review.rules import Person
 
-Json = dict[str, Any]
 SAMPLE = f"FROM items WHERE run = :run AND draw IS NOT NULL ORDER BY draw LIMIT {SAMPLE_SIZE}"
+HELD_BACK = "FROM files INDEXED BY held_back CROSS JOIN items USING (scan) WHERE held_back AND run = :run AND slices"
+WITH_FILES = "items CROSS JOIN files USING (scan)"
 _PAGE_SIZE = 100
 _MAX_SIBLINGS = 8
 _EXAMPLES_PER_CLASS = 3
+_EXAMPLE_CANDIDATES = 60
 _MAX_HISTORY = 50
-_MAX_CLASSES_SHOWN = 8
-_WITH_FILES = "items CROSS JOIN files USING (scan)"
-# The column `words` holds a patient's id, a newline and a file's path.
-_BY_PATIENT = "instr(words, :text) < instr(words, char(10))"
-_BY_WHOLE_NAME = "substr(words, -1 - length(:text)) IN ('/' || :text, char(10) || :text)"
+_LISTS = {
+    "any": "kind IS NOT NULL",
+    "sample": f"scan IN (SELECT scan {SAMPLE})",
+    "held_back": "slices AND scan IN (SELECT scan FROM files WHERE held_back)",
+    "referred": "kind IS NOT NULL AND referrer IS NOT NULL",
+}
+_LIST_OF_ONE_KIND = "kind IS NOT NULL AND +kind = :kind"  # the plus keeps SQLite on the index that is in order of rank
 
 
 class UnknownScan(Exception):
     """The run has no scan of this id."""
-
-
-def status_sql(person: Person) -> str:
-    """Build the SQL for where an item stands for a person: `open` to them, `waiting` for others, or `decided`."""
-    if person.is_one_of_two_graders:
-        tests = "WHEN :me IN (grader1, grader2) THEN 'decided' WHEN coalesce(outcome, grader2) NOT NULL THEN 'waiting'"
-    elif person.adjudicates:
-        tests = "WHEN outcome NOT NULL THEN 'decided' WHEN grader2 IS NULL THEN 'waiting'"
-    else:
-        tests = "WHEN outcome NOT NULL THEN 'decided'"
-    return f"CASE {tests} WHEN kind NOT NULL THEN 'open' END"
 
 
 def _pick(row: Row | Entry, *names: str) -> Json:
@@ -49,72 +43,36 @@ def _entry_json(entry: Entry) -> Json:
     detail = entry["detail"]
     return {
         **_pick(entry, "seq", "time", "action", "actor", "run", "round", "old", "new", "reason"),
+        "answer": answer(entry),
         "blind": bool(detail.get("blind")),
         "role": detail.get("role"),
         "restores": detail.get("by"),
-        "agreed": "graders" in detail,
-    }
-
-
-def _place(row: Row) -> Json:
-    patient = json.loads(row["patient"])
-    return {
-        "file": json.loads(row["file"]),
-        "frame": row["frame"],
-        "patient": patient if isinstance(patient, str) else None,
+        "to": detail.get("to"),
+        "agreed": is_agreement(entry),
     }
 
 
 class RunView:
-    """A view of an index that is synced for `run`. `blind` hides file names too, since they often hold the class.
-
-    Attributes:
-        revealed: The scans, or for slices their cases, whose labels or names have been given out so far.
-    """
+    """A view of an index that is synced for `run`. Its `knowledge` decides what the person is sent."""
 
     def __init__(self, index: ReviewIndex, run: str, person: Person, blind: bool) -> None:
         self._index = index
         self.run = run
         self.person = person
-        self.blind = blind or person.is_one_of_two_graders
-        self._columns = f"*, {status_sql(person)} AS status"
-        self.revealed: set[str] = set()
+        self.knowledge = Knowledge(person, blind)
+        self._columns = f"*, {self.knowledge.status} AS status"
 
     def select(self, query: str, **values: object) -> list[Row]:
-        """Run a query in which `:run` and `:me` are the run and the person."""
-        return self._index.database.rows(query, run=self.run, me=fold(self.person.name), **values)
+        """Run a query in which `:run` is the run, and `:me` by default the person."""
+        return self._index.database.rows(query, **{"run": self.run, "me": fold(self.person.name), **values})
 
-    def _hides(self, row: Row) -> bool:
-        return self.person.is_one_of_two_graders or (self.blind and row["outcome"] is None)
-
-    def _own_grade(self, row: Row) -> str | None:
-        for number in (1, 2):
-            if row[f"grader{number}"] == fold(self.person.name):
-                return row[f"grade{number}"]
-        return None
-
-    def _queue_row(self, row: Row, hidden: bool | None = None) -> Json:
-        """Build an item's row of the queue. Unless `hidden` is given, the view's blindness decides what it shows."""
-        shown = _pick(row, "scan", "version", "outcome", "status", "slices")
-        if self.person.is_one_of_two_graders:  # even a change of version would reveal the other grader's work
-            grade = self._own_grade(row)
-            shown |= {"outcome": None, "grade": grade, "version": f"{row['status']} {grade}"}
-        if hidden is None:
-            hidden = self._hides(row)
-        if hidden:
-            return shown | {"hidden": True, "picture": row["middle"]}
-        self.revealed.add(row["case_id"])
-        return {
-            **shown,
-            **_pick(row, "kind", "recorded", "proposed", "label", "confidence"),
-            **_place(row),
-            "picture": row["driver"],
-            "disputed": row["grader2"] is not None and row["outcome"] is None and not self.person.is_one_of_two_graders,
-        }
+    def ledger(self) -> Ledger:
+        """Return the run's ledger without any scan, for its policy and classes."""
+        return self._index.review_queue(self.run, []).ledger
 
     def row(self, scan: str) -> Row:
         """Look up a scan's row and file."""
-        rows = self.select(f"SELECT {self._columns} FROM {_WITH_FILES} WHERE run = :run AND scan = :scan", scan=scan)
+        rows = self.select(f"SELECT {self._columns} FROM {WITH_FILES} WHERE run = :run AND scan = :scan", scan=scan)
         if not rows:
             raise UnknownScan
         return rows[0]
@@ -123,91 +81,85 @@ class RunView:
         """Look up the row of the item that holds a scan."""
         return self.row(self.row(scan)["item"])
 
+    def updated_row(self, row: Row, item: Item) -> ItemRow:
+        """Return an item's row as it will be once the index has caught up with `item`."""
+        updated = dict(row) | item.row()
+        inputs = {name: updated[name] for name in STATUS_INPUTS}
+        as_table = ", ".join(f":{name} AS {name}" for name in inputs)
+        ((status,),) = self.select(f"SELECT {self.knowledge.status} FROM (SELECT {as_table})", **inputs)
+        return updated | {"status": status}
+
     def queue_rows(self, scans: list[str]) -> list[Json]:
         """Return the queue's rows for some items."""
         among = "scan IN (SELECT value FROM json_each(:scans))"
-        query = f"SELECT {self._columns} FROM {_WITH_FILES} WHERE run = :run AND {among} AND slices"
-        return [self._queue_row(row) for row in self.select(query, scans=json.dumps(scans))]
+        query = f"SELECT {self._columns} FROM {WITH_FILES} WHERE run = :run AND {among} AND slices"
+        return [self.knowledge.describe(row) for row in self.select(query, scans=json.dumps(scans))]
 
-    def _page(self, wanted: QueueRequest, order: str, tests: list[str], **values: object) -> tuple[list[Row], Json]:
-        query = f"""SELECT {self._columns}, {order} AS position FROM {_WITH_FILES}
+    def _page(self, wanted: QueueRequest, order: str, tests: list[str], **values: object) -> Json:
+        query = f"""SELECT {self._columns}, {order} AS position FROM {WITH_FILES}
             WHERE run = :run AND {" AND ".join(tests)} AND ({order}, scan) > (:position, :scan)
             ORDER BY {order}, scan LIMIT {_PAGE_SIZE + 1}"""
         position, scan = wanted.after
         rows = self.select(query, position=position, scan=scan, **values)
-        if len(rows) <= _PAGE_SIZE:
-            return rows, {"next": None}
-        last = rows[_PAGE_SIZE - 1]
-        return rows[:_PAGE_SIZE], {"next": (last["position"], last["scan"])}
+        page: Json = {"rows": [self.knowledge.describe(row) for row in rows[:_PAGE_SIZE]], "next": None}
+        if len(rows) > _PAGE_SIZE:
+            last = rows[_PAGE_SIZE - 1]
+            page["next"] = last["position"], last["scan"]
+        return page
 
     def _search(self, wanted: QueueRequest) -> Json:
-        """Find items by patient or file, a whole patient id first. Their names are given even in blind mode.
-
-        A path often holds the class, so one of two graders is sent none, and can match only a whole file name.
-        """
-        text = searchable(wanted.search.strip())
-        grader = self.person.is_one_of_two_graders
-        test = f"instr(words, :text) AND ({_BY_PATIENT} OR {_BY_WHOLE_NAME})" if grader else "instr(words, :text)"
+        """Find items by patient or file. Where only some of a case's slices match, the first of them is `found`."""
+        ledger = self.ledger()
+        labels = [*ledger.classes.values(), *ledger.class_map.setting]
+        test, order, values = self.knowledge.search(wanted.search, labels)
         matches = f"FROM files CROSS JOIN items USING (scan) WHERE {test} AND run = :run"
-        whole_patient_first = "1e9 * (instr(words, :text || char(10)) != 1)"
-        order = whole_patient_first if grader else f"place + {whole_patient_first}"
-        rows, page = self._page(wanted, order, [f"scan IN (SELECT item {matches})"], text=text)
-        count = self.select(f"SELECT count(DISTINCT item) {matches}", text=text)[0][0]
-        if grader:
-            found = [self._queue_row(row) | {"patient": _place(row)["patient"]} for row in rows]
-        else:
-            found = [self._queue_row(row) | _place(row) for row in rows]
-            self.revealed |= {row["case_id"] for row in rows}
-        return page | {"rows": found, "count": count}
+        page = self._page(wanted, order, [f"scan IN (SELECT item {matches})"], **values)
+        in_case = "case_id = (SELECT case_id FROM files WHERE scan = :item) AND item = :item"
+        for row in page["rows"]:
+            if row["slices"] > 1:
+                slices = self.select(f"SELECT scan {matches} AND {in_case} ORDER BY slice", item=row["scan"], **values)
+                row["found"] = slices[0]["scan"] if len(slices) < row["slices"] else None
+        return page | {"count": self.select(f"SELECT count(DISTINCT item) {matches}", **values)[0][0]}
 
     def queue(self, wanted: QueueRequest) -> Json:
-        """Return a page of the items that pass a filter. The sample comes in the order drawn, and the rest by rank."""
+        """Return a page of the items that a search finds, or that pass a filter."""
         if wanted.search.strip():
             return self._search(wanted)
-        order = "rank"
-        tests = ["kind IS NOT NULL"]
-        by_outcome = wanted.status not in ("open", "waiting", "decided", "any")
-        if (wanted.pair and self.blind) or (by_outcome and self.person.is_one_of_two_graders):
-            raise InputError("That filter would give the labels away, and this review is blind. Clear it.")
+        order = self.knowledge.queue_order(wanted)
+        tests = [_LISTS.get(wanted.kind, _LIST_OF_ONE_KIND)]
         if wanted.status != "any":
-            tests.append(f"{'outcome' if by_outcome else status_sql(self.person)} = :status")
-        if wanted.kind == "sample":
-            order = "draw"
-            tests.append(f"scan IN (SELECT scan {SAMPLE})")
-        elif wanted.kind != "any":
-            tests.append("+kind = :kind")  # the plus keeps SQLite on the index that is in order of rank
+            tests.append(f"{self.knowledge.status if wanted.status in STATUSES else 'outcome'} = :status")
         if wanted.pair:
             tests.append("kind != 'none' AND recorded IS :recorded AND proposed IS :proposed")
         recorded, proposed = wanted.pair or (None, None)
         values = {"status": wanted.status, "kind": wanted.kind, "recorded": recorded, "proposed": proposed}
-        rows, page = self._page(wanted, order, tests, **values)
-        return page | {"rows": [self._queue_row(row) for row in rows]}
+        return self._page(wanted, order, tests, **values)
 
-    def _siblings(self, row: Row, hidden: bool) -> Json:
+    def _siblings(self, row: Row) -> Json:
         """Find the patient's other items that lie nearest to this one in path order."""
-        query = f"""SELECT {self._columns} FROM files CROSS JOIN items USING (scan)
+        position = self.knowledge.path_order
+        query = f"""SELECT {self._columns}, {position} AS position FROM files CROSS JOIN items USING (scan)
             WHERE patient = :patient AND run = :run AND scan != :scan AND slices"""
-        values = _pick(row, "patient", "scan", "place")
-        nearest = self.select(f"{query} ORDER BY abs(place - :place) LIMIT {_MAX_SIBLINGS}", **values)
+        values = _pick(row, "patient", "scan")
+        distance = f"abs(position - (SELECT {position} FROM files WHERE scan = :scan))"
+        nearest = f"{query} ORDER BY {distance}, scan LIMIT {_MAX_SIBLINGS}"
+        others = self.select(f"SELECT * FROM ({nearest}) ORDER BY position, scan", **values)
         return {
-            "known": isinstance(json.loads(row["patient"]), str),
+            "known": place(row)["patient"] is not None,
             "count": self.select(f"SELECT count(*) FROM ({query})", **values)[0][0],
-            "scans": [self._queue_row(other, hidden or None) for other in sorted(nearest, key=lambda r: r["place"])],
+            "scans": [self.knowledge.describe(other, hide=self.knowledge.hides(row)) for other in others],
         }
 
-    def _examples(self, label: str, patient: str, most: int) -> Json:
-        """Find scans of a class that nobody has questioned, or else that a person confirmed; one for each patient."""
+    def _examples(self, label: str, patient: str) -> Json:
+        """Find scans of a class, one for each patient, with those that a person has confirmed first."""
         query = f"""SELECT {self._columns} FROM items INDEXED BY examples CROSS JOIN files USING (scan)
-            WHERE run = :run AND label = :label AND patient != :patient"""
+            WHERE run = :run AND label = :label AND example IS NOT NULL AND patient != :patient AND NOT held_back
+            ORDER BY example LIMIT {_EXAMPLE_CANDIDATES}"""
         by_patient: dict[str, Row] = {}
-        for test in ("kind IS NULL", "outcome IS NOT NULL AND grader1 IS NULL"):
-            if len(by_patient) < most:
-                for row in self.select(f"{query} AND {test} LIMIT 30", label=label, patient=patient):
-                    by_patient.setdefault(row["patient"], row)
-        return {
-            "label": label,
-            "scans": [self._queue_row(row, hidden=False) for row in list(by_patient.values())[:most]],
-        }
+        for row in self.select(query, label=label, patient=patient):
+            by_patient.setdefault(row["patient"], row)
+        chosen = list(by_patient.values())[:_EXAMPLES_PER_CLASS]
+        return {"label": label, "scans": list(map(self.knowledge.describe, chosen))}
 
     def _evidence_and_history(self, item: Item) -> Json:
         history, count = self._index.log_index.history(item.scan, _MAX_HISTORY)
@@ -215,6 +167,7 @@ class RunView:
             "scores": item.scores,
             "finding": item.finding and _entry_json(item.finding),
             "decision": item.decision and _entry_json(item.decision),
+            "referral": item.pending_referral and _entry_json(item.pending_referral),
             "grades": [_entry_json(grade) for grade in item.grades],
             "history": [_entry_json(entry) for entry in history],
             "earlier": count - len(history),
@@ -227,28 +180,28 @@ class RunView:
         queue = self._index.review_queue(self.run, scans)
         item = queue.item(row["scan"], scans)
         ledger = queue.ledger
-        hidden = self._hides(row)
-        classes = list(ledger.classes.values())[:_MAX_CLASSES_SHOWN] if hidden else [item.recorded, item.proposed]
-        shown = self._queue_row(row) | {
-            "hidden": hidden,
+        shown = self.knowledge.describe(row) | {
+            **_pick(row, "eye", "visit"),
             "pictures": list(item.slices),
             "held": any(ledger.still_held(part) for part in item.slices),
+            "held_back": bool(row["held_back"]),
             "obstacle": self.person.obstacle(item),
+            "sendable": self.person.adjudicates and item.is_sendable,
+            "retractable": self.person.can_retract(item),
             "mine": self.person.can_undo(item),
-            "siblings": self._siblings(row, hidden),
-            "examples": [
-                self._examples(label, row["patient"], 1 if hidden else _EXAMPLES_PER_CLASS)
-                for label in dict.fromkeys(classes)
-                if label
-            ],
+            "siblings": self._siblings(row),
+            "examples": [],
         }
-        if hidden:
+        if shown["hidden"]:
             return shown
+        if not self.knowledge.blind:  # an example is another scan with its label
+            classes = dict.fromkeys([item.recorded, item.proposed])
+            shown["examples"] = [self._examples(label, row["patient"]) for label in classes if label]
         standing = ledger.findings.get(item.scan)
         files = self.select("SELECT * FROM files WHERE case_id = :case", case=row["case_id"])
         return {
             **shown,
             **self._evidence_and_history(item),
-            "places": {file["scan"]: _place(file) for file in files if file["scan"] in item.slices},
+            "places": {file["scan"]: place(file) for file in files if file["scan"] in item.slices},
             "stands": standing is not None and standing.label == item.proposed,
         }

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from octfl.common.errors import InputError
-from octfl.storage.migrations import checkpoint, data_source, masking, model, settings, summary
+from octfl.storage.migrations import checkpoint, data_source, masking, model, scan_index, settings, summary
 
 Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -34,10 +34,11 @@ class Version:
     DOUBTS = 1
     HELD_BACK = 1
     MESSAGE_LOG = 1
+    REVIEW_ADDRESS = 1
     REVIEWERS = 1
     NOISED_REPLY = 1
     PRIVATE_RUN = Format(settings.upgrade_private_run)
-    SCAN_INDEX = 1
+    SCAN_INDEX = Format(scan_index.add_eye_and_visit)
     SHOWN_LABELS = 1
     SCAN_ORDER = 1
     SITE_KEY = 1

@@ -1,18 +1,22 @@
-import signal
+import logging
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 from werkzeug.security import generate_password_hash
+from werkzeug.serving import make_server
 
 import octfl
-from octfl.audit.identity import read_index, record_source
+from octfl.audit.held_back import Sides, write_sides
+from octfl.audit.identity import read_index, record_source, register
 from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.audit.store import LabelStore
 from octfl.data.readers import read_frames
@@ -40,6 +44,7 @@ class Site:
 
     def draw(self, file, i, seed=0):
         pixels = np.random.default_rng([i, seed]).integers(0, 256, (24, 32), dtype=np.uint8)
+        (self.data / file).parent.mkdir(exist_ok=True)
         Image.fromarray(pixels).save(self.data / file)
         image = next(read_frames(self.data / file)).pixel_hash()
         return Scan(file, 1, image, patient=f"p{i // 3}", label=self.classes[i % 3])
@@ -60,9 +65,12 @@ class Site:
         octfl.required_graders(self.state, graders)
         return self
 
-    def open(self, run="r1", policy="review", crop=None):
+    def open(self, run="r1", policy="review", crop=None, held_back=()):
+        """Open a run. Scans that are `held_back` must be the last, so that the others keep their numbers."""
         self.store = LabelStore(self.state, "site", run=run, method="m", policy=policy, classes=self.classes)
-        self.store.open(self.scans, np.zeros(len(self.scans), bool), {})
+        ids = register(self.state, "site", self.scans)
+        write_sides(self.state, run, Sides(scans={ids[i] for i in held_back}))
+        self.store.open(self.scans, np.isin(range(len(self.scans)), held_back), {})
         record_source(self.state, Inventory(self.data, crop=crop))
         by_file = {file: scan for scan, (file, *_) in read_index(self.state).items()}
         self.ids, self.round = [by_file[scan.file] for scan in self.scans], 0
@@ -75,18 +83,27 @@ class Site:
         """
         self.round += 1
         self.store.begin_round(self.round, None)
-        labels, doubted, confidence = self.store.given.copy(), np.full(len(self.ids), NO_LABEL), np.ones(len(self.ids))
+        labels = self.store.given.copy()
+        doubted, confidence = np.full(len(labels), NO_LABEL), np.ones(len(labels))
         for array, marks in ((labels, changes), (doubted, dict(suspects))):
             for i, mark in marks.items():
                 array[i], confidence[i] = mark
-        driving = drivers and np.array([drivers.get(i, i) for i in range(len(self.ids))])
+        driving = drivers and np.array([drivers.get(i, i) for i in range(len(labels))])
         self.store.propose(
             Proposal(labels, reason, {"confidence": confidence, **scores}, None, doubted, drivers=driving)
         )
         return self
 
     def decisions(self):
-        return [entry for entry in octfl.audit_entries(self.state) if entry["actor_type"] == "person"]
+        """People's entries about scans."""
+        return [entry for entry in octfl.audit_entries(self.state) if entry["actor_type"] == "person" and entry["scan"]]
+
+    def made(self):
+        return [(entry["actor"], entry["action"], self.ids.index(entry["scan"])) for entry in self.decisions()]
+
+    def labels(self, numbers):
+        found = {row.file: row.label for row in octfl.export_labels(self.state)}
+        return [found[self.scans[i].file] for i in numbers]
 
 
 class Tab:
@@ -124,7 +141,10 @@ class Tab:
         return self.client.get(f"/token/scans/{self.site.ids[i]}/picture?run={run}")
 
     def decide(self, i, decision, label=None, **body):
-        body = {"version": self.case(i)["version"], "by": self.name or "A. Tester", "reason": "a test"} | body
+        body = {"by": self.name or "A. Tester", "reason": "a test"} | body
+        if "version" not in body:
+            looking = {name: body[name] for name in ("by", "tab", "blind", "run") if name in body}
+            body["version"] = self.case(i, **looking)["version"]
         return self.post(f"scans/{self.site.ids[i]}/decision", decision=decision, label=label, **body)
 
 
@@ -157,12 +177,29 @@ def tab(site, open_tab):
 
 
 @pytest.fixture
-def serve():
+def serve(caplog):
+    """Serves the page from a thread on a free port, which is quicker than the command. Gives its `address`."""
+    caplog.set_level(logging.WARNING, "werkzeug")
+    with ExitStack() as stack:
+
+        def start(state):
+            service = ReviewService(state, None)
+            stack.callback(service.close)
+            server = make_server("127.0.0.1", 0, create_app(service, "token"), threaded=True)
+            threading.Thread(target=server.serve_forever, args=[0.05]).start()
+            stack.callback(server.shutdown)
+            return SimpleNamespace(address=f"http://127.0.0.1:{server.port}/?token=token")
+
+        yield start
+
+
+@pytest.fixture
+def command():
     """Runs the real command on a free port, and gives the process, with its `address`."""
     servers = []
 
-    def start(state):
-        command = [sys.executable, "-m", "octfl", "review", state, "--port", "0"]
+    def start(state, *options):
+        command = [sys.executable, "-m", "octfl", "review", state, "--port", "0", *options]
         servers.append(server := subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         server.address = server.stdout.readline().strip()
         assert server.address.startswith("http://127.0.0.1:")
@@ -171,26 +208,27 @@ def serve():
     yield start
     for server in servers:
         with server:
-            server.send_signal(signal.SIGTERM)
+            server.terminate()
 
 
 @pytest.fixture
 def visit(browser):
-    """Opens the page and gives a name, and any password. A script error or a request elsewhere fails the test."""
+    """Opens the page and gives a name, or signs in. A script error or a request elsewhere fails the test.
+
+    With `blind` None, the page's own default stands.
+    """
+    from tests.review.driving import give_name
+
     faults = []
     with ExitStack() as stack:
 
-        def opened(server, name="A. Tester", blind=False):
-            page = stack.enter_context(browser.new_context()).new_page()
+        def opened(server, name="A. Tester", blind=False, width=1280):
+            page = stack.enter_context(browser.new_context(viewport={"width": width, "height": 720})).new_page()
             origin = server.address.partition("/?")[0]
             page.on("pageerror", faults.append)
             page.on("request", lambda request: origin in request.url or faults.append(request.url))
             page.goto(server.address)
-            page.get_by_label("Your name").fill(name)
-            if page.get_by_label("Password").is_visible():
-                page.get_by_label("Password").fill(PASSWORD)
-            page.locator("#start-blind").set_checked(blind)
-            page.get_by_label("Your name").press("Enter")
+            give_name(page, name, blind=blind)
             return page
 
         yield opened

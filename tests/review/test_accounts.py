@@ -38,11 +38,16 @@ def test_the_commands_add_list_and_remove_and_store_no_password(site, tab, cli, 
     assert "Ann Lee  adjudicator" in cli("reviewers", "list", site.state).out
     assert tab.signed_in("Ann Lee").queue() == [1, 2, 0, 3]
     assert "last account" in cli("reviewers", "remove", site.state, "ann lee").err
-    assert tab.queue() == [1, 2, 0, 3]
+    assert tab.post("queue").status_code == 401
+    assert "--no-accounts" in cli("review", site.state, "--port", 0).err
 
 
 def test_with_accounts_no_route_tells_of_a_scan_before_a_sign_in(team, tab):
-    bodies = {"decision": {"version": "", "decision": "keep", "by": "Ann", "reason": "x"}, "receipt": {"request": "x"}}
+    bodies = {
+        "decision": {"version": "", "decision": "keep", "by": "Ann", "reason": "x"},
+        "receipt": {"request": "x"},
+        "password": {"old": PASSWORD, "new": "another one", "by": "Ann"},
+    }
     public = {"static", "page", "account", "sign_in", "sign_out"}
     guarded = [rule for rule in tab.client.application.url_map.iter_rules() if rule.endpoint not in public]
     assert len(guarded) > 7
@@ -55,7 +60,7 @@ def test_with_accounts_no_route_tells_of_a_scan_before_a_sign_in(team, tab):
 def test_the_log_names_who_was_signed_in_and_roles_limit_who_decides(team, tab):
     ann, judy, rita = map(tab.signed_in, ("Ann", "Judy", "Rita"))
 
-    assert ann.decide(0, "keep", by="Ben").status_code == 401
+    assert ann.decide(0, "keep", by="Ben", version="").status_code == 401
     assert "can look but not decide" in rita.decide(0, "keep").json["error"]
     assert ann.decide(0, "keep", by="").status_code == judy.decide(0, "exclude").status_code == 200
     assert "only an adjudicator" in ann.decide(0, "keep").json["error"]

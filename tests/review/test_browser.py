@@ -1,13 +1,16 @@
-"""The page in real Chromium, served by the real command."""
+"""One person at the page, in real Chromium."""
 
 import shutil
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 import octfl
-from tests.review.driving import on_screen, press
-from tests.support import run_over_network
+from octfl.data.readers import read_frames
+from octfl.data.records import Scan
+from tests.review.driving import choose, click, find, give_name, on_screen, press, says, shows
+from tests.support import dicom, run_over_network
 
 pytestmark = [pytest.mark.browser, pytest.mark.usefixtures("tiny_network")]
 
@@ -25,7 +28,7 @@ def test_training_uses_just_the_labels_decided_by_keyboard(federation, tmp_path,
 
     page = visit(serve(state))
     on_screen(page)
-    page.keyboard.press("h")
+    click(page, "Heat map")
     expect(page.locator("#heat-note")).to_contain_text("restart 'octfl review' with --model")
     accepted = [press(page, "a"), press(page, "a")]
     press(page, "ArrowDown")
@@ -70,7 +73,7 @@ def test_markup_stays_text_and_nothing_is_served_without_the_token(make_site, se
     expect(page.locator("#other img")).to_be_visible()
     for word in ("class", "file", "finding", "name", "reason"):
         expect(page.locator("#workspace")).to_contain_text(markup(word))
-    page.keyboard.press("o")
+    click(page, "Overview")
     for word in ("class", "run"):
         expect(page.locator("#overview")).to_contain_text(markup(word))
     assert page.locator("u").count() == 0
@@ -81,61 +84,235 @@ def test_markup_stays_text_and_nothing_is_served_without_the_token(make_site, se
         assert page.goto(origin + path).status == 403
 
 
-def test_two_reviewers_share_a_queue_and_the_later_decision_is_refused(site, serve, visit):
-    server = serve(site.state)
-    one = visit(server, name="One")
-    assert on_screen(one) == site.ids[1]
-    one.wait_for_event("response", lambda response: response.url.endswith("/news"))
-    two = visit(server, name="Two")
-    assert on_screen(two) == site.ids[2]
-
-    press(two, "ArrowUp")
-    expect(two.locator("#taken")).to_have_text("Another reviewer has this scan open")
-    press(one, "k")
-    two.keyboard.press("a")
-
-    expect(two.locator("#said")).to_contain_text("Not saved: this scan changed")
-    expect(two.locator("#finding")).to_contain_text("One kept DME")
-    assert [(entry["actor"], entry["action"]) for entry in site.decisions()] == [("One", "keep")]
-
-    scan = on_screen(one)
-    one.fill("#reason", "motion blur")
-    server.terminate()
-    server.wait()
-    one.get_by_role("button", name="Exclude as ungradable").click()
-    expect(one.locator("#said")).to_contain_text("The server does not answer")
-    assert (on_screen(one), one.input_value("#reason")) == (scan, "motion blur")
-
-
-def test_a_blind_review_from_the_first_scan_to_the_overview(site, serve, visit):
-    (site.data / site.scans[3].file).unlink()
-    page = visit(serve(site.state), blind=True)
+def test_the_obvious_route_gives_a_blind_figure(site, serve, visit):
+    page = visit(serve(site.state), blind=None)
 
     assert on_screen(page) == site.ids[1]
-    assert not [word for word in (*site.classes, ".png", "99%") if word in page.inner_html("#rows")]
-    assert not [
-        word for word in (*site.classes, ".png") if word in page.inner_html("#finding") + page.inner_html("#scan")
-    ]
-    page.keyboard.press("a")
-    expect(page.locator("#said")).to_contain_text("choose a diagnosis")
-    page.keyboard.press("h")
-    expect(page.locator("#heat-note")).to_contain_text("a blind review has none")
+    shown = "".join(map(page.inner_html, ("#queue", "#finding", "#stage")))
+    assert not [word for word in (*site.classes, ".png", "99%") if word in shown]
+    says(page, "a", "choose a diagnosis")
+    click(page, "Overview")
+    click(page, "Review the random sample, blind")
+    for _ in range(3):  # the method says DME, NORMAL and CNV
+        says(page, "3", "Saved: you chose NORMAL. Recorded: ")
+    shows(page, "#nothing", "sample is done")
+    click(page, "See the overview")
 
-    width = page.locator("#scan img").bounding_box()["width"]
-    for key in "+]":
-        page.keyboard.press(key)
-    assert abs(page.locator("#scan img").bounding_box()["width"] - 1.25 * width) < 1
-    assert "contrast(1.07" in page.locator("#scan img").evaluate("image => getComputedStyle(image).filter")
+    shows(page, "#agreement", "33% with every change reviewed")
+    shows(page, "#agreement", "Deciding blind, you agreed on 1 of 3")
+    assert [entry["detail"]["blind"] for entry in site.decisions()] == [True] * 3
 
-    press(page, "3")
-    expect(page.locator("#said")).to_contain_text("you chose NORMAL. Recorded: DME. The method: NORMAL.")
-    press(page, "3")
+
+def test_a_scan_that_cannot_be_shown_can_only_be_excluded(site, serve, visit):
+    (site.data / site.scans[1].file).unlink()
+    page = visit(serve(site.state))
+
+    shows(page, "#scan", "This scan cannot be shown")
+    says(page, "k", "can only be excluded")
+    click(page, "Ungradable")
+    shows(page, "#said", "Saved: you excluded it")
+
+
+def test_the_address_never_holds_a_label_even_after_signing_out_and_going_back(site, serve, visit):
+    page = visit(serve(site.hire(Rita="reader").state), "Rita")
+    addresses = []
+    page.on("framenavigated", lambda frame: addresses.append(frame.url))
+    choose(page, "Recorded and proposed label", "CNV → DME")
+    choose(page, "Status", "Any status")
+    page.reload()
+    assert (on_screen(page), page.input_value("#pair")) == (site.ids[0], '["CNV","DME"]')
+
+    expect(page.locator("#blind")).to_be_hidden()  # a reader is offered no blind review
+    click(page, "Overview")
+    shows(page, "#agreement", "See the random sample")
+    assert "blind" not in page.inner_text("body").lower()
+
+    click(page, "Sign out")
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+    page.go_back()
+    give_name(page, "Rita")
+    on_screen(page)
+    assert page.input_value("#pair") == "null"
+    assert len(addresses) > 4
+    assert not [address for address in addresses if any(name in address for name in site.classes)]
+
+
+def test_after_a_cut_connection_the_page_returns_to_the_scan_and_names_it(site, serve, visit):
+    page = visit(serve(site.state))
+    assert on_screen(page) == site.ids[1]
+    page.wait_for_load_state("networkidle")
+    page.fill("#reason", "motion blur")
+    page.keyboard.press("Enter")
+
+    page.context.set_offline(True)
+    says(page, "x", "not known yet whether your choice on scan-1.png was saved (you excluded it)")
+    press(page, "ArrowDown")
+    says(page, "k", "Wait until it is known")
+    page.context.set_offline(False)
+
+    shows(page, "#said", "on scan-1.png, was not saved (you excluded it). Here is that scan again.")
+    assert (on_screen(page), page.input_value("#reason"), site.made()) == (site.ids[1], "motion blur", [])
+
+
+def test_after_a_restart_the_address_works_and_each_person_is_told_what_was_saved(site, command, visit):
+    server = command(site.hire(Ann="grader", Ben="grader").state)
+    ann, ben = visit(server, "Ann"), visit(server, "Ben")
+    find(ann, "scan-0.png")
+    find(ben, "scan-1.png")
+    ben.route("**/receipt", lambda route: route.abort())
+    ben.route("**/decision", lambda route: (route.fetch(), route.abort()))  # only the answer is lost
+    says(ben, "1", "not known yet")
+
+    server.terminate()
+    server.wait()
+    ben.unroute("**/receipt")
+    says(ann, "2", "not known yet")
+    assert command(site.state).address == server.address
+
+    for page, name in ((ann, "Ann"), (ben, "Ben")):
+        shows(page, "#refusal", "You have been signed out")
+        give_name(page, name)
+    shows(ann, "#said", f"on scan {site.ids[0][:6]}, was not saved (you chose DME)")
+    shows(ben, "#said", f"on scan {site.ids[1][:6]}, was saved: you chose CNV")
+    assert (on_screen(ann), site.made()) == (site.ids[0], [("Ben", "relabel", 1)])
+
+
+def test_an_undo_takes_back_just_what_the_footer_names(site, serve, visit):
+    page = visit(serve(site.state))
+    press(page, "k")
     press(page, "2")
-    expect(page.locator("#scan")).to_contain_text("This scan cannot be shown")
-    page.keyboard.press("x")
-    expect(page.locator("#nothing")).to_contain_text("All reviewed")
-    page.keyboard.press("o")
-    expect(page.locator("#agreement")).to_contain_text("67% with every change reviewed")
+    shows(page, "#undoes", "“you chose DME” on scan-2.png")
+    expect(page.locator("#rows .row").nth(1)).to_contain_text("NORMAL → DMECorrected")  # the method said CNV
 
-    assert [entry["new"] for entry in site.decisions()] == ["NORMAL", "NORMAL", "DME", None]
-    assert all(entry["detail"] == {"blind": True} for entry in site.decisions())
+    press(page, "ArrowUp")
+    press(page, "ArrowUp")
+    shows(page, "#undoes", "“you kept DME” on scan-1.png")
+    press(page, "x")
+    says(page, "u", "Undone: “you excluded it” on scan-1.png. An earlier decision stands again: A. Tester kept DME")
+    assert (on_screen(page), site.labels([1, 2])) == (site.ids[1], ["DME", "DME"])
+
+    press(page, "ArrowDown")
+    press(page, "ArrowDown")
+    page.reload()
+    shows(page, "#undoes", "“you chose DME” on scan-2.png")
+    says(page, "u", "Undone: “you chose DME” on scan-2.png.")
+    assert (on_screen(page), site.labels([1, 2])) == (site.ids[2], ["DME", "NORMAL"])
+
+
+def test_typing_on_the_scan_decides_nothing_and_starts_a_search(site, serve, visit):
+    page = visit(serve(site.state), blind=True)
+    scan = on_screen(page)
+
+    for text in ("1234", "11", "0012", "X-17", "B2", "c3", "73", "p1"):
+        page.keyboard.type(text, delay=80)
+        expect(page.locator("#search")).to_have_value(text)
+        shows(page, "#said", "nothing was decided")
+        assert on_screen(page) == scan
+        if text != "p1":
+            page.keyboard.press("Escape")
+    page.keyboard.press("Enter")
+
+    shows(page, "#count", "3 found")
+    expect(page.locator("#blind")).to_be_checked()
+    assert site.made() == []
+
+
+def test_no_slip_of_the_hand_decides_on_a_scan_unseen(site, serve, visit):
+    page = visit(serve(site.state), "One")
+    for key in ("Enter", " "):
+        scan = on_screen(page)
+        page.get_by_role("button", name="Ungradable").focus()
+        for _ in range(8):  # held for longer than the page waits
+            page.keyboard.down(key)
+            page.wait_for_timeout(100)
+        page.keyboard.up(key)
+        expect(page.locator("#workspace")).not_to_have_attribute("data-scan", scan)
+    on_screen(page)
+    page.get_by_role("button", name="Keep").dblclick()
+    shows(page, "#progress", "3 of")
+
+    on_screen(page)
+    page.get_by_label("Search all scans").press_sequentially("123 kx")
+    expect(page.locator("#unfocused")).to_be_visible()
+    page.get_by_role("listbox", name="Scans").focus()
+    says(page, "x", "only while the scan has the focus")
+    assert site.made() == [("One", "exclude", 1), ("One", "exclude", 2), ("One", "keep", 0)]
+
+
+def test_a_case_opens_on_its_telling_slice_or_the_one_searched_for_and_takes_one_decision(make_site, serve, visit):
+    site = make_site(count=3)
+    slices = site.add_case("eye", "NORMAL", slices=7)
+    site.scans[1].label = site.scans[2].label = None
+    changes = dict.fromkeys(slices, (0, 0.9)) | {1: (1, 0.99)}
+    site.open().propose(changes, {2: (2, 0.4)}, drivers=dict.fromkeys(slices, slices[4]))
+    page = visit(serve(site.state))
+
+    def is_at(number):
+        expect(page.locator("#slice-number")).to_have_text(f"Slice {number} of 7")
+        expect(page.locator("#title")).to_have_text(site.scans[slices[number - 1]].file)
+
+    is_at(5)
+    expect(page.locator("#rows .row")).to_have_count(3)
+    page.hover("#scan img")
+    page.mouse.wheel(0, 100)
+    is_at(6)
+    for key, number in (("ArrowRight", 7), ("ArrowRight", 7), ("PageUp", 6), ("Home", 5), ("ArrowLeft", 4)):
+        page.keyboard.press(key)
+        is_at(number)
+    says(page, "a", "you accepted CNV, for all 7 slices")
+
+    shows(page, "#finding", "Worth grading")
+    press(page, "1")
+    shows(page, "#finding", "ProposalRecordedNo label")
+    page.keyboard.press("a")
+    shows(page, "#nothing", "All reviewed")
+    assert [row.label for row in octfl.export_labels(site.state)] == ["CNV"] * 8 + ["DME", "CNV"]
+
+    find(page, site.scans[slices[1]].file)
+    is_at(2)
+
+
+BROKEN_WORDS = """() => {
+  const broken = [];
+  const walker = document.createTreeWalker(document.getElementById("case"), NodeFilter.SHOW_TEXT);
+  while (walker.nextNode()) {
+    for (const word of walker.currentNode.data.matchAll(/[A-Za-z]+/g)) {
+      const range = new Range();
+      range.setStart(walker.currentNode, word.index);
+      range.setEnd(walker.currentNode, word.index + word[0].length);
+      if (range.getClientRects().length > 1 || range.getBoundingClientRect().right > innerWidth) broken.push(word[0]);
+    }
+  }
+  return broken;
+}"""
+
+
+def test_the_eye_date_device_and_scale_are_beside_the_scan_and_no_word_breaks(make_site, serve, visit):
+    site = make_site(count=2, classes=("NEOVASCULAR", "MACULOPATHY", "Chorioretinopathy"))
+    pixels = np.random.default_rng(0).integers(0, 256, (200, 300), dtype=np.uint8)
+    tags = {"Manufacturer": "Acme", "ManufacturerModelName": "OCT 2", "StudyDate": "20240311"}
+    dicom(pixels, PixelSpacing=[0.01, 0.02], **tags).save_as(site.data / "a.dcm", enforce_file_format=True)
+    (frame,) = read_frames(site.data / "a.dcm")
+    site.scans.append(Scan("a.dcm", 1, frame.pixel_hash(), patient="q", label="NEOVASCULAR", eye="L"))
+    page = visit(serve(site.open().propose({2: (1, 0.9), 0: (1, 0.8)}).state), width=1024)
+
+    def width(selector):
+        return page.locator(selector).bounding_box()["width"]
+
+    expect(page.locator("#about")).to_have_text("Patient q · Left eye (OS) · 2024-03-11 · Acme OCT 2")
+    assert page.evaluate(BROKEN_WORDS) == []
+    fitted = width("#scan img")
+    page.keyboard.press("+")
+    page.keyboard.press("]")
+    assert width("#scan img") == pytest.approx(1.25 * fitted, abs=1)
+    assert "contrast(1.07" in page.locator("#scan img").evaluate("image => getComputedStyle(image).filter")
+    shows(page, "#scale", "200 µm")
+    assert width("#scale i") == pytest.approx(1.25 * fitted * 0.2 / 6, abs=1)  # the scan is 6 mm wide
+
+    click(page, "Reset")
+    click(page, "Full screen")
+    page.wait_for_function("document.fullscreenElement")
+    expect(page.locator("#queue")).to_be_hidden()
+    page.wait_for_function("fitted => document.querySelector('#scan img').width > 1.2 * fitted", arg=fitted)
+    press(page, "k")
+    expect(page.locator("#scale")).to_be_hidden()

@@ -1,204 +1,270 @@
-"""Two people at once in real Chromium: their slips, a stalled connection, whole eyes, and an adjudication."""
+"""Several people at the page at once, in real Chromium."""
+
+import csv
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
 import octfl
 from tests.review.conftest import PASSWORD
-from tests.review.driving import on_screen, press
+from tests.review.driving import choose, click, find, give_name, on_screen, press, says, shows
 
 pytestmark = pytest.mark.browser
+TEAM = {"Ann Lee": "grader", "Ben": "grader", "Judy": "adjudicator"}
 
 
-def made(site):
-    return [(entry["actor"], entry["action"], site.ids.index(entry["scan"])) for entry in site.decisions()]
+@pytest.fixture
+def team_at(serve, visit):
+    """Has a site require two graders, and gives the pages of those two and of the adjudicator."""
+
+    def opened(site):
+        server = serve(site.hire(2, **TEAM).state)
+        return [visit(server, name) for name in TEAM]
+
+    return opened
 
 
-def find(page, text):
-    """Search, and open the first result."""
-    page.keyboard.press("/")
-    page.keyboard.type(f"{text}\n")
-    expect(page.locator("#count")).to_contain_text("found")
-    on_screen(page)
-    page.keyboard.press("Escape")
+def grade_together(ann, ben, keys):
+    """Both grade the same item at once."""
+    scan = on_screen(ann)
+    assert on_screen(ben) == scan
+    for page, key in zip((ann, ben), keys, strict=True):
+        page.keyboard.press(key)
+    for page in (ann, ben):
+        expect(page.locator("#workspace")).not_to_have_attribute("data-scan", scan)
+        on_screen(page)
 
 
-def says(page, key, words):
-    on_screen(page)
-    page.keyboard.press(key)
-    expect(page.locator("footer")).to_contain_text(words)
-
-
-def test_undo_takes_back_only_ones_own_and_the_overruled_decision_stands_again(site, serve, visit):
-    server = serve(site.state)
-    one, two = visit(server, "One"), visit(server, "Two", blind=True)
-    find(one, "scan-0.")
-    says(one, "a", "you accepted DME")
-
-    find(two, "scan-0.")
-    says(two, "u", "decided by One, and you can undo only your own")
-    says(two, "k", "you kept CNV")
-    says(two, "u", "The decision of One stands again")
-
-    assert made(site) == [("One", "accept", 0), ("Two", "keep", 0), ("Two", "restore", 0)]
-    assert octfl.export_labels(site.state)[0].label == "DME"
-
-
-def test_no_slip_of_the_hand_decides_on_a_scan_unseen(make_site, serve, visit):
-    site = make_site().open().propose({i: ((i + 1) % 3, 0.99 - i / 100) for i in range(12)})
+def test_two_reviewers_share_a_queue_and_the_later_decision_is_refused(site, serve, visit):
     server = serve(site.state)
     one = visit(server, "One")
-    on_screen(one)
-    one.keyboard.type("aa", delay=120)
-    expect(one.locator("#hint")).to_contain_text("too soon")
-
-    for key in ("Enter", " "):
-        scan = on_screen(one)
-        one.get_by_role("button", name="Exclude as ungradable").focus()
-        for _ in range(8):  # held for longer than the page waits
-            one.keyboard.down(key)
-            one.wait_for_timeout(100)
-        one.keyboard.up(key)
-        expect(one.locator("#workspace")).not_to_have_attribute("data-scan", scan)
-    on_screen(one)
-    one.get_by_role("button", name="Keep").dblclick()
-    expect(one.locator("#progress")).to_contain_text("4 of")
-
+    assert on_screen(one) == site.ids[1]
     two = visit(server, "Two")
-    on_screen(two)
-    two.keyboard.type("p1234")  # a patient's id, with the focus still on the scan
-    on_screen(two)
-    two.get_by_label("Status", exact=True).focus()
-    two.keyboard.press("k")
-    expect(two.locator("#count")).to_have_text("1 scan")
-    expect(two.locator("#unfocused")).to_be_visible()
-    two.get_by_label("Search all scans").press_sequentially("123 kx")
-    two.get_by_role("listbox", name="Scans").focus()
-    says(two, "x", "only while the scan has the focus")
+    assert on_screen(two) == site.ids[2]
 
-    assert made(site) == [("One", "accept", 0), ("One", "exclude", 1), ("One", "exclude", 2), ("One", "keep", 3)]
+    press(two, "ArrowUp")
+    shows(two, "#taken", "Another reviewer has this scan open")
+    press(one, "k")
+    says(two, "a", "Not saved: this scan changed")
+    shows(two, "#finding", "One kept DME")
+    says(two, "u", "decided by One, and you can undo only your own")
+    two.wait_for_timeout(700)  # or the next key would be taken for typing
+    press(two, "x")
+    says(two, "u", "An earlier decision stands again: One kept DME")
+
+    assert site.made() == [("One", "keep", 1), ("Two", "exclude", 1), ("Two", "restore", 1)]
 
 
-def test_the_blind_sample_outlasts_a_reload_and_only_the_unswayed_count(site, serve, visit):
+def test_blind_mode_hides_a_scan_that_a_colleague_decided_and_one_can_ask_a_colleague(site, serve, visit):
+    server = serve(site.state)
+    one, two = visit(server, "One"), visit(server, "Two", blind=True)
+    find(one, "scan-0.png")
+    says(one, "a", "you accepted DME")
+
+    assert find(two, "scan-0.png") == site.ids[0]
+    shows(two, "#finding", "A colleague has decided on this")
+    shown = "".join(map(two.inner_html, ("#rows", "#finding", "#stage", "#history")))
+    assert not [word for word in (*site.classes, ".png", "Accepted") if word in shown]
+    says(two, "3", "you chose NORMAL. Recorded: CNV. The method: DME.")
+    assert site.decisions()[-1]["detail"]["blind"]
+
+    find(two, "scan-7.png")
+    says(two, "q", "you asked a colleague")
+    one.get_by_label("Search all scans").fill("")
+    shows(one, "#rows", "Passed on")
+    one.locator("#rows .row").first.click()
+    shows(one, "#finding", "Two asked a colleague")
+    says(one, "e", "you found other pathology")
+    assert (site.labels([7]), site.decisions()[-1]["detail"]["answer"]) == ([None], "other")
+
+
+def test_the_sample_is_called_skipped_only_when_it_was_and_only_the_unswayed_count(make_site, serve, visit, open_tab):
+    site = make_site().open().propose({i: ((i + 1) % 3, 0.99 - i / 100) for i in range(5)})
+    drawn = open_tab(site).queue(kind="sample")
     server = serve(site.state)
     swayed = visit(server, "Swayed")
     on_screen(swayed)
-    swayed.get_by_role("button", name="Overview").click()
-    swayed.get_by_role("button", name="Review the random sample").click()
-    expect(swayed.locator("#finding")).to_contain_text("will not count as blind")
+    swayed.locator(f"#row-{site.ids[drawn[1]]}").click()
+    expect(swayed.locator("#workspace")).to_have_attribute("data-scan", site.ids[drawn[1]])
+    press(swayed, "a")
+    click(swayed, "Overview")
+    shows(swayed, "#agreement", "1 more will count once those before are decided")
+    assert "skipped" not in swayed.inner_text("body")
 
-    first, skipped = press(swayed, "1"), press(swayed, "ArrowDown")
-    third = on_screen(swayed)
-    swayed.evaluate("sessionStorage.setItem('reviewer', JSON.stringify({name: 'Swayed'}))")  # the address must do
+    click(swayed, "Review the random sample")
+    shows(swayed, "#finding", "will not count as blind")
+    press(swayed, "ArrowDown")
+    press(swayed, "ArrowDown")
     swayed.reload()
-    assert (on_screen(swayed), swayed.input_value("#kind")) == (third, "sample")
+    assert (on_screen(swayed), swayed.input_value("#kind")) == (site.ids[drawn[3]], "sample")
     expect(swayed.locator("#blind")).to_be_checked()
-    swayed.go_back()
-    expect(swayed.locator("#workspace")).to_have_attribute("data-scan", first)
-    swayed.go_forward()
-    expect(swayed.locator("#workspace")).to_have_attribute("data-scan", third)
     press(swayed, "1")
-    expect(swayed.locator("#skipped")).to_contain_text("leaves out the 1 decided after it")
+    shows(swayed, "#skipped", "2 scans of the sample were skipped, so the agreement leaves out the 2 decided")
 
     fresh = visit(server, "Fresh", blind=True)
-    fresh.get_by_role("button", name="Overview").click()
-    fresh.get_by_role("button", name="Go to that scan").click()
+    click(fresh, "Overview")
+    click(fresh, "Go to the first undecided one")
     expect(fresh.locator("#skipped")).to_be_visible()
-    assert on_screen(fresh) == skipped
-    expect(fresh.locator("#finding .warning")).to_have_count(0)
-    fresh.keyboard.press("1")
-    expect(fresh.locator("#nothing")).to_contain_text("sample is done")
-    fresh.keyboard.press("o")
-    expect(fresh.locator("#agreement")).to_contain_text("Not counted: 2 decided by someone who had seen the labels")
-    assert [entry["detail"] for entry in site.decisions()] == [{}, {}, {"blind": True}]
+    assert press(fresh, "1") == site.ids[drawn[0]]
+    shows(fresh, "#skipped", "1 scan of the sample was skipped")
+    click(fresh, "Overview")
+    fresh.get_by_role("switch", name="Blind").click()
+    shows(fresh, "#agreement", "Not counted: 1 decided by someone who had seen the labels")
 
 
-def test_after_a_stall_the_page_says_what_was_and_was_not_saved(site, serve, visit):
-    server = serve(site.state)
-    lost, unheard, stalled = visit(server, "Lost"), visit(server, "Unheard"), []
-    lost.route("**/decision", stalled.append)
-    unheard.route("**/decision", lambda route: route.fetch())
-    for page, name in ((lost, "scan-0."), (unheard, "scan-1.")):
-        find(page, name)
-        page.route("**/receipt", lambda route: route.abort())
-        page.keyboard.press("k")
-
-    for page in (lost, unheard):
-        expect(page.locator("#said")).to_contain_text("not known yet whether your last choice was saved (you kept")
-        expect(page.locator("#said")).to_contain_text("has not answered for 10 seconds")
-    says(lost, "x", "Wait until it is known")
-    for page in (lost, unheard):
-        page.unroute("**/receipt")
-    expect(lost.locator("#said")).to_contain_text("(you kept CNV) was not saved")
-    expect(unheard.locator("#said")).to_contain_text("was saved: you kept DME")
-
-    late = stalled[0].request
-    assert lost.request.post(late.url, data=late.post_data_json).status == 422
-    assert made(site) == [("Unheard", "keep", 1)]
-
-
-def test_a_case_opens_on_its_telling_slice_scrolls_and_takes_one_decision(make_site, serve, visit):
-    site = make_site(count=3)
-    slices = site.add_case("eye", "NORMAL", slices=7)
-    site.scans[1].label = site.scans[2].label = None
-    changes = dict.fromkeys(slices, (0, 0.9)) | {1: (1, 0.99)}
-    site.open().propose(changes, {2: (2, 0.4)}, drivers=dict.fromkeys(slices, slices[4]))
+def test_a_stalled_decision_that_was_called_unsaved_never_is_saved(site, serve, visit):
     page = visit(serve(site.state))
+    sent = []
+    page.route("**/decision", lambda route: (sent.append(route.request), route.abort()))
+    says(page, "k", "was not saved")
 
-    def shows(number):
-        expect(page.locator("#slice-number")).to_have_text(f"Slice {number} of 7")
-        expect(page.locator("#title")).to_have_text(site.scans[slices[number - 1]].file)
-
-    shows(5)
-    expect(page.locator("#rows .row")).to_have_count(3)
-    page.hover("#scan img")
-    page.mouse.wheel(0, 100)
-    shows(6)
-    for key, number in (("ArrowRight", 7), ("ArrowRight", 7), ("PageUp", 6), ("Home", 5), ("ArrowLeft", 4)):
-        page.keyboard.press(key)
-        shows(number)
-    says(page, "a", "you accepted CNV, for all 7 slices")
-
-    expect(page.locator("#finding")).to_contain_text("Worth grading")
-    press(page, "1")
-    expect(page.locator("#finding")).to_contain_text("ProposalRecordedNo label")
-    page.keyboard.press("a")
-    expect(page.locator("#nothing")).to_contain_text("All reviewed")
-    assert [row.label for row in octfl.export_labels(site.state)] == ["CNV"] * 8 + ["DME", "CNV"]
+    assert page.request.post(sent[0].url, data=sent[0].post_data_json).status == 422
+    assert site.made() == []
 
 
-def test_an_adjudication_from_the_first_sign_in_to_the_overview(site, serve, visit):
-    server = serve(site.hire(2, Ann="grader", Ben="grader", Judy="adjudicator").state)
-    ann, ben, judy = (visit(server, name) for name in ("Ann", "Ben", "Judy"))
-    expect(judy.locator("#nothing")).to_contain_text("No disagreement to settle")
+def test_a_folder_never_affects_a_graders_search(make_site, serve, visit):
+    site = make_site(count=2)
+    site.scans.append(replace(site.draw("CNV/name.png", 2), label="CNV"))
+    ann = visit(serve(site.open().hire(2, **TEAM).state), "Ann Lee")
 
-    for keys in ("33", "12", "22"):  # both are on the same scan at once
-        assert on_screen(ann) == on_screen(ben)
-        for page, key in zip((ann, ben), keys, strict=True):
-            press(page, key)
-    says(ben, "u", "Undone")
-    assert "Ann" not in ben.inner_html("#workspace")
-    press(ben, "2")
+    assert [find(ann, text) for text in ("CNV/", "DME/")] == ["", ""]
+    assert [find(ann, f"{folder}/name.png") for folder in ("CNV", "DME")] == [site.ids[2]] * 2
+    assert "CNV/" not in ann.inner_text("#workspace")
+    says(ann, "1", "you graded it CNV")
+    assert site.decisions()[0]["detail"]["blind"]
+
+
+def test_an_adjudication_shows_a_grader_nothing_and_kappa_uses_first_grades(site, team_at):
+    ann, ben, judy = team_at(site)
+    shows(judy, "#nothing", "No disagreement to settle")
+    grade_together(ann, ben, "33")
+    grade_together(ann, ben, "12")
+    shows(judy, "#grades", "The graders disagreeAnn LeeCNVBenDME")
+    grade_together(ann, ben, "2q")
+    expect(judy.locator("#count")).to_contain_text("2 scans")
+    expect(judy.locator("#rows .row")).to_have_count(2)  # the list follows its count
+    grade_together(ann, ben, "xx")
+    shows(ann, "#nothing", "All graded")
+
+    def own_list():
+        ann.reload()
+        ann.locator(f"#row-{site.ids[2]}").click()
+        expect(ann.locator("#workspace")).to_have_attribute("data-scan", site.ids[2])
+        return [ann.inner_text(part) for part in ("header", "#queue", "#case")]
+
+    choose(ann, "Status", "Graded by me")
+    before = own_list()
+    press(judy, "a")
+    shows(judy, "#grades", "A grader asks for an opinion")
+    press(judy, "k")
+    assert own_list() == before
+
+    says(ann, "u", "Undone: “you graded it CNV”")
+    says(ann, "2", "Saved: you graded it DME")
+    assert site.labels(range(4)) == ["CNV", "NORMAL", "CNV", None]
+    agreed = [entry["detail"]["role"] for entry in site.decisions() if "graders" in entry["detail"]]
+    assert agreed == ["grader"] * 2
+
+    click(judy, "See the overview")
+    shows(judy, "#graders", "Ann Lee40Ben40")
+    octfl.remove_reviewer(site.state, "Ann Lee")
+    shows(ann, "#refusal", "You have been signed out.")
+    expect(judy.locator("#graders")).not_to_contain_text("Ann Lee")
+    shows(judy, "#kappas", "Ann Lee and Ben2 of 3too few to say yet0.57")  # chance gives 2/9
+    with judy.expect_download() as download:
+        click(judy, "Export the grades")
+    rows = list(csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines()))
+    assert [row["settled_by"] for row in rows] == ["adjudication", "agreement", "adjudication", "agreement"]
+
+
+def test_two_graders_grade_volumes_across_two_runs_and_any_scan_that_they_are_sent(make_site, team_at):
+    site = make_site(count=3)
+    eyes = [site.add_case(name, "NORMAL", slices=3) for name in ("first", "second", "third")]
+
+    def run(name, questioned):
+        changes = {i: (0, 0.9 - number / 10) for number in questioned for i in eyes[number]}
+        site.open(name).propose(changes, drivers={i: eye[0] for eye in eyes for i in eye})
+
+    run("r1", [0, 1, 2])
+    ann, ben, judy = team_at(site)
+    shows(ann, "#slice-number", "Slice 2 of 3")  # not the slice that the method found telling
+    grade_together(ann, ben, "11")
+    grade_together(ann, ben, "13")
+    says(ann, "2", "you graded it DME, for all 3 slices")
+
+    run("r2", [1, 2])  # the method no longer questions the eye that was settled
+    for page in (ann, ben, judy):
+        shows(page, "#said", "A new run has begun")
+        with page.expect_response("**/queue"):
+            page.get_by_label("Run").select_option("r2")
+        on_screen(page)
+        page.keyboard.press("Escape")
+    shows(ann, "#progress", "3 of 3 graded")
+    assert press(ben, "2") == site.ids[eyes[2][0]]
+    shows(judy, "#grades", "The graders disagreeAnn LeeCNVBenNORMAL")
+    says(judy, "k", "you kept NORMAL, for all 3 slices")
+
+    find(judy, "scan-1.png")
+    says(judy, "g", "you sent it to the graders")
     for page in (ann, ben):
-        page.keyboard.press("x")
-        expect(page.locator("#nothing")).to_contain_text("All graded")
-        expect(page.locator("#progress")).to_have_text("4 of 4 graded")
-    ann.keyboard.press("o")
-    expect(ann.locator("#overview .card")).to_contain_text("4 of 4 scans graded")
+        expect(page.locator("#workspace")).to_have_attribute("data-scan", site.ids[1])
+    grade_together(ann, ben, "33")
+    assert site.labels([1, *eyes[0], *eyes[1], *eyes[2]]) == ["NORMAL"] + ["CNV"] * 3 + ["NORMAL"] * 3 + ["DME"] * 3
 
-    expect(judy.locator("#grades")).to_contain_text("The graders disagreeAnnCNVBenDME")
-    says(judy, "a", "you accepted CNV")
-    expect(judy.locator("#nothing")).to_contain_text("All reviewed")
-    judy.keyboard.press("o")
-    expect(judy.locator("#kappas tbody tr").first).to_contain_text("Ann and Ben3 of 4too few to say yet0.67")
-    assert [row.label for row in octfl.export_labels(site.state)[:4]] == ["DME", "NORMAL", "CNV", None]
-    assert octfl.verify_audit(site.state).entries > 20
 
-    ann.get_by_role("button", name="Sign out").click()
-    octfl.remove_reviewer(site.state, "Ben")
-    expect(ben.locator("#refusal")).to_have_text("You have been signed out.")
-    ben.keyboard.press("Escape")
-    ben.get_by_label("Password").fill(PASSWORD)
-    ben.keyboard.press("Enter")
-    expect(ben.locator("#refusal")).to_have_text("The name or the password is wrong.")
-    expect(ann.get_by_role("heading", name="Sign in")).to_be_visible()
+def test_two_graders_make_the_reference_standard_of_the_held_back_set(make_site, team_at):
+    site = make_site(count=5).open(held_back=[3, 4])
+    ann, ben, judy = team_at(site)
+    shows(ann, "#nothing", "Nothing to review")
+    click(judy, "See the overview")
+    click(judy, "Send 2 scans to the graders")
+    shows(judy, "#said", "Sent 2 scans")
+
+    click(ben, "Overview")
+    click(ben, "Grade the held-back set, blind")
+    shows(ann, "#finding", "Held back")
+    grade_together(ann, ben, "33")
+    grade_together(ann, ben, "12")
+    click(judy, "Queue")
+    says(judy, "3", "you chose NORMAL")
+    click(judy, "See the overview")
+
+    shows(judy, "#held-back", "2 of 2 scans decided")
+    shows(judy, "#kappas", "on the held-back set1 of 2")
+    assert all(entry["detail"]["blind"] for entry in site.decisions() if entry["action"] == "grade")
+    site.open("r2", held_back=[3, 4]).propose({})
+    assert list(site.store.held_back) == [2, 2]
+
+
+def test_passwords_roles_and_the_last_account(site, serve, command, visit):
+    page = visit(serve(site.hire(Rita="reader").state), "Rita")
+    click(page, "Sign out")
+    for _ in range(3):
+        with page.expect_response("**/sign-in"):
+            give_name(page, "Rita", "a wrong one")
+        shows(page, "#refusal", "is wrong")
+    give_name(page, "Rita")
+    shows(page, "#refusal", "Too many wrong passwords")
+
+    octfl.add_reviewer(site.state, "rita", password="a second password", replace=True)
+    give_name(page, "Rita", "a second password")
+    click(page, "Rita · reader")
+    for field, text in (("#old-password", "a second password"), ("#new-password", PASSWORD), ("#new-again", PASSWORD)):
+        page.fill(field, text)
+    page.keyboard.press("Enter")
+    shows(page, "#said", "Your password is changed")
+    click(page, "Sign out")
+    give_name(page, "Rita")
+    on_screen(page)
+
+    octfl.remove_reviewer(site.state, "Rita")
+    shows(page, "#refusal", "You have been signed out.")
+    expect(page.locator("#password")).to_be_visible()
+    says(visit(command(site.state, "--no-accounts")), "k", "Saved")
+
+    logged = [entry["detail"].get("change", entry["action"]) for entry in octfl.audit_entries(site.state)]
+    assert logged[logged.index("sign_in") :] == [
+        *("sign_in", "sign_out", *["sign_in_failed"] * 3, "password"),
+        *("sign_in", "password", "sign_out", "sign_in", "remove", "keep"),
+    ]

@@ -17,11 +17,6 @@ def eyes(make_site):
     return site.open().propose({0: (1, 0.8)} | dict.fromkeys(site.sick, (0, 0.9)), drivers=drivers)
 
 
-def labels(site, numbers):
-    found = {row.file: row.label for row in octfl.export_labels(site.state)}
-    return [found[site.scans[i].file] for i in numbers]
-
-
 def test_a_case_is_one_item_that_opens_on_the_slice_that_drove_it_unless_blind(eyes, open_tab):
     tab, slices = open_tab(eyes), [eyes.ids[i] for i in eyes.sick]
 
@@ -37,12 +32,12 @@ def test_one_decision_covers_every_slice_and_so_does_its_undoing(eyes, open_tab)
     tab = open_tab(eyes)
     tab.decide(eyes.sick[0], "accept", "CNV")
 
-    assert labels(eyes, eyes.sick + eyes.well) == ["CNV"] * 5 + ["NORMAL"] * 5
+    assert eyes.labels(eyes.sick + eyes.well) == ["CNV"] * 5 + ["NORMAL"] * 5
     assert [entry["detail"] for entry in eyes.decisions()] == [{"case": eyes.ids[eyes.sick[0]]}] * 5
     eyes.propose({}, drivers={0: 0})  # the method withdraws what was accepted
     assert tab.queue(status="accepted") == [eyes.sick[0]]
     tab.decide(eyes.sick[0], "undo")
-    assert labels(eyes, eyes.sick) == ["NORMAL"] * 5
+    assert eyes.labels(eyes.sick) == ["NORMAL"] * 5
 
 
 def test_a_slice_that_was_decided_apart_leaves_its_case(eyes, open_tab):
@@ -51,7 +46,7 @@ def test_a_slice_that_was_decided_apart_leaves_its_case(eyes, open_tab):
 
     assert (tab.queue(), tab.case(eyes.sick[1])["slices"]) == ([eyes.sick[1], 0], 4)
     assert octfl.decide(eyes.state, "sick/", "accept", label="CNV", **who) == "CNV"
-    assert labels(eyes, eyes.sick) == [None, *["CNV"] * 4]
+    assert eyes.labels(eyes.sick) == [None, *["CNV"] * 4]
     assert tab.queue(status="accepted") == [eyes.sick[1]]
 
 
@@ -69,7 +64,7 @@ def test_a_search_finds_any_scan_or_case_so_that_its_label_can_be_corrected(eyes
     assert tab.queue(search="well\\12.png") == [eyes.well[0]]
     assert tab.queue(search="%") == []
     tab.decide(eyes.well[0], "relabel", "DME")
-    assert labels(eyes, eyes.well) == ["DME"] * 5
+    assert eyes.labels(eyes.well) == ["DME"] * 5
 
 
 def test_a_whole_patient_id_comes_first_and_a_long_search_is_paged(make_site, open_tab):
@@ -93,7 +88,7 @@ def test_unlabelled_scans_have_lists_of_their_own_and_stay_out_of_the_sample(mak
     assert tab.queue() == [0, 5, 3, 4, 2, 1]
     tab.decide(5, "relabel", "CNV")
     tab.decide(2, "accept", "NORMAL")
-    assert (labels(site, [2, 5]), tab.queue(kind="grade")) == (["NORMAL", "CNV"], [3, 4])
+    assert (site.labels([2, 5]), tab.queue(kind="grade")) == (["NORMAL", "CNV"], [3, 4])
 
 
 def test_a_withdrawn_patient_leaves_an_open_page_and_every_byte_of_its_index(eyes, open_tab):
@@ -108,3 +103,19 @@ def test_a_withdrawn_patient_leaves_an_open_page_and_every_byte_of_its_index(eye
     assert not [file for file in (eyes.state / "cache").glob("review.*") if b"sick" in file.read_bytes()]
     assert (tab.queue(), tab.queue(search="sick"), tab.picture(eyes.sick[0]).status_code) == ([0], [], 404)
     assert sum(sort["count"] for sort in tab.ask("overview")["tally"]) == 1
+
+
+def test_an_example_is_no_arbitrary_slice_and_a_confirmed_one_comes_first(eyes, open_tab):
+    tab = open_tab(eyes)
+
+    def examples(i, label):
+        (group,) = (group for group in tab.case(i)["examples"] if group["label"] == label)
+        return [eyes.ids.index(row["picture"]) for row in group["scans"]]
+
+    assert sorted(examples(eyes.sick[0], "NORMAL")) == [2, 5]  # no slice of the eye that is labelled NORMAL as a whole
+    tab.decide(eyes.sick[0], "accept", "CNV")
+    assert examples(0, "CNV") == [eyes.sick[3], 3]
+    for confirmed in (2, 5):
+        tab.decide(confirmed, "keep")
+        assert examples(eyes.sick[0], "NORMAL")[0] == confirmed
+        tab.decide(confirmed, "undo")

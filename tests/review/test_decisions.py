@@ -115,7 +115,7 @@ def test_one_can_undo_only_ones_own_and_what_that_overruled_stands_again(site, t
         lambda tab, who: tab.case(0, **who),
         lambda tab, who: tab.case(1, **who),  # the same patient's
         lambda tab, who: tab.ask("news", scans=tab.site.ids[:1], **who),
-        lambda tab, who: tab.queue(search="scan-0", blind=True, **who),  # a file's name can hold its class
+        lambda tab, who: tab.queue(search="scan-0", **who),
     ],
 )
 @pytest.mark.parametrize("who", [{"by": "one", "tab": "earlier"}, {"tab": "this"}])
@@ -134,21 +134,23 @@ def test_the_agreement_keeps_blind_decisions_apart_and_names_the_skipped_scan(si
     first, second, third = tab.queue(kind="sample", blind=True, by="One")
     proposed = {0: "DME", 1: "NORMAL", 2: "CNV"}
     tab.decide(first, "relabel", site.scans[first].label, blind=True, by="One")
-    tab.decide(third, "accept", proposed[third], by="Two")
+    tab.decide(third, "accept", proposed[third], by="Two", sample=True)
 
     found = tab.ask("overview")["agreement"]
-    assert (found["reviewed"], found["skipped"]) == (1, {"scan": site.ids[second], "status": "open", "uncounted": 1})
+    assert found["reviewed"] == 1
+    assert found["gap"] == {"scan": site.ids[second], "status": "open", "uncounted": 1, "skipped": 1}
 
     tab.decide(second, "relabel", proposed[second], blind=True, by="One")
     found = tab.ask("overview")["agreement"]
-    assert (found["agreed"], found["graded"], found["skipped"]) == (2, 3, None)
+    assert (found["agreed"], found["graded"], found["gap"]) == (2, 3, None)
     assert (found["blind"]["agreed"], found["blind"]["graded"]) == (1, 2)
 
 
 def test_a_receipt_says_whether_a_decision_was_saved_and_a_late_one_never_is(site, tab):
     tab.decide(0, "keep", request="arrived")
 
-    assert [tab.ask("receipt", request=request)["saved"] for request in ("arrived", "late")] == [True, False]
+    assert tab.ask(f"scans/{site.ids[0]}/receipt", request="arrived")["saved"]
+    assert not tab.ask(f"scans/{site.ids[1]}/receipt", request="late")["saved"]
     assert tab.decide(1, "keep", request="late").status_code == 422
     assert len(site.decisions()) == 1
 

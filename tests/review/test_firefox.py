@@ -38,7 +38,7 @@ class Window:
         self.until(selector, text)
 
     def sign_in(self, name):
-        self.until("#password")
+        self.until("#naming #password")
         self.type(f"{name}{Keys.TAB}{PASSWORD}{Keys.ENTER}")
         self.until("#reviewer", name)
 
@@ -68,7 +68,10 @@ def test_two_graders_and_an_adjudicator_settle_a_case_and_a_scan(make_site, serv
     for name, key, label in (("Ann", "1", "CNV"), ("Ben", "3", "NORMAL")):
         firefox.sign_in(name)
         firefox.press(Keys.RIGHT, "#slice-number", "Slice 4 of 5")
-        firefox.press(key * 2, "#said", f"you graded it {label}, for all 5 slices")  # a double tap
+        firefox.press("12", "#said", "nothing was decided")  # the start of a patient's id
+        firefox.type(Keys.ESCAPE)
+        firefox.until("#finding", "What does this case show?")
+        firefox.press(key, "#said", f"you graded it {label}, for all 5 slices")
         firefox.until("#workspace[aria-busy=false]")
         firefox.driver.refresh()
         firefox.until("#finding", "What does this scan show?")

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import octfl
-from octfl.audit.proposal import NO_LABEL
+from octfl.audit.proposal import NO_LABEL, Doubts, Proposal
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading
 from octfl.data.readers import read_frames
@@ -25,6 +25,19 @@ def test_edits_in_use_come_least_sure_first_and_proposals_surest_first(site, tab
     assert tab.queue() == [0, 2, 1, 4, 3]
     assert tab.queue(run="r1") == [1, 2, 0, 3]
     assert "has no run 'r3'" in tab.post("queue", run="r3").json["error"]
+
+
+def test_the_first_twentieth_of_the_list_of_doubts_is_queued_most_doubtful_first(make_site, open_tab):
+    site = make_site(count=80).open()
+    doubt = np.random.default_rng(0).permutation(80) / 100
+    site.store.begin_round(1, None)
+    given = site.store.given
+    site.store.propose(Proposal(given, "A reason.", doubts=Doubts(doubt=doubt, likely=(given + 1) % 3)))
+    tab = open_tab(site)
+
+    listed = [site.scans[i].file for i in tab.queue()]
+    assert tab.queue() == tab.queue(blind=True) == list(np.argsort(-doubt)[:4])
+    assert listed == [suspect.file for suspect in octfl.list_suspects(site.state)[:4]]
 
 
 def test_filters(tab):
@@ -72,13 +85,11 @@ def test_a_case_has_its_patients_scans_examples_of_both_classes_and_its_history(
 
 def test_blind_mode_is_sent_nothing_that_gives_a_label_away(site, tab):
     case = tab.case(0, blind=True)
-    examples = case.pop("examples")
     sent = json.dumps([case, tab.ask("queue", blind=True), tab.ask("news", blind=True, scans=site.ids[:4])])
 
     assert not [word for word in (*site.classes, "png", "confidence", "reason", "propose") if word in sent]
-    assert [group["label"] for group in examples] == list(site.classes)
     tab.decide(0, "relabel", "NORMAL", blind=True)
-    assert tab.case(0, blind=True)["proposed"] == "DME"
+    assert tab.case(0, blind=True, by="A. Tester")["proposed"] == "DME"
 
 
 def test_a_withheld_label_is_no_change_of_class(site, tab):

@@ -1,5 +1,6 @@
 """Two graders and an adjudicator, and Cohen's κ."""
 
+import csv
 import json
 
 import pytest
@@ -9,6 +10,8 @@ from octfl.evaluation.wilson import Z, wilson
 from octfl.review.agreement import cohen_kappa
 from tests.audit import second_verifier as second
 from tests.audit.history import head_of
+
+FILES = ("grades.csv", "kappa.csv")
 
 
 @pytest.fixture
@@ -64,12 +67,12 @@ def test_a_grader_is_sent_nothing_of_the_others_grade_or_of_whether_they_agreed(
         grade(ann, i, "DME")
     assert all_that_is_sent(ben) == before
     counts = ben.ask("overview")
-    assert {name for sort in counts["tally"] + counts["sample"] for name in sort} == {"kind", "status", "count"}
+    assert {name for sort in counts["tally"] + counts["sample"] for name in sort} == {"status", "count"}
 
     graded = all_that_is_sent(ann)
     answers = [grade(ben, 0, "DME")["decided"], grade(ben, 1, "CNV")["decided"]]
     assert all_that_is_sent(ann) == graded
-    assert [set(answer) for answer in answers] == [{"scan", "version"}] * 2
+    assert [(answer["status"], answer["hidden"]) for answer in answers] == [("decided", True)] * 2
     assert ben.post("queue", status="accepted").status_code == 422
     assert ben.post(f"scans/{site.ids[0]}/heatmap").status_code == 422
     assert all(entry["detail"]["blind"] for entry in site.decisions())
@@ -87,7 +90,7 @@ def test_only_the_adjudicator_is_told_which_disputed_scan_holds_up_the_sample(si
         grade(person, i, label)
 
     assert ann.ask("overview")["agreement"] is None
-    assert judy.ask("overview")["agreement"]["skipped"]["scan"] == site.ids[disputed]
+    assert judy.ask("overview")["agreement"]["gap"]["scan"] == site.ids[disputed]
 
 
 def test_a_graders_search_tells_nothing_of_paths_which_can_hold_the_class(site, people):
@@ -99,7 +102,7 @@ def test_a_graders_search_tells_nothing_of_paths_which_can_hold_the_class(site, 
     assert site.decisions()[0]["detail"]["blind"]
 
 
-def test_a_grade_can_be_taken_back_with_what_it_settled_until_the_adjudicator_decides(site, people):
+def test_a_grade_can_be_taken_back_with_what_it_settled_but_an_adjudication_stands(site, people):
     ann, ben, _, judy = people
     grade(ann, 0, "DME")
     assert "Undo your grade" in ann.decide(0, "relabel", "DME").json["error"]
@@ -111,9 +114,10 @@ def test_a_grade_can_be_taken_back_with_what_it_settled_until_the_adjudicator_de
     assert (labels(site)[0], 0 in ann.queue(), 0 in ben.queue()) == ("CNV", True, False)
     grade(ann, 0, "DME")
     judy.decide(0, "relabel", "NORMAL")
-    assert (ann.decide(0, "undo").status_code, labels(site)[0]) == (422, "NORMAL")
     judy.decide(0, "undo")
     assert (judy.case(0)["decision"]["actor"], labels(site)[0]) == ("Ben and Ann", "DME")
+    judy.decide(0, "relabel", "NORMAL")
+    assert (ann.decide(0, "undo").status_code, labels(site)[0]) == (200, "NORMAL")
 
 
 def test_a_grade_of_an_unquestioned_case_joins_the_other_graders_queue(make_site, open_tab):
@@ -143,6 +147,30 @@ def test_the_overview_gives_kappa_between_the_graders_and_against_the_method(peo
         ("method", "Ben"): (3, 4, pytest.approx((3 / 4 - 3 / 8) / (1 - 3 / 8))),
         ("method",): (2, 2, 1),
     }
+
+
+def test_the_export_has_each_grade_the_adjudication_and_kappa(site, people, cli, tmp_path):
+    ann, ben, _, judy = people
+    for i, (first, other) in enumerate([("DME", "DME"), ("NORMAL", "NORMAL"), ("CNV", "DME")]):
+        grade(ann, i, first)
+        grade(ben, i, other)
+    judy.decide(2, "other")
+    ann.decide(2, "undo")
+    grade(ann, 2, "DME")
+
+    assert cli("reviewers", "export", site.state, "--out", tmp_path / "out").status == 0
+
+    grades, kappas = (list(csv.DictReader((tmp_path / "out" / name).read_text().splitlines())) for name in FILES)
+    columns = ("file", "first_grade_1", "grade_1", "grade_2", "decision", "decided_by", "settled_by")
+    assert [[row[name] for name in columns] for row in grades] == [
+        ["scan-0.png", "DME", "DME", "DME", "DME", "Ann and Ben", "agreement"],
+        ["scan-1.png", "NORMAL", "NORMAL", "NORMAL", "NORMAL", "Ann and Ben", "agreement"],
+        ["scan-2.png", "CNV", "DME", "DME", "(other pathology)", "Judy", "adjudication"],
+    ]
+    # They agreed on 2 of 3, and chance gives 1/3: κ = (2/3 - 1/3) / (1 - 1/3).
+    assert list(kappas[0].values())[:6] == ["all", "Ann", "Ben", "3", "2", "0.5"]
+    assert "already exists" in cli("reviewers", "export", site.state, "--out", tmp_path / "out").err
+    assert ann.post("export").status_code == 422
 
 
 def test_kappa_and_its_interval_on_worked_values():

@@ -1,37 +1,33 @@
-// The reviewer's place, kept in the address so that reloading and going back find it again.
-// A search can be a patient's id, so it is kept with the browser's history entry and not in the address itself.
+// The reviewer's place, kept so that reloading and going back find it again.
+// A filter can name a label and a search a patient, so they are kept with the browser's history entry and not in the
+// address. They count only until the reviewer signs out.
 
-import { byId } from "./dom.js";
+import { reviewer } from "./reviewer.js";
 
-const USUAL = { run: null, view: "workspace", status: "open", kind: "any", pair: null, scan: null, blind: false };
 let waiting = null;
-
-const offered = (id, value) => ([...byId(id).options].some((option) => option.value === value) ? value : USUAL[id]);
 
 export function readAddress() {
   clearTimeout(waiting);
   const given = new URLSearchParams(location.hash.slice(1));
   return {
     run: given.get("run"),
-    view: given.get("view") === "overview" ? "overview" : USUAL.view,
-    status: offered("status", given.get("status")),
-    kind: offered("kind", given.get("kind")),
-    pair: given.has("from") ? [given.get("from") || null, given.get("to") || null] : null,
+    view: given.get("view") === "overview" ? "overview" : "workspace",
     scan: /^[0-9a-f]{32}$/.test(given.get("scan")) ? given.get("scan") : null,
-    blind: given.has("blind"),
-    search: history.state?.search ?? "",
+    filter: history.state?.tab === reviewer.tab ? history.state.filter : {},
   };
 }
 
 /** With `step`, going back leads to the place before. Browsers limit how often the address may change. */
-export function writeAddress({ search, pair, ...place }, step) {
-  const parts = Object.entries(place).filter(([name, value]) => value !== USUAL[name]);
-  if (pair) parts.push(["from", pair[0] ?? ""], ["to", pair[1] ?? ""]);
+export function writeAddress(place, step) {
+  const { run, view, scan, filter } = place;
+  const parts = Object.entries({ run, view: view === "overview" && view, scan }).filter(([, value]) => value);
   const hash = `#${new URLSearchParams(parts)}`;
+  const state = { tab: reviewer.tab, filter };
+  const isKept = () => hash === location.hash && JSON.stringify(state) === JSON.stringify(history.state);
   clearTimeout(waiting);
-  if (hash === location.hash && search === history.state?.search) return;
+  if (isKept()) return;
   try {
-    history[step ? "pushState" : "replaceState"]({ search }, "", hash);
+    history[step ? "pushState" : "replaceState"](state, "", hash);
   } catch {} // over the limit, where some browsers throw and others do nothing
-  if (hash !== location.hash) waiting = setTimeout(() => writeAddress({ search, pair, ...place }, step), 1000);
+  if (!isKept()) waiting = setTimeout(() => writeAddress(place, step), 1000);
 }

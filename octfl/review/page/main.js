@@ -2,21 +2,30 @@
 
 import { readAddress, writeAddress } from "./address.js";
 import { skipped } from "./agreement.js";
+import { settleUnanswered } from "./decisions.js";
 import { bar, byId, explain, fill, make, setOptions } from "./dom.js";
+import { hint, say } from "./footer.js";
+import * as journal from "./journal.js";
 import { bindKeys, offerFocus, scanHasFocus } from "./keys.js";
 import { showOverview, showProgress } from "./overview.js";
-import { filter, matching, showFilters } from "./queue.js";
+import { EVERYTHING, filter, limitFilter, matching, showFilters } from "./queue.js";
 import { compareNext, stopComparing } from "./related.js";
-import { askName, identify, isBlind, remember, reviewer } from "./reviewer.js";
-import { ask, listeners } from "./server.js";
-import { Session, hint, say } from "./session.js";
+import { askName, changePassword, identify, isBlind, mayBeBlind, remember, rememberProtocol, reviewer, signOut } from "./reviewer.js";
+import { Failure, ask, listeners } from "./server.js";
+import { Session } from "./session.js";
 import { firstShownSlice, isCase, stepSlice, toggleHeat } from "./slices.js";
 import * as viewer from "./viewer.js";
 import { items, percent, when } from "./words.js";
 
 const POLL_MS = 3000;
-const EVERYTHING = { status: "open", kind: "any", pair: null, search: "" };
-let [run, view, scan, loads, recount] = [null, "workspace", null, 0, null];
+let run = null;
+let view = "workspace";
+let scan = null;
+let loads = 0;
+let recount = null;
+let searchText = null;
+/** Whether the last load failed for want of an answer, and so is worth another try. */
+let stalled = false;
 
 const page = {
   overview: null,
@@ -24,6 +33,12 @@ const page = {
   looking: () => view === "workspace",
   finished: () => load(null, true),
   renamed: () => load(scan),
+  refresh: () => load(scan),
+  returnTo(wantedRun, wantedScan) {
+    run = wantedRun;
+    view = "workspace";
+    return load(wantedScan).then(() => page.session && reveal(view));
+  },
   moved(to, step) {
     scan = to;
     requestAnimationFrame(() => setTimeout(keepPlace, 0, step)); // a change of address would hold up the painting
@@ -41,7 +56,7 @@ const page = {
   },
 };
 
-const keepPlace = (step) => writeAddress({ run, view, ...filter, scan, blind: reviewer.blind }, step);
+const keepPlace = (step) => writeAddress({ run, view, scan, filter: { ...filter } }, step);
 
 function reveal(id) {
   for (const main of document.querySelectorAll("main")) main.hidden = main.id !== id;
@@ -53,6 +68,7 @@ function turnTo(id, step = true) {
   view = id;
   keepPlace(step);
   if (!byId("curtain").hidden) return;
+  if (id === "workspace" && !page.session) return openCovered(scan, false);
   reveal(id);
   page.session?.hold();
   offerFocus();
@@ -60,25 +76,31 @@ function turnTo(id, step = true) {
 
 function explainEmptiness() {
   const { overview } = page;
-  const [waiting, withOthers] = ["open", "waiting"].map((status) => matching(overview, { ...EVERYTHING, status }));
+  const waiting = matching(overview, EVERYTHING);
+  const withOthers = matching(overview, { ...EVERYTHING, status: "waiting" });
   const toOverview = ["See the overview", () => turnTo("overview")];
   const toDecided = [reviewer.masked ? "Show what I graded" : "Show the decided scans", () => openQueue({ status: "decided" })];
   const later = overview.closed ? "" : " The run has not finished, so more may come.";
   const tell = (...words) => explain(byId("nothing"), ...words);
   Object.assign(byId("workspace"), { ariaBusy: false, className: "" }).dataset.scan = "";
   if (filter.search) {
-    tell("No scan was found", "No patient id or file name in this run holds that text.", ["Back to the queue", () => openQueue({})]);
-  } else if (!overview.tally.some((sort) => sort.kind !== "none") && !waiting) {
+    const why = isBlind() ? "A blind search needs a whole patient id or file name." : "No patient id or file name in this run holds that text.";
+    tell("No scan was found", why, ["Back to the queue", () => openQueue({})]);
+  } else if (!overview.tally.length && filter.kind === "any") {
     const others = overview.runs.length > 1 ? " Other runs are listed at the top." : "";
-    tell("Nothing to review", `This run has questioned none of this site's labels. To correct one all the same, search for it.${later}${others}`, overview.tally.length > 0 && toDecided);
+    tell("Nothing to review", `This run has questioned none of this site's labels. To correct one all the same, search for it.${later}${others}`, toOverview);
   } else if (filter.status === "open" && !waiting && reviewer.masked) {
     tell("All graded", `Nothing is waiting for your grade.${later}`, toOverview, toDecided);
+  } else if (filter.status === "open" && !waiting && withOthers && !reviewer.adjudicates) {
+    tell("Your part is done", `You have passed ${items(withOthers, overview)} on to your colleagues.`, toOverview, toDecided);
   } else if (filter.status === "open" && !waiting && withOthers) {
     tell("No disagreement to settle", `The graders have ${items(withOthers, overview)} to go. Any that they disagree on will appear here.`, toOverview, toDecided);
   } else if (filter.status === "open" && !waiting) {
     tell("All reviewed", `Every questioned scan has a decision. Decisions count from the next round or run.${later}`, toOverview, toDecided);
   } else if (filter.status === "open" && filter.kind === "sample" && !filter.pair && overview.sample.length) {
     tell("Your part of the sample is done", "It measures how often reviewers agree with the method.", toOverview, ["Go on with the rest", () => openQueue({})]);
+  } else if (filter.status === "open" && filter.kind === "held_back" && !reviewer.adjudicates && !filter.pair) {
+    tell("Your part of the held-back set is done", "The next evaluation uses its grades.", toOverview, ["Go on with the rest", () => openQueue({})]);
   } else {
     tell("No scan fits these filters", `Without them, ${waiting ? items(waiting, overview) : "nothing"} would be left to review.`, ["Clear the filters", () => openQueue({})]);
   }
@@ -93,39 +115,49 @@ function draw() {
   showProgress(overview);
   showFilters(overview);
   fill(byId("skipped"), filter.kind === "sample" && !filter.search && overview.agreement && skipped(overview, openQueue));
-  showOverview(overview, openQueue);
+  showOverview(overview, openQueue, page.decided);
 }
 
 async function count() {
   const before = loads;
-  const overview = await ask("overview", { run });
+  const overview = await ask("overview", { run, blind: isBlind() });
   if (before !== loads || JSON.stringify(overview) === JSON.stringify(page.overview)) return;
   if (overview.two_graders !== page.overview.two_graders) return load(scan);
   if (overview.runs.length > page.overview.runs.length) say("warning", "A new run has begun. You can choose it at the top.");
   page.overview = overview;
   draw();
+  if (page.session?.shown) await page.session.queue.follow(matching(overview, filter));
 }
 
 function fail(error, ...actions) {
   page.session = null;
+  stalled = error.status === 0;
   explain(byId("curtain"), "The review cannot be opened", error.message, ...actions);
   reveal("curtain");
 }
 
-/** Start the queue afresh, at `preferred` if that is given. With `step`, the browser's Back leads to where it was. */
+/**
+ * Start afresh, at the item `preferred` if that is given. With `step`, the browser's Back leads to where it was.
+ * The queue is fetched only once it is in view, since whoever is sent its labels is no longer blind to them.
+ */
 async function load(preferred = null, step = false) {
   const mine = ++loads;
-  [page.session, scan] = [null, preferred];
+  page.session = null;
+  scan = preferred;
+  stalled = false;
   byId("workspace").ariaBusy = true;
   try {
-    const overview = await ask("overview", { run });
+    const blind = isBlind();
+    const overview = await ask("overview", { run, blind });
     if (mine !== loads) return;
-    [page.overview, run] = [overview, overview.run];
-    remember({ masked: overview.two_graders && reviewer.role === "grader" });
-    if (isBlind()) filter.pair = null;
-    if (reviewer.masked && !["open", "decided", "any"].includes(filter.status)) filter.status = "open";
+    rememberProtocol(overview.two_graders);
+    if (blind !== isBlind()) return await load(preferred, step);
+    page.overview = overview;
+    run = overview.run;
+    limitFilter(overview);
     keepPlace(step);
     draw();
+    if (view === "overview") return reveal(view);
     page.session = new Session(page, filter);
     await page.session.start(preferred);
   } catch (error) {
@@ -133,46 +165,55 @@ async function load(preferred = null, step = false) {
   }
 }
 
+/** Load the queue behind the curtain, which stays until the labels of the scan before are off the screen. */
+function openCovered(preferred, step) {
+  fill(byId("curtain"), make("p", "Opening…"));
+  reveal("curtain");
+  return load(preferred, step);
+}
+
 /** Show the queue under a filter. `wanted` may also name the `scan` to open, and turn `blind` mode on. */
 function openQueue({ scan = null, blind, ...wanted }) {
   Object.assign(filter, EVERYTHING, wanted);
   if (blind) remember({ blind });
-  const covered = view !== "workspace"; // and stays so until the labels of the scan before are off the screen
+  const covered = view !== "workspace";
   view = "workspace";
-  if (covered) {
-    fill(byId("curtain"), make("p", "Opening…"));
-    reveal("curtain");
-  }
-  return load(scan, true);
+  return covered ? openCovered(scan, true) : load(scan, true);
 }
 
 function chooseRun(wanted) {
-  [run, filter.pair] = [wanted, null];
+  run = wanted;
+  filter.pair = null;
   say("");
   return load(null, true);
 }
 
 function toggleBlind() {
   if (reviewer.masked) return say("warning", "At this site two graders each grade blind, so that neither is swayed.");
+  if (!mayBeBlind()) return;
   remember({ blind: !reviewer.blind });
   say("");
   return load(scan, true);
 }
 
 /** Go to the place in the address, after a reload or the browser's Back. */
-function follow({ run: wantedRun, view: wantedView, scan: wantedScan, blind, ...wanted }) {
-  const same = page.session && wantedRun === run && blind === reviewer.blind && Object.keys(filter).every((name) => `${filter[name]}` === `${wanted[name]}`);
-  [run, view] = [wantedRun, wantedView];
+function follow(place) {
+  const wanted = { ...EVERYTHING, ...place.filter };
+  const same = page.session && place.run === run && JSON.stringify(wanted) === JSON.stringify(filter);
+  run = place.run;
+  view = place.view;
   Object.assign(filter, wanted);
-  remember({ blind });
+  if (!same || !place.scan) return openCovered(place.scan, false);
   if (byId("curtain").hidden) reveal(view);
-  return same && wantedScan ? page.session.open(wantedScan) : load(wantedScan);
+  return page.session.open(place.scan);
 }
 
 async function poll() {
   try {
-    if (page.session) await Promise.all([page.session.watch(), count()]);
-    await page.session?.recover();
+    if (stalled) await load(scan);
+    if (byId("curtain").hidden) await Promise.all([page.session?.watch(), count()]);
+    await settleUnanswered(page);
+    await page.session?.resume();
     byId("connection").hidden = true;
     if (page.session && !byId("nothing").hidden && !filter.search) await (matching(page.overview, filter) ? load() : explainEmptiness());
   } catch (error) {
@@ -185,7 +226,7 @@ async function poll() {
 listeners.busy = (work) => {
   const banner = byId("connection");
   if (!work) banner.hidden ||= banner.className === "busy";
-  else if (page.session) Object.assign(banner, { hidden: false, className: "busy", textContent: `${work.doing}: ${percent(work.share)}` });
+  else if (byId("curtain").hidden) Object.assign(banner, { hidden: false, className: "busy", textContent: `${work.doing}: ${percent(work.share)}` });
   else {
     const note = make("p", "A long log takes a while the first time. After that, only what is new is read.");
     fill(byId("curtain"), make("h2", work.doing), bar([work.share, "proposed"]), note);
@@ -200,14 +241,25 @@ function allowed(heading) {
   return true;
 }
 
-function search() {
-  if (view !== "workspace") turnTo("workspace");
+async function search(text) {
+  searchText = text;
+  viewer.enlarge(false);
+  if (view !== "workspace") await turnTo("workspace");
   byId("search").focus();
-  byId("search").select();
+  byId("search").value = searchText ?? filter.search;
+  if (!searchText) byId("search").select();
 }
 
-const decide = (decision, label) => page.session?.decide(decision, label);
-const digits = Array.from({ length: 9 }, (_, i) => [i + 1, () => (page.overview.classes[i] ? decide("relabel", page.overview.classes[i]) : page.session?.hold())]);
+/** Text that was typed on the scan goes to the search, where it was most likely meant to. */
+function typed(text) {
+  search(text);
+  say("warning", make("b", "That looked like typing, so nothing was decided. "), make("kbd", "Enter"), " searches, and ", make("kbd", "Esc"), " goes back to the scan.");
+}
+
+const decide = (decision, label) => (alone) => page.session?.decisions.decide(decision, label, alone);
+const ifAlone = (action) => async (alone) => (await alone) && action();
+const digit = (i) => (alone) => (page.overview.classes[i] ? decide("relabel", page.overview.classes[i])(alone) : typed(String(i + 1)));
+const digits = Array.from({ length: 9 }, (_, i) => [i + 1, digit(i)]);
 const [next, previous] = [1, -1].map((by) => () => page.session?.step(by));
 const [right, left] = [1, -1].map((by) => () => (isCase() ? stepSlice(by) : page.session?.step(by)));
 const panning = Object.entries({ Left: [60, 0], Right: [-60, 0], Up: [0, 60], Down: [0, -60] });
@@ -215,18 +267,22 @@ const panning = Object.entries({ Left: [60, 0], Right: [-60, 0], Up: [0, 60], Do
 bindKeys(
   {
     Decide: [
-      ["A", "Accept the proposed label", { a: () => decide("accept") }],
-      ["K", "Keep the recorded label", { k: () => decide("keep") }],
+      ["A", "Accept the proposed label", { a: decide("accept") }],
+      ["K", "Keep the recorded label", { k: decide("keep") }],
       ["1–9", "Choose a diagnosis", Object.fromEntries(digits)],
-      ["C", "Choose from all diagnoses", { c: () => page.session?.pick() }],
-      ["X", "Exclude as ungradable", { x: () => decide("exclude") }],
-      ["U", "Undo my own decision", { u: () => page.session?.undo() }],
+      ["C", "Choose from all diagnoses", { c: ifAlone(() => page.session?.decisions.pick()) }],
+      ["E", "Something else: other pathology", { e: decide("other") }],
+      ["X", "Ungradable", { x: decide("exclude") }],
+      ["Q", "Ask a colleague", { q: decide("ask") }],
+      ["G", "Send to the graders (adjudicators)", { g: decide("send") }],
+      ["U", "Undo the choice that the footer names", { u: (alone) => page.session?.decisions.undo(alone) }],
       ["R", "Type a reason; Enter ends it", { r: () => byId("reason").focus() }],
     ],
     Look: [
       ["H", "Heat map: why the model thinks so", { h: toggleHeat }],
       ["+ −", "Zoom", { "+": () => viewer.zoom(1.25), "=": () => viewer.zoom(1.25), "-": () => viewer.zoom(0.8) }],
       ["Shift arrows", "Pan", Object.fromEntries(panning.map(([way, by]) => [`Shift+Arrow${way}`, () => viewer.pan(...by)]))],
+      ["F", "Full screen", { f: ifAlone(viewer.toggleLarge) }],
       ["Z", "Actual size", { z: viewer.actualSize }],
       [", .", "Brightness", { ",": () => viewer.adjust("brightness", -0.1), ".": () => viewer.adjust("brightness", 0.1) }],
       ["[ ]", "Contrast", { "[": () => viewer.adjust("contrast", -0.1), "]": () => viewer.adjust("contrast", 0.1) }],
@@ -241,36 +297,43 @@ bindKeys(
       ["Esc", "Back to the scan; close the related one", { Escape: stopComparing }],
     ],
     Page: [
-      ["/", "Search by patient or file name", { "/": search }],
-      ["B", "Blind mode", { b: toggleBlind }],
+      ["/", "Search by patient or file name", { "/": () => search() }],
+      ["B", "Blind mode", { b: ifAlone(toggleBlind) }],
       ["O", "Overview or queue", { o: () => turnTo(view === "workspace" ? "overview" : "workspace") }],
       ["?", "These keys", { "?": () => byId("help").showModal() }],
     ],
   },
-  { once: ["Decide", "Page"], allowed, typed: () => page.session?.hold() },
+  { once: ["Decide", "Page"], allowed, typed },
 );
 
 byId("to-queue").onclick = () => turnTo("workspace");
 byId("to-overview").onclick = () => turnTo("overview");
 byId("to-help").onclick = () => byId("help").showModal();
 byId("blind").onclick = toggleBlind;
-byId("reviewer").onclick = () => askName().then(page.renamed);
+byId("reviewer").onclick = () => (reviewer.role ? changePassword() : askName().then(page.renamed));
+byId("sign-out").onclick = async () => {
+  await page.session?.decisions.saving;
+  await signOut();
+};
 byId("run").onchange = () => chooseRun(byId("run").value);
 byId("filters").onchange = () => openQueue({ status: byId("status").value, kind: byId("kind").value, pair: JSON.parse(byId("pair").value) });
 byId("searching").onsubmit = (event) => {
   event.preventDefault();
+  say("");
   openQueue({ ...filter, search: byId("search").value.trim() });
 };
 byId("search").oninput = () => !byId("search").value && filter.search && openQueue({ ...filter, search: "" });
-addEventListener("popstate", () => follow(readAddress()));
-addEventListener("unhandledrejection", ({ reason }) => say("error", reason.message));
+byId("search").onblur = () => document.hasFocus() && (byId("search").value = filter.search);
+addEventListener("unhandledrejection", (event) => {
+  if (event.reason instanceof Failure) event.preventDefault(); // any other is a fault of the page, for the console too
+  say("error", event.reason.message);
+});
 
 try {
-  const place = readAddress();
-  if (location.hash) remember({ blind: place.blind });
   await identify();
-  await follow({ ...place, blind: reviewer.blind });
-  setTimeout(poll, POLL_MS);
+  addEventListener("popstate", () => follow(readAddress()));
+  await follow(readAddress());
+  setTimeout(poll, journal.unanswered() ? 0 : POLL_MS);
 } catch (error) {
   fail(error, ["Try again", () => location.reload()]);
 }

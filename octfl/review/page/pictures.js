@@ -7,8 +7,10 @@ const HEATMAP_PATIENCE_S = 90; // the first one loads PyTorch and the model
 const waiting = [];
 let running = 0;
 
-async function imageOf({ body }) {
+/** The image's `about` is what its file says: the `eye`, `visit`, `device`, and height and width in `millimetres`. */
+async function imageOf({ headers, body }) {
   const image = new Image();
+  image.about = JSON.parse(headers.get("About")) ?? {};
   image.alt = "B-scan";
   image.draggable = false;
   image.src = URL.createObjectURL(body);

@@ -3,55 +3,79 @@
 import { byId, fill, make, setOptions } from "./dom.js";
 import { isBlind, reviewer } from "./reviewer.js";
 import { ask } from "./server.js";
-import { KINDS, OUTCOMES, items, kindOf, named, number, pair, place, sureness } from "./words.js";
+import { KINDS, OUTCOMES, answerName, items, kindOf, named, number, pair, place, sureness } from "./words.js";
 
 const list = byId("rows");
 
-export const filter = { status: "open", kind: "any", pair: null, search: "" };
+const FIRST_PAGE = [-1, ""];
+/** The lists that a blind person may choose, since they say nothing of a label. */
+const LISTS = { any: "All kinds", sample: "Random sample", held_back: "Held-back set" };
+
+export const EVERYTHING = { status: "open", kind: "any", pair: null, search: "" };
+export const filter = { ...EVERYTHING };
+
+/** Drop the parts of the filter that this person may not use. */
+export function limitFilter(overview) {
+  if (!(filter.status in statuses(overview))) filter.status = "open";
+  if (!isBlind()) return;
+  filter.pair = null;
+  if (!(filter.kind in LISTS)) filter.kind = "any";
+}
 
 /** The number of items that pass a filter, from the overview's counts. */
 export function matching(overview, { status, kind, pair }) {
   const passes = (sort) =>
     ["any", sort.status, sort.outcome].includes(status) &&
-    ["any", "sample", sort.kind].includes(kind) &&
+    (kind in LISTS || kind === sort.kind || (kind === "referred" && sort.referred)) &&
     (!pair || (sort.kind !== "none" && sort.recorded === pair[0] && sort.proposed === pair[1]));
-  return (kind === "sample" ? overview.sample : overview.tally).filter(passes).reduce((sum, { count }) => sum + count, 0);
+  return (["sample", "held_back"].includes(kind) ? overview[kind] : overview.tally).filter(passes).reduce((sum, { count }) => sum + count, 0);
 }
 
 function statuses({ two_graders: two }) {
   if (reviewer.masked) return { open: "To grade", decided: "Graded by me", any: "Any status" };
-  const open = two && reviewer.role === "adjudicator" ? { open: "To settle", waiting: "With the graders" } : { open: "To review" };
-  return { ...open, decided: "Decided", ...OUTCOMES, any: "Any status" };
+  const open = reviewer.adjudicates ? { open: "To settle", waiting: "With the graders" } : { open: "To review" };
+  const asked = !two && reviewer.role !== "reader" && { waiting: "Passed on by me" };
+  return { ...open, ...asked, decided: "Decided", ...(!isBlind() && OUTCOMES), any: "Any status" };
 }
 
 export function showFilters(overview) {
-  const found = overview.tally.filter((sort) => sort.kind !== "none");
+  const found = overview.tally.filter((sort) => sort.kind && sort.kind !== "none");
   const pairs = [...new Set([...found.map((sort) => [sort.recorded, sort.proposed]), filter.pair].filter(Boolean).map((both) => JSON.stringify(both)))].sort();
   const options = isBlind() ? [] : pairs.map((value) => [value, pair(...JSON.parse(value))]);
   const kinds = Object.entries(KINDS).filter(([kind]) => kind === filter.kind || found.some((sort) => sort.kind === kind));
   setOptions(byId("pair"), [["null", "From any label to any"], ...options], JSON.stringify(filter.pair));
   setOptions(byId("status"), Object.entries(statuses(overview)), filter.status);
-  setOptions(byId("kind"), [["any", "All kinds"], ...kinds.map(([kind, [, text]]) => [kind, text]), ["sample", "Random sample"]], filter.kind);
-  byId("pair").disabled = isBlind();
+  const lists = Object.entries(LISTS).filter(([kind]) => kind !== "held_back" || kind === filter.kind || overview.held_back.length);
+  const referred = filter.kind === "referred" || overview.tally.some((sort) => sort.referred) ? [["referred", "Passed on"]] : [];
+  setOptions(byId("kind"), [...lists, ...kinds.map(([kind, [, text]]) => [kind, text]), ...referred], filter.kind);
+  byId("pair").hidden = isBlind();
   byId("filters").hidden = Boolean(filter.search);
   if (document.activeElement !== byId("search")) byId("search").value = filter.search;
   if (filter.search) return;
   const count = matching(overview, filter);
-  const order = filter.kind === "sample" ? "in the order drawn" : "most useful first";
-  byId("count").textContent = items(count, overview) + (count > 1 ? `, ${order}` : "");
+  const order = { sample: "in the order drawn", held_back: "in random order" }[filter.kind] ?? "most useful first";
+  const ordered = count > 1 && !(isBlind() && filter.status !== "open");
+  byId("count").textContent = items(count, overview) + (ordered ? `, ${order}` : "");
 }
 
 function mark(row) {
   if (row.outcome) return make(`span.chip.${row.outcome}`, OUTCOMES[row.outcome]);
-  if (row.status === "decided") return make("span.chip", row.grade ?? "Ungradable");
+  if (row.status === "decided") return make("span.chip", reviewer.masked ? "Graded" : "Decided");
   if (row.disputed) return make("span.chip.edit", "Disputed");
-  return row.confidence != null && row.kind !== "grade" && make("span.soft", sureness(row.confidence));
+  if (row.status === "waiting" || row.referred) return make("span.chip", row.status === "waiting" ? "Waiting" : "Passed on");
+  return row.confidence != null && !["grade", "suspect"].includes(row.kind) && make("span.soft", sureness(row.confidence));
+}
+
+/** The label after the arrow: a person's, or until there is one, the method's. Undefined if there is no change. */
+function change({ outcome, kind, label, proposed }) {
+  if (outcome) return ["accepted", "relabelled"].includes(outcome) ? label : undefined;
+  return kind && kind !== "none" ? proposed : undefined;
 }
 
 export class Queue {
   rows = [];
   #items = new Map();
-  #next = [-1, ""];
+  #next = FIRST_PAGE;
   #loading = null;
   #found = null;
 
@@ -73,11 +97,13 @@ export class Queue {
     const item = this.#items.get(row.scan);
     const questioned = row.kind && row.kind !== "none";
     const first = row.hidden ? `${row.slices > 1 ? "Case" : "Scan"} ${row.scan.slice(0, 6)}` : named(row.recorded);
-    const name = (row.slices > 1 || !row.file) && row.patient ? `Patient ${row.patient}` : row.file ? place(row).split("/").at(-1) : "Labels hidden";
+    const seen = row.slices > 1 && row.patient ? `Patient ${row.patient}` : place(row)?.split("/").at(-1);
+    const name = row.hidden ? (answerName(row.grade) ?? "Labels hidden") : seen;
+    const second = change(row);
     item.classList.toggle("decided", row.status === "decided");
     fill(
       item,
-      make("b", make("span", first), questioned && [" → ", make("span", named(row.proposed))]),
+      make("b", make("span", first), second !== undefined && [" → ", make("span", named(second))]),
       make("span.mark", mark(row)),
       make("span.faint", { title: row.file && place(row) }, name),
       make("span.faint.mark", row.slices > 1 ? `${row.slices} slices` : questioned && kindOf(row)),
@@ -101,12 +127,28 @@ export class Queue {
         const added = rows.filter((row) => !this.#items.has(row.scan));
         const items = added.map((row) => this.#create(row));
         last?.after(...items);
+        for (const row of rows) this.update(row);
         this.rows.push(...added);
         this.#next = next;
       })
       .finally(() => (this.#loading = null));
     await this.#loading;
     return true;
+  }
+
+  /** Add the items that have come to pass the filter since the list was loaded. `count` is how many now do. */
+  async follow(count) {
+    const { status, search } = this.asked;
+    const passing = this.rows.filter((row) => ["any", row.status, row.outcome].includes(status));
+    if (search || this.#next || passing.length === count) return;
+    this.#next = FIRST_PAGE;
+    const loaded = this.rows.length;
+    do await this.more();
+    while (this.#next && this.rows.length === loaded);
+  }
+
+  row(scan) {
+    return this.rows[this.indexOf(scan)];
   }
 
   indexOf(scan) {
@@ -116,8 +158,8 @@ export class Queue {
   update(row) {
     const at = this.indexOf(row.scan);
     if (at < 0 || this.rows[at].version === row.version) return;
-    const { file, frame, patient } = this.asked.search ? this.rows[at] : row; // a search names them even in blind mode
-    this.#draw((this.rows[at] = { ...row, file, frame, patient }));
+    this.rows[at] = { ...row, found: this.rows[at].found };
+    this.#draw(this.rows[at]);
   }
 
   /** Highlight a row. One that the filter left out is put in before `beside`. */

@@ -53,8 +53,9 @@ function strip(title, buttons, otherwise) {
 }
 
 /** Draw the strips. The promise settles once their thumbnails are in. `review` opens a scan as the case. */
-export function showRelated(run, { siblings, examples, hidden }, review) {
-  [tiles, compared] = [[], null];
+export function showRelated(run, { siblings, examples }, review) {
+  tiles = [];
+  compared = null;
   const others = siblings.scans.map((row) => {
     const doubted = row.kind && row.label && !row.outcome ? "?" : "";
     const label = [!row.hidden && named(row.label) + doubted, row.slices > 1 && `${row.slices} slices`].filter(Boolean).join(", ");
@@ -62,8 +63,8 @@ export function showRelated(run, { siblings, examples, hidden }, review) {
   });
   const more = siblings.count > others.length && make("span.faint", ` nearest ${others.length} of ${number(siblings.count)}`);
   const classes = examples.map(({ label, scans }) => {
-    const buttons = scans.map((row) => makeTile(run, row, `Typical ${label}`, null, review));
-    return strip(hidden ? label : `Typical ${label} here`, buttons, "None here.");
+    const buttons = scans.map((row) => makeTile(run, row, `Example of ${label}`, row.outcome && "Confirmed", review));
+    return strip(`Examples of ${label}`, buttons, "None here.");
   });
   const alone = siblings.known ? "This patient has no other scan." : "The patient is not known.";
   fill(byId("related"), strip(["Same patient", more], others, alone), make("div.examples", classes));

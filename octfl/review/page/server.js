@@ -37,11 +37,14 @@ export async function request(path, message, seconds = PATIENCE_S) {
     if (status !== 503) listeners.busy(null);
     if (status === 200) return response;
     const said = headers.get("Content-Type") === "application/json" ? JSON.parse(await body.text()) : { error: await body.text() };
-    if (status === 401 && path !== "sign-in") listeners.signedOut(path.endsWith("/decision"));
+    if (status === 401 && path !== "sign-in") listeners.signedOut();
     if (status !== 503) throw new Failure(said.error, status);
     listeners.busy(said);
     await new Promise((resolve) => setTimeout(resolve, 100));
   }
 }
 
-export const ask = async (path, message = {}) => JSON.parse(await (await request(path, message)).body.text());
+export async function ask(path, message = {}, seconds = PATIENCE_S) {
+  const { body } = await request(path, message, seconds);
+  return JSON.parse(await body.text());
+}

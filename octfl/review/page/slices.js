@@ -7,6 +7,7 @@ import { place } from "./words.js";
 
 const NOTCH = 50; // of a wheel or a touchpad, in pixels, for each slice
 const MOST_LOADED_AHEAD = 128;
+const EYES = { R: "Right eye (OD)", L: "Left eye (OS)" };
 
 /** {viewing, shown, at, heat, drawing}. `at` is the slice wanted, which `draw` catches up with. */
 let now = null;
@@ -17,10 +18,12 @@ export const isCase = () => now?.shown.pictures.length > 1;
 function caption({ shown }, at, image) {
   const scan = shown.pictures[at];
   const title = shown.hidden ? `${isCase() ? "Case" : "Scan"} ${shown.scan.slice(0, 6)}` : place(shown.places[scan]);
-  const size = image.naturalWidth && `${image.naturalWidth} × ${image.naturalHeight}`;
+  const { eye, visit, device } = image.about ?? {};
+  const facts = [shown.patient && `Patient ${shown.patient}`, EYES[shown.eye ?? eye], shown.visit ?? visit, device];
   fill(byId("title"), title);
   byId("title").title = title;
-  fill(byId("about"), [shown.patient && `Patient ${shown.patient}`, size].filter(Boolean).join(" · "));
+  fill(byId("about"), facts.filter(Boolean).join(" · "));
+  fill(byId("size"), image.naturalWidth && `${image.naturalWidth} × ${image.naturalHeight}`);
   fill(byId("slice-number"), `Slice ${at + 1} of ${shown.pictures.length}`);
   byId("scan").dataset.picture = scan;
 }
@@ -54,7 +57,8 @@ async function draw() {
   while (now === mine && (at !== mine.at || heat !== mine.heat)) {
     ({ at, heat } = mine);
     const scan = mine.shown.pictures[at];
-    const image = (heat && (await withHeat(mine, scan))) || (await picture(mine.viewing.run, scan).catch((error) => error));
+    const plain = await picture(mine.viewing.run, scan).catch((error) => error);
+    const image = Object.assign((heat && (await withHeat(mine, scan))) || plain, { about: plain.about });
     if (now !== mine) return;
     viewer.swap(image);
     caption(mine, at, image);
@@ -79,14 +83,14 @@ export function toggleHeat() {
   draw();
 }
 
-/** Show an item, at the picture that the server chose and that is loaded already. */
+/** Show an item, at the picture that is loaded already. */
 export function showItem(viewing, shown) {
-  const at = shown.pictures.indexOf(shown.picture);
+  const at = shown.pictures.indexOf(shown.opening);
   now = { viewing, shown, at, heat: false, drawing: false };
   byId("slices").hidden = !isCase();
   byId("heat").hidden = viewing.blind;
   byId("driver").hidden = shown.hidden || !shown.finding;
-  fill(byId("driver"), `Most telling: slice ${at + 1}`);
+  fill(byId("driver"), `Most telling: slice ${shown.pictures.indexOf(shown.picture) + 1}`);
   Object.assign(byId("slice"), { max: shown.pictures.length, value: at + 1 });
   explainHeat();
   viewer.show(shown.image);

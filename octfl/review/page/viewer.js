@@ -6,6 +6,8 @@ const figures = [byId("scan"), byId("other")];
 const [main] = figures.map((figure) => figure.querySelector(".pane"));
 const view = { zoom: 1, x: 0, y: 0, inverted: false };
 const MOST_ZOOM = 16;
+const SCALE_MICRONS = [200, 100, 50, 20, 10];
+const LONGEST_SCALE = 140; // in pixels
 
 /** `wheel` hears the wheel over the scan first, and says whether it had a use for it. */
 export const listeners = { wheel: () => false };
@@ -13,7 +15,19 @@ export const listeners = { wheel: () => false };
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const fitted = (pane, image) => Math.min(pane.clientWidth / image.naturalWidth, pane.clientHeight / image.naturalHeight);
 
+/** Size the scale bar for the scan as it is shown, `width` by `height` pixels. Its pixels are seldom square. */
+function drawScale(millimetres, width, height) {
+  byId("scale").hidden = !millimetres;
+  if (!millimetres) return;
+  const down = height / millimetres[0] / 1000;
+  const across = width / millimetres[1] / 1000;
+  const microns = SCALE_MICRONS.find((length) => length * Math.max(down, across) <= LONGEST_SCALE) ?? SCALE_MICRONS.at(-1);
+  Object.assign(byId("scale").firstElementChild.style, { width: `${microns * across}px`, height: `${microns * down}px` });
+  byId("scale").lastElementChild.textContent = `${microns} µm`;
+}
+
 function draw() {
+  byId("scale").hidden = true;
   const [brightness, contrast] = ["brightness", "contrast"].map((id) => 2 ** byId(id).valueAsNumber);
   const untouched = brightness === 1 && contrast === 1 && !view.inverted; // without a GPU, even an idle filter is slow
   for (const image of byId("panes").querySelectorAll("img")) {
@@ -24,6 +38,7 @@ function draw() {
       const spare = [Math.abs(width - pane.clientWidth) / 2, Math.abs(height - pane.clientHeight) / 2];
       [view.x, view.y] = [clamp(view.x, -spare[0], spare[0]), clamp(view.y, -spare[1], spare[1])];
       byId("zoom").value = `${Math.round(100 * scale * devicePixelRatio)}%`;
+      drawScale(image.about.millimetres, width, height);
     }
     Object.assign(image.style, {
       width: `${width}px`,
@@ -74,6 +89,20 @@ export function reset() {
   byId("brightness").value = byId("contrast").value = 0;
   Object.assign(view, { zoom: 1, x: 0, y: 0, inverted: false });
   draw();
+}
+
+function setLarge(large) {
+  document.body.classList.toggle("large", large);
+  byId("full").ariaPressed = large;
+}
+
+export const toggleLarge = () => enlarge(!document.body.classList.contains("large"));
+
+/** Give the scan the whole screen but for the decision panel, or go back. */
+export async function enlarge(large) {
+  setLarge(large);
+  if (large && document.fullscreenEnabled) await document.documentElement.requestFullscreen();
+  else if (document.fullscreenElement) await document.exitFullscreen();
 }
 
 function hang(figure, image) {
@@ -131,4 +160,6 @@ byId("zoom-out").onclick = () => zoom(0.8);
 byId("actual").onclick = actualSize;
 byId("invert").onclick = invert;
 byId("reset").onclick = reset;
+byId("full").onclick = toggleLarge;
+document.onfullscreenchange = () => setLarge(Boolean(document.fullscreenElement));
 new ResizeObserver(draw).observe(main);

@@ -8,6 +8,18 @@ export const items = (n, { cases }) => `${number(n)} ${cases ? "case" : "scan"}$
 export const when = (time) => new Date(time).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
 export const place = ({ file, frame, slices }) => (frame > 1 && !(slices > 1) ? `${file}, frame ${frame}` : file);
 
+export const noun = ({ slices }) => (slices > 1 ? "case" : "scan");
+
+/** What an item is called: its file or patient, or if those are hidden, the start of its id. */
+export function title(row) {
+  if (row.hidden) return `${noun(row)} ${row.scan.slice(0, 6)}`;
+  return row.slices > 1 && row.patient ? `the case of patient ${row.patient}` : place(row);
+}
+
+/** The answers that name no class, as the server spells them. */
+const NOT_CLASSES = { "(ungradable)": "Ungradable", "(other pathology)": "Other pathology", "(ask a colleague)": "Ask a colleague" };
+export const answerName = (answer) => (Object.hasOwn(NOT_CLASSES, answer) ? NOT_CLASSES[answer] : answer);
+
 /** Rounding never turns a doubt into a certainty. */
 export function percent(share) {
   if (share > 0.99 && share < 1) return ">99%";
@@ -35,7 +47,7 @@ export const KINDS = {
 };
 export const kindOf = ({ kind }) => KINDS[kind]?.[0] ?? "Not questioned";
 
-export const OUTCOMES = { accepted: "Accepted", kept: "Kept", relabelled: "Corrected", excluded: "Excluded" };
+export const OUTCOMES = { accepted: "Accepted", kept: "Kept", relabelled: "Corrected", other: "Other", excluded: "Excluded" };
 export const POLICIES = {
   apply: "In this run its changes are used for training at once, unless a person overrules them.",
   review: "In this run a change is used for training only once a person has accepted it.",
@@ -43,18 +55,28 @@ export const POLICIES = {
 };
 
 /** What a decision did, as a phrase that follows the person's name. */
-export function deed({ action, new: label, restores }) {
+export function deed({ action, new: label, answer, restores, to }) {
+  if (answer === "(other pathology)") return "found other pathology";
+  if (answer === "(ask a colleague)") return "asked a colleague";
   return {
     accept: label ? `accepted ${label}` : "agreed to withhold the label",
     keep: label ? `kept ${label}` : "left it unlabelled",
     relabel: `chose ${label}`,
     exclude: "excluded it",
-    grade: `graded it ${label ?? "ungradable"}`,
-    retract: "took their grade back",
+    grade: `graded it ${answer === "(ungradable)" ? "ungradable" : answer}`,
+    refer: to === "graders" ? "sent it to the graders" : "asked a colleague",
+    retract: "took that back",
     undo: "undid the decision",
     restore: `undid the decision, so that of ${restores} stands again`,
     revert: "took back the method's change",
   }[action];
+}
+
+/** The `deed` of a choice that is about to be sent. */
+export function deedOf(decision, label, isGrade) {
+  if (decision === "send") return deed({ action: "refer", to: "graders" });
+  const answer = { other: "(other pathology)", ask: "(ask a colleague)", exclude: "(ungradable)" }[decision] ?? label;
+  return deed({ action: isGrade ? "grade" : decision, new: label, answer });
 }
 
 /** One entry of the log, as a sentence. */
@@ -77,6 +99,9 @@ export function usualReason(decision, label, isCase) {
   const it = isCase ? "The case" : "The scan";
   if (decision === "undo") return "The reviewer took the decision back.";
   if (decision === "exclude") return `${it} is ungradable.`;
+  if (decision === "other") return `${it} shows a pathology that is none of the classes.`;
+  if (decision === "ask") return `${it} needs a second opinion.`;
+  if (decision === "send") return `${it} should be graded twice.`;
   if (!label) return `${it} should have no label.`;
   return decision === "keep" ? `${it} shows ${label}, as recorded.` : `${it} shows ${label}.`;
 }
