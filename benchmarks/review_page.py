@@ -24,9 +24,9 @@ SEEDS = ()
 PICTURES = 64
 SIZE = (768, 496)
 SECONDS_LOOKING = 0.2
-"""Beyond the half second for which the page takes no decision on a new scan."""
+"""Beyond the time for which the page takes no decision on a new scan."""
 _TIMER = """
-sessionStorage.setItem("reviewer", JSON.stringify({ name: "benchmark" }));
+sessionStorage.setItem("reviewer", JSON.stringify({ name: "benchmark", blind: false }));
 let pressed = 0;
 addEventListener("keydown", (event) => (pressed = event.timeStamp), true);
 const frameAfter = (attribute, holds) => new Promise((resolve) => {
@@ -39,12 +39,12 @@ const frameAfter = (attribute, holds) => new Promise((resolve) => {
 });
 window.expect = () => {
   window.painted = frameAfter("data-scan", () => true);
-  window.saved = frameAfter("class", (changed) => changed.id === "workspace" && !changed.className);
+  window.saved = frameAfter("class", (changed) => changed.matches("footer.saved"));
 };
 expect();
 """
 """Milliseconds from the last key, or else from navigation: until a scan is `painted`, and until any decision is
-`saved`, which it is once it is synced to disk."""
+`saved`. That includes the 700 ms for which the page waits for a second character, and the sync to disk."""
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
@@ -116,6 +116,9 @@ def measure(case: Case, data: Path | None, scratch: Path) -> Row:
             row["later"] = later
             row["decide_ms"], row["saved_ms"] = press(page, "a", case["presses"], SECONDS_LOOKING)
             row["hurried_ms"], _ = press(page, "k", case["presses"], 0)
+            page.get_by_role("switch", name="Blind").click()
+            page.wait_for_selector("#finding >> text=Blind")
+            row["blind_ms"], _ = press(page, "1", case["presses"], SECONDS_LOOKING)
         row["chromium"] = browser.version
     index_bytes = sum(path.stat().st_size for path in (scratch / "state/cache").glob("review.sqlite*"))
     return row | {"index_mib": round(index_bytes / 2**20)}
@@ -126,6 +129,7 @@ def report(rows: list[Row]) -> None:
         "decide_ms": "next scan after a decision",
         "saved_ms": "that decision confirmed as on disk",
         "hurried_ms": "next scan, deciding as fast as the page allows",
+        "blind_ms": "next scan in blind mode",
     }
     for row in rows:
         lines = [

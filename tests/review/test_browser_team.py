@@ -227,6 +227,7 @@ def test_two_graders_make_the_reference_standard_of_the_held_back_set(make_site,
     grade_together(ann, ben, "33")
     grade_together(ann, ben, "12")
     click(judy, "Queue")
+    shows(judy, "#grades", "The graders disagree")
     says(judy, "3", "you chose NORMAL")
     click(judy, "See the overview")
 

@@ -50,10 +50,12 @@ function progress(overview, open) {
     outcomes(sorts),
     Object.entries(meaning).map(([status, text]) => line(status, text, total(sorts, (sort) => sort.outcome === status), { status })),
     waiting,
-    referred > 0 && line("open", "Passed on for a colleague's opinion", referred, { kind: "referred", status: "any" }),
-    make("div.actions", make("button", { onclick: () => download(overview, "grades.csv"), "data-key": "grades" }, "Export the grades"), make("button", { onclick: () => download(overview, "kappa.csv"), "data-key": "kappa" }, "Export κ")),
+    referred > 0 && line("open", "Of those, passed on to a colleague", referred, { kind: "referred", status: "any" }),
+    make("div.actions", exporting(overview, "Export the grades", "grades.csv"), exporting(overview, "Export κ", "kappa.csv")),
   );
 }
+
+const exporting = (overview, text, name) => make("button", { onclick: () => download(overview, name), "data-key": name }, text);
 
 async function download({ run }, name) {
   const tables = await ask("export", { run }, PATIENCE_S);

@@ -23,7 +23,7 @@ const heldBack = (shown) => shown.held_back && make("span.chip", { title: "No me
 function masked(shown) {
   const { status, grade, seen, mine, obstacle: why } = shown;
   const taken = !reviewer.masked && { decided: "A colleague has decided on this. Your choice would overrule theirs.", waiting: mine && "You have asked a colleague." }[status];
-  const until = reviewer.masked ? "You are not shown its labels or the other grader's choice." : "Its labels, file name and history stay hidden until you have chosen.";
+  const until = reviewer.masked ? "You are not shown its labels or the other grader's choice." : "Its labels, file name and history stay hidden until you have chosen. Turn Blind off to see them first.";
   return [
     make("p.heading", make("span.chip", "Blind"), heldBack(shown)),
     make("h2", grade ? `You ${deed({ action: "grade", answer: grade })}` : `What does this ${noun(shown)} show?`),
@@ -42,7 +42,7 @@ function gradesTitle(answers) {
 function grades({ grades: given, decision, outcome }) {
   if (!given.length || (outcome && decision.agreed)) return null;
   const line = ({ actor, answer }) => [make("dt", actor), make("dd", make("b", answerName(answer)))];
-  return make("div.notice", { id: "grades" }, make("h3", gradesTitle(given.map(({ answer }) => answer))), make("dl", given.map(line)));
+  return make("div.notice", { id: "grades" }, make("h3", gradesTitle(given.map(({ answer }) => answer))), make("dl", given.toSorted((a, b) => a.actor.localeCompare(b.actor)).map(line)));
 }
 
 function finding(shown, policy) {

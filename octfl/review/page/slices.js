@@ -22,7 +22,7 @@ function caption({ shown }, at, image) {
   const facts = [shown.patient && `Patient ${shown.patient}`, EYES[shown.eye ?? eye], shown.visit ?? visit, device];
   fill(byId("title"), title);
   byId("title").title = title;
-  fill(byId("about"), facts.filter(Boolean).join(" · "));
+  fill(byId("about"), facts.filter(Boolean).map((fact, i) => make("span", i > 0 && " · ", fact)));
   fill(byId("size"), image.naturalWidth && `${image.naturalWidth} × ${image.naturalHeight}`);
   fill(byId("slice-number"), `Slice ${at + 1} of ${shown.pictures.length}`);
   byId("scan").dataset.picture = scan;
