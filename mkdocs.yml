@@ -30,6 +30,7 @@ nav:
           - how-to/researcher/using-the-model.md
       - Consortium lead:
           - how-to/lead/consortium.md
+          - how-to/lead/nvflare-tools.md
       - Hospital engineer:
           - how-to/engineer/hospital.md
           - how-to/engineer/data.md
