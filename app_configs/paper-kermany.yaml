@@ -15,8 +15,11 @@ rounds: 100
 batch_size: 128
 learning_rate: 3.0e-4
 weight_decay: 5.0e-4
+rate_decay: 1
+frozen_stages: 0
+closed_form_head: false
 
-identify: spectral
+identify: published
 stage1_epochs: 5
 stage1_learning_rate: 5.0e-5
 stage1_weight_decay: 5.0e-2

@@ -133,6 +133,11 @@ class Method(Generic[SettingsT, StateT]):
         """Whether the method learns from unlabelled scans. If not, a site that lacks labels sits out."""
         return False
 
+    @classmethod
+    def requires_labels(cls) -> bool:
+        """Whether only the sites with labels count towards the quorum."""
+        return not all(step.works_without_labels for step in cls.steps)
+
     def learns_from_cases(self) -> bool:
         """Whether the method allows for slices that do not show the diagnosis of their volume or eye."""
         return False

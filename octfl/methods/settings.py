@@ -3,18 +3,43 @@
 Those of the label check and of the FedSIR family are in those packages' own `settings.py`.
 """
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from octfl.federation.settings import Augmentation, Augmentations, TrainingSettings, is_frozen
+from octfl.methods.common.settings import HeadFirstSettings, RecipeSettings
+from octfl.methods.label_check.settings import CheckSettings
 
 _EXTRA_AUGMENT = "Augmentations that the second view of a scan gets besides `augment`."
 _STRONG = ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"]
 _PSEUDO_CONFIDENCE = "The probability that a prediction needs to serve as a pseudo-label."
 
 
-class FedProxSettings(TrainingSettings):
+def _by_current_name(identify: object) -> object:
+    return "published" if identify == "spectral" else identify
+
+
+class _IdentifySettings(CheckSettings):
+    """A part of its own, so that `identify` comes before the defaults of training that depend on it."""
+
+    identify: Annotated[Literal["confirmed", "published"], BeforeValidator(_by_current_name)] = Field(
+        "confirmed",
+        description="How noisy sites are found. `confirmed`: by the label check. `published`, or `spectral`: by the "
+        "method's own test, which may flag a site even when every label is right.",
+    )
+
+
+class JudgingSettings(HeadFirstSettings, _IdentifySettings):
+    """The settings of a method that judges sites."""
+
+    @property
+    def judges_as_published(self) -> bool:
+        """Whether the method's own test finds the noisy sites, in place of the label check."""
+        return self.identify == "published"
+
+
+class FedProxSettings(HeadFirstSettings):
     """FedProx's settings: the weight of the proximal term."""
 
     proximal: float = Field(
@@ -22,14 +47,14 @@ class FedProxSettings(TrainingSettings):
     )
 
 
-class SceSettings(TrainingSettings):
+class SceSettings(HeadFirstSettings):
     """SCE's settings: the weights of cross entropy and its reverse."""
 
     forward_weight: float = Field(0.1, ge=0, description="α: weight of cross entropy.")
     reverse_weight: float = Field(1.0, ge=0, description="β: weight of reverse cross entropy.")
 
 
-class TwoViewSettings(TrainingSettings):
+class TwoViewSettings(HeadFirstSettings):
     """The settings of methods whose second view of a scan is more strongly augmented than the first."""
 
     extra_augment: Augmentations = Field(
@@ -101,7 +126,7 @@ class FedGrcSettings(TwoViewSettings):
     length_weight: float = Field(1, ge=0, description="λ_rad: weight of the term on the features' lengths.")
 
 
-class CafedclSettings(TrainingSettings):
+class CafedclSettings(RecipeSettings):
     """CAFedCL's settings: the embedding, the confidence, the regularisers and the generator."""
 
     embedding_size: int = Field(32, ge=2, description="The width of the prototypes; at least the number of classes.")
@@ -129,7 +154,7 @@ class CafedclSettings(TrainingSettings):
         return super().dimensions() | {"embedding": self.embedding_size}
 
 
-class RoflSettings(TrainingSettings):
+class RoflSettings(HeadFirstSettings):
     """RoFL's settings: the share of scans to drop, and the weights of the extra terms."""
 
     forget_rate: float = Field(0.2, ge=0, lt=1, description="τ: the share of a site's scans dropped for a large loss.")
@@ -139,7 +164,7 @@ class RoflSettings(TrainingSettings):
     )
 
 
-class FedCorrSettings(TrainingSettings):
+class FedCorrSettings(JudgingSettings):
     """FedCorr's settings: the thresholds of relabelling, and the weight of the proximal term."""
 
     relabel_confidence: float | None = Field(
@@ -163,7 +188,7 @@ class FedCorrSettings(TrainingSettings):
         return self.relabel_confidence or (0.75 if len(self.classes or []) == 2 else 0.5)
 
 
-class FedNoRoSettings(TrainingSettings):
+class FedNoRoSettings(JudgingSettings):
     """FedNoRo's settings: the weight of distillation."""
 
     teacher_weight: float = Field(
@@ -171,7 +196,7 @@ class FedNoRoSettings(TrainingSettings):
     )
 
 
-class FedElcSettings(TrainingSettings):
+class FedElcSettings(JudgingSettings):
     """FedELC's settings: how the soft labels are learnt."""
 
     given_weight: float = Field(0.2, ge=0, description="α: how firmly a learnt label is held to the given one.")
@@ -179,7 +204,7 @@ class FedElcSettings(TrainingSettings):
     label_rate: float = Field(15.625, ge=0, description="η: the learning rate of the labels.")
 
 
-class FedNedSettings(TrainingSettings):
+class FedNedSettings(JudgingSettings):
     """FedNed's settings: the coordinator's pool of scans, the thresholds, and negative distillation."""
 
     public_data: str = Field(

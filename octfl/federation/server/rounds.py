@@ -47,8 +47,7 @@ class Run:
         self._folder = folder
         self._clock = time.monotonic()
 
-        labels_required = not all(step.works_without_labels for step in kind.steps)
-        self._roster = Roster(attendance.sites(), labels_required=labels_required)
+        self._roster = Roster(attendance.sites(), labels_required=kind.requires_labels())
         if checkpoint.history:
             self._roster.enrol(checkpoint.samples, checkpoint.without_labels)
         self._roster.begin_round(len(checkpoint.history))

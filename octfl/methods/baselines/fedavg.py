@@ -8,13 +8,15 @@ import torch
 
 from octfl.audit.proposal import NO_LABEL
 from octfl.federation.client.site import Site
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.records import Record
 from octfl.federation.server.aggregation import SumLost
 from octfl.federation.server.federation import Federation
 from octfl.federation.settings import Settings
 from octfl.federation.step import ReplyT, RequestT, Step, SummedStep
 from octfl.methods.common.averaging import Update, combine, mean_of, measures, shares_by_size
+from octfl.methods.common.head_first import HeadFirst
+from octfl.methods.common.settings import HeadFirstSettings
 from octfl.models.backbones import Classifier
 from octfl.models.weights import weights_of
 from octfl.training.loop import Loss
@@ -102,12 +104,12 @@ def averaging_round(federation: Federation, state: State, sites: Iterable[str], 
     averaged(federation, state, train, Training(weights=state.weights, logit_adjust=logit_adjust), sites)
 
 
-class FedAvg(Method[Settings, State]):
+class FedAvg(HeadFirst[HeadFirstSettings, State]):
     """FedAvg's rounds: train at every site, and average by size."""
 
-    settings_type = Settings
+    settings_type = HeadFirstSettings
     state_type = State
-    steps = (train,)
+    steps = (*HeadFirst.steps, train)
 
     def round(self, state: State, t: int) -> None:
         averaging_round(self.federation, state, self.federation.sites, logit_adjust=False)

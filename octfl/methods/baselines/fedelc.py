@@ -15,6 +15,7 @@ from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import LOGIT_ADJUSTMENT, trained
 from octfl.methods.baselines.fednoro import DistillationRequest, SplitByLoss, measure_losses, train_adjusted
 from octfl.methods.common.averaging import Update
+from octfl.methods.common.judging import Judging
 from octfl.methods.common.vectors import one_hot
 from octfl.methods.settings import FedElcSettings
 from octfl.models.backbones import Classifier
@@ -112,7 +113,7 @@ class FedElc(SplitByLoss[FedElcSettings]):
     """FedELC's Stage 2: noisy sites learn soft labels, and clean sites train with logit adjustment."""
 
     settings_type = FedElcSettings
-    steps = (train_adjusted, measure_losses, train_with_labels, settle_labels)
+    steps = (*Judging.steps, train_adjusted, measure_losses, train_with_labels, settle_labels)
     warm_up_share = 1 / 6
 
     @classmethod
@@ -120,7 +121,8 @@ class FedElc(SplitByLoss[FedElcSettings]):
         return [LOGIT_ADJUSTMENT, "divergence from the label, in place of cross entropy, and entropy, at noisy sites"]
 
     def train_stage_two(self, state: State, t: int) -> Mapping[str, Update]:
-        clean_requests = dict.fromkeys(state.sites("clean"), DistillationRequest(weights=state.weights))
+        not_noisy = [site for site in self.federation.sites if site not in state.sites("noisy")]
+        clean_requests = dict.fromkeys(not_noisy, DistillationRequest(weights=state.weights))
         noisy_requests = dict.fromkeys(state.sites("noisy"), Model(weights=state.weights))
         from_clean = self.federation.ask(train_adjusted, clean_requests)
         from_noisy = self.federation.ask(train_with_labels, noisy_requests)

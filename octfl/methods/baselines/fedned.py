@@ -10,12 +10,13 @@ from scipy.special import entr, softmax
 
 from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
-from octfl.federation.method import Judgement, Method, State
+from octfl.federation.method import Judgement, State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import adopt, averaging_round, label_loss, train, trained
 from octfl.methods.common.averaging import Update
+from octfl.methods.common.judging import Judging
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.common.trust import override_trusted
 from octfl.methods.common.withheld_labels import propose_for_round, restore_labels
@@ -99,12 +100,12 @@ def negative_distillation_loss(logits: torch.Tensor, teacher_logits: torch.Tenso
     return torch.stack(losses).mean(dim=0)
 
 
-class FedNed(Method[FedNedSettings, State]):
+class FedNed(Judging[FedNedSettings, State]):
     """FedNed's rounds: average the models of low uncertainty, then distil negatively from the rest."""
 
     settings_type = FedNedSettings
     state_type = State
-    steps = (train, train_pair, restore_labels)
+    steps = (*Judging.steps, train, train_pair, restore_labels)
 
     @classmethod
     def loss_terms(cls, settings: FedNedSettings) -> list[str]:
@@ -112,6 +113,7 @@ class FedNed(Method[FedNedSettings, State]):
 
     @classmethod
     def check(cls, settings: FedNedSettings, sites: list[str]) -> None:
+        super().check(settings, sites)
         require_rounds(settings.rounds, 2, "fedned judges models only after a first round")
 
     def start(self) -> State:
@@ -155,7 +157,7 @@ class FedNed(Method[FedNedSettings, State]):
         return logits
 
     def _judge(self, state: State, candidates: Mapping[str, Update], teachers: Sequence[Weights]) -> list[str]:
-        """Judge the sites whose candidate models are too uncertain as noisy for the rest of the run, and return them.
+        """Return the sites whose candidate models are too uncertain. The published test judges them noisy for good.
 
         The threshold comes only from models trained on given labels: the clean sites' and the `teachers`. A model
         trained on pseudo-labels is more certain than those, and would lower the threshold until every site failed.
@@ -172,6 +174,8 @@ class FedNed(Method[FedNedSettings, State]):
         reference += [uncertainty_of(weights) for weights in teachers]
         trusted = self.settings.trusted_sites
         uncertain = too_uncertain(uncertainties, self.settings.uncertainty_limit, reference)
+        if not self.settings.judges_as_published:
+            return [site for site in uncertain if site in state.sites("noisy")]
         rejected = [site for site in uncertain if site not in trusted]
         for site in clean_so_far:
             evidence = {"uncertainty": round(uncertainties[site], 6)}

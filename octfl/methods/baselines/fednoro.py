@@ -8,24 +8,24 @@ import torch
 from scipy.special import log_softmax
 
 from octfl.federation.client.site import Site
-from octfl.federation.method import Judgement, Method, State
+from octfl.federation.method import Judgement, State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.statistics import Aggregate, Shape
-from octfl.federation.settings import TrainingSettings
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import LOGIT_ADJUSTMENT, adopt, trained
 from octfl.methods.common.averaging import Update, shares_by_distance
 from octfl.methods.common.class_means import class_means
+from octfl.methods.common.judging import Judging
 from octfl.methods.common.schedules import gaussian_ramp, require_rounds, share_of_rounds
 from octfl.methods.common.site_split import judge_sites
 from octfl.methods.common.trust import override_trusted
-from octfl.methods.settings import FedNoRoSettings
+from octfl.methods.settings import FedNoRoSettings, JudgingSettings
 from octfl.models.backbones import Classifier
 from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, distillation, log_prior
 
-SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
+SettingsT = TypeVar("SettingsT", bound=JudgingSettings)
 _TEMPERATURE = 0.8
 
 
@@ -98,7 +98,7 @@ def measure_losses(site: Site[Any], request: Model) -> ClassLosses:
     return ClassLosses(by_class=class_means(losses, labels))
 
 
-class SplitByLoss(Method[SettingsT, State]):
+class SplitByLoss(Judging[SettingsT, State]):
     """The base of FedNoRo and FedELC: warm up, judge the sites once, then use distance-aware aggregation."""
 
     state_type = State
@@ -106,6 +106,7 @@ class SplitByLoss(Method[SettingsT, State]):
 
     @classmethod
     def check(cls, settings: SettingsT, sites: list[str]) -> None:
+        super().check(settings, sites)
         require_rounds(settings.rounds, 2, "the sites are judged only after a first round")
 
     def train_stage_two(self, state: State, t: int) -> Mapping[str, Update]:
@@ -117,7 +118,7 @@ class SplitByLoss(Method[SettingsT, State]):
         if t < share_of_rounds(state.planned, self.warm_up_share):
             adopt(federation, state, federation.ask_all(train_adjusted, DistillationRequest(weights=state.weights)))
             return
-        if not state.judgements:
+        if self.settings.judges_as_published and not state.judgements:
             self._judge_by_losses(state)
         updates = dict(sorted(self.train_stage_two(state, t).items()))
         adopt(federation, state, updates, shares_by_distance(updates, state.sites("clean"), state.sites("noisy")))
@@ -140,7 +141,7 @@ class FedNoRo(SplitByLoss[FedNoRoSettings]):
     """FedNoRo's Stage 2: noisy sites distil from the global model."""
 
     settings_type = FedNoRoSettings
-    steps = (train_adjusted, measure_losses)
+    steps = (*Judging.steps, train_adjusted, measure_losses)
     warm_up_share = 0.1
 
     @classmethod

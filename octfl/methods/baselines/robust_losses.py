@@ -3,11 +3,12 @@
 import torch
 
 from octfl.federation.client.site import Site
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.step import SummedStep
 from octfl.methods.baselines.fedavg import averaged, label_loss, trained
 from octfl.methods.common.averaging import Update
+from octfl.methods.common.head_first import HeadFirst
 from octfl.methods.common.views import strong_view
 from octfl.methods.settings import FedLsrSettings, FedProxSettings, SceSettings
 from octfl.models.backbones import Classifier
@@ -39,12 +40,12 @@ def train_near(site: Site[FedProxSettings], request: Model) -> Update:
     return trained(site, model, loss)
 
 
-class FedProx(Method[FedProxSettings, State]):
+class FedProx(HeadFirst[FedProxSettings, State]):
     """FedProx (Li et al., MLSys 2020): FedAvg with a proximal term."""
 
     settings_type = FedProxSettings
     state_type = State
-    steps = (train_near,)
+    steps = (*HeadFirst.steps, train_near)
 
     @classmethod
     def loss_terms(cls, settings: FedProxSettings) -> list[str]:
@@ -67,12 +68,12 @@ def train_symmetric(site: Site[SceSettings], request: Model) -> Update:
     return trained(site, site.model(request.weights), loss)
 
 
-class Sce(Method[SceSettings, State]):
+class Sce(HeadFirst[SceSettings, State]):
     """SCE (Wang et al., ICCV 2019): FedAvg with symmetric cross entropy."""
 
     settings_type = SceSettings
     state_type = State
-    steps = (train_symmetric,)
+    steps = (*HeadFirst.steps, train_symmetric)
 
     @classmethod
     def loss_terms(cls, settings: SceSettings) -> list[str]:
@@ -121,12 +122,12 @@ def train_two_views(site: Site[FedLsrSettings], request: RampRequest) -> Update:
     return trained(site, site.model(request.weights), loss)
 
 
-class FedLsr(Method[FedLsrSettings, State]):
+class FedLsr(HeadFirst[FedLsrSettings, State]):
     """FedLSR (Jiang et al., CIKM 2022): FedAvg with local self-regularisation."""
 
     settings_type = FedLsrSettings
     state_type = State
-    steps = (train_two_views,)
+    steps = (*HeadFirst.steps, train_two_views)
 
     @classmethod
     def loss_terms(cls, settings: FedLsrSettings) -> list[str]:

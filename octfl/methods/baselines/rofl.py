@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.patients import patients_by_class
 from octfl.federation.client.site import Site
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.protocol.statistics import Aggregate, Shape
@@ -20,6 +20,7 @@ from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import adopt, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means
+from octfl.methods.common.head_first import HeadFirst
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.common.vectors import blend, unit
 from octfl.methods.common.withheld_labels import propose_for_round, restore_labels
@@ -174,12 +175,12 @@ def train_guided(site: Site[RoflSettings], request: CentroidRequest) -> Centroid
     return CentroidReply(update=update, centroids=_local_centroids(site, start, batch_features))
 
 
-class Rofl(Method[RoflSettings, RoflState]):
+class Rofl(HeadFirst[RoflSettings, RoflState]):
     """RoFL's rounds: train on the small-loss scans, then average models and class centroids."""
 
     settings_type = RoflSettings
     state_type = RoflState
-    steps = (train_guided, restore_labels)
+    steps = (*HeadFirst.steps, train_guided, restore_labels)
 
     @classmethod
     def loss_terms(cls, settings: RoflSettings) -> list[str]:

@@ -5,25 +5,24 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from octfl.common.progress import log
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.protocol.statistics import Aggregate, Shape
 from octfl.federation.step import SummedStep
 from octfl.methods.baselines.fedavg import LOGIT_ADJUSTMENT, Training, averaged, trained
+from octfl.methods.common import closed_form_head
 from octfl.methods.common.averaging import Update
-from octfl.methods.concord import closed_form_head
+from octfl.methods.common.head_first import fit_first_head
 from octfl.methods.label_check.method import CheckedState, LabelCheck
 from octfl.methods.label_check.settings import ConcordSettings, FineTuningSettings
 from octfl.methods.label_check.slices import SLICE_WEIGHTING, class_sizes, training_targets
 from octfl.methods.ridge.messages import ByClass, rows_by_class
 from octfl.models.backbones import Classifier
-from octfl.models.heads import HEAD, with_head
+from octfl.models.heads import HEAD
 from octfl.models.volume_rule import VolumeRule
 from octfl.training.loop import Batch
 from octfl.training.losses import cross_entropy, log_prior
 
-_LEAST_SHARE_OF_LEARNING_RATE = 0.1
 _SCANS_OF_AN_UNREPORTED_CLASS = 5
 
 
@@ -45,15 +44,14 @@ def count_labels(site: Site[FineTuningSettings], request: Empty) -> ClassCounts:
 
 @SummedStep
 def train(site: Site[FineTuningSettings], request: Training) -> Update:
-    """Train on the labels in force, at this round's learning rate."""
-    decay = max(site.settings.rate_decay ** (site.round - 1), _LEAST_SHARE_OF_LEARNING_RATE)
+    """Train on the labels in force, with the slices of cases weighted."""
     targets, weights = training_targets(site)
     offset = site.compute.tensor(log_prior(class_sizes(site, targets, weights)) * request.logit_adjust)
 
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
         return batch.take(weights) * cross_entropy(model(batch.images) + offset, batch.take(targets))
 
-    return trained(site, site.model(request.weights), loss, learning_rate=site.settings.learning_rate * decay)
+    return trained(site, site.model(request.weights), loss)
 
 
 class ConcordState(CheckedState):
@@ -91,17 +89,6 @@ class Concord(LabelCheck):
         log_shares = log_prior(np.maximum(counts, _SCANS_OF_AN_UNREPORTED_CLASS))
         return (self.settings.prior_weight * log_shares).astype(np.float32)
 
-    def _fit_head(self, state: ConcordState) -> None:
-        log.info("Fitting the head to the features of %s", self.settings.backbone)
-        head = closed_form_head.fit_head(self.federation, state.weights)
-        if head:
-            state.weights = with_head(state.weights, head)
-        else:
-            state.note(
-                "Training began with a random head, since the sites reported fewer than two classes to fit one to. "
-                "A class needs 'min_class_count' patients at a site that sends 'head_statistics'."
-            )
-
     def start(self) -> ConcordState:
         model = self.federation.starting_model()
         checked = self.check_and_correct()
@@ -113,7 +100,7 @@ class Concord(LabelCheck):
         if model.kept_head:
             return state
         if self.settings.closed_form_head:
-            self._fit_head(state)
+            fit_first_head(self.federation, state)
         state.add_prior()
         return state
 

@@ -1,10 +1,9 @@
 """The settings of the label check, and of the methods that are built on it."""
 
-from typing import Any
-
 from pydantic import Field
 
-from octfl.federation.settings import RunSettings, TrainingSettings
+from octfl.federation.settings import RunSettings
+from octfl.methods.common.settings import HeadFirstSettings
 
 
 class CheckSettings(RunSettings):
@@ -55,38 +54,9 @@ class LabelCheckSettings(ConcordSettings):
     """The settings of `label-check`, which trains nothing."""
 
 
-def _pretrained(settings: dict[str, Any]) -> bool:
-    """Random weights have no features worth keeping, so the defaults that protect features do not apply to them."""
-    return settings.get("weights") != "none"
-
-
-class FineTuningSettings(TrainingSettings, ConcordSettings):
+class FineTuningSettings(HeadFirstSettings, ConcordSettings):
     """The settings of `concord`: those of the check, and of the fine-tuning that follows it."""
 
-    rounds: int = Field(12, ge=1, description="Rounds of training.")
-    image_size: int = Field(112, ge=32, le=1024, description="The side of the network's input, in pixels.")
-    frozen_stages: int = Field(
-        default_factory=lambda settings: 1 if _pretrained(settings) else 0,
-        ge=0,
-        le=2,
-        description="How many of the backbone's first stages are frozen. With `weights: none` the default is 0.",
-    )
-    closed_form_head: bool = Field(
-        default_factory=_pretrained,
-        description="Start from a head fitted to the backbone's features, unless `weights` brings one. With "
-        "`weights: none` the default is `false`.",
-    )
-    rate_decay: float = Field(
-        default_factory=lambda settings: 0.85 if _pretrained(settings) else 1,
-        gt=0,
-        le=1,
-        description="Each round multiplies the learning rate by this, down to a tenth of the first. With "
-        "`weights: none` the default is 1.",
-    )
     prior_weight: float = Field(
         0.5, ge=0, le=1, description="How far the model favours common classes: 0 not at all, 1 by their full shares."
     )
-
-    def dimensions(self) -> dict[str, int]:
-        sizes = super().dimensions()
-        return sizes | {"head_inputs": sizes["features"] + 1}

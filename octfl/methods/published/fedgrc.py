@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from octfl.federation.client.site import Site
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.statistics import Aggregate, Shape
@@ -19,6 +19,7 @@ from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import adopt, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.common.class_means import class_means, pooled_means
+from octfl.methods.common.head_first import HeadFirst
 from octfl.methods.common.vectors import blend, unit
 from octfl.methods.common.views import strong_view
 from octfl.methods.settings import FedGrcSettings
@@ -123,25 +124,25 @@ def train_in_consensus(site: Site[FedGrcSettings], request: ConsensusRequest) ->
     )
 
 
-class FedGrc(Method[FedGrcSettings, FedGrcState]):
+class FedGrc(HeadFirst[FedGrcSettings, FedGrcState]):
     """FedGRC's rounds: train against the class references, then average models and references."""
 
     settings_type = FedGrcSettings
     state_type = FedGrcState
-    steps = (train_in_consensus,)
+    steps = (*HeadFirst.steps, train_in_consensus)
 
     @classmethod
     def loss_terms(cls, settings: FedGrcSettings) -> list[str]:
         return ["supervised contrast of two views", "shared class directions", "shared feature lengths"]
 
-    def start(self) -> FedGrcState:
+    def first_state(self) -> FedGrcState:
         sizes = self.settings.dimensions()
         references = ClassReferences(
             directions=np.zeros((sizes["classes"], sizes["features"])),
             lengths=np.zeros((sizes["classes"], sizes["stages"])),
             seen=np.zeros(sizes["classes"], dtype=bool),
         )
-        return FedGrcState(weights=self.federation.initial_weights(), references=references)
+        return FedGrcState(references=references)
 
     def round(self, state: FedGrcState, t: int) -> None:
         ramp = min(1, (t + 1) / math.ceil(state.planned / 4)) if t > 0 else 0  # the first round has no references

@@ -9,11 +9,12 @@ import torch
 from torch.nn import functional
 
 from octfl.federation.client.site import Site
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.step import SummedStep, also_without_labels
 from octfl.methods.baselines.fedavg import averaged, label_loss, trained
 from octfl.methods.common.averaging import Update
+from octfl.methods.common.head_first import HeadFirst
 from octfl.methods.common.views import strong_view
 from octfl.methods.settings import SageSettings
 from octfl.models.backbones import Classifier
@@ -107,12 +108,12 @@ def train_sage(site: Site[SageSettings], request: Model) -> Update:
     return Update(weights=weights_of(model), scans=scans, loss=mean_loss)
 
 
-class Sage(Method[SageSettings, State]):
+class Sage(HeadFirst[SageSettings, State]):
     """SAGE's rounds: train on labelled and unlabelled scans at every site, and average by size."""
 
     settings_type = SageSettings
     state_type = State
-    steps = (train_sage,)
+    steps = (*HeadFirst.steps, train_sage)
 
     @classmethod
     def loss_terms(cls, settings: SageSettings) -> list[str]:
@@ -121,6 +122,10 @@ class Sage(Method[SageSettings, State]):
     @classmethod
     def uses_unlabelled(cls, settings: SageSettings) -> bool:
         return True
+
+    @classmethod
+    def requires_labels(cls) -> bool:
+        return False
 
     def round(self, state: State, t: int) -> None:
         averaged(self.federation, state, train_sage, Model(weights=state.weights), self.federation.roster.all_sites)

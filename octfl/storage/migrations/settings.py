@@ -11,6 +11,19 @@ from octfl.storage.migrations.format_1_defaults import BY_METHOD, RUN, TRAINING
 
 Values = dict[str, Any]
 _UNTRAINED = ("label-check", "concord-fast")
+_JUDGING = ("oct-fedsir", "fedsir", "spectral-pruning", "fedcorr", "fednoro", "fedelc", "fedned")
+
+
+def _added_in_format_2(method: str) -> Values:
+    """The settings that a built-in method has gained, at the values under which it trains as it did."""
+    if method in _UNTRAINED:
+        return {}
+    added: Values = {"rate_decay": 1.0}
+    if method != "cafedcl":
+        added["closed_form_head"] = False
+    if method in _JUDGING:
+        added["identify"] = "published"
+    return added
 
 
 def _without_ignored(settings: Values, method: object) -> Values:
@@ -20,8 +33,11 @@ def _without_ignored(settings: Values, method: object) -> Values:
 
 def written_out(settings: Values, method: object) -> Values:
     """Add every absent setting. Another package's method keeps its own defaults."""
-    defaults = RUN | BY_METHOD[str(method)] if str(method) in BY_METHOD else {}
-    return defaults | _without_ignored(settings, method)
+    name = str(method)
+    if name not in BY_METHOD:
+        return _without_ignored(settings, method)
+    values = RUN | _added_in_format_2(name) | BY_METHOD[name] | _without_ignored(settings, method)
+    return values | {"identify": "published"} if values.get("identify") == "spectral" else values
 
 
 def upgrade_config(content: Values, method: object = None) -> Values:

@@ -9,7 +9,7 @@ import octfl
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
 from octfl.federation.server.checkpoint import Checkpoint
-from octfl.methods.concord.closed_form_head import linear_head, with_random_columns
+from octfl.methods.common.closed_form_head import linear_head, with_random_columns
 from octfl.methods.configuration import configure
 from tests.support import TINY, lines, run_over_network
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octfl.federation.method import Judgement, Method, State
+from octfl.federation.method import Judgement, State
 from octfl.federation.protocol.messages import Model
 from octfl.methods.baselines.fedavg import adopt
 from octfl.methods.baselines.fedcorr.client import (
@@ -14,6 +14,7 @@ from octfl.methods.baselines.fedcorr.client import (
     train_mixing,
 )
 from octfl.methods.common.averaging import measures
+from octfl.methods.common.judging import Judging
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.common.site_split import judge_sites
 from octfl.methods.settings import FedCorrSettings
@@ -41,12 +42,12 @@ def stage_starts(rounds: int) -> tuple[int, int]:
     return stage_two, stage_two + rounds // 2
 
 
-class FedCorr(Method[FedCorrSettings, FedCorrState]):
+class FedCorr(Judging[FedCorrSettings, FedCorrState]):
     """FedCorr's three stages: the sites train in turn, then only the clean ones fine-tune, then all train."""
 
     settings_type = FedCorrSettings
     state_type = FedCorrState
-    steps = (train_in_turn, relabel_worst, train_mixing, relabel_all)
+    steps = (*Judging.steps, train_in_turn, relabel_worst, train_mixing, relabel_all)
 
     @classmethod
     def loss_terms(cls, settings: FedCorrSettings) -> list[str]:
@@ -54,6 +55,7 @@ class FedCorr(Method[FedCorrSettings, FedCorrState]):
 
     @classmethod
     def check(cls, settings: FedCorrSettings, sites: list[str]) -> None:
+        super().check(settings, sites)
         require_rounds(settings.rounds, 5, "fedcorr has three stages, and the first takes two rounds")
 
     def round(self, state: FedCorrState, t: int) -> None:
@@ -63,7 +65,8 @@ class FedCorr(Method[FedCorrSettings, FedCorrState]):
             self._relabel_worst(state)
         if t < stage_two:
             self._train_in_turn(state)
-            self._judge_by_dimension(state, t)
+            if self.settings.judges_as_published:
+                self._judge_by_dimension(state, t)
         elif t < stage_three:
             self._fine_tune_at_clean_sites(state)
         else:
@@ -98,7 +101,8 @@ class FedCorr(Method[FedCorrSettings, FedCorrState]):
 
     def _relabel_worst(self, state: FedCorrState) -> None:
         noisy = state.sites("noisy")
-        replies = self.federation.ask(relabel_worst, dict.fromkeys(noisy, Model(weights=state.weights)))
+        had_a_turn = [site for site in noisy if site in state.dimensions]
+        replies = self.federation.ask(relabel_worst, dict.fromkeys(had_a_turn, Model(weights=state.weights)))
         state.noise = {site: state.noise.get(site, 1) for site in noisy}
         for site, reply in replies.items():
             state.noise[site] = reply.noise
@@ -115,7 +119,7 @@ class FedCorr(Method[FedCorrSettings, FedCorrState]):
 
     def _fine_tune_at_clean_sites(self, state: FedCorrState) -> None:
         nearly_clean = [site for site, rate in state.noise.items() if rate <= self.settings.clean_limit]
-        sites = [*nearly_clean, *state.sites("clean"), *self.settings.trusted_sites]
+        sites = [*nearly_clean, *self.unsuspected_sites(state), *self.settings.trusted_sites]
         trained_classes = self._train_with_mixup(state, sites)
         state.learnt = sorted(trained_classes.union(state.learnt))
 

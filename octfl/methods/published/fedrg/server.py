@@ -3,9 +3,10 @@
 import numpy as np
 
 from octfl.common.seeds import draw_seed
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.messages import Model
 from octfl.methods.baselines.fedavg import averaged
+from octfl.methods.common.head_first import HeadFirst
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.published.fedrg.client import pretrain, train_absorbing
 from octfl.methods.settings import FedRgSettings
@@ -19,12 +20,12 @@ class FedRgState(State):
     head: dict[str, np.ndarray] = {}
 
 
-class FedRg(Method[FedRgSettings, FedRgState]):
+class FedRg(HeadFirst[FedRgSettings, FedRgState]):
     """FedRG's rounds: contrastive pre-training, then training through each site's transition matrix."""
 
     settings_type = FedRgSettings
     state_type = FedRgState
-    steps = (pretrain, train_absorbing)
+    steps = (*HeadFirst.steps, pretrain, train_absorbing)
 
     @classmethod
     def loss_terms(cls, settings: FedRgSettings) -> list[str]:
@@ -35,12 +36,13 @@ class FedRg(Method[FedRgSettings, FedRgState]):
         require_rounds(settings.rounds, 2, "fedrg trains first without labels and then with them")
 
     def start(self) -> FedRgState:
-        weights = self.federation.initial_weights()
+        state = super().start()
         with seeded(draw_seed(self.federation.rng("projector"))):
             projector = Projector(self.settings.dimensions()["features"])
-        return FedRgState(
-            weights=with_head(weights, weights_of(projector)), head_kind=Projector.kind, head=head_of(weights)
-        )
+        state.head = head_of(state.weights)
+        state.weights = with_head(state.weights, weights_of(projector))
+        state.head_kind = Projector.kind
+        return state
 
     def round(self, state: FedRgState, t: int) -> None:
         federation = self.federation

@@ -8,12 +8,12 @@ import numpy as np
 from octfl.common.errors import InputError, RunError
 from octfl.common.progress import log
 from octfl.common.seeds import draw_seed
-from octfl.federation.method import Judgement, Method, State
+from octfl.federation.method import Judgement, State
 from octfl.federation.protocol.messages import Model
 from octfl.methods.baselines.fedavg import LOGIT_ADJUSTMENT, adopt, averaging_round, train
 from octfl.methods.common.averaging import combine, shares_by_distance, shares_by_size
+from octfl.methods.common.judging import Judging
 from octfl.methods.common.trust import override_trusted
-from octfl.methods.label_check.server import STEPS, run_check
 from octfl.methods.published.fedsir import spectral
 from octfl.methods.published.fedsir.client import (
     StageOneReply,
@@ -27,7 +27,6 @@ from octfl.methods.published.fedsir.client import (
 )
 from octfl.methods.published.fedsir.settings import (
     FedSirSettings,
-    OctFedSirSettings,
     StageOneSettings,
     distillation_weight,
     relabel_rounds,
@@ -59,7 +58,7 @@ def _class_similarities(similarity: np.ndarray, classes: list[str]) -> dict[str,
     }
 
 
-class _StageOne(Method[SettingsT, FedSirState]):
+class _StageOne(Judging[SettingsT, FedSirState]):
     """The base of the family: Stage I, which finds the noisy sites."""
 
     state_type = FedSirState
@@ -81,7 +80,7 @@ class _StageOne(Method[SettingsT, FedSirState]):
             weights=weights,
             logit_adjust=logit_adjust and self.oct_variant,
             learning_rate=self.settings.stage1_rate(float(np.median(sizes))),
-            compare_classes=self.settings.identify == "spectral",
+            compare_classes=self.settings.judges_as_published,
             balance_classes=self.oct_variant,
         )
         return self.federation.ask(train_alone, dict.fromkeys(sites, request))
@@ -129,11 +128,8 @@ class _StageOne(Method[SettingsT, FedSirState]):
 
     def _identify(self, logit_adjust: bool) -> tuple[FedSirState, dict[str, StageOneReply]]:
         """Find the noisy sites. Returns the first state, and the Stage I models, of which the label check has none."""
-        state = FedSirState(weights=self.federation.initial_weights())
-        if self.settings.identify == "confirmed":
-            result = run_check(self.federation, self.settings)
-            state.judgements = result.judgements
-            state.notes = result.notes
+        state = super().start()
+        if not self.settings.judges_as_published:
             return state, {}
         replies = self._train_alone(state.weights, self.federation.sites, logit_adjust)
         state.judgements = self._split_sites(replies)
@@ -144,27 +140,27 @@ class SpectralPruning(_StageOne[StageOneSettings]):
     """Spectral pruning: Stage I, then federated averaging over the clean sites alone."""
 
     settings_type = StageOneSettings
-    steps = (*STEPS, train_alone, train)
+    steps = (*Judging.steps, train_alone, train)
 
     @classmethod
     def loss_terms(cls, settings: StageOneSettings) -> list[str]:
-        return [f"{LOGIT_ADJUSTMENT} in Stage I"] if settings.identify == "spectral" else []
+        return [f"{LOGIT_ADJUSTMENT} in Stage I"] if settings.judges_as_published else []
 
     def start(self) -> FedSirState:
         state, _ = self._identify(logit_adjust=True)
-        if not state.sites("clean"):
+        if not self.unsuspected_sites(state):
             raise RunError("No site was found clean, so none is left to train. Name one in 'trusted_sites'.")
         return state
 
     def round(self, state: FedSirState, t: int) -> None:
-        averaging_round(self.federation, state, state.sites("clean"), logit_adjust=False)
+        averaging_round(self.federation, state, self.unsuspected_sites(state), logit_adjust=False)
 
 
 class OctFedSir(_StageOne[FedSirSettings]):
     """OCT-FedSIR: Stage I finds the noisy sites, and Stage II trains and relabels their scans."""
 
-    settings_type: type[FedSirSettings] = OctFedSirSettings
-    steps = (*STEPS, train_alone, describe_classes, relabel_scans, train_distilling)
+    settings_type = FedSirSettings
+    steps = (*Judging.steps, train_alone, describe_classes, relabel_scans, train_distilling)
 
     @classmethod
     def loss_terms(cls, settings: FedSirSettings) -> list[str]:
@@ -244,5 +240,4 @@ class OctFedSir(_StageOne[FedSirSettings]):
 class FedSir(OctFedSir):
     """FedSIR: OCT-FedSIR without its additions to Stage I."""
 
-    settings_type = FedSirSettings
     oct_variant = False

@@ -1,27 +1,27 @@
 """The settings and schedules of the FedSIR family."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
-from octfl.federation.settings import TrainingSettings
+from octfl.federation.settings import is_frozen
 from octfl.methods.common.schedules import gaussian_ramp
-from octfl.methods.label_check.settings import CheckSettings
+from octfl.methods.common.settings import has_pretrained_features
+from octfl.methods.settings import JudgingSettings
 
-Identify = Literal["confirmed", "spectral"]
-_IDENTIFY = "`spectral` splits the sites in two, as published. `confirmed` flags only those that the label check does."
-
-
-def _confirmed(settings: dict[str, Any]) -> bool:
-    """Under `identify: spectral` the defaults are the published values."""
-    return settings.get("identify") == "confirmed"
+_CLOSED_FORM_HEAD = JudgingSettings.model_fields["closed_form_head"].description
 
 
-class StageOneSettings(TrainingSettings, CheckSettings):
+def _as_published(settings: dict[str, Any]) -> bool:
+    """Whether the defaults are the published values: for the published test, on a network that is fine-tuned."""
+    return settings.get("identify") == "published" and not is_frozen(settings)
+
+
+class StageOneSettings(JudgingSettings):
     """The settings of Stage I, which finds the noisy sites."""
 
-    identify: Identify = Field("spectral", description=_IDENTIFY)
+    closed_form_head: bool = Field(False, description=_CLOSED_FORM_HEAD)
     stage1_epochs: int = Field(5, ge=1, description="Epochs that each site trains alone in Stage I.")
     stage1_learning_rate: float | None = Field(
         None,
@@ -31,9 +31,9 @@ class StageOneSettings(TrainingSettings, CheckSettings):
     )
     stage1_weight_decay: float = Field(
         # The published decay suits the published rate. At the rate of `stage1_rate` it spoils the features.
-        default_factory=lambda settings: 5e-4 if _confirmed(settings) else 5e-2,
+        default_factory=lambda settings: 5e-2 if _as_published(settings) else 5e-4,
         ge=0,
-        description="Weight decay in Stage I. The default is 0.0005 with `identify: confirmed`, and otherwise 0.05.",
+        description="Weight decay in Stage I. With `identify: published` on a CNN, the default is 0.05.",
     )
 
     def stage1_rate(self, scans: float) -> float:
@@ -45,31 +45,29 @@ class StageOneSettings(TrainingSettings, CheckSettings):
 class FedSirSettings(StageOneSettings):
     """FedSIR's settings: Stage I's, and Stage II's with a switch for each of the paper's ablations."""
 
+    closed_form_head: bool = Field(
+        default_factory=lambda settings: has_pretrained_features(settings) and not _as_published(settings),
+        description=_CLOSED_FORM_HEAD,
+    )
     principal_rank: int | None = Field(
         3, ge=1, description="How many of a class's directions come before its residual ones. `null`: as published."
     )
     full_residual: bool = Field(
-        default_factory=_confirmed,
+        default_factory=lambda settings: not _as_published(settings),
         description="Measure a residual in all but the class's principal directions, pooled over the clean sites, and "
-        "not in the next 12. The default is `true` only with `identify: confirmed`.",
+        "not in the next 12. With `identify: published` on a CNN, the default is `false`.",
     )
     relabel_margin: float = Field(
-        default_factory=lambda settings: 0.2 if _confirmed(settings) else 0,
+        default_factory=lambda settings: 0 if _as_published(settings) else 0.2,
         ge=0,
         lt=1,
         description="The share by which a scan's least residual must lie below the next to settle its label. More "
-        "gives fewer and surer edits. The default is 0.2 with `identify: confirmed`, and otherwise 0.",
+        "gives fewer and surer edits. With `identify: published` on a CNN, the default is 0.",
     )
     relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
     distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")
     logit_adjust: bool = Field(True, description="Adjust the logits by each site's class shares.")
     distance_aware: bool = Field(True, description="Give less weight to noisy sites far from every clean model.")
-
-
-class OctFedSirSettings(FedSirSettings):
-    """OCT-FedSIR's settings: FedSIR's, but by default the label check flags the sites."""
-
-    identify: Identify = Field("confirmed", description=_IDENTIFY)
 
 
 def relabel_rounds(rounds: int) -> set[int]:

@@ -8,13 +8,14 @@ from scipy.special import softmax
 
 from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site
-from octfl.federation.method import Method, State
+from octfl.federation.method import State
 from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.protocol.statistics import PerSite
 from octfl.federation.step import SummedStep
 from octfl.methods.baselines.fedavg import averaged, averaging_round, train, trained
 from octfl.methods.common.averaging import Update
+from octfl.methods.common.head_first import HeadFirst
 from octfl.methods.common.schedules import require_rounds, share_of_rounds
 from octfl.methods.common.views import strong_view
 from octfl.methods.common.withheld_labels import propose_for_round, restore_labels
@@ -136,12 +137,12 @@ def train_selected(site: Site[TabascoSettings], request: SelectionRequest) -> Se
     return SelectionReply(update=update, withheld=int(is_withheld.sum()))
 
 
-class Tabasco(Method[TabascoSettings, State]):
+class Tabasco(HeadFirst[TabascoSettings, State]):
     """TABASCO's rounds: a warm-up by FedAvg, then selection and semi-supervised training."""
 
     settings_type = TabascoSettings
     state_type = State
-    steps = (train, train_selected, restore_labels)
+    steps = (*HeadFirst.steps, train, train_selected, restore_labels)
 
     @classmethod
     def loss_terms(cls, settings: TabascoSettings) -> list[str]:

@@ -12,7 +12,7 @@ from octfl.federation.protocol.messages import Model
 from octfl.federation.protocol.statistics import SizedRequest
 from octfl.federation.server.federation import Federation
 from octfl.federation.step import MaskedStep
-from octfl.methods.label_check.settings import FineTuningSettings
+from octfl.methods.common.settings import HeadFirstSettings
 from octfl.methods.label_check.slices import training_targets
 from octfl.methods.ridge.calibration import label_shift
 from octfl.methods.ridge.client import begin_fit
@@ -27,7 +27,7 @@ from octfl.training.loop import training_features
 _RANDOM_STREAM = "closed-form head"
 
 
-def _offered_scans(site: Site[FineTuningSettings]) -> FitScans:
+def _offered_scans(site: Site[HeadFirstSettings]) -> FitScans:
     """The labelled scans, or none at a site that sends no statistics for a head."""
     numbers = site.labelled()
     if not site.head_statistics or len(numbers) < 2:
@@ -35,13 +35,13 @@ def _offered_scans(site: Site[FineTuningSettings]) -> FitScans:
     return FitScans.labelled(site, numbers, site.labels.current[numbers])
 
 
-def _reportable_targets(site: Site[FineTuningSettings], scans: FitScans) -> np.ndarray:
+def _reportable_targets(site: Site[HeadFirstSettings], scans: FitScans) -> np.ndarray:
     targets, _ = training_targets(site)
     return scans.reportable(targets[scans.numbers].astype(np.float64))
 
 
 @MaskedStep
-def embed_for_head(site: Site[FineTuningSettings], request: Model) -> PatientCounts:
+def embed_for_head(site: Site[HeadFirstSettings], request: Model) -> PatientCounts:
     """Pass the labelled scans through the backbone, and count their patients."""
     scans = _offered_scans(site)
     features = np.zeros((0, site.settings.dimensions()["features"]), np.float32)
@@ -53,7 +53,7 @@ def embed_for_head(site: Site[FineTuningSettings], request: Model) -> PatientCou
 
 
 @MaskedStep
-def sum_head_powers(site: Site[FineTuningSettings], request: SizedRequest) -> PowerSums:
+def sum_head_powers(site: Site[HeadFirstSettings], request: SizedRequest) -> PowerSums:
     """Weigh the scans as training will, and report the sums that standardise the features.
 
     Only scans whose targets may be reported have any weight.
@@ -67,7 +67,7 @@ def sum_head_powers(site: Site[FineTuningSettings], request: SizedRequest) -> Po
 
 
 @MaskedStep
-def sum_head_targets(site: Site[FineTuningSettings], request: SizedRequest) -> ClassSums:
+def sum_head_targets(site: Site[HeadFirstSettings], request: SizedRequest) -> ClassSums:
     """Report the class sums. The calibration adjusts the logits by the site's class shares, as training does."""
     fit = site.working(SiteFit)
     targets = _reportable_targets(site, fit.scans)
