@@ -49,6 +49,10 @@ class FeatureClassifier(Classifier):
     def maps(self, images: torch.Tensor) -> list[torch.Tensor]:
         return [output[:, :, None, None] for output in self.stages(images[:, 0])]
 
+    def outputs(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        features = torch.cat(self.stages(images[:, 0])[-self.head.stages_read :], dim=1)  # there is nothing to pool
+        return features, self.head(features).float()
+
 
 class FrozenClassifier(Classifier):
     """A trunk and a head, for images as `BAND` prepares them."""

@@ -43,9 +43,12 @@ def feature_augmenter(seed: int, *, strong: bool) -> Augment:
 
     def augment(batch: torch.Tensor) -> torch.Tensor:
         scans, views, width = batch.shape
-        chosen = rng.integers(1, views, scans) if strong and views > 1 else np.zeros(scans, np.int64)
-        kept = (rng.random((scans, width), np.float32) >= _DROPOUT) / np.float32(1 - _DROPOUT)
-        front = batch[np.arange(scans), chosen] * torch.from_numpy(kept).to(batch.device)
-        return torch.cat([front[:, None], batch[:, 1:]], dim=1)
+        draws = np.frombuffer(rng.bytes(scans * width), np.uint8).reshape(scans, width)  # far quicker than floats
+        kept = (draws >= round(256 * _DROPOUT)) * np.float32(1 / (1 - _DROPOUT))
+        augmented = batch.clone()
+        if strong and views > 1:
+            augmented[:, 0] = batch[np.arange(scans), rng.integers(1, views, scans)]
+        augmented[:, 0] *= torch.from_numpy(kept).to(batch.device)
+        return augmented
 
     return augment
