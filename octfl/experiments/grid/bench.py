@@ -1,6 +1,7 @@
 """`octfl bench`: methods side by side, over splits, kinds of noise and seeds."""
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -19,6 +20,7 @@ from octfl.experiments.grid.tables import cell_rows, grouped, tables, write_tabl
 from octfl.storage.files import require_outside
 
 _WITHOUT_RESULT = ("failed", "refused")
+_SECONDS_BETWEEN_TABLES = 60
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,14 @@ def bench(
     folder.create()
     if scans:
         runner = Runner(folder, scans, keep_runs)
+        tables_due = time.monotonic()
         for number, cell in enumerate(todo, 1):
             runner.run(cell, outcomes.get(cell.key), f"Cell {number} of {len(todo)}: {cell}")
             if number == len(todo) or todo[number].condition != cell.condition:
                 runner.delete_federation(cell)
-            _write_results(folder, plan, plots=False)
+            if time.monotonic() >= tables_due:
+                _write_results(folder, plan, plots=False)
+                tables_due = time.monotonic() + _SECONDS_BETWEEN_TABLES
     rows = _write_results(folder, plan, plots=True)
     status = {cell.key: row["status"] for cell, row in zip(plan.cells, rows, strict=True)}
     failures = sum(status[cell.key] in _WITHOUT_RESULT for cell in shard_cells)

@@ -1,5 +1,6 @@
 """A grid's folder of results. Shards merge by joining their `results.jsonl`."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -10,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 from octfl.common.errors import InputError
 from octfl.experiments.grid.cells import Cell
 from octfl.federation.settings import OPERATIONAL
-from octfl.reporting.lines import read_lines, write_lines
-from octfl.storage.files import require_new
+from octfl.reporting.lines import read_lines
+from octfl.storage.files import require_new, write_atomic
 from octfl.storage.versions import Version
 
 
@@ -67,6 +68,9 @@ class GridFolder:
         self.root = root
         self.records = root / "results.jsonl"
         self.work = root / ".work"
+        self._content = b""
+        self._outcomes: dict[str, Outcome] = {}
+        self._lines: dict[str, str] = {}
         try:
             require_new(root)
         except InputError:
@@ -84,8 +88,14 @@ class GridFolder:
 
     def outcomes(self) -> dict[str, Outcome]:
         """Read the records by cell. Where files were joined, a finished cell outranks other lines for the same one."""
-        if not self.records.exists():
-            return {}
+        content = self.records.read_bytes() if self.records.exists() else b""
+        if content != self._content:  # parsing thousands of records would take longer than a cell on a frozen trunk
+            self._outcomes = self._read() if content else {}
+            self._lines = {}
+            self._content = content
+        return dict(self._outcomes)
+
+    def _read(self) -> dict[str, Outcome]:
         found: dict[str, Outcome] = {}
         for number, line in enumerate(read_lines(self.records, Version.GRID_RESULTS), 1):
             try:
@@ -108,9 +118,15 @@ class GridFolder:
     def record(self, cell: Cell, outcome: Outcome) -> None:
         """Store a cell's record."""
         with FileLock(self.work / "results.lock"):
-            outcomes = self.outcomes() | {cell.key: outcome}
-            lines = [{"cell": key, **outcomes[key].model_dump()} for key in sorted(outcomes)]
-            write_lines(self.records, lines, Version.GRID_RESULTS)
+            outcomes = self.outcomes() | {cell.key: outcome.model_copy(deep=True)}
+            self._lines.pop(cell.key, None)
+            for key in outcomes.keys() - self._lines.keys():
+                line = {"format": Version.GRID_RESULTS, "cell": key, **outcomes[key].model_dump()}
+                self._lines[key] = json.dumps(line) + "\n"
+            content = "".join(self._lines[key] for key in sorted(outcomes)).encode()
+            write_atomic(self.records, content)
+            self._outcomes = outcomes
+            self._content = content
 
     def outcomes_of(self, cells: Iterable[Cell], data_hash: str | None = None) -> dict[str, Outcome]:
         """Read the records that count for `cells`. A grid may grow, but another grid's results are refused."""

@@ -29,6 +29,7 @@ from octfl.storage.files import write_atomic
 from octfl.storage.versions import Version
 
 _BULKY_FOLDERS = ("model", "sites", "tensorboard")
+_SECONDS_OF_A_SMALL_RUN = 10
 
 
 class SourceData:
@@ -150,7 +151,8 @@ class Runner:
             (run / CHECKPOINT).unlink()
             for name in _BULKY_FOLDERS:
                 shutil.rmtree(run / name, ignore_errors=True)
-        gc.collect()  # a run's networks lie in reference cycles
+        if not 0 < outcome.seconds < _SECONDS_OF_A_SMALL_RUN:
+            gc.collect()  # a run's networks lie in reference cycles
 
     def _simulate(self, cell: Cell, run: Path, outcome: Outcome) -> None:
         """Run the cell into the folder `run`, and fill `outcome` in."""
