@@ -31,11 +31,11 @@ class RecipeSettings(TrainingSettings):
         description="How many of the backbone's first stages are frozen. With `weights: none` the default is 0.",
     )
     rate_decay: float = Field(
-        default_factory=lambda settings: 0.85 if _pretrained(settings) else 1,
+        default_factory=lambda settings: 0.85 if has_pretrained_features(settings) else 1,
         gt=0,
         le=1,
         description="Each round multiplies the learning rate by this, down to a tenth of the first. With "
-        "`weights: none` the default is 1.",
+        "`weights: none` or on a frozen trunk, the default is 1.",
     )
 
     def learning_rate_in(self, round_number: int) -> float:
