@@ -158,6 +158,10 @@ class RoflSettings(HeadFirstSettings):
     """RoFL's settings: the share of scans to drop, and the weights of the extra terms."""
 
     forget_rate: float = Field(0.2, ge=0, lt=1, description="τ: the share of a site's scans dropped for a large loss.")
+    forget_by_class: bool = Field(True, description="Drop that share of each class, and not of the site as a whole.")
+    warm_up_share: float = Field(
+        0.5, gt=0, lt=1, description="The share of the rounds before pseudo-labels begin and τ is reached."
+    )
     entropy_weight: float = Field(0.8, ge=0, description="Weight of the predictions' entropy.")
     centroid_weight: float = Field(
         0, ge=0, description="Weight of a scan's squared distance from its class's centroid."

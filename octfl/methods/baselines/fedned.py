@@ -113,7 +113,6 @@ class FedNed(Judging[FedNedSettings, State]):
 
     @classmethod
     def check(cls, settings: FedNedSettings, sites: list[str]) -> None:
-        super().check(settings, sites)
         require_rounds(settings.rounds, 2, "fedned judges models only after a first round")
 
     def start(self) -> State:

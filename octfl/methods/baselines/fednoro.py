@@ -106,7 +106,6 @@ class SplitByLoss(Judging[SettingsT, State]):
 
     @classmethod
     def check(cls, settings: SettingsT, sites: list[str]) -> None:
-        super().check(settings, sites)
         require_rounds(settings.rounds, 2, "the sites are judged only after a first round")
 
     def train_stage_two(self, state: State, t: int) -> Mapping[str, Update]:

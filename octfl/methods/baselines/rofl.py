@@ -133,8 +133,11 @@ def _propose_selection(
     given = site.labels.given
     log_probabilities = log_softmax(logits, axis=1)
     losses = -log_probabilities[np.arange(len(given)), given]
-    labelled = np.flatnonzero(given != NO_LABEL)
-    kept = labelled[select_small_losses(losses[labelled], request.forget_rate)]
+    if site.settings.forget_by_class:
+        pools = [np.flatnonzero(given == label) for label in range(site.classes)]
+    else:
+        pools = [np.flatnonzero(given != NO_LABEL)]
+    kept = np.concatenate([pool[select_small_losses(losses[pool], request.forget_rate)] for pool in pools])
     targets = np.where(near_centroid, given, logits.argmax(axis=1)) if request.use_pseudo_labels else given
     labels = np.full_like(given, NO_LABEL)
     labels[kept] = targets[kept]
@@ -191,7 +194,7 @@ class Rofl(HeadFirst[RoflSettings, RoflState]):
         require_rounds(settings.rounds, 2, "rofl needs one round before it uses pseudo-labels")
 
     def round(self, state: RoflState, t: int) -> None:
-        warm_up_rounds = share_of_rounds(state.planned, 0.1)
+        warm_up_rounds = min(share_of_rounds(state.planned, self.settings.warm_up_share), state.planned - 1)
         forget_ramp = min(1, t / (max(2, warm_up_rounds) - 1))
         request = CentroidRequest(
             weights=state.weights,

@@ -20,11 +20,6 @@ class Judging(HeadFirst[SettingsT, StateT]):
 
     steps: ClassVar[tuple[Step[Any, Any], ...]] = (*HeadFirst.steps, *label_check.STEPS)
 
-    @classmethod
-    def check(cls, settings: SettingsT, sites: list[str]) -> None:
-        if not settings.judges_as_published:
-            label_check.require_two_sites(sites)
-
     def first_state(self) -> StateT:
         if self.settings.judges_as_published:
             return self.state_type()

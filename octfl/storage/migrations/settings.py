@@ -23,6 +23,8 @@ def _added_in_format_2(method: str) -> Values:
         added["closed_form_head"] = False
     if method in _JUDGING:
         added["identify"] = "published"
+    if method == "rofl":
+        added |= {"forget_by_class": False, "warm_up_share": 0.1}
     return added
 
 

@@ -55,7 +55,6 @@ class FedCorr(Judging[FedCorrSettings, FedCorrState]):
 
     @classmethod
     def check(cls, settings: FedCorrSettings, sites: list[str]) -> None:
-        super().check(settings, sites)
         require_rounds(settings.rounds, 5, "fedcorr has three stages, and the first takes two rounds")
 
     def round(self, state: FedCorrState, t: int) -> None:

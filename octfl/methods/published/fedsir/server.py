@@ -67,7 +67,7 @@ class _StageOne(Judging[SettingsT, FedSirState]):
 
     @classmethod
     def check(cls, settings: SettingsT, sites: list[str]) -> None:
-        if settings.identify != "confirmed" and len(sites) < 3 and not settings.trusted_sites:
+        if settings.judges_as_published and len(sites) < 3 and not settings.trusted_sites:
             raise InputError(
                 "Splitting fewer than three sites by their descriptors means nothing. Name the clean one in "
                 "'trusted_sites', or set 'identify' to confirmed."
