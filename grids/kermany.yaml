@@ -1,4 +1,4 @@
-# The accuracy benchmark of docs/reference/benchmarks.md.
+# Every method on a light CNN, on Kermany's scans.
 #   octfl bench kermany --data KERMANY --out results
 format: 2
 description: Every method and OCT-FedSIR's ablations on Kermany's scans, and six of the methods under three kinds of noise.
@@ -7,6 +7,7 @@ settings:
   image_size: 64
   rounds: 20
   evaluate_every: 2
+  identify: published
 
 splits: {sites: 5, alpha: 0.5, noisy_share: 0.6, test_share: 0.2}
 

@@ -30,6 +30,14 @@ def tiny(method):
     return {name: value for name, value in TINY.items() if name in find_settings(method).model_fields}
 
 
+def plain_start(method):
+    """The settings under which a method that trains begins with round 1, and not with a ridge fit."""
+    if method in ("concord", "oct-fedsir"):
+        return {}
+    plain = {"closed_form_head": False, "identify": "published"}
+    return {name: value for name, value in plain.items() if name in find_settings(method).model_fields}
+
+
 def picture(seed=0, shape=(24, 32)):
     return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
 
@@ -86,7 +94,7 @@ class Network:
 
 def run_over_network(federation, out, method, *, fault=None, site=None, states=None, **settings):
     """Start or resume a run over `Network`. `site` changes fields of site.yaml, by site or for "all" of them."""
-    name, chosen = configure(method, None, tiny(method) | settings)
+    name, chosen = configure(method, None, tiny(method) | plain_start(method) | settings)
     configs = sharing_one_machine(site_folders(federation), states or out / "sites", user_cache(), 1)
     for s, config in configs.items():
         changes = (site or {}).get(s, (site or {}).get("all", {}))

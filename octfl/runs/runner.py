@@ -96,14 +96,20 @@ def finish_run(
     config: CoordinatorConfig,
     engine: str,
     publish: Callable[[Path, Summary], None] = publish_summary,
+    *,
+    scores_only: bool = False,
 ) -> None:
-    """Finish the run whose checkpoint, which may be empty, is in `folder`, and hand its summary to `publish`."""
+    """Finish the run whose checkpoint, which may be empty, is in `folder`, and hand its summary to `publish`.
+
+    With `scores_only`, no model is stored, and only the checkpoint is written after each round.
+    """
     with _locked(folder), closing(TensorBoardWriter(folder)) as board:
 
         def observe(saved: Checkpoint, state: State) -> None:
-            write_progress(folder, saved, state, engine)
             line = metrics_line(saved.history[-1], state)
-            board.add(line)
+            if not scores_only:
+                write_progress(folder, saved, state, engine)
+                board.add(line)
             _log_round(settings, state, line)
 
         def attempt() -> Summary:
@@ -111,6 +117,8 @@ def finish_run(
             with threadpool_limits(1, "blas"):  # NumPy's results then depend on neither engine nor cores
                 state, last = Run(find_method(method), checkpoint, attendance, config, folder).finish(observe)
             final_settings = type(settings).model_validate(checkpoint.settings)
+            if scores_only:
+                state.weights = {}
             return write_results(folder, checkpoint, final_settings, state, last, engine)
 
         attendance = Attendance(link, settings.deadline)

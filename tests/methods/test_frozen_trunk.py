@@ -24,7 +24,7 @@ from octfl.methods.configuration import configure
 from tests.support import lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("unsynced")
-FROZEN = {"backbone": "frozen:resnet18-lite", "batch_size": 16, "threads": 1}
+FROZEN = {"backbone": "frozen:resnet18-lite", "batch_size": 16, "threads": 1, "secure_aggregation": False}
 TRAINING = [name for name in method_names() if issubclass(find_settings(name), TrainingSettings)]
 MEGABYTE = 2**20
 
@@ -45,9 +45,10 @@ def model_bytes(run):
 @pytest.mark.parametrize("method", TRAINING)
 def test_it_learns_and_predicts_from_images_what_it_scored_from_features(method, federation, tmp_path):
     run = tmp_path / "run"
-    check = {"check_backbone": "resnet18-lite"} if "check_backbone" in find_settings(method).model_fields else {}
+    quick = {"check_backbone": "resnet18-lite", "cached_views": 1, "identify": "published"}
+    quick = {name: value for name, value in quick.items() if name in find_settings(method).model_fields}
 
-    summary = simulate(federation, run, method, rounds=5, **check)
+    summary = simulate(federation, run, method, rounds=5, **quick)
 
     assert not summary["missing"]
     assert summary["test"]["accuracy"] > 0.7
@@ -67,9 +68,10 @@ def test_the_trunk_goes_once_to_a_site_that_lacks_features_and_into_no_checkpoin
         return deliver(message)
 
     own_cache = {"site-2": {"cache": tmp_path / "cache"}}
+    settings = FROZEN | {"rounds": 2, "secure_aggregation": True}
     for name in ("first", "second"):
         large.clear()
-        run_over_network(federation, tmp_path / name, "fedavg", fault=watch, site=own_cache, rounds=2, **FROZEN)
+        run_over_network(federation, tmp_path / name, "fedavg", fault=watch, site=own_cache, **settings)
         assert large.count("site-2") == (name == "first")
 
     assert large == []
@@ -94,7 +96,7 @@ def test_a_site_that_restarts_unnoticed_and_a_resumed_run_end_with_the_same_mode
             raise KeyboardInterrupt
         return deliver(message)
 
-    settings = FROZEN | {"rounds": 3, "secure_aggregation": False, "holdback": 0.2}
+    settings = FROZEN | {"rounds": 3, "holdback": 0.2}
     run_over_network(federation, tmp_path / "a/run", "fedavg", **settings)
     with pytest.raises(KeyboardInterrupt):
         run_over_network(federation, tmp_path / "b/run", "fedavg", fault=restart, **settings)
@@ -107,7 +109,7 @@ def test_a_site_that_restarts_unnoticed_and_a_resumed_run_end_with_the_same_mode
 @pytest.mark.slow
 def test_a_personal_model_has_heat_maps_and_both_exports_and_training_can_go_on(federation, tmp_path):
     run = tmp_path / "run"
-    summary = simulate(federation, run, "fedgrc", rounds=3)
+    summary = simulate(federation, run, "fedgrc", rounds=3, cached_views=1)
     personal = run / "sites/site-1/models" / summary["run"]
 
     octfl.predict(personal, federation / "test", heatmaps=tmp_path / "maps")

@@ -22,7 +22,7 @@ from octfl.methods.common.averaging import distance
 from octfl.training.device import choose_compute
 from octfl.training.loop import outputs
 from octfl.training.networks import Networks
-from tests.support import TINY, lay_out, lines, run_over_network
+from tests.support import TINY, lay_out, lines, plain_start, run_over_network
 
 pytestmark = [pytest.mark.usefixtures("tiny_network"), pytest.mark.slow]
 
@@ -49,7 +49,7 @@ def planted(federation):
 
 
 def simulate(federation, out, method, **settings):
-    return octfl.simulate(federation, out=out, method=method, engine="local", **TINY | settings)
+    return octfl.simulate(federation, out=out, method=method, engine="local", **TINY | plain_start(method) | settings)
 
 
 def standing(state, action):

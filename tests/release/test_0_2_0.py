@@ -131,6 +131,7 @@ def with_effect(method, settings):
     if method in ("label-check", "concord-fast"):
         ignored |= TRAINING.keys()
     if settings.get("identify") == "spectral":
+        settings = settings | {"identify": "published"}
         ignored |= {"check_backbone", "min_evidence", "min_noise_rate"}
     return {key: value for key, value in settings.items() if key not in ignored}
 
@@ -142,9 +143,16 @@ def assert_same_meaning(released, method, settings):
 
 @pytest.mark.parametrize("job", [*(f"0.2.0/job-{name}" for name in JOBS), "job-label-check", "job-concord"])
 def test_a_job_means_what_it_meant(job, fixtures, recorded):
-    assert_same_meaning(recorded["settings"][job], *read_job(fixtures / job / "app"))
+    method, settings = read_job(fixtures / job / "app")
+    assert_same_meaning(recorded["settings"][job], method, settings)
+    if method in ("oct-fedsir", "fedned"):
+        assert (settings.closed_form_head, settings.rate_decay) == (False, 1)
+        assert settings.identify == ("confirmed" if job.endswith("oct-fedsir") else "published")
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_config_file_means_what_it_meant(name, fixtures, recorded):
-    assert_same_meaning(recorded["settings"][f"{name}.yaml"], *configure(None, fixtures / f"0.2.0/{name}.yaml", {}))
+    method, settings = configure(None, fixtures / f"0.2.0/{name}.yaml", {})
+    recipe = set() if method == "concord" else {"rounds", "image_size", "frozen_stages"}  # an absent one is today's
+    released = {key: value for key, value in recorded["settings"][f"{name}.yaml"].items() if key not in recipe}
+    assert_same_meaning(released, method, settings)

@@ -165,7 +165,15 @@ class Runner:
             shutil.rmtree(run, ignore_errors=True)
         settings = cell.settings.model_dump()
         began = time.monotonic()
-        summary = simulate(federation, out=run, method=cell.method, engine="local", resume=resume, **settings)
+        summary = simulate(
+            federation,
+            out=run,
+            method=cell.method,
+            engine="local",
+            resume=resume,
+            scores_only=not self._keep_runs,
+            **settings,
+        )
         outcome.seconds = round(earlier_seconds + time.monotonic() - began, 2)
         outcome.scores = _scores(summary)
         scored_rounds = [line for line in read_lines(run / METRICS, Version.METRICS) if line["test"]]

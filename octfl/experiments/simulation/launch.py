@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -12,11 +12,11 @@ from octfl.audit.log import LOG_NAME
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.store import user_cache
-from octfl.experiments.simulation.preflight import check_data
+from octfl.experiments.simulation.preflight import CheckedData, check_data
 from octfl.experiments.simulation.site_states import copy_site_states, not_taken_in, take_up_training_states
 from octfl.experiments.split.truth import score_run
 from octfl.federation.client.runtime import SiteRuntime
-from octfl.federation.config import CoordinatorConfig, SiteConfig
+from octfl.federation.config import CoordinatorConfig
 from octfl.federation.layout import require_nvflare_names, sharing_one_machine, site_folders, test_folder
 from octfl.federation.server.checkpoint import Checkpoint
 from octfl.federation.server.joining import check_sites
@@ -44,7 +44,15 @@ def _local_paths(settings: RunSettings, section: str, kind: Literal["file or fol
 
 
 def launch(
-    source: Path, run: Path, method: str, settings: RunSettings, engine: str, *, resume: bool, sites_from: Path | None
+    source: Path,
+    run: Path,
+    method: str,
+    settings: RunSettings,
+    engine: str,
+    *,
+    resume: bool,
+    sites_from: Path | None,
+    scores_only: bool,
 ) -> dict[str, Any]:
     """Run a method over the federation in `source`, into the folder `run`, and return what `summary.json` holds."""
     sites = sharing_one_machine(site_folders(source), run / "sites", user_cache(), settings.threads)
@@ -70,8 +78,8 @@ def launch(
         scores = None if find_method(method).only_reads else score_run(source, folder, summary.sites, settings.mapping)
         summary.truth = Truth(**scores) if scores else None
         summary.notes = summary.notes + notes
-        if test_overlap:
-            summary.test_overlap = test_overlap
+        if checked.test_overlap:
+            summary.test_overlap = checked.test_overlap
         publish_summary(folder, summary)
 
     with _removed_on_early_refusal(run, run_id, keep=resume):
@@ -79,22 +87,26 @@ def launch(
             copy_site_states(sites_from, run, sites.keys())
         elif isinstance(settings, EvaluateSettings) and not resume:
             notes += take_up_training_states(list(coordinator.weights.values()), run, sites)
-        sites, shared_scans, test_overlap = check_data(sites, coordinator.test, find_method(method), settings)
-        notes += shared_scans + test_overlap
+        checked = check_data(sites, coordinator.test, find_method(method), settings)
+        notes += checked.shared_scans + checked.test_overlap
         if not resume:
             Checkpoint.begin(run, run_id, method, settings)
         if engine == "local":
-            with _local_link(sites) as link:
-                finish_run(run, method, settings, link, coordinator, "local", publish)
+            with _local_link(checked) as link:
+                finish_run(run, method, settings, link, coordinator, "local", publish, scores_only=scores_only)
         else:
             from octfl.flare.simulator import run_simulator  # NVFlare is slow to import
 
-            publish(run, run_simulator(run, method, settings, sites, coordinator))
+            publish(run, run_simulator(run, method, settings, checked.sites, coordinator))
     return json.loads((run / SUMMARY).read_bytes())
 
 
-def _local_link(sites: Mapping[str, SiteConfig]) -> LocalLink:
-    runtimes = {name: SiteRuntime(name, config, find_method) for name, config in sites.items()}
+def _local_link(checked: CheckedData) -> LocalLink:
+    sites = checked.sites
+    runtimes = {
+        name: SiteRuntime(name, config, find_method, inventory=checked.inventories[name])
+        for name, config in sites.items()
+    }
     threads = max(config.threads or 1 for config in sites.values())
     return LocalLink(runtimes, workers=max(1, usable_cores() // threads))
 

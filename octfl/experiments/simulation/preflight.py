@@ -1,6 +1,7 @@
 """Reading and checking every data folder before a simulation, on all cores and where errors may show file names."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
@@ -98,15 +99,26 @@ def _warn(findings: Iterable[tuple[str, list[str]]]) -> list[str]:
     return notes
 
 
+@dataclass(frozen=True)
+class CheckedData:
+    """A federation that can be used. Its notes name no file or patient.
+
+    Attributes:
+        sites: The sites' configurations, with their classes listed.
+        shared_scans: Notes on scans that sites share.
+        test_overlap: Notes on what the test set shares with the sites.
+    """
+
+    sites: dict[str, SiteConfig]
+    inventories: dict[str, Inventory]
+    shared_scans: list[str]
+    test_overlap: list[str]
+
+
 def check_data(
     sites: Mapping[str, SiteConfig], test_folder: Path | None, method: MethodType, settings: RunSettings
-) -> tuple[dict[str, SiteConfig], list[str], list[str]]:
-    """Check the sites' folders and the test set.
-
-    Returns:
-        The sites' configurations with their classes listed, notes on scans that sites share, and notes on what the
-        test set shares with the sites. The notes name no file or patient.
-    """
+) -> CheckedData:
+    """Check the sites' folders and the test set."""
     inventories = _read_sites(sites, method, settings)
     checked = {}
     for name, inventory in inventories.items():
@@ -119,4 +131,4 @@ def check_data(
         warn_of_problems(test)
         scans_to_score(test, classes, settings.mapping)
         test_overlap = _warn(_test_overlap(inventories, test))
-    return checked, _warn(_shared_scans(inventories)), test_overlap
+    return CheckedData(checked, inventories, _warn(_shared_scans(inventories)), test_overlap)

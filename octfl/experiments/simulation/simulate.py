@@ -23,6 +23,7 @@ def simulate(
     config: str | PathLike[str] | None = None,
     resume: bool = False,
     sites_from: str | PathLike[str] | None = None,
+    scores_only: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Run a method over a federation folder, and return the run's summary.
@@ -35,6 +36,7 @@ def simulate(
         config: A YAML file of settings, or the name of a preset.
         resume: Go on after the last finished round of the run in `out`.
         sites_from: An earlier run. The sites begin with a copy of its logs, decisions and withdrawals.
+        scores_only: On the `local` engine, store no model, progress or TensorBoard events, as in a grid.
         **settings: Single settings, such as `rounds=20`, which outrank `config`.
 
     Raises:
@@ -70,4 +72,6 @@ def simulate(
             from octfl.experiments.simulation.launch import launch
 
         earlier = None if sites_from is None else Path(sites_from)
-        return launch(Path(federation), run, name, chosen, engine, resume=resume, sites_from=earlier)
+        return launch(
+            Path(federation), run, name, chosen, engine, resume=resume, sites_from=earlier, scores_only=scores_only
+        )

@@ -70,13 +70,19 @@ class SiteRuntime:
     """A site's handler for one job's requests. No exception's text gets out; it goes to `STATE/errors.log`."""
 
     def __init__(
-        self, name: str, config: SiteConfig, find_method: Callable[[str], MethodType], kit: Path | None = None
+        self,
+        name: str,
+        config: SiteConfig,
+        find_method: Callable[[str], MethodType],
+        kit: Path | None = None,
+        inventory: Inventory | None = None,
     ) -> None:
-        """`kit` is the `startup/` folder of the site's kit. A simulated site has none."""
+        """`kit` is the `startup/` folder of the site's kit. A simulated one has none, and may bring its `inventory`."""
         self._name = name
         self._config = config
         self._find_method = find_method
         self._kit = kit
+        self._given_inventory = inventory
         self._inventory: Inventory | None = None
         self._session: Session | None = None
         self._last_entry: str | None = None
@@ -132,7 +138,9 @@ class SiteRuntime:
         if self._inventory is None:
             private = settings.privacy_budget is not None
             with failing_as("data"):
-                self._inventory = site_inventory(self._config, settings.preparation, private=private)
+                self._inventory = self._given_inventory or site_inventory(
+                    self._config, settings.preparation, private=private
+                )
             record_source(self._config.state, self._inventory, self._config.cache_folder)
         return self._inventory
 

@@ -122,7 +122,10 @@ def test_an_interrupted_cell_goes_on_from_its_last_round(shards, phantoms, tmp_p
 
 @pytest.mark.slow
 def test_cells_without_a_result_are_recorded_and_run_again_only_on_request(merged, phantoms, tmp_path, cli):
-    variants = GRID["variants"] | {"wild": {"method": "fedavg", "learning_rate": 1e30}}
+    variants = GRID["variants"] | {
+        "fedsir": {"identify": "published"},
+        "wild": {"method": "fedavg", "learning_rate": 1e30},
+    }
     grid = grid_file(tmp_path, methods=["fedsir", "wild", *GRID["methods"]], variants=variants, data=str(phantoms))
     assert cli("bench", grid, "--out", merged).status == 1
     rows = results(merged)
@@ -228,9 +231,12 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, cli, changes, a
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "grids").glob("*.yaml")))
 def test_shipped_grids_are_valid(name):
     cells = read_grid(name, {}).cells
+    assert {getattr(cell.settings, "identify", "published") for cell in cells} == {"published"}
     if name.startswith("paper-"):  # 5 methods, 3 alphas, 13 kinds of noise and 3 seeds, and 9 ceilings
         assert len(cells) == 5 * 3 * 13 * 3 + 9
         assert {(cell.settings.rounds, cell.settings.image_size) for cell in cells} == {(100, 128)}
+    elif name == "frozen-trunk":  # 7 methods with 3 seeds and 4 ablations with one, and 9 ceilings
+        assert len(cells) == (7 * 3 + 4) * 3 * 13 + 9
     else:
         left_out = {"concord", "label-check", "oct-fedsir", "fedsir", "spectral-pruning"} if "mild" in name else set()
         left_out |= {"concord-fast"} if "mild" in name else set()

@@ -48,8 +48,7 @@ def test_the_spectral_split_finds_the_noisy_site_and_pruning_drops_it(method, de
 @pytest.mark.slow
 def test_a_trusted_site_is_clean_and_with_nobody_flagged_the_run_is_plain_training(full, federation, tmp_path):
     trusted = [name for name, site in full[1]["sites"].items() if site["flagged"]]
-    plain = {"closed_form_head": False, "frozen_stages": 0, "rate_decay": 1, "prior_weight": 0}
-    for method, settings in (("oct-fedsir", {}), ("concord", plain)):
+    for method, settings in (("oct-fedsir", {}), ("concord", {"prior_weight": 0})):
         sites = run_over_network(
             federation, tmp_path / method, method, rounds=2, min_evidence=1e9, trusted_sites=trusted, **settings
         )["sites"]
@@ -90,7 +89,9 @@ def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path
         ("oct-fedsir", None, {}, (5e-4, True, 0.2)),
         ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0.2)),
         ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0)),
-        ("fedsir", None, {}, (5e-2, False, 0)),
+        ("fedsir", None, {}, (5e-4, True, 0.2)),
+        ("fedsir", None, {"identify": "published"}, (5e-2, False, 0)),
+        ("fedsir", None, {"identify": "published", "backbone": "frozen:dinov2-small"}, (5e-4, True, 0.2)),
         *((None, f"paper-{name}", {}, (5e-2, False, 0)) for name in ("kermany", "uic", "wake-forest")),
     ],
 )
