@@ -124,7 +124,7 @@ def test_a_file_for_another_method_gives_the_shared_settings_but_a_mistyped_one_
 def test_the_classes_that_a_config_file_names_are_never_imported(tmp_path):
     config = write(tmp_path, format=2, method="fedavg", definition={"class": "no_such:Class", "description": ""})
 
-    assert configure(None, config, {}) == ("fedavg", TrainingSettings())
+    assert configure(None, config, {}) == ("fedavg", find_settings("fedavg")())
 
 
 def test_a_grid_of_format_1_keeps_its_meaning(tmp_path):

@@ -9,6 +9,7 @@ from octfl.federation.server.federation import Federation
 from octfl.federation.step import Step
 from octfl.methods.common import closed_form_head
 from octfl.methods.common.settings import HeadFirstSettings
+from octfl.methods.ridge import client as ridge_client
 from octfl.models.heads import with_head
 
 SettingsT = TypeVar("SettingsT", bound=HeadFirstSettings)
@@ -33,7 +34,7 @@ def fit_first_head(federation: Federation, state: State) -> None:
 class HeadFirst(Method[SettingsT, StateT]):
     """A method that starts from a fitted head, whose gradients do not upset the pretrained features."""
 
-    steps: ClassVar[tuple[Step[Any, Any], ...]] = closed_form_head.STEPS
+    steps: ClassVar[tuple[Step[Any, Any], ...]] = (*closed_form_head.STEPS, *ridge_client.STEPS)
 
     def first_state(self) -> StateT:
         """The state before training, without its weights."""
