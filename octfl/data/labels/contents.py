@@ -7,7 +7,7 @@ from pathlib import Path
 
 from octfl.common.text import fold, shortened, some, whole
 from octfl.data.labels import redcap
-from octfl.data.labels.headers import JOINER, Column
+from octfl.data.labels.headers import JOINER, TICKS, Column
 from octfl.data.labels.matching import LoosePaths
 from octfl.data.labels.table import NoHeader, Table
 from octfl.data.labels.vocabulary import is_diagnosis, names_a_finding
@@ -16,7 +16,6 @@ from octfl.data.records import Scan
 
 _SAMPLED_ROWS = 500
 _LIKE_A_LABEL = re.compile(r"diagnos|grad(e|ing)\b|label|class|dx|finding|patholog|categor", re.IGNORECASE)
-_TICKS = {"1", "x", "y", "yes", "true", "checked", "ja", "wahr", "✓", "✔"}
 
 
 class ColumnContents:
@@ -57,7 +56,7 @@ class ColumnContents:
         """Find the rows that tick a column. One that holds anything but ticks has none."""
         cells = [column.cell(row) for row in self._rows]
         ticked = {number for number, cell in enumerate(cells) if redcap.is_ticked(cell)}
-        return ticked if all(fold(cells[number]) in _TICKS for number in ticked) else set()
+        return ticked if all(fold(cells[number]) in TICKS for number in ticked) else set()
 
     def class_columns(self) -> tuple[list[str], bool]:
         """Name the columns that each tick one class, and tell whether no row has several ticks among them."""

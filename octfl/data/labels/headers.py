@@ -37,6 +37,7 @@ _GUESSED_NAMES: dict[Role, list[set[str]]] = {
 }
 JOINER = " + "
 """It joins ticked choices, and in the option `columns` the headers of a label with one column for each class."""
+TICKS = {"1", "x", "y", "yes", "true", "checked", "ja", "wahr", "✓", "✔"}
 MAX_COLUMNS = 2**14
 _MAX_HEADER_LENGTH = 1024
 _OWN_EXPORT = {"file", "frame", "originallabel", "label", "source"}
@@ -66,6 +67,7 @@ class Column:
     Attributes:
         positions: The position of each of its cells in a row, with the checkbox's choice if it is one.
         definition: Its entry in the data dictionary.
+        only_ticks: Whether a cell that is neither a tick nor the lack of one puts its choice in doubt, as `CNV?`.
         from_redcap: Whether it can hold REDCap's missing-data codes, which are read as blank.
         missing_codes: Those of them that `cell` has met.
     """
@@ -73,6 +75,7 @@ class Column:
     name: str
     positions: dict[int, str | None] = field(default_factory=dict)
     definition: redcap.Field | None = None
+    only_ticks: bool = False
     from_redcap: bool = False
     missing_codes: set[str] = field(default_factory=set)
 
@@ -115,7 +118,8 @@ class Column:
         for position, choice in self.positions.items():
             text = cell_at(row, position)
             if choice:
-                text = choice if redcap.is_ticked(text) else ""
+                doubt = "?" if self.only_ticks and fold(text) not in TICKS else ""
+                text = choice + doubt if redcap.is_ticked(text) else ""
             if not text:
                 continue
             if self.from_redcap and fold(text) not in kept_codes:
@@ -147,11 +151,12 @@ def _record_id(cells: list[str], dictionary: Mapping[str, redcap.Field]) -> list
 
 def _with_class_columns_joined(columns: list[Column], label: str | None) -> list[Column]:
     """Make one column of those that a label such as `CNV + DME + NORMAL` names, if each is there."""
-    names = {_key(name) for name in (label or "").split(JOINER)}
-    members = [column for column in columns if column.is_named(names)]
-    if not label or len(names) < 2 or len(members) != len(names):
+    classes = {_key(name): name for name in " ".join((label or "").split()).split(JOINER)}
+    members = [column for column in columns if _key(column.name) in classes]
+    if not label or len(classes) < 2 or sorted(_key(column.name) for column in members) != sorted(classes):
         return columns
-    joined = Column(label, {position: column.name for column in members for position in column.positions})
+    joined = Column(label, only_ticks=True)
+    joined.positions = {position: classes[_key(column.name)] for column in members for position in column.positions}
     return [*(column for column in columns if column not in members), joined]
 
 

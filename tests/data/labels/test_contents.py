@@ -93,6 +93,15 @@ def test_one_column_for_each_class_is_read_as_one_label(yes, no, eyes, cache):
     assert suggested(eyes, cache)[1]["columns"] == {"label": "CNV + DME + Other"}
 
 
+def test_a_class_column_takes_the_options_spelling_and_only_a_tick_for_a_label(eyes, cache):
+    columns = {"label": "CNV\u00a0+\u00a0DME"}
+    save(eyes / "labels.csv", "file,cnv,dme\n101_L,1,0\n")
+    assert labels(inventory_of(eyes, cache, columns=columns))[0] == "CNV"
+    save(eyes / "labels.csv", "file,cnv,dme\n101_L,unsure,0\n")
+    with pytest.raises(InputError, match=r"row 2: 'CNV\?' is not a class"):
+        inventory_of(eyes, cache, columns=columns)
+
+
 def test_columns_that_tick_several_classes_at_once_are_not_suggested(eyes, cache):
     save(eyes / "labels.csv", "file,CNV,DME\n101_L,1,1\n101_R,0,1\n")
     with pytest.raises(InputError, match="Some rows tick several"):
