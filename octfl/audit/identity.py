@@ -43,8 +43,9 @@ class IndexRow(NamedTuple):
     patient: str | None
     pixels: str
     path_id: str
-    eye: str | None
-    visit: str | None
+    eye: str | None = None
+    visit: str | None = None
+    device: str | None = None
 
     @property
     def place(self) -> tuple[str, int]:
@@ -176,7 +177,8 @@ def _identify(rows: Sequence[IndexRow], known: Index) -> list[str]:
 def _index_rows(key: bytes, scans: Sequence[Scan]) -> list[IndexRow]:
     def row(scan: Scan) -> IndexRow:
         pixels = scan.pixel_hash[:_PIXEL_HASH_DIGITS]
-        return IndexRow(scan.file, scan.frame, scan.patient, pixels, scan_id(key, scan), scan.eye, scan.visit)
+        path_id = scan_id(key, scan)
+        return IndexRow(scan.file, scan.frame, scan.patient, pixels, path_id, scan.eye, scan.visit, scan.device)
 
     return list(map(row, scans))
 

@@ -19,8 +19,9 @@ _TABLES = {
     "runs": "(run TEXT PRIMARY KEY, seq INT, time TEXT, method TEXT, only_reads INT)",
     # Only this table may hold a file's name or a patient's id, since `erase_scans` erases from no other.
     # `place` is the scan's position in path order. A search looks through `words`, and a blind one compares the names.
+    # `about` is the eye, visit and device, as JSON.
     "files": """(scan TEXT PRIMARY KEY, place INT, patient TEXT, file TEXT, frame INT, words TEXT, patient_name TEXT,
-        file_name TEXT, case_id TEXT, slice INT, held_back INT, eye TEXT, visit TEXT) WITHOUT ROWID""",
+        file_name TEXT, case_id TEXT, slice INT, held_back INT, about TEXT) WITHOUT ROWID""",
     # See `Item.row`. A case's further slices have rows that only point to their `item`, with `slices` 0.
     "items": """(run TEXT, scan TEXT, item TEXT, slices INT, driver TEXT, middle TEXT, version TEXT, image TEXT,
         kind TEXT, recorded TEXT, proposed TEXT, label TEXT, outcome TEXT, confidence REAL, rank REAL, draw INT,

@@ -231,8 +231,7 @@ class ReviewIndex:
                 "case_id": case,
                 "slice": slice_number,
                 "held_back": False,
-                "eye": row.eye,
-                "visit": row.visit,
+                "about": json.dumps({"eye": row.eye, "visit": row.visit, "device": row.device}),
             }
             rows.append(columns)
         return sorted(rows, key=itemgetter("scan"))

@@ -181,7 +181,7 @@ class RunView:
         item = queue.item(row["scan"], scans)
         ledger = queue.ledger
         shown = self.knowledge.describe(row) | {
-            **_pick(row, "eye", "visit"),
+            **json.loads(row["about"]),
             "pictures": list(item.slices),
             "held": any(ledger.still_held(part) for part in item.slices),
             "held_back": bool(row["held_back"]),

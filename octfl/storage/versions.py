@@ -38,7 +38,7 @@ class Version:
     REVIEWERS = 1
     NOISED_REPLY = 1
     PRIVATE_RUN = Format(settings.upgrade_private_run)
-    SCAN_INDEX = Format(scan_index.add_eye_and_visit)
+    SCAN_INDEX = Format(scan_index.add_eye_visit_and_device)
     SHOWN_LABELS = 1
     SCAN_ORDER = 1
     SITE_KEY = 1

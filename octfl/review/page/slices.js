@@ -19,7 +19,7 @@ function caption({ shown }, at, image) {
   const scan = shown.pictures[at];
   const title = shown.hidden ? `${isCase() ? "Case" : "Scan"} ${shown.scan.slice(0, 6)}` : place(shown.places[scan]);
   const { eye, visit, device } = image.about ?? {};
-  const facts = [shown.patient && `Patient ${shown.patient}`, EYES[shown.eye ?? eye], shown.visit ?? visit, device];
+  const facts = [shown.patient && `Patient ${shown.patient}`, EYES[shown.eye ?? eye], shown.visit ?? visit, shown.device ?? device];
   fill(byId("title"), title);
   byId("title").title = title;
   fill(byId("about"), facts.filter(Boolean).map((fact, i) => make("span", i > 0 && " · ", fact)));

@@ -3,6 +3,6 @@
 from typing import Any
 
 
-def add_eye_and_visit(index: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade format 1 to 2. The eye and the visit are unknown until the next run."""
-    return index | {"scans": {scan: [*row, None, None] for scan, row in index["scans"].items()}}
+def add_eye_visit_and_device(index: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade format 1 to 2. All three are unknown until the next run."""
+    return index | {"scans": {scan: [*row, None, None, None] for scan, row in index["scans"].items()}}
