@@ -47,8 +47,8 @@ class LabelStore:
         allowed_now: Shape (N, C). The same for the labels in force.
         coarse: Shape (N,). True where the given label is coarse. Its number in `given` is `NO_LABEL`.
         decided: Shape (N,). True where a person's decision fixes the label, so that no proposal can change it.
-        excluded: Shape (N,). True where that decision is that the scan is ungradable, or the run lacks its class. A
-            method must not use such a scan at all, not even as an unlabelled one.
+        excluded: Shape (N,). True where a person or the source calls the scan ungradable, or the run lacks its class.
+            A method must not use such a scan at all, not even as an unlabelled one.
         cases: Shape (N,). Equal for the slices that got their source label together.
         held_back: The `given` labels of the scans that are kept for evaluation, which are not among the N.
         held_back_allowed: The `allowed` classes of those scans.
@@ -147,7 +147,7 @@ class LabelStore:
         self._row_of = {scan: row for row, scan in enumerate(ids)}
         self._is_held_back = np.asarray(held_back, dtype=bool)
         self._source_classes = self._allowed_by([scan.label for scan in scans])
-        self._has_label = np.array([scan.label is not None for scan in scans])[~self._is_held_back]
+        self._was_graded = np.array([scan.label is not None or scan.ungradable for scan in scans])[~self._is_held_back]
         cases = case_numbers(scans)
         self.cases = cases[~self._is_held_back]
         self.held_back_cases = cases[self._is_held_back]
@@ -236,7 +236,7 @@ class LabelStore:
         self.current = _class_numbers(self.allowed_now)
         self.decided = self._mask(decided)
         ungradable = self._mask(scan for scan in decided if view.decisions[scan].action == "exclude")
-        of_another_class = self._has_label & ~(self._source_classes[training] | self.allowed).any(axis=1)
+        of_another_class = self._was_graded & ~(self._source_classes[training] | self.allowed).any(axis=1)
         self.excluded = ungradable | of_another_class
         self.hash = view.labels_hash()
 

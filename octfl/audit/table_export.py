@@ -21,12 +21,14 @@ from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted, plain_cell, some
 from octfl.data.cache.store import Cache
+from octfl.data.labels.classes import ClassNames
 from octfl.data.labels.table import Table, read_table
 from octfl.data.options import Reading, given_reading
 from octfl.data.records import Inventory, Scan
 from octfl.storage.files import require_outside, write_atomic, write_csv
 
 _COLUMNS = ("reviewed_label", "label_source", "decided_by", "decided_at", "review_note")
+_LEFT_OUT = "Left out of training"
 _SUFFIXES = {None: "", "R": "_od", "L": "_os"}
 _NUMBER = re.compile(r"[+-][0-9]*[.,]?[0-9]+")
 Additions = dict[tuple[int, int], str]
@@ -81,7 +83,7 @@ def _cells(scans: list[Scan], outcomes: dict[tuple[str, int], _Outcome]) -> list
         label = None
         note = "Its scans differ: " + ", ".join(f"{name or 'no label'} {count}" for name, count in labels.most_common())
     elif changed and label is None:
-        note = "Left out of training"
+        note = _LEFT_OUT
     elif any(outcome.source_changed for outcome in changed) and label != scans[0].label:
         note = "The recorded label has changed since this decision"
     elif 0 < len(changed) < len(own):
@@ -105,12 +107,15 @@ def _additions(table: Table, inventory: Inventory, outcomes: dict[tuple[str, int
         places[side] = [header.index(name) for name in names]
         added |= {(table.top, place): name for place, name in zip(places[side], names, strict=True)}
     known: dict[tuple[int, ...], list[str]] = {}
+    names = ClassNames((), Reading.model_validate(inventory.options))
     for row in table.rows:
         groups = inventory.scans_of_rows.get((row.number, row.side), [])
         key = tuple(map(id, groups))  # repeated rows share their groups
         if groups and key not in known:
             known[key] = _cells([scan for group in groups for scan in group], outcomes)
         cells = known[key] if groups else [""] * len(_COLUMNS)
+        if not groups and row.label and names.leaves_out(row.label):  # read as a table, the export must say so again
+            cells = [row.label, "original", "", "", _LEFT_OUT]
         added |= {(row.number, place): cell for place, cell in zip(places[row.side], cells, strict=True)}
     return added
 

@@ -69,7 +69,7 @@ class Withdrawn:
 
     def leave_out(self, inventory: Inventory, cache: Cache) -> Inventory:
         """Leave withdrawn scans out of an inventory, and erase them from the cache and from any mirror of a PACS."""
-        withdrawn = [scan for scan in inventory.scans if self.covers(scan)]
+        withdrawn = [scan for scan in (*inventory.scans, *inventory.excluded) if self.covers(scan)]
         if not withdrawn:
             return inventory
         kept = [scan for scan in inventory.scans if not self.covers(scan)]

@@ -107,6 +107,19 @@ def labels_hash(entries, head):
     decisions = _last(lasting, "accept", "keep", "relabel", "exclude", "restore", "undo", "import")
     findings, reverted = _last(own, "edit", "propose", "suspect", "withdraw"), _last(own, "revert")
 
+    class_map = {
+        _folded(name): [_folded(c) for c in ([target] if isinstance(target, str) else target or [])]
+        for name, target in openings[-1]["detail"].get("class_map", {}).items()
+    }
+
+    def decided(new, source):
+        meant = class_map.get(_folded(new), [_folded(new)])
+        if not meant or any(name not in classes for name in meant):
+            return None
+        if class_map.get(_folded(source)) == meant:
+            return source
+        return new if _folded(new) in class_map else classes[meant[0]]
+
     def label(scan):
         decision, finding = decisions.get(scan, {}).get("action"), findings.get(scan, {}).get("action")
         if decision == "restore":
@@ -114,7 +127,7 @@ def labels_hash(entries, head):
         if decision == "keep" and not openings[-1]["detail"].get("keep_is_fixed"):
             return scans[scan]["new"]
         if decision in ("keep", "relabel", "exclude") or (decision == "accept" and policy != "never"):
-            return classes.get(_folded(decisions[scan]["new"] or ""))
+            return decided(decisions[scan]["new"] or "", scans[scan]["new"] or "")
         return (findings if policy == "apply" and finding == "edit" and scan not in reverted else scans)[scan]["new"]
 
     held = [scan for scan in sorted(scans) if scans[scan]["action"] == "import"]

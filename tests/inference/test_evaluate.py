@@ -90,7 +90,7 @@ def test_the_command_prints_the_contracts_json_and_leaves_no_trace(cli, models, 
 def test_a_hospitals_own_names_are_mapped_and_an_unknown_class_is_shown(cli, models, scans, table, tmp_path):
     site = {"data": "x", "state": "y", "labels": str(table(["wet", "dme", "hole", "poor"]))}
     (tmp_path / "site.yaml").write_text(
-        json.dumps(site | {"spellings": {"wet": "CNV", "hole": "hole\x1b", "poor": None}})
+        json.dumps(site | {"spellings": {"wet": "CNV", "hole": "hole\x1b", "poor": "unlabelled"}})
     )
 
     result = cli("evaluate", models["linear"], scans, "--reading", tmp_path / "site.yaml")

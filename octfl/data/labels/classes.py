@@ -7,7 +7,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from octfl.common.text import fold, shortened, some, suggest, whole
-from octfl.data.labels.vocabulary import is_diagnosis, is_doubtful, is_missing, may_be_missing, names_a_finding
+from octfl.data.labels.vocabulary import (
+    UNLABELLED,
+    asks_for_no_label,
+    is_diagnosis,
+    is_doubtful,
+    is_missing,
+    is_ungradable,
+    may_be_missing,
+    names_a_finding,
+)
 from octfl.data.options import Reading, Unsettled
 from octfl.data.records import Inventory
 
@@ -21,6 +30,21 @@ _ALTERNATIVES = re.compile(r"[/;|&\\]| (?:or|and|vs\.?|versus|plus|und|oder|et|o
 _LIST_SEPARATORS = re.compile(r"\s+with\s+|[\s,:()\[\]{}'\"_-]+")
 
 
+def _with_new_names(classes: list[str], renamed: dict[str, str]) -> list[str]:
+    """Add to the listed classes what `spellings` makes of them, so that the list may be in either vocabulary."""
+    listed = {fold(name): name for name in classes}
+    for name in list(listed):
+        target = renamed.get(name)
+        if target and (fold(target) == name or fold(target) not in listed):
+            listed[fold(target)] = target
+    return list(listed.values())
+
+
+def _suggested(label: str) -> str | None:
+    """Choose what `spellings` should make of a label that is no class. Only a missing value keeps its scans."""
+    return UNLABELLED if (is_missing(label) or may_be_missing(label)) and not is_ungradable(label) else None
+
+
 class ClassNames:
     """A map from each label to one spelling: that of the site's options, or else the commonest in `labels`.
 
@@ -28,10 +52,15 @@ class ClassNames:
     """
 
     def __init__(self, labels: Iterable[str], reading: Reading, *, already_mapped: bool = False) -> None:
-        self._classes = reading.classes
-        targets = {fold(name): name for name in [*reading.spellings.values(), *(reading.classes or [])] if name}
-        mapped = {fold(name): targets[fold(target)] if target else None for name, target in reading.spellings.items()}
-        self._given = mapped | targets if already_mapped else targets | mapped
+        spellings = {fold(name): target for name, target in reading.spellings.items()}
+        renamed = {name: target for name, target in spellings.items() if target and not asks_for_no_label(target)}
+        self._classes = None if reading.classes is None else _with_new_names(reading.classes, renamed)
+        targets = {fold(name): name for name in [*renamed.values(), *(self._classes or [])]}
+        mapped = {name: targets[fold(renamed[name])] if name in renamed else None for name in spellings}
+        self._left_out = {name for name, target in spellings.items() if not target}
+        self._given = targets | mapped
+        if already_mapped:
+            self._given |= {name: target for name, target in targets.items() if mapped.get(name, target)}
         self._commonest: dict[str, str] = {}
         counts = Counter(labels)
         for spelling in sorted(counts, key=lambda label: (-counts[label], label)):
@@ -43,6 +72,10 @@ class ClassNames:
     def is_listed(self, label: str) -> bool:
         """Tell whether the site's options name this label."""
         return fold(label) in self._given
+
+    def leaves_out(self, label: str) -> bool:
+        """Tell whether the site's options map this label to null."""
+        return fold(label) in self._left_out
 
     def _joins_diagnoses(self, label: str) -> bool:
         """Tell whether a label joins diagnoses. A space does so only between two that are labels by themselves too."""
@@ -102,7 +135,10 @@ class ClassNames:
 
     def report(self, inventory: Inventory) -> None:
         """Report the labels that were read as missing values, and those that may be no classes."""
-        remedy = "In the reading options, map each to null under 'spellings', or list it under 'classes'."
+        remedy = (
+            "In the reading options, list each under 'classes', or map it under 'spellings': to null, which leaves its "
+            f"scans out, or to '{UNLABELLED}'."
+        )
         for labels, what in (
             (self._missing, "mark a missing value, so their scans have no label"),
             (self._unsure, "count as classes, but may mark a missing value or a doubt, join diagnoses or be a note"),
@@ -110,7 +146,8 @@ class ClassNames:
         ):
             if labels:
                 shown = some([f"'{label}'" for label in labels], 10)
-                inventory.add_problem(f"These labels {what}: {shown}. {remedy}", spellings=dict.fromkeys(labels))
+                spellings = {label: _suggested(label) for label in labels}
+                inventory.add_problem(f"These labels {what}: {shown}. {remedy}", spellings=spellings)
 
 
 def _same_numbers(counts: dict[str, int]) -> dict[str, str]:

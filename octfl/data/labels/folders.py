@@ -10,6 +10,7 @@ from octfl.common.text import counted, fold, some, two_spellings, words
 from octfl.data.grouping import distinct, group_by, only
 from octfl.data.labels.classes import ClassNames
 from octfl.data.labels.dates import dates_in
+from octfl.data.labels.exclusions import apply_exclusions
 from octfl.data.labels.layouts import DUKE
 from octfl.data.labels.vocabulary import is_diagnosis, is_generic_folder, names_a_finding, subset_of
 from octfl.data.options import Reading
@@ -230,6 +231,7 @@ def label_from_folders(inventory: Inventory, reading: Reading) -> None:
             f"{counted(len(loose), 'scan')} had no class folder, and so no label: {some(distinct(loose))}. "
             "Only sage and concord-fast use such scans. To label them, use a folder for each class, or add labels.csv."
         )
+    by_word = group_by(inventory.scans, lambda scan: scan.label)
     classes: dict[str, str | None] = {}
     for scan in inventory.scans:
         if scan.label is not None:
@@ -238,6 +240,7 @@ def label_from_folders(inventory: Inventory, reading: Reading) -> None:
             scan.label = classes[scan.label]
             if scan.label is None:
                 scan.inherited = None
+    apply_exclusions(inventory, names, (({word}, scans) for word, scans in by_word.items() if word))
     names.report(inventory)
     twins = two_spellings(inventory.class_counts())
     if twins:

@@ -9,6 +9,7 @@ from octfl.common.text import counted, some, whole
 from octfl.data.grouping import distinct, first, only
 from octfl.data.labels.classes import ClassNames, likely_typos
 from octfl.data.labels.contents import explained
+from octfl.data.labels.exclusions import apply_exclusions
 from octfl.data.labels.folders import label_from_folders
 from octfl.data.labels.matching import RowGroup, RowIndex
 from octfl.data.labels.mismatches import likely_cause, side_by_side
@@ -184,6 +185,12 @@ class _TableLabeller:
             for row in group.rows:
                 inventory.scans_of_rows.setdefault((row.number, row.side), []).append(group.scans)
 
+    def exclude(self) -> None:
+        """Leave out, or mark, the scans whose rows say not to use them."""
+        groups = (group for group in self.index.groups.values() if group.scans)
+        written = (({row.label for row in group.rows if row.label}, group.scans) for group in groups)
+        apply_exclusions(self.inventory, self.names, written)
+
     def _report_unused_rows(self) -> None:
         inventory = self.inventory
         if not self.table.rows and self.table.header.from_redcap:
@@ -298,6 +305,7 @@ def _label_from_table(inventory: Inventory, table: Table, reading: Reading) -> N
     if eyes_from_table:
         inventory.notes.append(f"Only the table gives the eye of {counted(eyes_from_table, 'scan')}.")
     labeller.report_rows()
+    labeller.exclude()
     labeller.report_classes()
 
 

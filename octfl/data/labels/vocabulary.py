@@ -22,6 +22,11 @@ _NEGATED = re.compile(
     r"|determin|done|evalua|grad|interpret|known|label|read|record|review|specif|sure|usable)[a-z]{0,7}(?:\W.*)?"
     r"|no(?:data|diagnosis|grade|image|label|scan|value)|(?:bad|insufficient|low|poor)(?:image|scan)?(?:quality|signal)"
 )
+_UNGRADABLE = re.compile(
+    r"(?:un|in|non|not)(?:assess|evalu|grad|interpret|read|us)e?able|(?:can(?:not|['’]?t)|unableto)(?:be)?"
+    r"(?:assess|evaluat|grad|interpret|read)|exclude|noimage|noscan|(?:bad|insufficient|low|poor)(?:image|scan)?"
+    r"(?:quality|signal)"
+)
 _FINDING = re.compile(
     r"macul|retin|choroid|fove|vitre|[oö]?e?dem|druse|dystroph|degenerat|atroph|occlu|membran|myop|vascul|detach|disease"
     r"|pathol|fluid|^holes?$|^others?$|^abnormal$"
@@ -31,7 +36,7 @@ _ABOUT_GRADING = re.compile(r"^(not|to) |grad(ed|ing)|qualit|exclu|reject|discar
 _HEDGES = {"possible", "possibly", "probable", "probably", "likely", "maybe", "query", "suspect", "suspected"}
 _GENERIC_LIST = """
     all archive backup batch bscan bscans copy data dataset dcm dicom download downloads export exported exports extra
-    files fold folder holdout image images img imgs incoming jpeg jpg misc new oct old part pictures png raw scan scans
+    files fold folder image images img imgs incoming jpeg jpg misc new oct old part pictures png raw scan scans
     set temp tif tiff tmp unsorted upload volume volumes
     baseline day followup month session visit week year center centre clinic hospital site
     cirrus heidelberg optovue spectralis topcon triton zeiss
@@ -40,7 +45,7 @@ _DIAGNOSES = set(_DIAGNOSIS_LIST.split())
 _MISSING = set(_MISSING_LIST.split())
 _GENERIC = set(_GENERIC_LIST.split())
 _SUBSET = re.compile(
-    r"(?:oct|data|images?)?(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id|idation)?)"
+    r"(?:oct|data|images?)?(?:(train)(?:ing)?|(test(?:ing)?|h[eo]ld(?:out|back))|(val)(?:id|idation)?)"
     r"(?:set|data|dataset|images?|imgs|scans|split)?[0-9]*"
 )
 
@@ -54,6 +59,11 @@ def is_missing(name: str) -> bool:
     """Tell whether this stands for no label."""
     unbracketed = name[:200].strip("<>()[]")
     return any(key in _MISSING or _NEGATED.fullmatch(key) for key in {fold(name), fold(unbracketed)})
+
+
+def is_ungradable(name: str) -> bool:
+    """Tell whether this says that a scan cannot be graded, rather than that nobody has graded it yet."""
+    return bool(_UNGRADABLE.match(fold(name[:200].strip("<>()[]"))))
 
 
 def asks_for_no_label(name: str) -> bool:
@@ -93,4 +103,6 @@ def may_be_missing(name: str) -> bool:
 def subset_of(name: str | None) -> str | None:
     """Return `train`, `val` or `test` for any usual name of one."""
     found = _SUBSET.fullmatch(fold(name or ""))
-    return first(found.groups()) if found else None
+    if not found:
+        return None
+    return first(subset for subset, word in zip(("train", "test", "val"), found.groups(), strict=True) if word)

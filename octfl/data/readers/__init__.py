@@ -8,15 +8,16 @@ from octfl.common.errors import InputError
 from octfl.data.readers.brightness import at_full_brightness
 from octfl.data.readers.findings import NotLoaded, Skipped, refusing_on_failure
 from octfl.data.readers.formats import Format, recognise
-from octfl.data.readers.frame import Crop, DecodeOptions, Frame
+from octfl.data.readers.frame import Crop, DecodeOptions, Frame, check_expansion
 from octfl.data.readers.heidelberg import read_e2e, read_vol
 from octfl.data.readers.images import read_image
 from octfl.data.readers.medmnist import read_octmnist
 
+_Reader = Callable[[Path, DecodeOptions], Iterator[Frame]]
 _READERS = {Format.IMAGE: read_image, Format.VOL: read_vol, Format.E2E: read_e2e, Format.OCTMNIST: read_octmnist}
 
 
-def _reader(kind: Format) -> Callable[[Path, DecodeOptions], Iterator[Frame]]:
+def _reader(kind: Format) -> _Reader:
     if kind is Format.DICOM:
         from octfl.data.readers.dicom import read_dicom  # pydicom and its decoders are slow to import
 
@@ -24,6 +25,16 @@ def _reader(kind: Format) -> Callable[[Path, DecodeOptions], Iterator[Frame]]:
     if kind is Format.HEYEX_XML:
         raise Skipped("a list of pictures")
     return _READERS[kind]
+
+
+def _within_limit(read: _Reader, path: Path, options: DecodeOptions) -> Iterator[Frame]:
+    """Stop reading a small file once it has given more pixels than it could hold of scans."""
+    size = path.stat().st_size
+    pixels = 0
+    for frame in read(path, options):
+        pixels += frame.pixels.size
+        check_expansion(pixels, size)
+        yield frame
 
 
 def read_frames(path: Path, options: DecodeOptions | None = None) -> Iterator[Frame]:
@@ -34,7 +45,7 @@ def read_frames(path: Path, options: DecodeOptions | None = None) -> Iterator[Fr
         Refused: The file is damaged or cannot be read.
     """
     with refusing_on_failure():
-        read = _reader(recognise(path))
+        read = partial(_within_limit, _reader(recognise(path)))
         options = options or DecodeOptions()
         yield from at_full_brightness(read(path, options), partial(read, path, options._replace(first=1)))
 

@@ -11,6 +11,7 @@ from octfl.data.readers.findings import Flaw, Refused
 
 MAX_PIXELS = 32_000_000
 MAX_FRAMES = 4096
+MAX_PIXELS_PER_BYTE = 200  # speckle keeps a real scan from packing nearly as tightly
 _PIXEL_MILLIMETRES = 0.0002, 0.2
 
 
@@ -129,6 +130,13 @@ class Frame:
     def scaled(self) -> np.ndarray:
         """Return the pixels as float32 from 0 to 1, shape (H, W)."""
         return np.divide(self.pixels, self.white, dtype=np.float32)
+
+
+def check_expansion(pixels: int, file_bytes: int) -> None:
+    """Refuse a file whose frames together have far more pixels than scans could pack into it."""
+    most = 2 * MAX_PIXELS + MAX_PIXELS_PER_BYTE * file_bytes
+    if pixels > most:
+        raise Refused(f"its frames are past the limit of {most:,} pixels for a file of its size; export it again")
 
 
 def check_size(height: int, width: int, frames: int) -> None:

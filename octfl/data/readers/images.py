@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
 from octfl.data.readers.findings import DAMAGED, Refused, Skipped, in_frame
-from octfl.data.readers.frame import MAX_FRAMES, MAX_PIXELS, DecodeOptions, Frame, check_size
+from octfl.data.readers.frame import MAX_FRAMES, MAX_PIXELS, DecodeOptions, Frame, check_expansion, check_size
 from octfl.data.readers.pictures import grey_scan
 
 _WHITE_IS_ZERO = 0  # a TIFF page's photometric interpretation
@@ -44,6 +44,7 @@ def _pages(image: Image.Image, path: Path) -> list[int]:
         check_size(image.height, image.width, 1)
         return [0]
     pages = []
+    pixels = 0
     end = path.stat().st_size
     for page in range(MAX_FRAMES + 1):
         image.seek(page)
@@ -51,6 +52,8 @@ def _pages(image: Image.Image, path: Path) -> list[int]:
         tags = image.tag_v2  # type: ignore[attr-defined]
         if not tags.get(Tag.NewSubfileType, 0) & _THUMBNAIL:
             pages.append(page)
+            pixels += image.height * image.width
+            check_expansion(pixels, end)
         if tags.next is None or tags.next >= end:
             raise Refused(DAMAGED)
         if not tags.next:

@@ -110,7 +110,8 @@ def test_what_is_no_class_is_an_error_with_its_row_unless_it_is_mapped(cell, opt
     table = f"file,label\n1.png,CNV\n2.png,cnv \n3.png,{cell}\n"
     with pytest.raises(InputError, match=message):
         read(table, **options)
-    assert labels(read(table, spellings={cell: None}, **options)) == ["CNV", "CNV", None]
+    assert labels(read(table, spellings={cell: None}, **options)) == ["CNV", "CNV"]
+    assert labels(read(table, spellings={cell: "unlabelled"}, **options)) == ["CNV", "CNV", None]
 
 
 def test_the_list_of_classes_decides_their_spelling(tmp_path, cache, read):
@@ -173,7 +174,7 @@ def test_words_join_two_diagnoses_only_if_each_is_a_class_of_its_own(tmp_path, r
 def test_a_mark_for_a_missing_value_is_no_class_unless_it_is_listed(mark, tmp_path, read):
     save_pictures(tmp_path, "a-1-1.png", "a-2-1.png")
     table = f"file,label\na-1-1.png,CNV\na-2-1.png,{mark}\n"
-    plain, settled = read(table), read(table, spellings={mark: None})
+    plain, settled = read(table), read(table, spellings={mark: "unlabelled"})
     assert labels(plain) == labels(settled) == ["CNV", None]
     assert (f"no label: '{mark}'" in plain.problems[0], settled.problems) == (True, [])
     assert labels(read(table, classes=["CNV", mark])) == ["CNV", mark]

@@ -103,7 +103,7 @@ def test_suggestions_follow_one_another_until_an_export_under_its_own_name_loads
         "columns": {"patient": "hospital_no", "label": "oct_grade"},
         "eyes": {"1": "OD", "2": "OS"},
         "skip_files": ["old.zip"],
-        "spellings": {"nan": None},
+        "spellings": {"nan": "unlabelled"},
     }
     assert labels(inventory) == [None, "CNV", "DME", None]
     assert printed == (eyes / "reading.yaml").read_text()

@@ -12,7 +12,7 @@ from octfl.data.inventory.folder import take_inventory
 from octfl.data.options import Reading
 from octfl.data.phantoms import phantom
 from octfl.data.preprocess.retina import prepare
-from octfl.data.readers import original_frame
+from octfl.data.readers import original_frame, read_frames
 from octfl.data.readers.findings import Flaw, Refused
 from octfl.data.records import Preparation
 from octfl.review import pictures
@@ -122,3 +122,10 @@ def test_the_review_page_shows_a_scan_as_the_run_cropped_it(tmp_path, cache):
 
     shown = pictures.png(pictures.original(folder, "A/1.png", 1, inventory.scans[0].pixel_hash, crop), small=False)
     np.testing.assert_array_equal(Image.open(io.BytesIO(shown)), SCAN)
+
+
+def test_a_small_tiff_of_many_huge_pages_is_refused_before_any_is_decoded(tmp_path):
+    blank = Image.new("1", (5600, 5600))
+    blank.save(tmp_path / "a.tif", save_all=True, append_images=[blank] * 3, compression="group4")
+    with pytest.raises(Refused, match="pixels for a file of its size"):
+        next(read_frames(tmp_path / "a.tif"))
