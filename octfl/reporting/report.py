@@ -11,11 +11,13 @@ from markupsafe import Markup
 
 from octfl.common.progress import log
 from octfl.common.text import counted, printable
+from octfl.data.holdings import StudyHoldings
 from octfl.reporting import evidence, site_scores, wording
 from octfl.reporting.answer import answers
 from octfl.reporting.evaluation import EVALUATION_BASES, labelled_scores
 from octfl.reporting.figures import Figures, relabelling_rounds
 from octfl.reporting.gaps import gaps, when
+from octfl.reporting.holdings import DRAFT, by_device, draft_file, side_by_side
 from octfl.reporting.privacy import in_plain_words, protections
 from octfl.reporting.stored import FIGURES, REPORT, TABLES, StoredRun, read_run
 from octfl.reporting.tables import tables_of
@@ -54,6 +56,25 @@ def _mean_weights(run: StoredRun) -> dict[str, float]:
     return {site: fmean(shares.get(site, 0) for shares in averaged) for site in run.summary.sites if averaged}
 
 
+def _write_inventory(stored: StoredRun, holdings: StudyHoldings) -> Path:
+    """Write an inventory's page, and its draft unless there is one, which a person may have corrected."""
+    draft = draft_file(holdings)
+    if not (stored.folder / DRAFT).exists():
+        write_atomic(stored.folder / DRAFT, draft)
+    template = _templates().get_template("inventory.html")
+    page = template.render(
+        format=Version.REPORT,
+        summary=stored.summary,
+        holdings=holdings,
+        labels=side_by_side(holdings),
+        devices=by_device(holdings),
+        draft=draft,
+        absences=_absences(stored),
+    )
+    write_atomic(stored.folder / REPORT, page)
+    return stored.folder / REPORT
+
+
 def write_report(run: str | PathLike[str]) -> Path:
     """Write a run's `report.html` afresh from its other files, with `tables/` and `figures/`, and return its path.
 
@@ -64,6 +85,8 @@ def write_report(run: str | PathLike[str]) -> Path:
         InputError: The folder holds no run, or one of its files is damaged.
     """
     stored = read_run(Path(run))
+    if stored.summary.inventory:
+        return _write_inventory(stored, stored.summary.inventory)
     figures = Figures(stored)
     page = (
         _templates()

@@ -8,6 +8,7 @@ from octfl.common.text import printable, some, table
 from octfl.evaluation.scores import Evaluation, Scores
 from octfl.reporting.evaluation import describe_evaluation, describe_referral, labelled_scores
 from octfl.reporting.evidence import largest_confusions
+from octfl.reporting.holdings import describe_holdings
 from octfl.reporting.privacy import protections
 from octfl.reporting.site_scores import lowest, qualifications, site_scores
 from octfl.reporting.summary import SiteSummary, Summary
@@ -64,6 +65,9 @@ def _noise_lines(name: str, site: SiteSummary) -> list[str]:
 def describe(content: Mapping[str, Any]) -> str:
     """Put a run's summary into words: the sites' verdicts and edits, the model's scores, and what went wrong."""
     summary = Summary.model_validate(content)
+    if summary.inventory:
+        absent = [f"{item.site} is missing: {item.reason}." for item in summary.missing]
+        return "\n".join([*describe_holdings(summary.inventory), *map(printable, absent + summary.notes)])
     lines = []
     for name, site in summary.sites.items():
         lines += [f"{name}: {site.reason}"] if site.verdict == "undetermined" else _noise_lines(name, site)

@@ -9,7 +9,8 @@ import octfl
 from octfl.methods import find_method, method_names
 from tests.support import lay_out, lines, run_over_network
 
-pytestmark = [pytest.mark.usefixtures("tiny_network"), pytest.mark.parametrize("method", method_names())]
+LEARNING = [name for name in method_names() if not find_method(name).only_reads]
+pytestmark = [pytest.mark.usefixtures("tiny_network"), pytest.mark.parametrize("method", LEARNING)]
 LEAST_ROUNDS = {"fedcorr": 5, "tabasco": 3}
 SHORT = {"prepare": "paper", "stage1_epochs": 1, "negative_steps": 1}
 

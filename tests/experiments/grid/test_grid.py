@@ -240,5 +240,6 @@ def test_shipped_grids_are_valid(name):
     else:
         left_out = {"concord", "label-check", "oct-fedsir", "fedsir", "spectral-pruning"} if "mild" in name else set()
         left_out |= {"concord-fast"} if "mild" in name else set()
+        left_out |= {"inventory", "evaluate"}
         left_out |= {"sage"} if "kermany" in name else set()
         assert {cell.method for cell in cells} == set(method_names()) - left_out

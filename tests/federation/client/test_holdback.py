@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+import octfl
 from octfl.audit.held_back import LOCK_FILE, held_back_scans, trained_on
 from octfl.audit.identity import register
 from octfl.audit.store import DataChanged, LabelStore
@@ -127,3 +128,4 @@ def test_folders_and_columns_are_held_back_scored_and_exported(phantoms, tmp_pat
         score = summary["sites"][site]["score"]
         assert (score["basis"] == "held_back") == bool(expected)
         assert score["samples"] == (len(expected) or 32)
+        assert octfl.evaluate(run, federation / site)["samples"] == score["samples"]

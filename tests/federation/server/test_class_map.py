@@ -10,6 +10,7 @@ from octfl.data.class_map import ClassMap
 from octfl.data.records import Scan
 from octfl.federation.server.joining import agree_on_classes
 from octfl.methods.configuration import configure
+from tests.audit import second_verifier as second
 from tests.support import TINY, lay_out, run_over_network
 
 MAP = {"NO": "NORMAL", "AMD": ["CNV", "DRUSEN"], "ERM": None}
@@ -96,6 +97,8 @@ def test_a_site_trains_on_classes_and_logs_its_own_words(tmp_path, unsynced):
     assert store.given[0] == 3
     assert store.coarse[1]
     assert store.tally()["edits"] == 1
+    head = {"round_start": store.round_start.length, "length": store.head.length}
+    assert second.labels_hash(second.check_chain((tmp_path / "audit.jsonl").read_bytes()), head) == store.hash
     assert [row.label for row in octfl.export_labels(tmp_path)] == ["NO", "AMD", "DME", "ERM", None, "DME", "AMD"]
 
 

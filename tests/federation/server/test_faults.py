@@ -116,7 +116,7 @@ def test_a_site_with_a_tampered_log_does_not_train(unbroken, federation, tmp_pat
 
 
 def test_classes_that_a_site_lacks_are_normal_and_two_spellings_stop_the_run(federation, tmp_path):
-    with pytest.raises(octfl.InputError, match=r"'CNV' \(site site-1\) and 'cnv' \(site site-2\)"):
+    with pytest.raises(octfl.InputError, match=r"'cnv' \(site-2\) is another spelling of 'CNV'"):
         run_over_network(federation, tmp_path / "a", "fedavg", site={"site-2": {"spellings": {"CNV": "cnv"}}})
     renamed = {"site-2": {"spellings": {"CNV": "RVO"}}}
     summary = run_over_network(federation, tmp_path / "b", "fedavg", site=renamed, rounds=1)

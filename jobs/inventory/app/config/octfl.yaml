@@ -1,0 +1,15 @@
+format: 2
+method: inventory
+classes: null
+class_map: {}
+seed: 0
+trusted_sites: []
+holdback: 0.0
+device: auto
+threads: null
+gpus: 0
+deadline: 7200.0
+min_sites: null
+secure_aggregation: auto
+keep_messages: false
+resume_from: null

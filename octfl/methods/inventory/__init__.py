@@ -1,0 +1,1 @@
+"""The job `inventory`: what each site holds, before any training."""
