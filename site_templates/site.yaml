@@ -80,8 +80,8 @@ eyes: {}
 day_first: null
 visit_within_days: 0
 
-# This site's class names, mapped to the study's, or to null for no label. For example:
-# {Drusen: DRUSEN, healthy: NORMAL, ungradable: null}
+# This site's labels, mapped to classes. null leaves those scans out, and "unlabelled" keeps them without a label. For
+# example: {Drusen: DRUSEN, healthy: NORMAL, ungradable: null, pending: unlabelled}
 spellings: {}
 
 # The columns that a job may report scores by, such as [sex, age, device]. Each is a column of the label table, or
