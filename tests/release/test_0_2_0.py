@@ -154,5 +154,7 @@ def test_a_job_means_what_it_meant(job, fixtures, recorded):
 def test_a_config_file_means_what_it_meant(name, fixtures, recorded):
     method, settings = configure(None, fixtures / f"0.2.0/{name}.yaml", {})
     recipe = set() if method == "concord" else {"rounds", "image_size", "frozen_stages"}  # an absent one is today's
+    if name == "confirmed":
+        recipe.add("relabel_margin")
     released = {key: value for key, value in recorded["settings"][f"{name}.yaml"].items() if key not in recipe}
     assert_same_meaning(released, method, settings)

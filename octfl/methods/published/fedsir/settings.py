@@ -18,6 +18,13 @@ def _as_published(settings: dict[str, Any]) -> bool:
     return settings.get("identify") == "published" and not is_frozen(settings)
 
 
+def _default_margin(settings: dict[str, Any]) -> float:
+    """Under a fitted head, training moves the features little, so a scan's residuals lie closer together."""
+    if _as_published(settings):
+        return 0
+    return 0.05 if settings.get("closed_form_head") else 0.2
+
+
 class StageOneSettings(JudgingSettings):
     """The settings of Stage I, which finds the noisy sites."""
 
@@ -58,11 +65,12 @@ class FedSirSettings(StageOneSettings):
         "not in the next 12. With `identify: published` on a CNN, the default is `false`.",
     )
     relabel_margin: float = Field(
-        default_factory=lambda settings: 0 if _as_published(settings) else 0.2,
+        default_factory=_default_margin,
         ge=0,
         lt=1,
         description="The share by which a scan's least residual must lie below the next to settle its label. More "
-        "gives fewer and surer edits. With `identify: published` on a CNN, the default is 0.",
+        "gives fewer and surer edits. The default is 0.2 without `closed_form_head`, and 0 with "
+        "`identify: published` on a CNN.",
     )
     relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
     distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")

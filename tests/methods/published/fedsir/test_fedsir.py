@@ -86,10 +86,10 @@ def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path
 @pytest.mark.parametrize(
     ("method", "config", "given", "expected"),
     [
-        ("oct-fedsir", None, {}, (5e-4, True, 0.2)),
-        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0.2)),
+        ("oct-fedsir", None, {}, (5e-4, True, 0.05)),
+        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0.05)),
         ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0)),
-        ("fedsir", None, {}, (5e-4, True, 0.2)),
+        ("fedsir", None, {}, (5e-4, True, 0.05)),
         ("fedsir", None, {"identify": "published"}, (5e-2, False, 0)),
         ("fedsir", None, {"identify": "published", "backbone": "frozen:dinov2-small"}, (5e-4, True, 0.2)),
         *((None, f"paper-{name}", {}, (5e-2, False, 0)) for name in ("kermany", "uic", "wake-forest")),
