@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
 from octfl.common.aborting import stop_if_aborted
 from octfl.common.errors import InputError
@@ -22,10 +24,12 @@ from octfl.models.heads import Head, head_of, head_shapes
 from octfl.models.saved import model_hash
 from octfl.models.trunks import feature_count, new_trunk, pool_all
 from octfl.models.weights import Weights, load_weights, seeded
+from octfl.storage.files import write_atomic
 from octfl.training.device import Compute
 
 _BATCH = {"cpu": 16, "cuda": 128}
 _EXACT = "exact"
+_TRUNK_FILE = "trunk.safetensors"
 
 
 @dataclass(frozen=True)
@@ -110,9 +114,24 @@ class Embedder:
 
     def keep_trunk(self, weights: Weights) -> str:
         """Add a trunk's weights to `trunks`, and return their hash."""
+        for weights_hash, held in self.trunks.items():
+            if held is weights:
+                return weights_hash
         weights_hash = model_hash(weights)
         self.trunks[weights_hash] = weights
         return weights_hash
+
+    def store_trunk(self, weights: Weights) -> None:
+        """Keep a trunk's weights in the cache too, in place of any earlier trunk's, for `recall_trunk` in later runs."""
+        self.keep_trunk(weights)
+        write_atomic(self.cache.folder / _TRUNK_FILE, save(weights))
+
+    def recall_trunk(self, weights_hash: str) -> bool:
+        """Whether the trunk with that hash is among `trunks`, once the one in the cache has been added."""
+        if weights_hash not in self.trunks:
+            with suppress(OSError, SafetensorError):  # a missing or damaged file is replaced when the trunk is sent
+                self.keep_trunk(load((self.cache.folder / _TRUNK_FILE).read_bytes()))
+        return weights_hash in self.trunks
 
     def __call__(
         self, trunk: str, weights: Weights, numbers: np.ndarray, *, exact: bool = False, lenient: bool = False
