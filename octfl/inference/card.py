@@ -4,13 +4,16 @@ import re
 from importlib.metadata import version
 from typing import Any
 
-from octfl.common.text import printable
+from octfl.common.text import counted, printable
 from octfl.models.referral import REFERRAL_KEY
 from octfl.models.saved import SavedModel
 from octfl.models.volume_rule import RECORD_KEY
+from octfl.reporting import cautions
 from octfl.reporting.privacy import protections
+from octfl.reporting.site_scores import BASES, site_scores
 from octfl.reporting.stored import SUMMARY, read_summary
 from octfl.reporting.summary import Summary
+from octfl.reporting.wording import percent, size_of
 from octfl.storage.files import read_mapping
 from octfl.storage.versions import Version
 
@@ -31,7 +34,7 @@ _CARD = """\
 {personal}Classifies retinal OCT B-scans into {count} classes. **It is for research. It is not a medical device, has not
 been clinically validated, and must not guide a patient's care.**
 
-## The model
+{cautions}## The model
 
 | | |
 |---|---|
@@ -65,7 +68,8 @@ B-scan, give `--reading FILE`, with a line such as `crop: {{left: 496, bottom: 1
 
 ## Limits
 
-- It gives every picture one of its classes, even a disease that it never saw, a poor scan or no scan at all.
+- It gives every B-scan one of its classes, even for a disease that it never saw. The scripts give no class to a picture
+  that is unlike an upright B-scan, but the network alone does.
 - Accuracy can fall on another scanner, protocol or population. Test it on your own scans first.
 - Its probabilities {calibration}, and its training labels may have contained errors.
 """
@@ -131,6 +135,49 @@ def _privacy(saved: SavedModel, summary: Summary | None) -> str:
     return "\n".join(lines)
 
 
+def _cautions(saved: SavedModel, summary: Summary | None) -> str:
+    found = cautions.cautions(summary) if summary else saved.record.get(cautions.RECORD_KEY)
+    if found is None and not saved.record.get("personal"):
+        found = ["This model came without its run's warnings. Read the run's report before you rely on it."]
+    if not found:
+        return ""
+    return "## Read this first\n\n" + "".join(f"- {_plain(caution)}\n" for caution in found) + "\n"
+
+
+def _test_scores(summary: Summary) -> list[str]:
+    if not summary.test:
+        return []
+    line = f"- On the central test set: accuracy {summary.test.accuracy:.1%}, macro F1 {summary.test.macro_f1:.1%}"
+    detail = summary.test_detail
+    if detail:
+        line += f", over {size_of(detail.samples, detail.eyes)} of {counted(detail.patients, 'patient')}"
+    lines = [f"{line}."]
+    if summary.test_overlap:
+        lines.append("  **The test set overlaps the training data, so these scores are too high.**")
+    if detail:
+        sensitivities = [
+            f"{_plain(name)} {percent(scores.sensitivity.value if scores.sensitivity else None)} of {scores.samples}"
+            for name, scores in detail.classes.items()
+        ]
+        lines.append(f"- Sensitivity there, by class: {', '.join(sensitivities)}.")
+    return lines
+
+
+def _scores_at_sites(summary: Summary) -> list[str]:
+    """Give every site's own score, from the lowest up, so that no pooled figure can hide a site."""
+    scores = site_scores(summary)
+    lines = []
+    for name in sorted(scores, key=lambda name: scores[name].accuracy):
+        score = scores[name]
+        line = f"  - {score.accuracy:.1%} of {score.samples:,}, on {BASES[score.basis]}"
+        if score.withheld != 0:
+            line += ", without classes too small to report"
+        if summary.sites[name].flagged:
+            line += ", at a site whose labels are in doubt"
+        lines.append(f"{line}.")
+    return ["- Agreement with each site's recorded labels, from the lowest up:", *lines] if lines else []
+
+
 def _training(summary: Summary | None) -> str:
     if not summary:
         return "No scores came with this model. Its run's report has those of the shared model."
@@ -145,15 +192,7 @@ def _training(summary: Summary | None) -> str:
         else "- The method judged no site's labels.",
         f"- Labels changed: {sum(site.edits or 0 for site in sites):,}.",
     ]
-    scored = {
-        "the central test set": summary.test,
-        "held-back patients, without classes too small to report": (summary.held_back or {}).get("unflagged"),
-    }
-    scores = [
-        f"- On {name}: accuracy {found.accuracy:.1%}, macro F1 {found.macro_f1:.1%}."
-        for name, found in scored.items()
-        if found
-    ]
+    scores = [*_test_scores(summary), *_scores_at_sites(summary)]
     return "\n".join(lines + (scores or ["- The model was not scored."]))
 
 
@@ -168,6 +207,7 @@ def model_card(saved: SavedModel, usage: str) -> str:
     calibration = "were calibrated on the training sites' patients only" if head.calibrated else "were not calibrated"
     return _CARD.format(
         personal=_PERSONAL if record.get("personal") else "",
+        cautions=_cautions(saved, summary),
         count=len(saved.classes),
         classes=", ".join(map(_plain, saved.classes)),
         parameters=sum(parameter.numel() for parameter in saved.network.parameters()),

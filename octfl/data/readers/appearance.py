@@ -21,7 +21,7 @@ _MAX_MEDIAN = 0.58
 _MAX_FLOOR = 0.53
 _MIN_LEVELNESS = -0.9
 _MIN_LEVELNESS_ON_GREY = 0.8  # fundus pictures have about 0, and most scans with a grey background over 1
-_MIN_LAYERING = 0.12  # noise has 0.03, and heavily speckled scans over 0.2
+_MIN_LAYERING = 0.08  # noise has 0.03, and the noisiest of 3,706 real scans 0.11
 _MIN_RISE = -0.25
 _RISE_ROWS = 6
 
@@ -73,7 +73,7 @@ def _is_drawn(sample: np.ndarray) -> bool:
         return False
     is_tissue = (levels >= _TISSUE_LEVELS.start) & (levels < _TISSUE_LEVELS.stop)
     steps = np.abs(np.diff(levels))[is_tissue[:, 1:]]
-    is_smooth = np.count_nonzero(steps <= 4) >= steps.size / 3
+    is_smooth = np.count_nonzero(steps <= 4) >= steps.size / 2
     return bool(is_smooth or np.count_nonzero(histogram) <= _FEW_LEVELS)
 
 

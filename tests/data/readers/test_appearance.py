@@ -40,6 +40,7 @@ def fundus(scan, radius=1):
         (lambda scan: np.uint8(scan * 0.4 + noise("normal", 90, 10)[: len(scan), : scan.shape[1]]), None),
         (lambda scan: noise("exponential", 25), Flaw.NO_LAYERS),
         (lambda scan: noise("normal", 128, 3), Flaw.NO_LAYERS),
+        (lambda scan: scan // 16 * 16, None),
         (np.rot90, Flaw.SIDEWAYS),
         (np.transpose, Flaw.SIDEWAYS),
         (np.flipud, Flaw.UPSIDE_DOWN),
