@@ -107,14 +107,14 @@ def _additions(table: Table, inventory: Inventory, outcomes: dict[tuple[str, int
         places[side] = [header.index(name) for name in names]
         added |= {(table.top, place): name for place, name in zip(places[side], names, strict=True)}
     known: dict[tuple[int, ...], list[str]] = {}
-    names = ClassNames((), Reading.model_validate(inventory.options))
+    class_names = ClassNames((), Reading.model_validate(inventory.options))
     for row in table.rows:
         groups = inventory.scans_of_rows.get((row.number, row.side), [])
         key = tuple(map(id, groups))  # repeated rows share their groups
         if groups and key not in known:
             known[key] = _cells([scan for group in groups for scan in group], outcomes)
         cells = known[key] if groups else [""] * len(_COLUMNS)
-        if not groups and row.label and names.leaves_out(row.label):  # read as a table, the export must say so again
+        if not groups and row.label and class_names.leaves_out(row.label):  # so that it is left out when read again
             cells = [row.label, "original", "", "", _LEFT_OUT]
         added |= {(row.number, place): cell for place, cell in zip(places[row.side], cells, strict=True)}
     return added

@@ -145,7 +145,10 @@ class Session:
             classes=self._classes,
             class_map=self._settings.mapping,
         )
-        detail = {"settings": self._settings.model_dump(), "loss_terms": self._method.loss_terms(self._settings)}
+        detail: dict[str, Any] = {
+            "settings": self._settings.model_dump(),
+            "loss_terms": self._method.loss_terms(self._settings),
+        }
         if self._method.only_reads:
             detail["only_reads"] = True
         with failing_as("setup"), within_budget(config, self._run, self._method, self._settings) as private_gate:
