@@ -8,7 +8,6 @@ import logging
 import math
 import re
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date
@@ -163,9 +162,7 @@ class Pacs:
         pauses = list(PAUSES)
         while True:
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # pydicom's can quote a patient's details
-                    return request()
+                return request()
             except PacsError:
                 raise
             except Exception as error:  # pydicom raises almost anything on a damaged object

@@ -1,9 +1,11 @@
 """`octfl data fetch`: bringing a mirror up to date with a PACS."""
 
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+import warnings
 from dataclasses import dataclass, field
 from datetime import date
+from multiprocessing.pool import ThreadPool
 from os import PathLike
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from octfl.data.pacs.selection import Days, read_days, read_patients
 from octfl.storage.files import alone_in, require_new
 
 _MAX_UNAVAILABLE_IN_A_ROW = 3
+_PARALLEL_TRANSFERS = 4
 
 
 @dataclass
@@ -51,33 +54,35 @@ def _search(pacs: Pacs, patients: list[str] | None, days: Days) -> list[Instance
 def _download(
     pacs: Pacs, mirror: Mirror, wanted: dict[Place, Instance], held: dict[str, Place], tally: Fetched
 ) -> None:
-    """Fetch the instances, writing each while the next one comes. One that fails does not stop the others."""
+    """Fetch the instances, a few at a time. One that fails does not stop the others, unless the PACS is down."""
     failures: list[PacsError] = []
     unavailable_in_a_row = 0
-    writing: list[Future[bool]] = []
+    stopped = threading.Event()
 
-    def finish_writing() -> None:
-        while writing:
-            if writing.pop().result():
+    def fetch(place: Place) -> bool | PacsError | None:
+        """Return whether the file was stored, or why it did not come, or None if it was not tried."""
+        if stopped.is_set():
+            return None
+        try:
+            return mirror.store(place, *pacs.download(wanted[place]), replaced=held.get(place.number))
+        except PacsError as error:
+            log.warning("Could not fetch the instance %s. %s", wanted[place].uid, error)
+            return error
+
+    # Unlike an executor, this pool lets an interrupt end the command while a request is waiting.
+    with ThreadPool(_PARALLEL_TRANSFERS) as pool:
+        outcomes = pool.imap(fetch, wanted)
+        for _ in in_batches(list(wanted), 1, "Fetching"):
+            outcome = next(outcomes)
+            unavailable_in_a_row = unavailable_in_a_row + 1 if isinstance(outcome, Unavailable) else 0
+            if isinstance(outcome, NoAccess) or unavailable_in_a_row == _MAX_UNAVAILABLE_IN_A_ROW:
+                stopped.set()
+            if isinstance(outcome, PacsError):
+                failures.append(outcome)
+            elif outcome:
                 tally.new += 1
-            else:
+            elif outcome is not None:
                 tally.withdrawn += 1
-
-    with ThreadPoolExecutor(1) as writer:
-        for (place,) in in_batches(list(wanted), 1, "Fetching"):
-            try:
-                download = pacs.download(wanted[place])
-            except PacsError as error:
-                failures.append(error)
-                unavailable_in_a_row = unavailable_in_a_row + 1 if isinstance(error, Unavailable) else 0
-                if isinstance(error, NoAccess) or unavailable_in_a_row == _MAX_UNAVAILABLE_IN_A_ROW:
-                    break
-                log.warning("Could not fetch the instance %s. %s", wanted[place].uid, error)
-                continue
-            unavailable_in_a_row = 0
-            finish_writing()
-            writing.append(writer.submit(mirror.store, place, *download, replaced=held.get(place.number)))
-        finish_writing()
     if failures:
         raise RunError(
             f"{failures[-1]} Fetched {tally.new:,} of {counted(len(wanted), 'new file')}, each of them whole. The same "
@@ -161,7 +166,8 @@ def fetch_data(
     session = open_session(
         url, ca=_path(ca), user=user, token_file=_path(token_file), password_file=_path(password_file)
     )
-    with session:
+    with session, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pydicom|dicomweb_client")  # they can quote a patient's details
         pacs = Pacs(url, session, timeout)
         log.info("Searching %s", url)
         found = _search(pacs, ids, days)

@@ -8,6 +8,7 @@ import hmac
 import json
 import secrets
 import shutil
+import threading
 import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -60,6 +61,7 @@ class Mirror:
         self.folder = folder
         self._bars = folder / OWN_FOLDER / "withdrawn"
         self._lock = FileLock(folder / OWN_FOLDER / "files.lock")  # a withdrawal can come during a fetch
+        self._thread_lock = threading.Lock()  # threads would otherwise poll for the file's lock
         self._key = bytes.fromhex(read_mapping(folder / OWN_FOLDER / _KEY_FILE, Version.MIRROR)["key"])
 
     @classmethod
@@ -104,7 +106,7 @@ class Mirror:
             patients: The ids by which the file itself names its patient.
             replaced: Where the instance lay before the PACS gave it another patient or date.
         """
-        with self._lock:
+        with self._thread_lock, self._lock:
             if any(self.is_barred(place._replace(folder=self.patient_folder(patient))) for patient in patients):
                 self._bar([place.number])
             if replaced:
@@ -112,8 +114,17 @@ class Mirror:
             if self.is_barred(place):
                 return False
             (self.folder / place.folder).mkdir(mode=0o700, exist_ok=True)
-            write_atomic(self.folder / place.file, content, mode=0o600)
-            return True
+        path = self.folder / place.file
+        staged = path.with_name(f".{path.name}.new")
+        try:
+            write_atomic(staged, content, mode=0o600)  # outside the lock, since syncing is slow
+            with self._thread_lock, self._lock:
+                if self.is_barred(place):
+                    return False
+                staged.replace(path)
+                return True
+        finally:
+            staged.unlink(missing_ok=True)
 
     def _bar(self, names: Iterable[str]) -> None:
         self._bars.mkdir(mode=0o700, exist_ok=True)

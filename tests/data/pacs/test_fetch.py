@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
 
 import pydicom
@@ -210,17 +211,17 @@ def test_a_transfer_that_stalls_midway_is_a_time_out(orthanc, proxy, out, monkey
 @pytest.mark.parametrize("name", ["short of its length", "busy", "error"])
 def test_a_passing_fault_is_retried(three, proxy, out, name):
     spoil, _ = FAULTS[name]
-    proxy.fault = lambda path, reply: spoil(reply) if len(proxy.requests) % 2 else reply
+    proxy.fault = lambda path, reply: spoil(reply) if proxy.requests.count((path, None)) == 1 else reply
     assert octfl.fetch_data(proxy.url, out=out).new == 3
 
 
 def test_a_pacs_that_goes_down_is_not_asked_for_every_file(orthanc, proxy, out):
-    for number in range(6):
+    for number in range(30):
         orthanc.store(volume(f"P{number}"))
     proxy.fault = lambda path, reply: replace(reply, status=503) if "/studies/" in path else reply
-    with pytest.raises(octfl.RunError, match="Fetched 0 of 6"):
+    with pytest.raises(octfl.RunError, match="Fetched 0 of 30"):
         octfl.fetch_data(proxy.url, out=out)
-    assert len(set(proxy.downloads)) == 3
+    assert len(set(proxy.downloads)) < 20
 
 
 def test_a_wrong_address_is_explained(orthanc, proxy, out, cli):
@@ -269,7 +270,7 @@ def test_a_token_goes_only_over_verified_tls_and_is_never_stored(three, proxy, o
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_fetch_is_continued(three, orthanc, proxy, out, stop):
     waiting = threading.Event()
-    proxy.fault = lambda path, reply: waiting.set() if len(proxy.downloads) == 3 else reply
+    proxy.fault = lambda path, reply: waiting.set() if b"C3" in reply.body[:900] and "/studies/" in path else reply
     command = [sys.executable, "-m", "octfl", "data", "fetch", proxy.url, "--out", out]
 
     def handle_interrupts():  # a shell starts its background jobs with them ignored
@@ -277,12 +278,14 @@ def test_an_interrupted_fetch_is_continued(three, orthanc, proxy, out, stop):
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=handle_interrupts) as process:
         assert waiting.wait(120)
+        while process.poll() is None and len(list(out.glob("*/[!.]*.dcm"))) < 2:
+            time.sleep(0.02)
         process.send_signal(stop)
         assert "Traceback" not in process.communicate(timeout=30)[1]
     whole = next(out.glob("*/*.dcm"))
     save(whole.with_name(f".{whole.name}.0a1b2c3d"), b"as a kill in mid-write leaves it")
 
-    assert octfl.fetch_data(orthanc.url, out=out).present >= 1
+    assert octfl.fetch_data(orthanc.url, out=out).present == 2
     assert patients_in(out) == ["A1", "B2", "C3"]
 
 
