@@ -70,7 +70,7 @@ def _kappas(groups: Sequence[Row]) -> list[Json]:
     are answers like any class, and asking a colleague is none. Against the method, both must have named a class.
     """
     tables: dict[tuple[str, ...], Counter[tuple[Hashable, Hashable]]] = defaultdict(Counter)
-    spellings = {}
+    spellings: dict[str, str] = {}
     for row in groups:
         method = fold(row["proposed"] or "")
         count = row["count"]

@@ -77,7 +77,8 @@ class Person:
 
 
 def _referral_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision, to: str) -> list[Draft]:
-    return [replace(draft, action="refer", detail=draft.detail | {"to": to}) for draft in queue.drafts(item, given)]
+    drafts = queue.drafts(item, given)
+    return [replace(draft, action="refer", new=draft.old, detail=draft.detail | {"to": to}) for draft in drafts]
 
 
 def _grade_drafts(queue: ReviewQueue, item: Item, given: ReviewerDecision) -> list[Draft]:

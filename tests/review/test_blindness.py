@@ -108,7 +108,8 @@ def test_one_of_two_graders_is_sent_the_same_in_any_world(seed, tmp_path, open_t
                 )
             choice = script.choice([("relabel", name) for name in CLASSES] + [("undo",)] * (step // 4) + [("keep",)])
             yield reply(ann.decide(i, *choice))
-            for disputed in judy.queue() if script.random() < 0.5 else []:
+            adjudicates = step % 2 and step > 5 * seed  # so that some disputes are still open at the second run
+            for disputed in judy.queue() if adjudicates else []:
                 judy.decide(disputed, "relabel", world.secret_class(disputed))
             if step == 8:
                 world.run("r2")

@@ -20,7 +20,7 @@ function interval(share, [low, high]) {
 function estimate(all, overview) {
   if (!all.population) return make("p.soft", "The method changed no label in this run, so there is nothing to measure.");
   if (!all.graded) {
-    return [make("p.figure", make("strong", "–"), " not measured yet"), make("p.soft", "Review a random sample of the method's changes to see how often it is right.")];
+    return [make("p.figure", make("strong", "–"), isBlind() ? " not measured by you yet" : " not measured yet"), make("p.soft", "Review a random sample of the method's changes to see how often it is right.")];
   }
   const { blind } = all;
   const { population, reviewed, graded, agreed, interval: limits } = blind.graded ? blind : all;
