@@ -21,7 +21,9 @@ validation:
 
 nav:
   - Home: index.md
-  - Tutorial: tutorial/getting-started.md
+  - Tutorials:
+      - tutorial/getting-started.md
+      - tutorial/study.md
   - How-to guides:
       - Researcher:
           - how-to/researcher/splitting.md
@@ -30,6 +32,8 @@ nav:
           - how-to/researcher/using-the-model.md
       - Consortium lead:
           - how-to/lead/consortium.md
+          - how-to/lead/classes.md
+          - how-to/lead/evaluation.md
           - how-to/lead/nvflare-tools.md
       - Hospital engineer:
           - how-to/engineer/hospital.md

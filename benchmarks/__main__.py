@@ -14,6 +14,7 @@ REAL_SCANS = (
     "label-check",
     "concord-fast",
     "doubts",
+    "drift",
     "cases",
     "private",
     "unlabelled",
@@ -24,7 +25,17 @@ REAL_SCANS = (
     "training-speed",
     "secure-aggregation",
 )
-SYNTHETIC = ("scale", "loading", "fetch", "label-check-cost", "audit-log", "review-page", "startup", "fault-drill")
+SYNTHETIC = (
+    "scale",
+    "loading",
+    "fetch",
+    "label-check-cost",
+    "audit-log",
+    "review-page",
+    "startup",
+    "fault-drill",
+    "intervals",
+)
 
 
 def _parser() -> argparse.ArgumentParser:

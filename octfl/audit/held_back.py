@@ -130,13 +130,13 @@ def _rebuilt(state: Path, run: str, opening: Entry) -> Sides:
 
 
 def run_sides(state: Path, run: str) -> Sides | None:
-    """Read a run's record. Returns None if the run never opened at this site."""
+    """Read a run's record. Returns None if the site took no part in the run."""
     opening = first_openings(state).get(run)
-    if opening is None:
-        return None
     path = _path(state, run)
     if path.exists():
         return _read(path)
+    if opening is None:
+        return None
     if HELD_BACK in opening["detail"]:
         raise InputError(f"{path} is missing, and only it tells which patients the run held back. Restore it.")
     return _rebuilt(state, run, opening)

@@ -28,6 +28,8 @@ def _format_drift(found: Mapping[str, Any]) -> str:
             f"The new scans differ in their {listed(differing)}. The scanner, its export or the patients may have "
             "changed. Label some new scans, and score the model on them with 'octfl evaluate'."
         )
+    if found["data"]["unsure"] > found["reference"]["unsure"] and not found["tests"]["unsure"]["shifted"]:
+        verdict += " More are unsure, as is usual if the model was trained on the earlier scans."
     tests = [
         (_TESTS[name], f"{test['score']:.3f}", f"{test['p_value']:.3f}", "yes" if test["shifted"] else "no")
         for name, test in found["tests"].items()

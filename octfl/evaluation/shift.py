@@ -10,7 +10,7 @@ from octfl.common.seeds import stream
 
 _PERMUTATIONS = 999
 _AT_ONCE = 111
-_SIGNIFICANCE = 0.005
+SIGNIFICANCE = 0.005
 """For each of the three tests, so that together they raise at most 1.5% false alarms."""
 _LEAST_FEATURE_SHIFT = 0.05
 _LEAST_SHARE_SHIFT = 0.1
@@ -53,7 +53,7 @@ def _mean_differences(values: np.ndarray, patients: np.ndarray, is_new: np.ndarr
 
 def _tested(score: float, statistics: np.ndarray, least: float) -> Shift:
     p_value = float((statistics >= statistics[0] - 1e-9).mean())
-    return Shift(score, p_value, shifted=p_value <= _SIGNIFICANCE and score >= least)
+    return Shift(score, p_value, shifted=p_value <= SIGNIFICANCE and score >= least)
 
 
 def feature_shift(features: np.ndarray, patients: np.ndarray, is_new: np.ndarray) -> Shift:

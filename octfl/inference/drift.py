@@ -1,6 +1,6 @@
 """`octfl drift`: whether a hospital's new scans differ from its earlier ones, as a model sees them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from octfl.common.progress import in_batches
 from octfl.common.seeds import stream
 from octfl.common.text import counted
 from octfl.data.cases import patient_groups
-from octfl.evaluation.shift import can_be_tested, feature_shift, share_shift
+from octfl.evaluation.shift import SIGNIFICANCE, can_be_tested, feature_shift, share_shift
 from octfl.inference.prediction import open_model, read_scans
 from octfl.models.frozen import FrozenClassifier
 from octfl.models.saved import SavedModel
@@ -74,6 +74,8 @@ def compare(earlier: Sample, new: Sample, classes: list[str], unsure_below: floa
         "classes": share_shift(predicted, patients, is_new),
         "unsure": share_shift(unsure.astype(int), patients, is_new),
     }
+    if tests["features"].p_value > SIGNIFICANCE and unsure[is_new].mean() > unsure[~is_new].mean():
+        tests["unsure"] = replace(tests["unsure"], shifted=False)  # a model is surer of scans that it was trained on
 
     def describe(sample: Sample, side: np.ndarray) -> dict[str, Any]:
         shares = np.bincount(predicted[side], minlength=len(classes)) / side.sum()

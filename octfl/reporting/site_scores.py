@@ -34,7 +34,7 @@ def bounds(score: SiteScore) -> str:
 def _about_the_lowest(summary: Summary, scores: dict[str, SiteScore]) -> list[str]:
     worst = lowest(scores)
     score = scores[worst]
-    scans = counted(score.samples, "scan")
+    scans = f"{score.samples:,} {score.unit}"
     scored_on = {
         "held_back": f"{scans} of patients kept out of training.",
         "training": f"{scans} that the model was trained on, so it is optimistic.",
@@ -62,7 +62,7 @@ def qualifications(summary: Summary) -> list[str]:
         lines.append(f"At {listed(on_training)} the score is on training scans, so it is optimistic.")
     for name, score in scores.items():
         if score.withheld and _accuracy_with(score, 0) <= worst.accuracy:
-            withheld = counted(score.withheld, "scan")
+            withheld = counted(score.withheld, "case" if score.eyes else "scan")
             lines.append(f"Counting the {withheld} that {name} withheld, its score is {bounds(score)}.")
     partial = [name for name, score in scores.items() if score.withheld is None]
     if partial:

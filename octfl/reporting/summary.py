@@ -7,6 +7,7 @@ from pydantic import BaseModel, model_validator
 
 from octfl.data.holdings import StudyHoldings
 from octfl.evaluation.scores import DetailedScores, Evaluation, Gain, Scores
+from octfl.reporting.wording import unit_of
 
 Basis = Literal["held_back", "training", "left_out"]
 
@@ -22,7 +23,13 @@ class SiteScore(BaseModel):
     accuracy: float
     samples: int
     withheld: int | None
+    eyes: int = 0
     confusion: list[list[int]]
+
+    @property
+    def unit(self) -> str:
+        """The plural noun for what was scored. `eyes` counts those among the withheld too."""
+        return unit_of(self.samples + (self.withheld or 0), self.eyes)
 
 
 class WorstSite(BaseModel):

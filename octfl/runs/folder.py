@@ -95,6 +95,7 @@ def _site_score(site: str, record: RoundRecord) -> SiteScore | None:
             accuracy=counts.right / counts.counted,
             samples=counts.counted,
             withheld=counts.scans - counts.counted,
+            eyes=counts.eyes,
             confusion=counts.table.rows.tolist(),
         )
     held_back = scores(record.held_back.get(site), with_counts=True)

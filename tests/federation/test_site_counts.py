@@ -133,7 +133,7 @@ def test_a_frozen_trunk_reaches_a_site_once_unless_the_site_has_lost_it(federati
 
         def watch(site, message, deliver):
             request = decode(message, Request)
-            if site == "site-1" and sum(array.size for array in request.body.get("weights", {}).values()) > 5e6:
+            if site == "site-1" and len(message) > 2e7:
                 steps_with_trunk.append(request.step)
             return deliver(message)
 
@@ -146,7 +146,8 @@ def test_a_frozen_trunk_reaches_a_site_once_unless_the_site_has_lost_it(federati
 
     def embed_and_forget(self, *arguments, **options):
         features = embed(self, *arguments, **options)
-        self.trunks.clear()
+        if not options.get("exact"):
+            self.trunks.clear()
         return features
 
     monkeypatch.setattr(Embedder, "__call__", embed_and_forget)

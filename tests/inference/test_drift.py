@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from octfl.evaluation.shift import feature_shift, share_shift
+from octfl.inference.drift import Sample, compare
 
 
 def test_the_score_is_the_squared_shift_of_the_standardised_mean():
@@ -25,6 +26,17 @@ def test_the_many_alike_scans_of_a_few_patients_raise_no_alarm():
 
     assert not feature_shift(features, patients, patients >= 20).shifted
     assert feature_shift(features, np.arange(600), patients >= 20).shifted
+
+
+@pytest.mark.parametrize("shift", [0, 0.3])
+def test_being_less_sure_than_of_the_training_scans_is_an_alarm_only_with_changed_features(shift):
+    rng = np.random.default_rng(0)
+    trained_on = Sample(rng.normal(size=(200, 64)), np.tile([0.99, 0.01], (200, 1)), np.arange(200))
+    new = Sample(rng.normal(shift, size=(200, 64)), np.tile([0.7, 0.3], (200, 1)), np.arange(200))
+
+    found = compare(trained_on, new, ["a", "b"], unsure_below=0.9)
+
+    assert found["shifted"] == found["tests"]["unsure"]["shifted"] == bool(shift)
 
 
 def test_the_command_tells_another_export_from_more_of_the_same(cli, models, phantoms, tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from octfl.common.text import fold, some
+from octfl.data.devices import DEVICES, device_number
 from octfl.data.labels.matching import RowGroup
 from octfl.data.labels.table import Table, is_blank
 from octfl.data.records import Inventory, Scan
@@ -12,6 +13,7 @@ from octfl.data.subgroups import banded, value_of
 _FROM_FILES: dict[str, Callable[[Scan], str | None]] = {
     "sex": lambda scan: scan.person.sex if scan.person else None,
     "eye": lambda scan: scan.eye,
+    "device": lambda scan: DEVICES[device_number(scan.device)] if scan.device else None,
 }
 
 

@@ -85,7 +85,7 @@ def launch(
     with _removed_on_early_refusal(run, run_id, keep=resume):
         if sites_from:
             copy_site_states(sites_from, run, sites.keys())
-        elif isinstance(settings, EvaluateSettings) and not resume:
+        if isinstance(settings, EvaluateSettings) and not resume:
             notes += take_up_training_states(list(coordinator.weights.values()), run, sites)
         checked = check_data(sites, coordinator.test, find_method(method), settings)
         notes += checked.shared_scans + checked.test_overlap

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from octfl.audit.entries import DECISIONS, PATIENT_WITHDRAWN
-from octfl.audit.held_back import trained_on
+from octfl.audit.held_back import Fingerprints, Sides, run_sides, trained_on, write_sides
 from octfl.audit.identity import has_key
 from octfl.audit.log import LOG_NAME, read_log
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted, some
+from octfl.data.grouping import distinct
 from octfl.data.records import Scan
 from octfl.federation.client.inventory import site_inventory
 from octfl.federation.config import SiteConfig
@@ -38,30 +39,41 @@ def copy_site_states(earlier: Path, run: Path, sites: Collection[str]) -> None:
         shutil.copytree(states[name], run / "sites" / name, ignore=_NOT_COPIED)
 
 
-def _seen_elsewhere(states: Mapping[str, Path], run_id: str, site: str, config: SiteConfig) -> Iterator[str]:
+def _seen_elsewhere(states: Mapping[str, Path], run_id: str, site: str, scans: list[Scan]) -> Iterator[str]:
     """Say which of the other sites' `states` trained on pictures that this site holds."""
-    pictures = [Scan(scan.file, scan.frame, scan.pixel_hash) for scan in site_inventory(config, None).scans]
+    pictures = [Scan(scan.file, scan.frame, scan.pixel_hash) for scan in scans]
     for other, state in states.items():
         seen = trained_on(state, pictures, run_id) if other != site else None
         if seen is not None and seen.any():
             yield f"{site} holds {counted(seen.sum(), 'scan')} that the model saw at {other}, which flatters it."
 
 
+def _take_up(earlier: Path, state: Path, runs: list[str], scans: list[Scan]) -> None:
+    """Copy a state or, if another has been copied, only its records of whom the `runs` trained on."""
+    if not state.exists():
+        shutil.copytree(earlier, state, ignore=_NOT_COPIED)
+    for run_id in runs:
+        seen = trained_on(earlier, scans, run_id) if run_sides(state, run_id) is None else None
+        if seen is not None:
+            write_sides(state, run_id, Sides(training=Fingerprints(state, scans).of(seen)))
+
+
 def take_up_training_states(models: Sequence[Path], run: Path, sites: Mapping[str, SiteConfig]) -> list[str]:
     """Give an evaluation's sites their states from the simulations that made the `models`, and return any warnings.
 
-    The states tell which patients a model has seen, and hold people's decisions. The first model's outrank another's.
+    The states tell which patients a model has seen. People's decisions are those in the first that a site has.
     """
-    warnings = []
+    warnings: list[str] = []
+    scans = {name: site_inventory(config, None).scans for name, config in sites.items()}
     for model in models:
         folder = model_folder(model)
-        run_id = runs_behind(read_record(folder))[0]
+        runs = runs_behind(read_record(folder))
         states = {state.name: state for state in sorted(folder.resolve().parent.glob("sites/*/")) if has_key(state)}
-        for name, config in sites.items():
-            warnings += _seen_elsewhere(states, run_id, name, config)
-            if name in states and not (run / "sites" / name).exists():
-                shutil.copytree(states[name], run / "sites" / name, ignore=_NOT_COPIED)
-    return warnings
+        for name in sites:
+            warnings += _seen_elsewhere(states, runs[0], name, scans[name])
+            if name in states:
+                _take_up(states[name], run / "sites" / name, runs, scans[name])
+    return distinct(warnings)
 
 
 def _logged_since_opening(state: Path, run_id: str) -> tuple[int, int]:

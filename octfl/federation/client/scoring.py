@@ -121,6 +121,7 @@ def count_cases(site: Site[Any], answers: Answers, *, held_back: bool) -> SiteCo
     return SiteCounts(
         held_back=held_back,
         scans=class_sizes.sum(),
+        eyes=answers.eyes,
         table=CountTable(rows=np.where(pooled[:, None], 0, rows), patients=patients),
         rest=Aggregate(
             count=class_sizes[pooled].sum(),

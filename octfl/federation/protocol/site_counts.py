@@ -14,12 +14,14 @@ class SiteCounts(Record):
     Attributes:
         held_back: Whether they are the cases of held-back patients.
         scans: How many there are.
+        eyes: How many of those are whole volumes or eyes.
         table: Counts by label (rows) and prediction (columns), for the classes that may be reported.
         rest: The cases of the other classes together, and how many of them the model got right.
     """
 
     held_back: bool
     scans: int
+    eyes: int = 0
     table: Annotated[CountTable, Shape("classes", "classes")]
     rest: Annotated[Aggregate | None, Shape(1)]
 

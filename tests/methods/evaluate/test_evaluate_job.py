@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import octfl
-from octfl.audit.held_back import held_back_scans
-from octfl.audit.identity import read_index
 from octfl.federation.privacy.gate import leaves
 from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode
@@ -38,15 +36,16 @@ def study(phantoms, tmp_path_factory):
     return folder
 
 
+def held_back_files(run, site):
+    return [row.file for row in octfl.export_labels(run / "sites" / site, held_back=True)]
+
+
 def in_one_place(study, out, sites):
     """What `octfl evaluate` makes of the sites' scans that the model has not seen."""
     for site in sites:
         files = [path.relative_to(study / "all" / site) for path in (study / "all" / site).glob("*/*.png")]
         if site in TRAINING:
-            state = study / "run/sites" / site
-            index = read_index(state)
-            held_back = {index[scan].place[0] for scan in held_back_scans(state)}
-            files = [file for file in files if str(file) in held_back]
+            files = held_back_files(study / "run", site)
         for file in files:
             target = out / str(file).replace("oedema", "DME")
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -94,13 +93,14 @@ def test_a_training_run_is_scored_on_its_test_set_and_tunes_its_threshold_on_oth
 
 def test_two_models_are_compared_on_the_patients_that_neither_has_seen(study, tmp_path):
     other = tmp_path / "other"
-    octfl.simulate(study / "two", out=other, method="fedavg", engine="local", sites_from=study / "run", **TINY, **QUICK)
+    octfl.simulate(study / "two", out=other, method="fedavg", engine="local", holdback=0.5, seed=1, **TINY, **QUICK)
 
     summary = evaluate_job(study / "two", tmp_path / "out", other, compare_with=str(study / "run"))
 
     first = summary["evaluation"]["pooled"]
     comparison = summary["evaluation"]["comparison"]
-    assert first["samples"] == comparison["scores"]["samples"] == 48
+    both = [set(held_back_files(other, site)) & set(held_back_files(study / "run", site)) for site in TRAINING]
+    assert first["samples"] == comparison["scores"]["samples"] == sum(map(len, both)) < 48
     differences = comparison["differences"]
     assert differences["accuracy"] == pytest.approx(first["accuracy"] - comparison["scores"]["accuracy"], abs=1e-6)
     aucs = [scores["classes"]["CNV"]["auc"] for scores in (first, comparison["scores"], differences)]

@@ -15,7 +15,7 @@ from octfl.federation.protocol.statistics import Aggregate, PerSite, Shape
 from octfl.federation.step import Step
 from octfl.methods.concord.fast.client import Scoring
 from octfl.methods.concord.fast.settings import FastSettings
-from octfl.methods.ridge.regression import LeavePatientOut, ridge_inverse, second_moments
+from octfl.methods.ridge.regression import CONSTANT, LeavePatientOut, ridge_inverse, second_moments
 from octfl.methods.ridge.server import FederatedRidge
 from octfl.methods.ridge.site_fit import SiteFit
 
@@ -26,17 +26,27 @@ class RightAnswers(Record):
     right: Annotated[Aggregate | None, Shape(3), PerSite]
 
 
+def _centred(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Move the origin of features, or of sums of them, to their `mean`. Otherwise it would tell of all sites' scans."""
+    shift = np.append(mean[:-1] / CONSTANT, 0).astype(rows.dtype)
+    return rows - rows[:, -1:] * shift
+
+
 def _scores_alone(fit: SiteFit, labels: np.ndarray) -> np.ndarray:
     """Each patient's scores under a fit to the site's other patients, whose labels no check has corrected."""
     scans = fit.scans
-    own = LeavePatientOut(fit.x, scans.groups, scans.weights, second_moments(fit.x, scans.weights))
+    x = _centred(fit.x, np.average(fit.x, axis=0, weights=scans.weights))
+    own = LeavePatientOut(x, scans.groups, scans.weights, second_moments(x, scans.weights))
     recorded = np.eye(fit.summed.targets.shape[1])[labels]
     targets = np.where((labels == NO_LABEL)[:, None], fit.summed.targets, recorded)
     return own.scores(np.zeros_like(fit.summed.sent), targets)
 
 
 def _scores_by_the_others(fit: SiteFit, sums: np.ndarray) -> np.ndarray:
-    return fit.x @ (ridge_inverse(fit.other_moments, fit.x.dtype) @ (sums - fit.summed.sent))
+    mean = CONSTANT * fit.other_moments[-1] / max(fit.other_moments[-1, -1], 1)
+    moments = _centred(_centred(fit.other_moments, mean).T, mean)
+    class_sums = _centred((sums - fit.summed.sent).T, mean).T
+    return _centred(fit.x, mean) @ (ridge_inverse(moments, fit.x.dtype) @ class_sums)
 
 
 @Step

@@ -17,7 +17,7 @@ from octfl.methods.ridge.regression import patient_weights
 from octfl.models.trunk_weights import trunk_weights
 from octfl.training.device import choose_compute
 from octfl.training.embedding import Embedder
-from tests.support import run_over_network
+from tests.support import lay_out, run_over_network
 
 pytestmark = pytest.mark.usefixtures("unsynced")
 
@@ -36,6 +36,20 @@ def test_it_corrects_the_noisy_site_and_its_model_predicts_what_the_summary_says
     assert json.loads((fast_run / "model/model.json").read_text())["head"] == "ridge"
     page = (fast_run / "report.html").read_text(encoding="utf-8")
     assert [text in page for text in ("left out of the fit", "<h2>Training", "learning_rate")] == [True, False, False]
+
+
+@pytest.mark.slow
+def test_a_site_that_holds_a_class_alone_loses_it_when_left_out(phantoms, tmp_path):
+    shared = {"CNV": 10, "NORMAL": 10}
+    federation = lay_out(phantoms, tmp_path / "fed", {"a": shared, "b": shared, "c": shared | {"DME": 20}})
+
+    summary = run_over_network(federation, tmp_path / "run", "concord-fast", referable=["CNV", "DME"])
+
+    gain = summary["sites"]["c"]["gain"]
+    assert min(gain["alone"], gain["federated"]) > 0.9
+    assert 0.4 < gain["left_out"] <= 0.5
+    assert gain["federated"] == summary["evaluation"]["sites"]["c"]["accuracy"]
+    assert summary["evaluation"]["pooled"]["referral"]["sensitivity"] == pytest.approx(49 / 50, abs=0.021)
 
 
 def inputs(found, folder):
