@@ -100,7 +100,7 @@ def test_the_budget_that_a_killed_private_run_spent_counts_against_a_new_one(cop
         run_over_network(fixtures / "fed", tmp_path / "next", "concord-fast", states=states, site=policy, **private)
 
 
-def test_a_state_keeps_its_accounts_grades_and_withdrawal(copy_of, recorded):
+def test_a_state_keeps_its_accounts_grades_and_withdrawal(copy_of, recorded, tmp_path):
     state = copy_of("0.2.0/graded")
     graded = recorded["graded"]
 
@@ -111,6 +111,7 @@ def test_a_state_keeps_its_accounts_grades_and_withdrawal(copy_of, recorded):
     assert roles == {"Ada": "grader", "Ben": "grader", "Cy": "adjudicator"}
     assert check_password_hash(read_team(state).find("Ada").password, "password of Ada")
     assert octfl.required_graders(state) == 2
+    assert octfl.export_grades(state, out=tmp_path / "grades") == 2
 
 
 def test_a_withdrawn_patient_stays_out_of_a_new_run(copy_of, fixtures, answers, tmp_path):

@@ -19,6 +19,7 @@ from octfl.audit.held_back import Sides, write_sides
 from octfl.audit.identity import read_index, record_source, register
 from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.audit.store import LabelStore
+from octfl.data.class_map import ClassMap
 from octfl.data.readers import read_frames
 from octfl.data.records import Inventory, Scan
 from octfl.review.routes import create_app
@@ -65,9 +66,10 @@ class Site:
         octfl.required_graders(self.state, graders)
         return self
 
-    def open(self, run="r1", policy="review", crop=None, held_back=()):
+    def open(self, run="r1", policy="review", crop=None, held_back=(), class_map=None):
         """Open a run. Scans that are `held_back` must be the last, so that the others keep their numbers."""
-        self.store = LabelStore(self.state, "site", run=run, method="m", policy=policy, classes=self.classes)
+        about = {"run": run, "method": "m", "policy": policy, "classes": self.classes}
+        self.store = LabelStore(self.state, "site", class_map=ClassMap(class_map), **about)
         ids = register(self.state, "site", self.scans)
         write_sides(self.state, run, Sides(scans={ids[i] for i in held_back}))
         self.store.open(self.scans, np.isin(range(len(self.scans)), held_back), {})

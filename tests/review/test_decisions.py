@@ -25,6 +25,16 @@ def test_each_decision_is_logged_and_counts_from_the_next_round(site, tab):
     assert [row.label for row in octfl.export_labels(site.state)[:4]] == ["DME", "DME", "NORMAL", None]
 
 
+def test_a_sites_own_word_counts_as_the_class_that_it_is_mapped_to(make_site, open_tab):
+    site = make_site(count=3, name="NO")
+    site.scans[2].label = "NO"
+    tab = open_tab(site.open(class_map={"NO": "NORMAL"}).propose({2: (0, 0.9)}))
+
+    assert tab.queue(search="DME-2.png", blind=True) == [2]
+    assert tab.case(2)["recorded"] == "NORMAL"
+    assert tab.decide(2, "relabel", "NORMAL").json["decided"]["outcome"] == "kept"
+
+
 def test_a_decision_outlives_its_run(site, tab):
     tab.decide(0, "accept", "DME")
     tab.decide(1, "keep")
