@@ -19,6 +19,7 @@ from octfl.federation.personalization.scores import site_scores, worst_quarter
 SEEDS = (4, 5, 6)
 _SETTINGS = {"backbone": "frozen:dinov2-small", "evaluate_every": 99, "threads": 1, "secure_aggregation": False}
 _ALL_NOISY = {"noisy_share": 1, "rate": 0.4}
+_CACHED_VIEWS = {"fedrg": 1, "fedgrc": 1, "sage": 1, "tabasco": 0}  # TABASCO's authors use only weak views
 _FEWEST_PATIENTS = 5  # a site's default `min_class_count`
 
 
@@ -104,6 +105,8 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     run = scratch / "run"
     octfl.split_data(data / problem.data, out=federation, seed=case["seed"], **problem.split)
     settings = _SETTINGS | problem.settings | {"seed": case["seed"]}
+    if case["method"] in _CACHED_VIEWS:
+        settings["cached_views"] = _CACHED_VIEWS[case["method"]]
     if (case["problem"], case["method"]) == ("sage", "fedavg"):
         settings["local_epochs"] = _epochs_to_match_sage(federation)
     summary = octfl.simulate(federation, out=run, method=case["method"], engine="local", scores_only=True, **settings)
