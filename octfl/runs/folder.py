@@ -19,6 +19,7 @@ from octfl.federation.server.checkpoint import Checkpoint, RoundRecord
 from octfl.federation.settings import RunSettings, TrainingSettings
 from octfl.methods import find_method
 from octfl.models.saved import save_model
+from octfl.reporting import cautions
 from octfl.reporting.lines import write_lines
 from octfl.reporting.report import try_report
 from octfl.reporting.site_scores import lowest, site_scores
@@ -205,12 +206,13 @@ def write_progress(folder: Path, checkpoint: Checkpoint, state: State, engine: s
     write_json(folder / PROGRESS, _summary(checkpoint, state, engine, None).as_json(), Version.SUMMARY)
 
 
-def _save_model(folder: Path, checkpoint: Checkpoint, settings: RunSettings, state: State) -> None:
+def _save_model(folder: Path, checkpoint: Checkpoint, settings: RunSettings, state: State, summary: Summary) -> None:
     classes = settings.classes or []
     origin: dict[str, Any] = {
         "run": checkpoint.run,
         "method": checkpoint.method,
         "audit": list(_heads(checkpoint.history[-1:])),
+        cautions.RECORD_KEY: cautions.cautions(summary),
     }
     if settings.privacy_budget:
         origin["epsilon"], origin["delta"] = settings.privacy_budget
@@ -237,9 +239,10 @@ def write_results(
 ) -> Summary:
     """Write the model and the last audit heads, and return the summary for `publish_summary`."""
     _write_history(folder, checkpoint, state, closing)
+    summary = _summary(checkpoint, state, engine, closing)
     if state.weights:
-        _save_model(folder / "model", checkpoint, settings, state)
-    return _summary(checkpoint, state, engine, closing)
+        _save_model(folder / "model", checkpoint, settings, state, summary)
+    return summary
 
 
 def publish_summary(folder: Path, summary: Summary) -> None:

@@ -116,9 +116,9 @@ def measures(sample: np.ndarray, aspect: float) -> Measures:
 
 
 def layering(sample: np.ndarray) -> float:
-    """Measure the share of a sample's variance that lies between the blocks of a column, rather than within blocks."""
+    """Measure the share of the columns' variance that lies between their blocks, rather than within them."""
     blocks = sample.reshape(-1, _BLOCK_SIDE, _SAMPLE_SIDE // (2 * _BLOCK_SIDE), 2 * _BLOCK_SIDE).mean(axis=(1, 3))
-    return float(blocks.var(axis=0).mean() / sample.var())
+    return float(blocks.var(axis=0).mean() / (sample.var(axis=0).mean() + 1e-9))
 
 
 def rise(sample: np.ndarray) -> float:
