@@ -63,6 +63,7 @@ def measure(case: Case, data: Path | None, scratch: Path) -> Row:
     run = scratch / "run"
     command = [OCTFL, "simulate", str(federation), f"--out={run}", "--method=fedavg", f"--engine={case['engine']}"]
     settings = ["--rounds=2", "--set=image_size=32", f"--set=min_sites={case['sites']}"]
+    settings += ["--set=frozen_stages=0", "--set=closed_form_head=false"]
     row = _watch([*command, *settings], scratch / "cache")
     return row | {"round": read_rows(run / "metrics.jsonl")[-1]["seconds"]}
 

@@ -55,7 +55,8 @@ def cases(seeds: Sequence[int]) -> Iterator[Case]:
 def _round_seconds(federation: Path, run: Path, rounds: int, **changes: Any) -> float:
     """The median processor time of a round after the first, at all sites and the coordinator together."""
     link = _TimedLink(federation, run / "sites")
-    method, settings = configure("fedavg", None, {"threads": 1, "device": "cpu", "rounds": rounds} | changes)
+    plain = {"image_size": 80, "frozen_stages": 0, "closed_form_head": False, "rate_decay": 1}
+    method, settings = configure("fedavg", None, {"threads": 1, "device": "cpu", "rounds": rounds} | plain | changes)
     Checkpoint.begin(run, "run", method, settings)
     finish_run(run, method, settings, link, CoordinatorConfig(runs=run.parent), "local")
     return median(link.began[number + 1] - link.began[number] for number in range(2, rounds + 1))
