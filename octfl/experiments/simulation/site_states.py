@@ -17,7 +17,7 @@ from octfl.federation.client.inventory import site_inventory
 from octfl.federation.config import SiteConfig
 from octfl.models.saved import model_folder, read_record, runs_behind
 
-_NOT_COPIED = shutil.ignore_patterns("cache", "*.lock", "lock", "round-*.safetensors")
+_NOT_COPIED = shutil.ignore_patterns("cache", "*.lock", "lock", "round-*.safetensors", "review-address.json")
 _LABEL_ACTIONS = {*DECISIONS, "undo", "restore", "revert"}
 
 
