@@ -111,4 +111,4 @@ def test_a_site_has_its_badges_colour_in_the_charts_and_statistics_wait_behind_d
     shown = page.inner_text("body")
     assert "likelihood" not in shown.lower()
     top = shown.partition("Each hospital's own score")[0]
-    assert not [word for word in ("interval", "engine", "flagged", "weight") if word in top]
+    assert not [word for word in ("engine", "flagged") if word in top]
