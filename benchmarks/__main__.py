@@ -22,6 +22,8 @@ REAL_SCANS = (
     "oct-fedsir",
     "picture-rule",
     "race",
+    "overhead",
+    "volumes",
     "training-speed",
     "secure-aggregation",
 )

@@ -15,6 +15,7 @@ from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+UNRECORDED = {"picture-rule", "overhead", "volumes"}  # the benchmarks that have no result file
 SMALL = "--engine local --set threads=1 --set device=cpu"
 
 
@@ -92,7 +93,7 @@ def test_links_outside_the_manual_lead_to_files():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({*REAL_SCANS, *SYNTHETIC} - {"picture-rule"}))  # which has no result file
+@pytest.mark.parametrize("name", sorted({*REAL_SCANS, *SYNTHETIC} - UNRECORDED))
 def test_each_benchmark_is_in_the_manual_and_prints_its_recorded_results(name, capsys, monkeypatch):
     pages = [ROOT / "docs/reference/benchmarks.md", ROOT / "docs/reference/performance.md"]
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)

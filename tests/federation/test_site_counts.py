@@ -18,7 +18,6 @@ from octfl.federation.protocol.site_counts import SiteCounts
 from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import FedAvg
 from octfl.reporting.terminal import describe
-from octfl.training.embedding import Embedder
 from tests.support import lay_out, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -127,33 +126,22 @@ def test_a_method_that_supplies_the_counts_is_spared_the_pass(fed, tmp_path, mon
 
 
 @pytest.mark.slow
-def test_a_frozen_trunk_reaches_a_site_once_unless_the_site_has_lost_it(federation, tmp_path, monkeypatch):
+def test_a_frozen_trunk_reaches_a_site_once_unless_the_site_has_lost_it(federation, tmp_path):
     def trunks_sent(run):
-        steps_with_trunk = []
+        sent = []
 
         def watch(site, message, deliver):
-            request = decode(message, Request)
-            if site == "site-1" and len(message) > 2e7:
-                steps_with_trunk.append(request.step)
+            weights = decode(message, Request).body.get("weights", {})
+            sent.append(site == "site-1" and sum(array.size for array in weights.values()) > 1e6)
             return deliver(message)
 
-        summary = run_over_network(federation, run, "concord-fast", fault=watch, holdback=0.3)
-        return steps_with_trunk, summary["sites"]["site-1"]["score"]
+        settings = {"holdback": 0.3, "check_backbone": "resnet18-lite"}
+        own_cache = {"site-1": {"cache": tmp_path / "cache"}}
+        summary = run_over_network(federation, tmp_path / run, "concord-fast", fault=watch, site=own_cache, **settings)
+        return sum(sent), summary["sites"]["site-1"]["score"]
 
-    first, score = trunks_sent(tmp_path / "kept")
-
-    embed = Embedder.__call__
-
-    def embed_and_forget(self, *arguments, **options):
-        features = embed(self, *arguments, **options)
-        if not options.get("exact"):
-            self.trunks.clear()
-        return features
-
-    monkeypatch.setattr(Embedder, "__call__", embed_and_forget)
-    second, same_score = trunks_sent(tmp_path / "lost")
-
-    assert len(first) == 1
-    assert second == [*first, "hold_encoder"]
-    assert score == same_score
-    assert score["basis"] == "held_back"
+    first, score = trunks_sent("first")
+    assert (first, score["basis"]) == (1, "held_back")
+    assert trunks_sent("kept") == (0, score)
+    next((tmp_path / "cache").rglob("trunk.safetensors")).write_bytes(b"damaged")
+    assert trunks_sent("lost") == (1, score)

@@ -135,8 +135,8 @@ def count_cases(site: Site[Any], answers: Answers, *, held_back: bool) -> SiteCo
 def hold_encoder(site: Site[Any], request: EncoderOffer) -> EncoderStatus:
     """Keep the frozen encoder, if the request carries it, and say whether the site holds it."""
     if request.weights:
-        site.embed.keep_trunk(request.weights)
-    return EncoderStatus(held=request.sha256 in site.embed.trunks)
+        site.embed.store_trunk(request.weights)
+    return EncoderStatus(held=site.embed.recall_trunk(request.sha256))
 
 
 @Step

@@ -9,6 +9,7 @@ from octfl.federation.server.federation import Federation
 from octfl.models.frozen import split_trunk
 from octfl.models.heads import HEADS
 from octfl.models.saved import model_hash
+from octfl.models.weights import Weights
 
 
 def can_be_scored(state: State) -> bool:
@@ -16,16 +17,22 @@ def can_be_scored(state: State) -> bool:
     return bool(state.weights) and HEADS[state.head_kind].classifies
 
 
+def supply_trunk(federation: Federation, trunk: Weights, *, optional: bool = False) -> str:
+    """Send a frozen trunk to the sites that lack it, and return its hash."""
+    sha256 = model_hash(trunk)
+    ask = federation.ask_optional if optional else federation.ask
+    replies = ask(hold_encoder, dict.fromkeys(federation.sites, EncoderOffer(sha256=sha256)))
+    lacking = [site for site, reply in replies.items() if not reply.held]
+    ask(hold_encoder, dict.fromkeys(lacking, EncoderOffer(sha256=sha256, weights=trunk)))
+    return sha256
+
+
 def scored_model(federation: Federation, state: State, *, optional: bool = False) -> ScoredModel:
     """Describe the model for the sites, and see that they hold its frozen encoder if it has one."""
     trunk, trainable = split_trunk(state.weights)
     request = ScoredModel(weights=trainable, head_kind=state.head_kind, rule=state.volume_rule())
     if trunk:
-        request.encoder = model_hash(trunk)
-        ask = federation.ask_optional if optional else federation.ask
-        replies = ask(hold_encoder, dict.fromkeys(federation.sites, EncoderOffer(sha256=request.encoder)))
-        lacking = [site for site, reply in replies.items() if not reply.held]
-        ask(hold_encoder, dict.fromkeys(lacking, EncoderOffer(sha256=request.encoder, weights=trunk)))
+        request.encoder = supply_trunk(federation, trunk, optional=optional)
     return request
 
 

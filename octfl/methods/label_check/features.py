@@ -1,12 +1,15 @@
 """The ridge fit on the frozen trunk's features, which the label check and `concord-fast` share."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from octfl.audit.proposal import NO_LABEL
 from octfl.federation.client.site import Site
-from octfl.federation.protocol.messages import Model
+from octfl.federation.protocol.messages import Model, Sha256
 from octfl.federation.protocol.statistics import SizedRequest
 from octfl.federation.server.federation import Federation
+from octfl.federation.server.site_scores import supply_trunk
 from octfl.federation.step import MaskedStep
 from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.ridge import client as ridge_client
@@ -22,11 +25,17 @@ def _labelled_scans(site: Site[CheckSettings]) -> FitScans:
     return FitScans.labelled(site, numbers, site.labels.given[numbers])
 
 
+class HeldTrunk(Model):
+    """The hash of a trunk that the site holds already, in place of its weights."""
+
+    sha256: Sha256
+
+
 @MaskedStep
-def embed_scans(site: Site[CheckSettings], request: Model) -> PatientCounts:
+def embed_scans(site: Site[CheckSettings], request: HeldTrunk) -> PatientCounts:
     """Pass the labelled scans through the frozen trunk, and count their patients."""
     scans = _labelled_scans(site)
-    features = site.embed(site.settings.check_backbone, request.weights, scans.numbers)
+    features = site.embed(site.settings.check_backbone, site.embed.trunks[request.sha256], scans.numbers)
     fit = SiteFit(scans, features)
     return ridge_client.begin_fit(site, fit, site.labels.given[scans.numbers])
 
@@ -50,4 +59,6 @@ def load_trunk(federation: Federation, settings: CheckSettings) -> Model:
 
 def begin_trunk_fit(federation: Federation, settings: CheckSettings) -> FederatedRidge:
     """Have the sites pass their scans through the trunk, and pool the features' moments."""
-    return FederatedRidge.begin(federation, _TRUNK_FEATURES, load_trunk(federation, settings))
+    trunk = load_trunk(federation, settings)
+    held = HeldTrunk(weights={}, sha256=supply_trunk(federation, trunk.weights))
+    return replace(FederatedRidge.begin(federation, _TRUNK_FEATURES, held), encoder=trunk)

@@ -1,6 +1,7 @@
 """The coordinator's side of a ridge fit. It gets only sums over the sites, and cannot read A or B."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class FeatureSource:
         dimension: The name, among the settings' dimensions, of the number of features with the constant.
     """
 
-    embed: MaskedStep[Model, PatientCounts]
+    embed: MaskedStep[Any, PatientCounts]
     weigh: MaskedStep[SizedRequest, PowerSums]
     dimension: str
 
