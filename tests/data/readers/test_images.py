@@ -120,7 +120,8 @@ def test_the_review_page_shows_a_scan_as_the_run_cropped_it(tmp_path, cache):
 
     folder, crop = recorded_source(tmp_path / "state")
 
-    shown = pictures.png(pictures.original(folder, "A/1.png", 1, inventory.scans[0].pixel_hash, crop), small=False)
+    original = pictures.original(folder, "A/1.png", 1, inventory.scans[0].pixel_hash, crop)
+    shown = pictures.picture(original, small=False).png
     np.testing.assert_array_equal(Image.open(io.BytesIO(shown)), SCAN)
 
 
