@@ -67,8 +67,8 @@ def histograms(answers: Answers, rubric: Rubric, first: np.ndarray | None = None
     Given the total of all sites' `first` ones, these are the second.
     """
     found = [
-        histogram(bins_of(scores, None if first is None else first[number]), *sides)
-        for number, (_, scores, *sides) in enumerate(rubric.questions(answers))
+        histogram(bins_of(scores, None if first is None else first[number]), positive, negative)
+        for number, (_, scores, positive, negative) in enumerate(rubric.questions(answers))
     ]
     if not rubric.referral:
         found.append(np.zeros_like(found[0]))

@@ -24,7 +24,12 @@ if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, args=[Path(folder)], daemon=True).start()
     # With fewer threads than sites, the simulator would start a site's process anew for every task.
     runner = SimulatorRunner(
-        f"{folder}/job", f"{folder}/workspace", ",".join(sites), threads=len(sites), max_clients=len(sites), log_config="WARNING"
+        f"{folder}/job",
+        f"{folder}/workspace",
+        ",".join(sites),
+        threads=len(sites),
+        max_clients=len(sites),
+        log_config="WARNING",
     )
     status = runner.run()
     gc.freeze()  # skips the slow garbage collection of every loaded library at exit

@@ -12,7 +12,7 @@ from octfl.methods.common.settings import HeadFirstSettings, RecipeSettings
 from octfl.methods.label_check.settings import CheckSettings
 
 _EXTRA_AUGMENT = "Augmentations that the second view of a scan gets besides `augment`."
-_STRONG = ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"]
+_STRONG: list[Augmentation] = ["shift", "zoom", "rotate", "gain", "gamma", "speckle", "blur"]
 _PSEUDO_CONFIDENCE = "The probability that a prediction needs to serve as a pseudo-label."
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
@@ -123,7 +124,7 @@ class TorchvisionClassifier(Classifier):
         network = _torchvision_network(spec.network)
         if pretrained is not None:
             network.load_state_dict(pretrained, strict=False)
-        stem = network.get_submodule(spec.stem)
+        stem = cast(nn.Conv2d, network.get_submodule(spec.stem))
         stem.weight = nn.Parameter(stem.weight.detach().sum(dim=1, keepdim=True))
         stem.in_channels = 1
         self.stages = nn.ModuleList(nn.Sequential(*map(network.get_submodule, stage.split())) for stage in spec.stages)

@@ -126,7 +126,9 @@ def volume_probabilities(probabilities: np.ndarray, rule: VolumeRule | LeastHeal
     return rule.combine(probabilities)
 
 
-def by_case(probabilities: np.ndarray, cases: Sequence[np.ndarray], rule: VolumeRule | None) -> np.ndarray:
+def by_case(
+    probabilities: np.ndarray, cases: Sequence[np.ndarray], rule: VolumeRule | LeastHealthySlices | None
+) -> np.ndarray:
     """Shape (N, C). The scans' probabilities, with the slices of each of the `cases` given those of the whole."""
     answers = probabilities.copy()
     for rows in cases:

@@ -17,7 +17,7 @@ def _text(cell: Tag) -> str:
 def _row(row: Tag) -> list[str]:
     texts = []
     for cell in row.select("th, td"):
-        texts += [_text(cell), *[""] * (int(str(cell.get("colspan", 1))) - 1)]
+        texts += [_text(cell), *[""] * (int(str(cell.get("colspan", "1"))) - 1)]
     return texts
 
 

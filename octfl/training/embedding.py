@@ -122,7 +122,7 @@ class Embedder:
         return weights_hash
 
     def store_trunk(self, weights: Weights) -> None:
-        """Keep a trunk's weights in the cache too, in place of any earlier trunk's, for later runs."""
+        """Keep a trunk's weights in the cache for later runs, in place of any earlier trunk's."""
         self.keep_trunk(weights)
         write_atomic(self.cache.folder / _TRUNK_FILE, save(weights))
 

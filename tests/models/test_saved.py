@@ -11,7 +11,7 @@ from octfl.models.frozen import frozen_model_weights
 from octfl.models.heads import LogisticHead, RidgeHead
 from octfl.models.saved import load_model
 from octfl.models.trunks import feature_count, new_trunk
-from octfl.models.weights import load_weights, weights_of
+from octfl.models.weights import weights_of
 from octfl.storage.migrations.model import upgrade_state
 
 TRUNK = "resnet18-lite"
@@ -36,22 +36,24 @@ def private_head():
 
 
 @pytest.mark.parametrize(("privacy", "kind"), [({}, RidgeHead), ({"epsilon": 3, "delta": 1e-5}, LogisticHead)])
-def test_a_frozen_model_of_format_2_gives_the_same_logits_and_novelty(private_head, privacy, kind, tmp_path):
+def test_a_frozen_model_of_format_2_gives_the_same_logits_without_its_matrix(private_head, privacy, kind, tmp_path):
     content = save(frozen_model_weights(weights_of(new_trunk(TRUNK)), private_head))
     record = {"format": 2, "classes": ["A", "B"], "backbone": TRUNK, "head": "ridge", **privacy}
     record |= {"prepare": BAND.mode, "image_size": BAND.size, "sha256": hashlib.sha256(content).hexdigest()}
     (tmp_path / "model.safetensors").write_bytes(content)
     (tmp_path / "model.json").write_text(json.dumps(record))
-    stored = RidgeHead(feature_count(TRUNK), 2)
-    load_weights(stored, private_head)
     features = torch.from_numpy(np.random.default_rng(1).normal(size=(8, feature_count(TRUNK)))).float()
 
     saved = load_model(tmp_path)
 
     head = saved.network.head
     assert (type(head), saved.record["backbone"]) == (kind, f"frozen:{TRUNK}")
-    assert torch.equal(head(features), stored(features))
-    torch.testing.assert_close(head.novelty(head.inputs(features)), stored.novelty(stored.inputs(features)))
+    inputs = np.column_stack([features, np.ones(8)]) * private_head["scale"]
+    np.testing.assert_allclose(head(features), inputs @ private_head["coefficients"].T, atol=1e-5)
+    assert max(tensor.numel() for tensor in head.state_dict().values()) == private_head["coefficients"].size
+    if kind is LogisticHead:
+        leverage = np.einsum("ni,ij,nj->n", inputs, private_head["inverse"], inputs)
+        np.testing.assert_allclose(head.novelty(head.inputs(features)), leverage, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

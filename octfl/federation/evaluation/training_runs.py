@@ -2,6 +2,7 @@
 
 from octfl.common.errors import RunError
 from octfl.common.progress import log
+from octfl.evaluation.scores import Basis
 from octfl.evaluation.tally import Rubric
 from octfl.federation.evaluation import client, left_out, threshold
 from octfl.federation.evaluation.server import evaluate_at_sites
@@ -29,7 +30,8 @@ def evaluate_own_model(federation: Federation, state: State, *, held_back: bool)
             referral=state.referral, model=scored_model(federation, state) if held_back else None
         )
         enrolled = federation.sum(left_out.enrol_unseen, request)
-        bases = dict.fromkeys(enrolled.each, "held_back" if held_back else "left_out")
+        basis: Basis = "held_back" if held_back else "left_out"
+        bases = dict.fromkeys(enrolled.each, basis)
         state.evaluation = evaluate_at_sites(federation, enrolled, [rubric], bases, rows_known=True)
         state.notes += [note for note in state.evaluation.notes if note not in state.notes]
     except RunError as error:

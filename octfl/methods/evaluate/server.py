@@ -108,8 +108,10 @@ class Evaluate(Method[EvaluateSettings, State]):
                 f"{saved.folder} is one site's personal model, which a job would send to all. Use the run's."
             )
         described = State(weights=weights_of(saved.network), head_kind=saved.network.head.kind)
+        scored = scored_model(self.federation, described)
+        scored.rule = saved.volume_rule
         return StoredModel(
-            **dict(scored_model(self.federation, described)) | {"rule": saved.volume_rule},
+            **dict(scored),
             backbone=record["backbone"],
             preparation=saved.preparation,
             classes=self._respelled(saved.classes),

@@ -42,7 +42,7 @@ def upgrade_tensors(head: str, weights: dict[str, Any]) -> dict[str, Any]:
 
     kept = {name: array for name, array in weights.items() if name != "head.inverse"}
     if head == "ridge":
-        return kept | {"head.unfamiliar_above": np.float32([_USUAL_UNFAMILIAR_ABOVE])}
+        return kept | {"head.unfamiliar_above": np.array([_USUAL_UNFAMILIAR_ABOVE], np.float32)}
 
     # A private head's matrix is the projection I - d·dᵀ, and today's holds the direction d.
     projection = weights["head.inverse"][:-1, :-1].astype(np.float64)
