@@ -1,8 +1,8 @@
 from .audit.decisions import decide as decide
-from .audit.doubts import list_suspects as list_suspects
 from .audit.export import export_audit as export_audit
 from .audit.grading import scans_to_grade as scans_to_grade
 from .audit.revert import revert_edits as revert_edits
+from .audit.suspects import list_suspects as list_suspects
 from .audit.table_export import export_table as export_table
 from .audit.verify import verify_audit as verify_audit
 from .audit.views import audit_entries as audit_entries

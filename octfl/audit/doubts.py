@@ -2,18 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from octfl.audit.identity import read_index
-from octfl.audit.ledger import find_run, replay
-from octfl.audit.log import read_log, require_log
-from octfl.audit.proposal import NO_LABEL
 from octfl.common.errors import InputError
 from octfl.storage.files import write_atomic
 from octfl.storage.versions import Version, check_version
@@ -25,20 +20,12 @@ _FILE = "doubts.safetensors"
 _Columns = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """One scan's row in the list.
+class Ranked(NamedTuple):
+    """One scan's row in a stored list, with its classes by number."""
 
-    Attributes:
-        label: The label that the run judged: the recorded one, or a person's.
-        likely_label: The likeliest other class.
-        doubt: The estimated probability that `label` is wrong.
-    """
-
-    file: str
-    frame: int
-    label: str
-    likely_label: str
+    scan: str
+    label: int
+    likely: int
     doubt: float
 
 
@@ -103,40 +90,15 @@ def erase_doubts(state: Path, scans: Collection[str]) -> None:
             _write(path, {name: column[kept] for name, column in columns.items()})
 
 
-def list_suspects(state: str | PathLike[str], *, run: str | None = None) -> list[Suspect]:
-    """List a site's labels from most to least doubtful. The first 5% are in the review queue.
-
-    The slices of an eye or volume with one label stand together. Scans that were held back, that the check could not
-    judge, or that a later run found removed or replaced, are left out.
-
-    Args:
-        state: The site's state folder.
-        run: A run that made the label check. By default, the latest run.
-    """
-    folder = Path(state)
-    require_log(folder)
-    run = find_run(folder, run)
-    path = folder / "runs" / str(run) / _FILE
+def read_doubts(state: Path, run: str | None) -> list[Ranked]:
+    """Read a run's list, most doubtful first."""
+    path = state / "runs" / str(run) / _FILE
     if not path.exists():
         cause = f"Run {run} has not ranked the labels" if run else "No run has opened"
         raise InputError(
-            f"{cause} in {folder}. Run 'octfl check', label-check, concord or concord-fast, or pick such a run "
+            f"{cause} in {state}. Run 'octfl check', label-check, concord or concord-fast, or pick such a run "
             "with --run."
         )
     columns = _read(path)
-    ledger = replay(read_log(folder), run)
-    classes = list(ledger.classes.values())
-    index = read_index(folder)
-
-    def judged(scan: str, number: int) -> str:
-        """Name a label in the site's own word, unless a person had changed it."""
-        source = ledger.sources[scan].label or ""
-        is_source = number == NO_LABEL or ledger.class_map.class_of(source) == classes[number]
-        return source if is_source else classes[number]
-
-    rows = zip(_scan_ids(columns), columns["label"], columns["likely"], columns["doubt"].tolist(), strict=True)
-    return [
-        Suspect(index[scan].file, index[scan].frame, judged(scan, label), classes[likely], round(doubt, 6))
-        for scan, label, likely, doubt in rows
-        if scan in index and ledger.still_held(scan)
-    ]
+    values = (columns[name].tolist() for name in ("label", "likely", "doubt"))
+    return list(map(Ranked, _scan_ids(columns), *values))

@@ -10,8 +10,8 @@ from typing import Any
 
 from octfl.audit.heads import read_anchors
 from octfl.audit.held_back import held_back_scans, newest_run
-from octfl.audit.identity import Index, can_read_again, has_index, read_index, recorded_source
-from octfl.audit.lapsing import has_lapsed, read_again
+from octfl.audit.identity import Index, has_index, read_index
+from octfl.audit.lapsing import has_lapsed, present_scans
 from octfl.audit.ledger import Ledger, find_run, opened_runs, replay
 from octfl.audit.log import BrokenLog, LogReader, read_log, require_log
 from octfl.audit.rebuild import rebuild, round_anchor
@@ -20,7 +20,6 @@ from octfl.audit.withdrawn import read_withdrawn
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.common.text import counted, natural
-from octfl.data.options import Reading
 from octfl.data.records import Scan
 
 
@@ -89,16 +88,9 @@ def _ledger(state: Path, run: str | None, number: int | None, entry: int | None,
 def _lapsed(state: Path, ledger: Ledger, index: Index) -> dict[str, Scan]:
     """Find the edits and decisions that have lapsed since the run, each with the scan that its file now holds."""
     changed = [scan for scan in ledger.sources.keys() & index.keys() if ledger.origin(scan) != "original"]
-    folder, _ = recorded_source(state)
-    if not changed or not folder or not can_read_again(state):
+    if not changed:
         return {}
-    try:
-        as_read, cache = read_again(state, folder, Reading())
-        inventory = read_withdrawn(state).leave_out(as_read, cache)
-    except (InputError, OSError) as error:
-        log.warning("These are the run's labels. They could not be compared with the files as they are now: %s", error)
-        return {}
-    by_place = {(scan.file, scan.frame): scan for scan in inventory.scans}
+    by_place = {(scan.file, scan.frame): scan for scan in present_scans(state) or []}
     present = {scan: by_place[index[scan].place] for scan in changed if index[scan].place in by_place}
     lapsed = {scan: now for scan, now in present.items() if has_lapsed(ledger, scan, now)}
     if lapsed:

@@ -10,7 +10,7 @@ import pytest
 
 import octfl
 from octfl.audit.identity import record_source
-from octfl.audit.proposal import Proposal
+from octfl.audit.proposal import Doubts, Proposal
 from octfl.audit.store import LabelStore
 from octfl.audit.withdrawn import read_withdrawn
 from octfl.data.records import Scan
@@ -102,6 +102,17 @@ def test_a_new_source_label_ends_an_edit_and_is_pointed_out_beside_a_decision(cl
     assert "has changed since" in clinic.exported("review_note")["b.png"]
     assert [row.label for row in octfl.export_labels(clinic.state)] == ["DME", "CNV", "ERM", "DME"]
     assert clinic.run("r2").current.tolist() == [1, 0, 2, 1]
+
+
+def test_the_list_of_suspects_follows_moves_and_drops_scans_that_have_changed(clinic):
+    store = clinic.run("r2")
+    store.propose(Proposal(store.given, "why", doubts=Doubts(np.full(4, 2), np.array([0.4, 0.3, 0.2, 0.1]))))
+    (clinic.data / "a.png").rename(clinic.data / "moved.png")
+    clinic.replace("c.png", "new-1")
+    clinic.write_table({"moved.png": ROWS["a.png"], "c.png": "DME,new-1", "d.png": "ERM,mrn7000"})
+
+    assert [row.file for row in octfl.list_suspects(clinic.state)] == ["moved.png", "b.png"]
+    assert [row.file for row in octfl.list_suspects(clinic.state, run="r2")] == list(ROWS)
 
 
 def test_the_labels_are_exported_when_the_files_can_no_longer_be_read(clinic, cli):

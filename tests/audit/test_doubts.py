@@ -73,6 +73,18 @@ def test_a_later_run_queues_the_next_labels_in_place_of_decided_ones(open_store,
     assert [row.label for row in octfl.list_suspects(tmp_path, run="r1")[:2]] == ["B", "A"]
 
 
+def test_decided_labels_come_last_and_excluded_scans_leave_the_list(open_store, tmp_path):
+    rank(open_store())
+    octfl.decide(tmp_path, "39.png", "accept", label="C", **WHO)
+    octfl.decide(tmp_path, "38.png", "keep", **WHO)
+    octfl.decide(tmp_path, "37.png", "exclude", **WHO)
+
+    rows = [(row.file, row.label, row.likely_label, row.doubt) for row in octfl.list_suspects(tmp_path)]
+
+    assert (len(rows), rows[0]) == (39, ("36.png", "A", "C", 0.36))
+    assert rows[-2:] == [("39.png", "C", "B", 0), ("38.png", "A", "C", 0)]
+
+
 def test_a_withdrawal_erases_the_patient_from_every_list(open_store, tmp_path):
     rank(open_store())
     rank(open_store("r2"))

@@ -64,7 +64,7 @@ def test_the_report_drafts_a_map_that_settles_the_names(run, hospitals, tmp_path
         hospitals, out=tmp_path / "again", method="inventory", engine="local", config=run / "class_map.yaml"
     )
     assert again["inventory"]["class_map"] == draft
-    assert again["inventory"]["mismatches"] == {}
+    assert list(again["inventory"]["mismatches"]) == ["<b>x"]  # only a person can tell that it means NORMAL
 
 
 @pytest.mark.slow

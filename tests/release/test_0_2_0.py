@@ -2,11 +2,17 @@
 
 import json
 
+import onnx
 import pytest
+import torch
+import yaml
+from safetensors.numpy import load_file
 from werkzeug.security import check_password_hash
 
 import octfl
 from octfl.federation.privacy.budget import read_spending
+from octfl.federation.protocol.records import write_record
+from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
 from octfl.flare.jobs import read_job
 from octfl.methods.configuration import configure
 from octfl.models import sources
@@ -45,6 +51,42 @@ def test_a_concord_fast_model_gives_the_same_probabilities(copy_of, fixtures, re
 
 def test_a_private_model_gives_the_same_probabilities(fixtures, recorded):
     assert_predicts(fixtures / "0.2.0/private", fixtures, recorded["predictions"]["private"])
+
+
+def square_matrices(tensors):
+    """The tensors that have a row and a column for each feature and the constant."""
+    side = tensors["head.coefficients"].shape[1]
+    return [name for name, tensor in tensors.items() if tuple(tensor.shape) == (side, side)]
+
+
+@pytest.mark.slow
+def test_no_export_carries_a_released_models_matrix_on(fixtures, tmp_path):
+    model = fixtures / "0.2.0/private/model"
+    released = load_file(model / "model.safetensors")
+    assert square_matrices(released) == ["head.inverse"]
+
+    octfl.export_model(model, out=tmp_path / "bundle", format="monai-bundle")
+    octfl.export_model(model, out=tmp_path / "onnx", format="onnx")
+
+    assert square_matrices(torch.load(tmp_path / "bundle/models/model.pt")) == []
+    shapes = [tuple(tensor.dims) for tensor in onnx.load(tmp_path / "onnx/model.onnx").graph.initializer]
+    assert released["head.inverse"].shape not in shapes
+
+
+@pytest.mark.parametrize("run", ["fast", "private"])
+def test_a_resumed_run_takes_up_a_released_model_without_its_matrix(run, copy_of, fixtures):
+    """The archive has no checkpoint with a model in it, so this puts the release's weights into one."""
+    folder = copy_of("0.2.0/private-killed")
+    killed = Checkpoint.load(folder)
+    settings = yaml.safe_load((fixtures / f"0.2.0/{run}/config.yaml").read_text())
+    released = load_file(fixtures / f"0.2.0/{run}/model/model.safetensors")
+    settings = {key: value for key, value in settings.items() if key not in ("format", "method")}
+    finished = Checkpoint(run=killed.run, method=killed.method, settings=settings, state={"weights": released})
+    write_record(folder / CHECKPOINT, finished, version=1)
+
+    weights = Checkpoint.load(folder).state["weights"]
+
+    assert (square_matrices(released), square_matrices(weights)) == (["head.inverse"], [])
 
 
 @pytest.mark.parametrize("run", ["fast", "private", "masked-killed", "private-killed"])

@@ -37,7 +37,7 @@ def test_the_first_twentieth_of_the_list_of_doubts_is_queued_most_doubtful_first
 
     listed = [site.scans[i].file for i in tab.queue()]
     assert tab.queue() == tab.queue(blind=True) == list(np.argsort(-doubt)[:4])
-    assert listed == [suspect.file for suspect in octfl.list_suspects(site.state)[:4]]
+    assert listed == [suspect.file for suspect in octfl.list_suspects(site.state, run="r1")[:4]]
 
 
 def test_filters(tab):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from octfl.common.text import fold
 from octfl.data.class_map import ClassMap, ClassMapSetting
 from octfl.data.grouping import group_by
-from octfl.data.labels.vocabulary import is_diagnosis
+from octfl.data.labels.vocabulary import is_diagnosis, is_doubtful, may_be_missing
 
 _SYNONYM_LIST = """
     normal, no, healthy, control, controls, nor, norm, nl, nml, wnl, within normal limits, nad, unremarkable
@@ -33,6 +33,8 @@ _SYNONYM_LIST = """
     vid, vitreomacular interface disease
     ped, pigment epithelial detachment
     pcv, polypoidal choroidal vasculopathy
+    stargardt, stargardt disease
+    rp, retinitis pigmentosa
 """
 _ROWS = [[fold(name) for name in line.split(",")] for line in _SYNONYM_LIST.strip().splitlines()]
 _MEANINGS = {name: row[0] for row in _ROWS for name in row}
@@ -105,7 +107,9 @@ class _Comparison:
             for name in others:
                 if fold(name) == fold(kept):
                     yield Mismatch(name, kept, f"is another spelling of '{kept}'")
-                elif name not in self._confirmed and (meaning == _HEALTHY or not self._held_together([name], [kept])):
+                    continue
+                may_differ = meaning != _HEALTHY and _is_known(name) and self._held_together([name], [kept])
+                if name not in self._confirmed and not may_differ:
                     yield Mismatch(name, kept, f"seems to mean '{kept}'")
 
     def overlaps(self) -> Iterator[Mismatch]:
@@ -122,6 +126,24 @@ class _Comparison:
                     target = kept if len(kept) > 1 else None
                     yield Mismatch(name, target, "includes " + " and ".join(f"'{other}'" for other in finer))
 
+    def _unconfirmed(self) -> list[str]:
+        return sorted({name for held in self._vocabularies.values() for name in held} - set(self._confirmed))
+
+    def stand_ins(self) -> Iterator[Mismatch]:
+        """Find the unknown names that may be a site's word for a class, since no site has both."""
+        for name in self._unconfirmed():
+            if _is_known(name):
+                continue
+            rivals = [names[0] for names in self._by_meaning.values() if not self._held_together([name], names)]
+            if rivals:
+                yield Mismatch(name, None, "may be another word for " + " or ".join(f"'{rival}'" for rival in rivals))
+
+    def non_classes(self) -> Iterator[Mismatch]:
+        """Find the names that may stand for no value, as `-1` does, or that hedge, as `possible CNV` does."""
+        for name in self._unconfirmed():
+            if not _is_known(name) and (may_be_missing(name) or is_doubtful(name)):
+                yield Mismatch(name, None, "does not read as a class")
+
     def strangers(self) -> Iterator[Mismatch]:
         """Find the names of a site that shares none with the others, and has none that is a known diagnosis."""
         for site, held in self._vocabularies.items():
@@ -133,9 +155,15 @@ class _Comparison:
 
 
 def find_mismatches(vocabularies: Vocabularies, confirmed: Collection[str] = ()) -> list[Mismatch]:
-    """List each name that would wrongly become a class of its own. A class that a site only lacks or adds is none."""
+    """List each name that may wrongly become a class of its own. A site may lack a class, or add a known one."""
     comparison = _Comparison(vocabularies, confirmed)
-    found = [*comparison.strangers(), *comparison.synonyms(), *comparison.overlaps()]
+    found = [
+        *comparison.stand_ins(),
+        *comparison.non_classes(),
+        *comparison.strangers(),
+        *comparison.synonyms(),
+        *comparison.overlaps(),
+    ]
     by_name = {mismatch.name: mismatch for mismatch in found}  # the later kinds say more
     return [by_name[name] for name in sorted(by_name)]
 

@@ -28,7 +28,7 @@ def _without_examples(held: Mapping[str, list[str]], classes: list[str], class_m
 
 
 def _refusal(mismatches: list[Mismatch], vocabularies: Vocabularies, class_map: ClassMap) -> InputError:
-    lines = ["The sites' classes do not agree."]
+    lines = ["The sites' classes do not agree." if len(vocabularies) > 1 else "Some labels may be no classes."]
     for name, _, cause in mismatches:
         sites = ", ".join(holders(vocabularies, name))
         lines.append(f"'{name}' ({sites}) {cause}.")
@@ -36,7 +36,7 @@ def _refusal(mismatches: list[Mismatch], vocabularies: Vocabularies, class_map: 
     example = f", as in {json.dumps(draft, ensure_ascii=False)}" if draft != class_map.setting else ""
     lines.append(
         f"Map each label to its class, or to null, under 'class_map'{example}. If one is a class of its own, list all "
-        "the classes in 'classes'."
+        "the classes in the setting 'classes'."
     )
     return InputError(" ".join(lines))
 

@@ -126,7 +126,11 @@ def test_the_review_page_shows_a_scan_as_the_run_cropped_it(tmp_path, cache):
 
 
 def test_a_small_tiff_of_many_huge_pages_is_refused_before_any_is_decoded(tmp_path):
-    blank = Image.new("1", (5600, 5600))
-    blank.save(tmp_path / "a.tif", save_all=True, append_images=[blank] * 3, compression="group4")
+    """All 4,000 pages point at one strip. It does not decode, so decoding any page would give another error."""
+    tags = {256: 5600, 257: 5600, 258: 8, 259: 8, 262: 1, 273: 8, 277: 1, 278: 5600, 279: 8}
+    page = struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", tag, 4, 1, n) for tag, n in tags.items())
+    starts = [16 + number * (len(page) + 4) for number in range(4000)]
+    pages = b"".join(page + struct.pack("<I", following) for following in [*starts[1:], 0])
+    (tmp_path / "a.tif").write_bytes(b"II*\0" + struct.pack("<I", starts[0]) + bytes(8) + pages)
     with pytest.raises(Refused, match="pixels for a file of its size"):
         next(read_frames(tmp_path / "a.tif"))

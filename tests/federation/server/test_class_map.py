@@ -37,6 +37,27 @@ def test_a_site_may_lack_a_class_or_add_one(other):
     assert agree_on_classes({"a": KERMANY, "b": other}, None) == sorted({*KERMANY, *other})
 
 
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [
+        ({"a": KERMANY, "b": ["CNV", "DME", "DRUSEN", "prawidłowy"]}, "'prawidłowy' .b. may be another word for 'NORM"),
+        ({"a": ["NORMAL", "fluid"], "b": ["NORMAL", "Ödem"]}, "'Ödem' .b. may be another word for 'fluid'"),
+        ({"a": [*KERMANY, "Drussen"]}, "'Drussen' .a. seems to mean 'DRUSEN'"),
+        ({"a": [*KERMANY, "-1"], "b": KERMANY}, "'-1' .a. does not read as a class"),
+        ({"a": [*KERMANY, "possible CNV"]}, "'possible CNV' .a. does not read as a class"),
+    ],
+)
+def test_a_name_that_may_be_no_class_of_its_own_is_asked_about(held, message):
+    with pytest.raises(octfl.InputError, match=message):
+        agree_on_classes(held, None)
+    listed = sorted({name for names in held.values() for name in names})
+    assert agree_on_classes(held, listed) == listed
+
+
+def test_an_unknown_name_is_a_class_where_a_site_has_it_beside_each_of_the_others():
+    assert "Coats" in agree_on_classes({"a": ["CNV", "NORMAL"], "b": ["CNV", "NORMAL", "Coats"]}, None)
+
+
 def test_listing_the_classes_confirms_names_that_look_alike():
     held = {"a": ["CNV", "NORMAL"], "b": ["CNV", "control"]}
     assert agree_on_classes(held, ["NORMAL", "control", "CNV"]) == ["NORMAL", "control", "CNV"]

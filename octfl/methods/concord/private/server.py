@@ -57,6 +57,6 @@ def fit_privately(federation: Federation, settings: FastSettings, state: State) 
     federation.ask_all(client.check_against_model, finished)
 
     if sharers == 1 and len(sites) > 1:
-        state.note("Without secure aggregation each site added the whole noise, which costs accuracy.")
+        state.note("Each site added the whole noise, which costs accuracy. Three or more sites under masks share it.")
     if patients / sigma < _LEAST_PATIENTS_PER_SIGMA:
         state.note("The sites have few patients for this 'epsilon', so the noise may have cost much of the accuracy.")
