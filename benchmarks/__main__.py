@@ -17,6 +17,7 @@ REAL_SCANS = (
     "drift",
     "cases",
     "private",
+    "membership",
     "unlabelled",
     "grading",
     "oct-fedsir",
