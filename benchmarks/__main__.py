@@ -21,6 +21,7 @@ REAL_SCANS = (
     "unlabelled",
     "grading",
     "oct-fedsir",
+    "own-problems",
     "picture-rule",
     "race",
     "overhead",
