@@ -1,5 +1,7 @@
 """Scores that are pooled from the sites' sums, the threshold for referral, and the withholding of small cells."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,7 +12,7 @@ from octfl.evaluation.cases import Answers
 from octfl.evaluation.measures import measure, scores_of
 from octfl.evaluation.ranking import BINS, bins_of, threshold_for
 from octfl.evaluation.tally import Rubric, Tally, histograms
-from octfl.federation.evaluation.cells import shown_cells
+from octfl.federation.evaluation.cells import poolable_beside_scores, shared_patients, shown_cells
 from octfl.models.referral import Referral
 
 RUBRIC = Rubric(["ill", "well"], ["ill", "well"], Referral(["ill"], 0.5))
@@ -65,3 +67,32 @@ def test_what_a_class_withholds_is_nobody_or_enough_or_all(patients, others):
     assert (patients[shown] >= 5).all()
     assert ((withheld == 0) | (withheld >= 5) | ~shown.any(axis=0)).all()
     assert ((patients >= 5) & ~shown).sum(axis=0).max() <= 1
+
+
+def poolable(withheld):
+    return poolable_beside_scores(sum(map(shared_patients, np.array(withheld))), 5)
+
+
+@given(arrays(int, (4, 4), elements=st.integers(0, 4), fill=st.nothing()))
+def test_no_classes_totals_less_any_sites_scores_leave_only_a_few_patients(withheld):
+    withheld = withheld[withheld.sum(axis=1) >= 5]  # only these sites' scores add up their small classes
+    if not len(withheld):
+        return
+    pooled = poolable(withheld)
+
+    for classes in itertools.product([False, True], repeat=4):
+        for sites in itertools.product([False, True], repeat=len(withheld)):
+            left = withheld[np.not_equal.outer(sites, pooled & classes)].sum()
+            assert left == 0 or left >= 5
+
+
+@pytest.mark.parametrize(
+    ("withheld", "pooled"),
+    [
+        ([[3, 4, 3, 0], [3, 3, 4, 0]], [True, True, True, False]),
+        ([[3, 4, 3, 1], [3, 3, 4, 0]], [False, True, True, False]),
+        ([[4, 2, 0, 0], [4, 0, 2, 0]], [False] * 4),
+    ],
+)
+def test_small_cells_are_pooled_beside_the_sites_scores_where_that_is_safe(withheld, pooled):
+    assert poolable(withheld).tolist() == pooled

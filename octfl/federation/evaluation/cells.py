@@ -1,13 +1,14 @@
 """Withholding small cells, in such a way that no subtraction gives them back.
 
 A cell is the patients of one class at one site, or in one subgroup. The results of each class over all its cells are
-published, and no other total covers a withheld cell. So it is enough that each class withholds either no patient, or
-enough of them.
+published, so each class must withhold either no patient, or enough of them. In a training run, a site's own score also
+adds up its withheld cells, which `poolable_beside_scores` allows for.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 
 
 def shown_cells(patients: np.ndarray, never_shown: np.ndarray, least: int) -> np.ndarray:
@@ -27,19 +28,44 @@ def shown_cells(patients: np.ndarray, never_shown: np.ndarray, least: int) -> np
     return shown
 
 
+def shared_patients(patients: np.ndarray) -> np.ndarray:
+    """Shape (C, C). For each two of a site's classes, the smaller of their numbers of `patients`, (C,)."""
+    return np.minimum.outer(patients, patients)
+
+
+def poolable_beside_scores(shared: np.ndarray, least: int) -> np.ndarray:
+    """Choose the classes whose withheld cells may be pooled, although their sites' own scores add them up as well.
+
+    Subtracting some sites' scores from some classes' totals leaves a cell of each site that has classes both among
+    those and outside them. So parting two classes leaves at least the patients that they share, and classes that share
+    enough are linked into a group. If a group shares any with another, subtracting it whole could leave just those few.
+    Its smallest class then stays out of the pool, so that every subtraction parts the group.
+
+    Args:
+        shared: The total of those sites' `shared_patients`.
+
+    Returns:
+        A mask of shape (C,).
+    """
+    patients = shared.diagonal()
+    poolable = patients >= least
+    count, groups = connected_components(shared >= least, directed=False)
+    for group in range(count):
+        inside = groups == group
+        if shared[inside][:, ~inside].any():
+            poolable[np.where(inside, patients, np.inf).argmin()] = False
+    return poolable
+
+
 def classes_of_site(
-    site: str, large: Mapping[str, np.ndarray], small: np.ndarray, least: int, *, rows_known: bool
+    site: str, large: Mapping[str, np.ndarray], small: np.ndarray, least: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The masks, (C,), of a site's classes that go into the pooled scores, and of those that its own scores show.
 
     Args:
         large: Each site's patients in the classes of which it has enough to report on.
         small: The patients of all sites in their other classes.
-        rows_known: Whether the large cells are published already, so that none can be withheld to hide small ones.
     """
-    if rows_known:
-        own = large[site] > 0
-        return own | (small >= least), own
     sites = sorted(large)
     patients = np.stack([large[name] for name in sites])
     pooled = patients.sum(axis=0) + small >= least

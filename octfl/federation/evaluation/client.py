@@ -12,7 +12,7 @@ from octfl.evaluation.cases import Answers
 from octfl.evaluation.tally import Rubric, Tally, histograms, paired_moments
 from octfl.federation.client.patients import patients_by_class, patients_in
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation.cells import classes_of_site, shown_cells
+from octfl.federation.evaluation.cells import classes_of_site, poolable_beside_scores, shared_patients, shown_cells
 from octfl.federation.evaluation.messages import (
     Cells,
     Census,
@@ -39,12 +39,14 @@ class _Scored:
 
     Attributes:
         withheld: Shape (C,). The classes that the site does not report on by itself.
+        in_own_score: Whether its own score has given its right answers in those classes together.
     """
 
     answers: list[Answers]
     rubrics: list[Rubric]
     scans: list[Scan]
     withheld: np.ndarray
+    in_own_score: bool
 
 
 def _class_patients(answers: Answers) -> np.ndarray:
@@ -94,7 +96,7 @@ def enrol(
     Args:
         scans: Those that the answers were made from.
         offered: The number of scans that would have been scored, if all had a label of one class.
-        withheld: The classes that the site has withheld before, if they are more than its small ones.
+        withheld: In a training run, the classes that the site's own score shows only together.
     """
     first = answers[0]
     assert first.scans is not None
@@ -104,7 +106,10 @@ def enrol(
     patients = _class_patients(first)
     if withheld is None:
         withheld = patients < site.min_class_count
-    site.set_working(_Scored(counted, list(rubrics), [scans[i] for i in first.scans], withheld))
+        in_own_score = False
+    else:
+        in_own_score = patients_in(first.patients[withheld[first.labels]]) >= site.min_class_count
+    site.set_working(_Scored(counted, list(rubrics), [scans[i] for i in first.scans], withheld, in_own_score))
     return Enrolment(
         unlabelled=offered - first.slices.sum(),
         min_class_count=site.min_class_count,
@@ -116,8 +121,11 @@ def enrol(
 def count_small_classes(site: Site[Any], request: Empty) -> SmallClasses:
     """Count the patients that the enrolment withheld. None of its classes counts for enough to be pooled alone."""
     scored = site.working(_Scored)
-    patients = np.minimum(_class_patients(scored.answers[0]), site.min_class_count - 1)
-    return SmallClasses(patients=patients * scored.withheld)
+    patients = np.minimum(_class_patients(scored.answers[0]), site.min_class_count - 1) * scored.withheld
+    shared = shared_patients(patients)
+    if scored.in_own_score:
+        return SmallClasses(patients=np.zeros_like(patients), shared=shared)
+    return SmallClasses(patients=patients, shared=np.zeros_like(shared))
 
 
 def _rows(site: str, scans: Sequence[Scan], column: Column) -> np.ndarray:
@@ -142,13 +150,23 @@ def _own_tally(answers: Answers, rubric: Rubric, least: int) -> Aggregate | None
     return Aggregate(count=len(answers.labels), values=vector, patients=patients_in(answers.patients))
 
 
+def _pooled_and_shown(site: str, scored: _Scored, plan: Plan, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """The masks, (C,), of the site's classes that go into the pooled scores, and of those that its own scores show."""
+    small = np.round(np.asarray(plan.small))
+    if not plan.rows_known:
+        return classes_of_site(site, plan.large, small, least)
+    known = plan.large[site] > 0
+    if scored.in_own_score:
+        return known | poolable_beside_scores(np.round(np.asarray(plan.shared)), least), known
+    return known | (small >= least), known
+
+
 @MaskedStep
 def count_cells(site: Site[Any], request: Plan) -> Census:
     """Settle which cases are pooled, count their patients by subgroup, and report the site's own results."""
     scored = site.working(_Scored)
     least = max(request.min_class_count, site.min_class_count)
-    small = np.round(np.asarray(request.small))
-    in_pool, shown = classes_of_site(site.name, request.large, small, least, rows_known=request.rows_known)
+    in_pool, shown = _pooled_and_shown(site.name, scored, request, least)
     labels = scored.answers[0].labels
     included = in_pool[labels]
     own = (shown & ~scored.withheld)[labels]

@@ -71,7 +71,9 @@ def enrol_unseen(site: Site[Any], request: Judging) -> Enrolment:
     rubric = Rubric(site.settings.classes, site.settings.classes, request.referral)
     if request.model:
         answers = held_back_answers(site, request.model)
-        return enrol(site, [answers], [rubric], site.held_back_scans, offered=int((~site.tuning).sum()))
+        withheld = pooled_classes(site, answers, held_back=True)
+        offered = int((~site.tuning).sum())
+        return enrol(site, [answers], [rubric], site.held_back_scans, offered=offered, withheld=withheld)
     left_out = site.working(LeftOut)
     withheld = pooled_classes(site, left_out.recorded, held_back=False)
     return enrol(site, [left_out.recorded], [rubric], left_out.scans, offered=len(left_out.scans), withheld=withheld)

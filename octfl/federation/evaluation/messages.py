@@ -30,9 +30,13 @@ class Enrolment(Record):
 
 
 class SmallClasses(Record):
-    """A site's patients in each class of which it has too few to report on."""
+    """A site's patients in each class of which it has too few to report on.
+
+    If its own score has added those classes up, it gives their `shared_patients` instead. The other field is zero.
+    """
 
     patients: Annotated[np.ndarray, Shape("classes"), ForSites]
+    shared: Annotated[np.ndarray, Shape("classes", "classes"), ForSites]
 
 
 class Column(Record):
@@ -58,13 +62,15 @@ class Plan(Record):
     Attributes:
         min_class_count: The largest of the sites'.
         large: The `patients` of each site's enrolment, (C,).
-        small: The total of `SmallClasses`.
+        small: The total `patients` of `SmallClasses`.
+        shared: Their total `shared`.
         rows_known: Whether the coordinator already has each site's results for its large classes.
     """
 
     min_class_count: int
     large: dict[str, np.ndarray]
     small: Pooled
+    shared: Pooled
     rows_known: bool
     columns: list[Column]
 

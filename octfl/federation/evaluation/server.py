@@ -62,10 +62,12 @@ class _Evaluating:
         self._rubrics = list(rubrics)
         self._sites = list(enrolled.each)
         self.columns = [_column(federation, self._sites, name) for name in settings.subgroups]
+        small = federation.sum(client.count_small_classes, Empty(), self._sites).total
         plan = Plan(
             min_class_count=max(reply.min_class_count for reply in enrolled.each.values()),
             large={site: reply.patients.rows[:, 0] for site, reply in enrolled.each.items()},
-            small=federation.sum(client.count_small_classes, Empty(), self._sites).total.patients,
+            small=small.patients,
+            shared=small.shared,
             rows_known=rows_known,
             columns=self.columns,
         )

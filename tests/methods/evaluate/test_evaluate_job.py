@@ -91,6 +91,25 @@ def test_a_training_run_is_scored_on_its_test_set_and_tunes_its_threshold_on_oth
     assert np.mean(referred) == pytest.approx(referral["sensitivity"])
 
 
+def test_the_sites_scores_less_the_pooled_rows_do_not_give_a_small_class(phantoms, tmp_path):
+    held_back = {"a": {"CNV": 3, "NORMAL": 4, "DME": 1}, "b": {"CNV": 3, "NORMAL": 4}}
+    lay_out(phantoms, tmp_path / "fed", {site: dict.fromkeys(["CNV", "DME", "NORMAL"], 10) for site in held_back})
+    for site, sizes in held_back.items():
+        rows = [
+            (f"{kind.name}/{path.name}", kind.name, "test" if number < sizes.get(kind.name, 0) else "train")
+            for kind in (tmp_path / "fed" / site).iterdir()
+            for number, path in enumerate(sorted(kind.iterdir()))
+        ]
+        save_csv(tmp_path / "fed" / site / "labels.csv", [("file", "label", "split"), *rows])
+
+    summary = run_over_network(tmp_path / "fed", tmp_path / "run", "fedavg", **QUICK)
+
+    assert [site["score"]["samples"] for site in summary["sites"].values()] == [8, 7]
+    pooled = summary["evaluation"]["pooled"]
+    assert {name: found["samples"] for name, found in pooled["classes"].items()} == {"CNV": 0, "DME": 0, "NORMAL": 8}
+    assert pooled["partial"]
+
+
 def test_two_models_are_compared_on_the_patients_that_neither_has_seen(study, tmp_path):
     other = tmp_path / "other"
     octfl.simulate(study / "two", out=other, method="fedavg", engine="local", holdback=0.5, seed=1, **TINY, **QUICK)
