@@ -1,8 +1,8 @@
 """Caches of layout 1 (release 0.1.0) and layout 2 (release 0.2.0), each in a folder of its own.
 
 Neither may stay on disk, since a withdrawal erases only from the current layout. Layout 1 holds values that are out of
-date, and is deleted. Layout 2 hands over its prepared images, and which file holds which pixels and patients. Its
-files are decoded once more, and its features are made again, since it did not record their precision.
+date, and is deleted. Layout 2 hands over which file holds which pixels and patients, and its files are decoded once
+more. Its arrays are made again: it recorded neither its features' precision, nor every image that is now stretched.
 """
 
 import json
@@ -20,10 +20,8 @@ from filelock import FileLock
 
 _INDEX = "index.sqlite"
 _QUOTED_PATH = re.compile(r"""(['"])(\\.|[^\\])*?\1""")
-_USUAL_ROWS = 256
 _PATIENT_FIELD = 1  # of a frame's metadata
 _NEVER_MATCHING_OPTIONS = "layout 2"
-_DIM_FILE = "use only a sliver of their range"
 
 
 class _Item(NamedTuple):
@@ -61,29 +59,10 @@ def _file_rows(items: list[_Item]) -> Iterator[tuple[object, ...]]:
             )
 
 
-def _array_rows(items: list[_Item], store: str) -> Iterator[tuple[object, ...]]:
-    """Convert a store's items `PIXEL_HASH[-ROWS]: START SIZE CHECKSUM`."""
-    for item in items:
-        if item.section == store:
-            pixel_hash, _, rows = item.key.partition("-")
-            yield store, pixel_hash, int(rows or _USUAL_ROWS), *map(int, item.value.split()), item.used
-
-
-def _take_over_layout_2(old: Path, new: Path, database: sqlite3.Connection) -> None:
-    """Move the images that the new folder lacks. Its rows are committed first, so a crash at any point is harmless."""
-    items = _read_items(old)
+def _take_over_layout_2(old: Path, database: sqlite3.Connection) -> None:
+    """Copy the files' records. They are committed before the old folder goes, so a crash at any point is harmless."""
     with database:
-        database.executemany("REPLACE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _file_rows(items))
-    if any(_DIM_FILE in item.value for item in items):  # their images are black, and such files are now stretched
-        return
-    for path in old.glob("*.bin"):
-        if path.name.startswith("features-"):
-            continue
-        rows = list(_array_rows(items, path.stem))
-        if rows and not (new / path.name).exists():
-            with database:
-                database.executemany("REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-            path.replace(new / path.name)
+        database.executemany("REPLACE INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", _file_rows(_read_items(old)))
 
 
 def _delete(folder: Path) -> None:
@@ -102,5 +81,5 @@ def upgrade_cache(root: Path, current: Path, database: sqlite3.Connection) -> No
         with FileLock(current / "drop.lock"):
             if (old / _INDEX).exists():  # another process may have been quicker
                 if layout == "v2":
-                    _take_over_layout_2(old, current, database)
+                    _take_over_layout_2(old, database)
                 _delete(old)

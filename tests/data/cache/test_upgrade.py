@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from octfl.audit.withdrawn import erase_cached
+from octfl.data.cache.contents import Task
 from octfl.data.cache.store import ArrayStore, Cache
+from octfl.data.readers.frame import DecodeOptions
 from octfl.data.records import ImageKey
 
 SMITH, LOCALIZER, JONES = (hashlib.sha256(name.encode()).hexdigest() for name in ("smith", "localizer", "jones"))
@@ -48,26 +50,20 @@ def stored_bytes(root):
     return b"".join(path.read_bytes() for path in root.rglob("*") if path.is_file())
 
 
-def test_a_released_cache_keeps_its_images_and_drops_its_features_of_unknown_precision(tmp_path):
+def test_a_released_cache_serves_no_image_feature_or_metadata(tmp_path):
+    """Release 0.2.0 prepared signed and inverted slivers as blank images, and recorded no warning of them."""
     write_layout_2(tmp_path, tmp_path / "data")
 
-    store = ArrayStore(Cache(tmp_path), "band", (9,), np.uint8)
+    cache = Cache(tmp_path)
 
-    keys = [ImageKey(JONES), ImageKey(SMITH, 384), ImageKey(SMITH)]
-    assert not store.missing(keys)
-    assert store.rows(keys)[:].tobytes() == b"jones-2mmsmith-3mmsmith-2mm"
+    keys = {ImageKey(JONES), ImageKey(SMITH, 384), ImageKey(SMITH)}
+    assert ArrayStore(cache, "band", (9,), np.uint8).missing(keys) == keys
+    options = Task("", 0, "", DecodeOptions()).key.options
+    digests = [(file.digest, options) for file in cache.index.file_traces()]
+    assert len(digests) == 5
+    assert not cache.index.contents_by_digest(digests)
     assert not (tmp_path / "v2").exists()
     assert b"bf16-or-?" not in stored_bytes(tmp_path)
-
-
-def test_a_released_cache_that_may_hold_black_images_hands_over_none(tmp_path):
-    write_layout_2(tmp_path, tmp_path / "data")
-    flawed = content(JONES).replace("[], null, false]", '["use only a sliver of their range, as"], null, false]')
-    with closing(sqlite3.connect(tmp_path / "v2/index.sqlite")) as database, database:
-        database.execute("UPDATE items SET value = ? WHERE value = ?", [flawed, content(JONES)])
-
-    assert ArrayStore(Cache(tmp_path), "band", (9,), np.uint8).missing([ImageKey(JONES)])
-    assert b"jones-2mm" not in stored_bytes(tmp_path)
 
 
 @pytest.mark.parametrize("written_again", [False, True])
@@ -89,7 +85,7 @@ def test_a_withdrawal_leaves_no_byte_of_the_patient_in_a_released_cache(written_
 
     stored = stored_bytes(root)
     traces = [SMITH, LOCALIZER, "smith", "localizer", "ller's", "MRN7000", "export.xml", JONES, "jones-2mm"]
-    assert [trace for trace in traces if trace.encode() in stored] == [JONES, "jones-2mm"]
+    assert [trace for trace in traces if trace.encode() in stored] == [JONES]
 
 
 def test_a_damaged_released_cache_is_deleted_and_a_folder_that_is_no_cache_stays(tmp_path):
