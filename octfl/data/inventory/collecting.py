@@ -202,6 +202,42 @@ def _skip_series(inventory: Inventory, patterns: list[str]) -> None:
     inventory.notes.append(f"'skip_series' left out {counted(len(files), 'scan')}.")
 
 
+def _is_whole(parts: list[Content]) -> bool:
+    """Tell whether a concatenation has at least two files, as many as it declares, and no gap between their frames."""
+    frames = 0
+    for part in sorted(parts, key=lambda part: part.first_metadata.frames_before or 0):
+        metadata = part.first_metadata
+        if len(parts) < (metadata.parts or 2) or (metadata.frames_before or 0) > frames:
+            return False
+        frames += len(part.pixel_hashes)
+    return True
+
+
+def _report_missing_parts(inventory: Inventory, contents: Mapping[str, Content]) -> None:
+    """Report the concatenations that give scans but lack a file. `contents` are those of the usable files."""
+    parts = [file for file, content in contents.items() if content.first_metadata.concatenation]
+    incomplete = [
+        files[0]
+        for files in group_by(parts, lambda file: contents[file].first_metadata.concatenation).values()
+        if any(file in inventory.frames for file in files) and not _is_whole([contents[file] for file in files])
+    ]
+    if incomplete:
+        inventory.add_problem(
+            f"These files are parts of DICOM volumes that lack another part ({len(incomplete)} in all): "
+            f"{some(incomplete)}. The slices that show the disease may be missing, so export the series again."
+        )
+
+
+def _record_flaws(inventory: Inventory, contents: Mapping[str, Content]) -> None:
+    """Record each loaded file's flaws. One that has none as a whole can still be unfit in most of its frames."""
+    for file, scans in group_by(inventory.scans, lambda scan: scan.file).items():
+        flaws = contents[file].flaws
+        if not flaws and 2 * sum(scan.flawed for scan in scans) > len(scans):
+            flaws = [Flaw.MOSTLY_UNFIT]
+        if flaws:
+            inventory.flaws.setdefault(file, []).extend(flaws)
+
+
 def _report_flaws(inventory: Inventory) -> None:
     files_by_flaw = defaultdict(list)
     for file, flaws in inventory.flaws.items():
@@ -248,7 +284,8 @@ def _note_octmnist(inventory: Inventory, contents: Mapping[str, Content]) -> Non
 
 def collect_scans(inventory: Inventory, contents: Mapping[str, Content], reading: Reading) -> FrameMetadata:
     """Add every file of `contents` to the inventory, as scans or as left out. Return each frame's metadata."""
-    collector = _Collector(inventory, _usable_contents(inventory, contents))
+    usable = _usable_contents(inventory, contents)
+    collector = _Collector(inventory, usable)
     collector.collect()
     _skip_en_face(inventory, collector.metadata)
     if not reading.load_circle_scans:
@@ -260,10 +297,9 @@ def collect_scans(inventory: Inventory, contents: Mapping[str, Content], reading
             scan.crop = reading.crop.of(scan.file)
 
     inventory.frames = {scan.file: len(contents[scan.file].pixel_hashes) for scan in inventory.scans}
-    for file in inventory.frames:
-        if contents[file].flaws:
-            inventory.flaws.setdefault(file, []).extend(contents[file].flaws)
+    _record_flaws(inventory, contents)
     _report_flaws(inventory)
+    _report_missing_parts(inventory, usable)
     _report_other_anatomy(inventory)
     _note_depths(inventory)
     _note_octmnist(inventory, contents)

@@ -18,6 +18,14 @@ _SAMPLED_ROWS = 500
 _LIKE_A_LABEL = re.compile(r"diagnos|grad(e|ing)\b|label|class|dx|finding|patholog|categor", re.IGNORECASE)
 
 
+def _form(cell: str) -> str | None:
+    """Reduce a name to what its neighbours share: its extension, or else all but its digits, if it has any."""
+    extension = re.search(r"\.[a-z][a-z0-9]{1,3}$", cell.lower())
+    if extension:
+        return extension[0]
+    return re.sub(r"[0-9]+", "0", cell) if re.search(r"[0-9]", cell) else None
+
+
 class ColumnContents:
     """A sample of a table's rows, beside the files and patients that its cells could name."""
 
@@ -45,10 +53,16 @@ class ColumnContents:
         return {column.cell(row) for row in self._rows}
 
     def header_as_data(self) -> str | None:
-        """Find a cell of the supposed header that names a scan or a patient, as the cells below it do."""
+        """Find a cell of the supposed header that names a scan or a patient, as the cells below it do.
+
+        Its own scan may be missing, so it is enough that it has their form.
+        """
         for column in self._columns:
             for fits in (self._is_path, self._is_patient):
-                if fits(column.name) and (not self._rows or any(map(fits, self._cells(column)))):
+                below = list(filter(fits, self._cells(column)))
+                if fits(column.name) and (below or not self._rows):
+                    return column.name
+                if _form(column.name) in set(map(_form, below)) - {None}:
                     return column.name
         return None
 

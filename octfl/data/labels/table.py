@@ -184,7 +184,6 @@ def _cells(table: Table, reading: Reading, path: Path) -> dict[int, Cells]:
 
 
 def is_blank(cell: str) -> bool:
-    """Tell whether a cell says nothing."""
     """Tell whether a cell that is no label stands for no value."""
     return cell in ("", "-") or is_missing(cell) or may_be_missing(cell)
 

@@ -59,6 +59,7 @@ class Flaw(Enum):
         "use only a sliver of their range, as 12-bit values in a 16-bit file do, and are stretched to fill it",
         "Look at them with --preview, or export them at their true depth",
     )
+    MOSTLY_UNFIT = "are nearly black, or otherwise unlike a B-scan, in most of their frames", "Export them again", True
     SATURATED = "hold raw values above 1, which show as white", "Check that they are OCT scans, and export them again"
     DAMAGED_SERIES = "hold a series that is damaged, which is left out", "Export them again"
     COPY_IN_OTHER_CLASS = (

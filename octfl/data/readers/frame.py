@@ -98,6 +98,10 @@ class Metadata(NamedTuple):
     """The UID that joins the files over which one DICOM volume is spread."""
     issuer: str | None = None
     """The authority that gave out the patient's id."""
+    frames_before: int | None = None
+    """How many frames the earlier files of its concatenation hold."""
+    parts: int | None = None
+    """How many files its concatenation has."""
 
 
 def plausible_spacing(height: float, width: float) -> list[float] | None:

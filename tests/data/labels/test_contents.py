@@ -76,6 +76,14 @@ def test_a_row_of_data_is_never_taken_for_the_header(table, eyes, cache):
     assert not guesses(eyes)
 
 
+@pytest.mark.parametrize("first", ["lost.dcm,CNV\n101_R.dcm", "99_R,CNV\n101_R", "99,CNV\n101"])
+def test_nor_is_one_whose_own_scan_is_missing(first, eyes, cache):
+    save(eyes / "labels.csv", f"{first},DME\n")
+    with pytest.raises(InputError, match="has no header row: row 1 already names"):
+        inventory_of(eyes, cache)
+    assert not guesses(eyes)
+
+
 @pytest.mark.parametrize("table", ["", "file,label", "Study\n\npatient;label\n;\n\n", "record_id,dx___1,dx___2\n"])
 def test_an_empty_table_is_called_empty(table, eyes, cache):
     save(eyes / "labels.csv", table)

@@ -59,6 +59,14 @@ def test_a_dark_frame_among_bright_ones_stays_dark(tmp_path):
     np.testing.assert_array_equal(original_frame(tmp_path, "v", 1).pixels, VOLUME[0] // 32)
 
 
+def test_a_volume_that_is_black_but_for_one_frame_is_a_problem(tmp_path, cache):
+    scan = phantom("CNV", np.random.default_rng(0)).astype(np.uint16)
+    save(tmp_path / "CNV/dark", dicom(np.stack([scan * 257, scan, scan * 2]), 16, PatientID="1"))
+    save(tmp_path / "CNV/blink", dicom(np.stack([scan * 256, scan * 3, scan * 255]), 16, PatientID="2"))
+    (problem,) = inventory_of(tmp_path, cache).problems
+    assert "in most of their frames (1 in all): CNV/dark." in problem
+
+
 def oriented(orientation):
     return item(OphthalmicFrameLocationSequence=[item(OphthalmicImageOrientation=orientation)])
 
@@ -104,6 +112,25 @@ def test_a_concatenation_is_one_volume_and_one_case_in_its_own_order(table, tmp_
     scans = inventory_of(tmp_path, cache).scans
     assert case_numbers(scans).tolist() == [0, 0, 0, 0, 1, 1]
     assert slice_order(scans[:4]) == [2, 3, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("offsets", "total", "is_whole"),
+    [
+        ([4, 0, 2], 3, True),
+        ([2, 0], None, True),
+        ([0], None, False),
+        ([2, 4], None, False),
+        ([0, 4], None, False),
+        ([0, 2], 3, False),
+    ],
+)
+def test_a_concatenation_that_lacks_a_file_is_a_problem(offsets, total, is_whole, tmp_path, cache):
+    for offset in offsets:
+        tags = {"ConcatenationFrameOffsetNumber": offset, "InConcatenationTotalNumber": total}
+        save(tmp_path / f"CNV/{offset}", dicom(picture(offset, (2, 24, 32)), ConcatenationUID="1.1", **tags))
+    problems = inventory_of(tmp_path, cache).problems
+    assert any("lack another part (1 in all)" in problem for problem in problems) != is_whole
 
 
 def save_issued(folder, *people):
