@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import requests
 from dicomweb_client import DICOMwebClient
+from pydicom import dcmread
 from pydicom.datadict import tag_for_keyword
 from pydicom.uid import OphthalmicTomographyImageStorage
 from urllib3.exceptions import MaxRetryError, ReadTimeoutError
@@ -36,6 +37,9 @@ PAGE_SIZE = 1000
 PAUSES = (0.5, 2.0, 5.0)
 """The seconds to wait before each further attempt."""
 _MAX_RETRY_AFTER = 60
+_PIECE_BYTES = 2**20
+_END_OF_HEADERS = b"\r\n\r\n"
+_AS_STORED = {"Accept": 'multipart/related; type="application/dicom"; transfer-syntax=*'}
 _BUSY = {408, 429, 502, 503, 504}
 _UNRELIABLE_IN_A_QUERY = re.compile(r"[^A-Za-z0-9._-]+")  # they would be escaped, which not every PACS undoes
 _UID = re.compile(r"[0-9]+(\.[0-9]+)*")
@@ -57,7 +61,10 @@ class NoAccess(PacsError):
 
 
 class Instance(NamedTuple):
-    """A DICOM instance as a search lists it: its three UIDs, its patient's id and its study's date."""
+    """A DICOM instance as a search lists it: its three UIDs, its patient's id and its study's date.
+
+    Only a search for one patient asks for the id's issuer, which a PACS may have to read from each file.
+    """
 
     study: str
     series: str
@@ -65,6 +72,7 @@ class Instance(NamedTuple):
     patient: str
     day: date | None
     is_tomography: bool
+    issuer: str | None
 
 
 class Download(NamedTuple):
@@ -74,13 +82,21 @@ class Download(NamedTuple):
     patients: list[str]
 
 
-def _require_whole(response: requests.Response, **_: Any) -> None:
-    """Fail on a multipart reply without its closing boundary. The library and pydicom would take it for whole."""
+def _only_part(body: bytes, content_type: str) -> bytes:
+    """Unwrap a multipart reply. One without its closing boundary is cut off, which pydicom would not notice."""
     headers = Message()
-    headers["Content-Type"] = response.headers.get("Content-Type", "")
+    headers["Content-Type"] = content_type
     boundary = headers.get_boundary()
-    if response.ok and boundary and f"--{boundary}--".encode() not in response.content[-1024:]:
+    if not boundary:  # some servers send the file alone
+        return body
+    marker = f"--{boundary}".encode()
+    end = body.rfind(b"\r\n" + marker + b"--")
+    if end < 0:
         raise requests.exceptions.ChunkedEncodingError
+    start = body.index(_END_OF_HEADERS, body.index(marker)) + len(_END_OF_HEADERS)
+    if body.find(b"\r\n" + marker, start) != end:
+        raise PacsError("The PACS sent several objects for one. Tell its administrator.")
+    return body[start:end]
 
 
 def _status_error(status: int) -> PacsError:
@@ -147,6 +163,7 @@ def _instance(result: Mapping[str, Any]) -> Instance:
         patient=_text(result, "PatientID"),
         day=day,
         is_tomography=_text(result, "SOPClassUID") == OphthalmicTomographyImageStorage,
+        issuer=_text(result, "IssuerOfPatientID").upper() or None,
     )
 
 
@@ -155,7 +172,9 @@ class Pacs:
 
     def __init__(self, url: str, session: requests.Session, timeout: float) -> None:
         self._timeout = timeout
-        self._client = DICOMwebClient(url, session, callback=_require_whole, timeout=timeout)
+        self._url = url
+        self._session = session
+        self._client = DICOMwebClient(url, session, timeout=timeout)
         self._client.set_http_retry_params(retry=False)  # it would repeat neither a time-out nor a cut transfer
 
     def _attempt(self, request: Callable[[], T]) -> T:
@@ -176,12 +195,13 @@ class Pacs:
 
     def _page(self, patient: str | None, days: Days, offset: int) -> list[Instance]:
         filters = {"Modality": "OPT"}  # which a PACS has indexed, unlike the SOP class
+        fields = ["StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "PatientID", "StudyDate"]
         if patient:
+            fields.append("IssuerOfPatientID")
             filters["PatientID"] = _UNRELIABLE_IN_A_QUERY.sub("*", patient)
         if days != Days():
             ends = days.since, days.until
             filters["StudyDate"] = "-".join(day.isoformat().replace("-", "") if day else "" for day in ends)
-        fields = ["StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "PatientID", "StudyDate"]
         search = partial(self._client.search_for_instances, fields=fields, search_filters=filters)
         return self._attempt(lambda: list(map(_instance, search(limit=PAGE_SIZE, offset=offset))))
 
@@ -230,16 +250,23 @@ class Pacs:
             if instance.is_tomography and instance.day in days and patient in (None, instance.patient)
         ]
 
+    def _retrieve(self, instance: Instance) -> bytes:
+        """Get an instance's file as it is sent. The library gives only a parsed dataset, after several copies."""
+        url = f"{self._url}/studies/{instance.study}/series/{instance.series}/instances/{instance.uid}"
+        with self._session.get(url, headers=_AS_STORED, stream=True, timeout=self._timeout) as response:
+            response.raise_for_status()
+            body = b"".join(response.iter_content(_PIECE_BYTES))
+        return _only_part(body, response.headers.get("Content-Type", ""))
+
     def _download(self, instance: Instance) -> Download:
         if not all(map(_UID.fullmatch, (instance.study, instance.series, instance.uid))):  # they become part of a URL
             raise PacsError("The PACS lists an object without valid UIDs. Tell its administrator.")
-        dataset = self._client.retrieve_instance(instance.study, instance.series, instance.uid)
+        content = self._retrieve(instance)
+        dataset = dcmread(io.BytesIO(content), stop_before_pixels=True)
         is_tomography = dataset.get("SOPClassUID") == OphthalmicTomographyImageStorage
         if not is_tomography or dataset.get("SOPInstanceUID") != instance.uid:
             raise PacsError("The PACS sent another object than the one asked for. Tell its administrator.")
-        file = io.BytesIO()
-        dataset.save_as(file)
-        return Download(file.getvalue(), patient_ids(dataset))
+        return Download(content, patient_ids(dataset))
 
     def download(self, instance: Instance) -> Download:
         """Retrieve an instance in the transfer syntax in which the PACS keeps it."""

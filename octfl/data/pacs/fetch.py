@@ -11,12 +11,13 @@ from pathlib import Path
 
 from octfl.common.errors import InputError, RunError
 from octfl.common.progress import in_batches, log
-from octfl.common.text import counted
+from octfl.common.text import counted, some
 from octfl.data.options import READING_FILE
 from octfl.data.pacs.access import base_url, open_session
 from octfl.data.pacs.dicomweb import Instance, NoAccess, Pacs, PacsError, Unavailable
 from octfl.data.pacs.mirror import OWN_FOLDER, Mirror, Place, is_mirror
 from octfl.data.pacs.selection import Days, read_days, read_patients
+from octfl.data.readers.identifiers import with_issuer
 from octfl.storage.files import alone_in, require_new
 
 _MAX_UNAVAILABLE_IN_A_ROW = 3
@@ -42,12 +43,49 @@ class Fetched:
     patients_without_scans: list[str] = field(default_factory=list)
 
 
-def _search(pacs: Pacs, patients: list[str] | None, days: Days) -> list[Instance]:
+@dataclass
+class _Found:
+    """The instances that were asked for, and others that show a file of the mirror to be in the PACS still.
+
+    Attributes:
+        ids: The ids that were searched for, without their issuers. None stands for everyone.
+        namesakes: The instances of other issuers' patients who have one of those ids.
+        unknown: The listed patients who have no instance.
+    """
+
+    ids: list[str] | None
+    instances: list[Instance] = field(default_factory=list)
+    namesakes: list[Instance] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+
+
+def _require_one_issuer(patient: str, instances: list[Instance]) -> None:
+    full_ids = sorted({with_issuer(patient, instance.issuer) for instance in instances if instance.issuer})
+    if len(full_ids) > 1:
+        raise InputError(
+            f"The PACS has the id {patient} from several issuers, so nothing was fetched. In the list of patients, "
+            f"write the ones that you mean in full: {some(full_ids)}."
+        )
+
+
+def _search(pacs: Pacs, patients: list[str] | None, days: Days) -> _Found:
+    """Search for everyone, or for each id. One that the PACS does not have as it stands may be `ID@ISSUER`."""
     if patients is None:
-        return pacs.search(None, days)
-    found = []
+        return _Found(None, pacs.search(None, days))
+    ids = list(patients)
+    found = _Found(ids)
     for (patient,) in in_batches(patients, 1, "Searching for patients"):
-        found += pacs.search(patient, days)
+        theirs = pacs.search(patient, days)
+        _require_one_issuer(patient, theirs)
+        bare_id, _, issuer = patient.rpartition("@")
+        if bare_id and not theirs:
+            ids.append(bare_id)
+            for instance in pacs.search(bare_id, days):
+                is_theirs = instance.issuer == issuer.upper()
+                (theirs if is_theirs else found.namesakes).append(instance)
+        found.instances += theirs
+        if not theirs:
+            found.unknown.append(patient)
     return found
 
 
@@ -94,11 +132,15 @@ def _path(given: str | PathLike[str] | None) -> Path | None:
     return None if given is None else Path(given)
 
 
-def _update(pacs: Pacs, mirror: Mirror, found: list[Instance], patients: list[str] | None, days: Days) -> Fetched:
+def _update(pacs: Pacs, mirror: Mirror, found: _Found, days: Days) -> Fetched:
     """Compare a search's results with the mirror, and fetch what it lacks."""
-    tally = Fetched()
+
+    def by_place(instances: list[Instance]) -> dict[Place, Instance]:
+        return {mirror.place(item.patient, item.study, item.day, item.uid): item for item in instances}
+
+    tally = Fetched(patients_without_scans=found.unknown)
     held = mirror.places()
-    listed = {mirror.place(item.patient, item.study, item.day, item.uid): item for item in found}
+    listed = by_place(found.instances)
     wanted = {}
     for place, instance in listed.items():
         if mirror.is_barred(place):
@@ -108,15 +150,13 @@ def _update(pacs: Pacs, mirror: Mirror, found: list[Instance], patients: list[st
         else:
             wanted[place] = instance
 
-    numbers = {place.number for place in listed}
-    folders = set(map(mirror.patient_folder, patients or []))
+    numbers = {place.number for place in listed | by_place(found.namesakes)}
+    folders = set(map(mirror.patient_folder, found.ids or []))
     for place in held.values():
-        was_asked_for = place.day in days and (patients is None or place.folder in folders)
+        was_asked_for = place.day in days and (found.ids is None or place.folder in folders)
         if was_asked_for and place.number not in numbers:
             tally.gone.append(place.file)
     tally.gone.sort()
-    with_scans = {instance.patient for instance in listed.values()}
-    tally.patients_without_scans = [patient for patient in patients or [] if patient not in with_scans]
     _download(pacs, mirror, wanted, held, tally)
     return tally
 
@@ -143,6 +183,7 @@ def fetch_data(
         url: The root of the DICOMweb service.
         out: A new folder, or one that an earlier call filled. Only its owner can read it.
         patients: A file with one patient id on each line, or a table with a patient column. By default, everyone.
+            An id that several issuers gave out is written `ID@ISSUER`.
         since: The first study date to fetch, such as `2024-03-31`.
         until: The last one.
         ca: A PEM file of the hospital's certificate authority, to trust in place of the public ones.
@@ -171,10 +212,10 @@ def fetch_data(
         pacs = Pacs(url, session, timeout)
         log.info("Searching %s", url)
         found = _search(pacs, ids, days)
-        if not found and not is_mirror(folder):
+        if not found.instances and not is_mirror(folder):
             raise RunError(
                 "The PACS lists no ophthalmic tomography for those patients and dates, so nothing was fetched. Check "
                 "the ids with their leading zeros, the dates, and that this account may see OCT studies."
             )
         with alone_in(folder / OWN_FOLDER, "fetch.lock", f"Another fetch is filling {folder}. Wait for it to end."):
-            return _update(pacs, Mirror.set_up(folder), found, ids, days)
+            return _update(pacs, Mirror.set_up(folder), found, days)

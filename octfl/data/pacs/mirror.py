@@ -6,6 +6,7 @@ The files are the only record of what has been fetched.
 
 import hmac
 import json
+import os
 import secrets
 import shutil
 import threading
@@ -13,17 +14,19 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
 from octfl.data.readers.identifiers import patient_id
-from octfl.storage.files import read_mapping, sync_folder, write_atomic, write_json
+from octfl.storage.files import read_mapping, sync_folder, write_json
 from octfl.storage.versions import Version
 
 OWN_FOLDER = ".octfl-mirror"
 _KEY_FILE = "mirror.json"
+_INCOMING = "incoming"
 _DIGITS = 24
 _PATIENT_FOLDERS = "patient" + "[0-9]" * _DIGITS
 
@@ -72,8 +75,10 @@ class Mirror:
         (folder / OWN_FOLDER).chmod(0o700)
         if not is_mirror(folder):
             write_json(folder / OWN_FOLDER / _KEY_FILE, {"key": secrets.token_hex(32)}, Version.MIRROR, mode=0o600)
-        for partial in folder.glob(f"{_PATIENT_FOLDERS}/.*.dcm.*"):
-            partial.unlink()
+        incoming = folder / OWN_FOLDER / _INCOMING
+        incoming.mkdir(mode=0o700, exist_ok=True)
+        for unfinished in incoming.iterdir():
+            unfinished.unlink()
         return cls(folder)
 
     def _number(self, kind: str, identifier: str) -> str:
@@ -106,22 +111,21 @@ class Mirror:
             patients: The ids by which the file itself names its patient.
             replaced: Where the instance lay before the PACS gave it another patient or date.
         """
-        with self._thread_lock, self._lock:
-            if any(self.is_barred(place._replace(folder=self.patient_folder(patient))) for patient in patients):
-                self._bar([place.number])
-            if replaced:
-                (self.folder / replaced.file).unlink(missing_ok=True)
-            if self.is_barred(place):
-                return False
-            (self.folder / place.folder).mkdir(mode=0o700, exist_ok=True)
-        path = self.folder / place.file
-        staged = path.with_name(f".{path.name}.new")
+        staged = self.folder / OWN_FOLDER / _INCOMING / f"{place.folder}_{place.number}"
         try:
-            write_atomic(staged, content, mode=0o600)  # outside the lock, since syncing is slow
+            with open(staged, "wb", opener=partial(os.open, mode=0o600)) as file:  # outside the lock: syncing is slow
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
             with self._thread_lock, self._lock:
+                if any((self._bars / self.patient_folder(patient)).exists() for patient in patients):
+                    self._bar([place.number])
+                if replaced:
+                    (self.folder / replaced.file).unlink(missing_ok=True)
                 if self.is_barred(place):
                     return False
-                staged.replace(path)
+                (self.folder / place.folder).mkdir(mode=0o700, exist_ok=True)
+                staged.replace(self.folder / place.file)  # if a power cut undoes this, the file is fetched again
                 return True
         finally:
             staged.unlink(missing_ok=True)
@@ -151,6 +155,8 @@ class Mirror:
             for name in folders:
                 if (self.folder / name).exists():
                     shutil.rmtree(self.folder / name)
+                for unfinished in (self.folder / OWN_FOLDER / _INCOMING).glob(f"{name}_*"):
+                    unfinished.unlink(missing_ok=True)
         return len(erased)
 
 

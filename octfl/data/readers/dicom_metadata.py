@@ -140,7 +140,7 @@ def _count(dataset: Dataset, name: str) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def issuer_of(dataset: Dataset) -> str | None:
+def _issuer(dataset: Dataset) -> str | None:
     """Name the authority that gave out the patient's id."""
     qualifiers = _item(dataset, "IssuerOfPatientIDQualifiersSequence")
     issuer = dataset.get("IssuerOfPatientID") or qualifiers.get("UniversalEntityID") or ""
@@ -150,7 +150,7 @@ def issuer_of(dataset: Dataset) -> str | None:
 def patient_ids(dataset: Dataset) -> list[str]:
     """List the ids that an inventory can give the object's patient: without its issuer, and with it."""
     patient = patient_id(dataset.get("PatientID"))
-    return [patient, with_issuer(patient, issuer_of(dataset))] if patient else []
+    return [patient, with_issuer(patient, _issuer(dataset))] if patient else []
 
 
 def frame_metadata(dataset: Dataset, index: int, rows: int) -> Metadata:
@@ -176,7 +176,7 @@ def frame_metadata(dataset: Dataset, index: int, rows: int) -> Metadata:
         spacing=frame.pixel_size(),
         en_face=frame.is_en_face(),
         concatenation=str(dataset.get("ConcatenationUID") or "") or None,
-        issuer=issuer_of(dataset),
+        issuer=_issuer(dataset),
         frames_before=_count(dataset, "ConcatenationFrameOffsetNumber"),
         parts=_count(dataset, "InConcatenationTotalNumber"),
     )

@@ -20,6 +20,7 @@ from octfl.audit.identity import claim_state, record_source, register
 from octfl.audit.withdrawn import read_withdrawn
 from octfl.data.inventory.folder import take_inventory
 from octfl.data.pacs import dicomweb
+from octfl.data.pacs.mirror import Mirror
 from tests.data.makers import save
 from tests.support import dicom, fingerprint, picture
 
@@ -35,6 +36,7 @@ def volume(patient, day="20240311", **tags):
 def mirrored(folder):
     """The patient and date of each file. No other file may lie among them."""
     files = folder.glob("patient*/*")
+    assert not list(folder.glob(".octfl-mirror/incoming/*"))
     return sorted((dataset.PatientID, dataset.StudyDate) for dataset in map(pydicom.dcmread, files))
 
 
@@ -104,6 +106,33 @@ def test_patients_and_dates_select_exactly(orthanc, proxy, out, tmp_path, filter
     assert mirrored(out) == [("A1", "20240101"), ("A1", "20240630"), ("B 2&x=ü", "20240311")]
     assert fetched.patients_without_scans == ["Z9"]
     assert len(proxy.downloads) == 3
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian])
+def test_a_file_comes_byte_for_byte(orthanc, out, syntax):
+    sent = volume("A1")
+    sent.file_meta.TransferSyntaxUID = syntax
+    stored = orthanc.store(sent)
+    octfl.fetch_data(orthanc.url, out=out)
+    (came,) = out.glob("*/*.dcm")
+    assert came.read_bytes() == orthanc.session.get(f"{orthanc.root}/instances/{stored}/file").content
+
+
+def test_an_id_from_two_issuers_must_be_listed_in_full(orthanc, out, tmp_path):
+    orthanc.store(volume("7", "20240101", IssuerOfPatientID="North"))
+    orthanc.store(volume("7", "20240202", IssuerOfPatientID="South"))
+    orthanc.store(volume("8@home", IssuerOfPatientID="North"))
+
+    def fetch(ids):
+        return octfl.fetch_data(orthanc.url, out=out, patients=save(tmp_path / "list", ids))
+
+    with pytest.raises(octfl.InputError, match="in full: 7@NORTH, 7@SOUTH"):
+        fetch("8@home\n7")
+    assert not out.exists()
+    assert fetch("7@North\n7@West\n8@home").patients_without_scans == ["7@West"]
+    assert mirrored(out) == [("7", "20240101"), ("8@home", "20240311")]
+    other = fetch("7@SOUTH")
+    assert (other.new, other.gone) == (1, [])
 
 
 def test_pages_are_followed_even_if_the_server_shortens_them(orthanc, proxy, out):
@@ -177,6 +206,10 @@ def half(reply):
 FAULTS = {
     "short of its length": (lambda reply: replace(reply, body=half(reply), length=len(reply.body)), "cut off"),
     "cut without a length": (lambda reply: replace(reply, body=half(reply)), "cut off"),
+    "two parts": (
+        lambda reply: replace(reply, body=reply.body.rstrip()[:-2] + b"\r\n" + reply.body),
+        "several objects",
+    ),
     "silence": (lambda reply: None, "timed out"),
     "busy": (lambda reply: replace(reply, status=503), "busy or down"),
     "error": (lambda reply: replace(reply, status=500), "HTTP 500"),
@@ -278,14 +311,14 @@ def test_an_interrupted_fetch_is_continued(three, orthanc, proxy, out, stop):
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=handle_interrupts) as process:
         assert waiting.wait(120)
-        while process.poll() is None and len(list(out.glob("*/[!.]*.dcm"))) < 2:
+        while process.poll() is None and len(list(out.glob("*/*.dcm"))) < 2:
             time.sleep(0.02)
         process.send_signal(stop)
         assert "Traceback" not in process.communicate(timeout=30)[1]
-    whole = next(out.glob("*/*.dcm"))
-    save(whole.with_name(f".{whole.name}.0a1b2c3d"), b"as a kill in mid-write leaves it")
+    unfinished = save(out / ".octfl-mirror/incoming/patient1_2", b"as a kill in mid-write leaves it")
 
     assert octfl.fetch_data(orthanc.url, out=out).present == 2
+    assert not unfinished.exists()
     assert patients_in(out) == ["A1", "B2", "C3"]
 
 
@@ -311,6 +344,7 @@ def test_a_withdrawal_erases_the_patient_from_the_mirror_for_good(three, orthanc
     state = site_on(out, out.with_name("state"), cache)
     orthanc.store(volume("B2", "20240601"))
     octfl.fetch_data(orthanc.url, out=mirror)  # no run has seen this one
+    save(mirror / f".octfl-mirror/incoming/{Mirror(mirror).patient_folder('B2')}_1", b"left by a killed fetch")
 
     result = cli("site", "withdraw", state, "--patient", "B2", "--by", "Ana")
     octfl.withdraw_patient(state, patient="D4", by="Ana", unseen=True)
