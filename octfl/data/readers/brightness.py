@@ -13,7 +13,8 @@ import numpy as np
 from octfl.data.readers.appearance import is_dim
 from octfl.data.readers.frame import Frame
 
-_USUAL_WHITES = sorted([100, *(2**bits - 1 for bits in range(1, 17))])
+_PERCENT = 100
+_USUAL_WHITES = sorted([_PERCENT, *(2**bits - 1 for bits in range(1, 17))])
 _BULK = 0.995  # the share of a frame's pixels that are neither marks nor stray
 _MAX_PEAK_OVER_BULK = 4
 
@@ -55,6 +56,22 @@ def _window(frames: Iterable[Frame]) -> _Window | None:
     return _Window(black, next(white for white in _USUAL_WHITES if white >= max(highs) - black))
 
 
+def _is_dark(frame: Frame) -> bool:
+    """Tell whether a frame keeps to the lowest quarter of its range, or to percentages in a larger range."""
+    return frame.white > _PERCENT and bool(frame.pixels.max() <= max(_PERCENT, frame.white // 4))
+
+
+def _filled_window(frames: Iterable[Frame]) -> _Window | None:
+    """Find the usual range that a dark file fills exactly. A scan that is merely dark ends at any other value."""
+    peak = 0
+    for frame in frames:
+        if not _is_dark(frame):
+            return None
+        if np.ptp(frame.pixels):
+            peak = max(peak, int(frame.pixels.max()))
+    return _Window(0, peak) if peak >= _PERCENT and peak in _USUAL_WHITES else None
+
+
 def _stretched(frame: Frame, window: _Window) -> Frame:
     """Fill the frame's range. Its pixel hash stays that of the stored values, which audit logs hold."""
     shares = (frame.pixels.astype(np.float32) - window.black) / window.span
@@ -72,5 +89,7 @@ def at_full_brightness(frames: Iterator[Frame], all_frames: Callable[[], Iterato
     if first is None:
         return
     window = _window(all_frames()) if _is_narrow(first) else None
+    if window is None and _is_dark(first):
+        window = _filled_window(all_frames())
     for frame in chain([first], frames):
         yield _stretched(frame, window) if window else frame

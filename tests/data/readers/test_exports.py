@@ -25,7 +25,17 @@ def patients(inventory):
 
 @pytest.mark.parametrize(
     ("white", "bits", "kind"),
-    [(100, 16, "u2"), (255, 16, "u2"), (4095, 16, "u2"), (16383, 16, "u2"), (100, 12, "u2"), (15, 8, "u1")],
+    [
+        (100, 16, "u2"),
+        (255, 16, "u2"),
+        (4095, 16, "u2"),
+        (16383, 16, "u2"),
+        (100, 12, "u2"),
+        (15, 8, "u1"),
+        (100, 8, "u1"),
+        (100, 10, "u2"),
+        (1023, 12, "u2"),
+    ],
 )
 def test_a_volume_in_a_sliver_of_its_range_loads_at_full_brightness_on_one_scale(white, bits, kind, tmp_path):
     save(tmp_path / "v", dicom(np.rint(FULL * white).astype(kind), bits))
@@ -52,6 +62,12 @@ def test_a_stretched_scan_keeps_the_hash_that_logs_hold_and_is_fit_to_classify(t
     height, width = stored.shape
     assert scan.pixel_hash == hashlib.sha256(f"{height}x{width}/65535".encode() + stored.tobytes()).hexdigest()
     assert not scan.flawed
+
+
+def test_a_scan_that_is_merely_dark_keeps_its_values(tmp_path):
+    values = np.rint(FULL * 93).astype(np.uint8)
+    save(tmp_path / "v", dicom(values))
+    np.testing.assert_array_equal(original_frame(tmp_path, "v", 1).pixels, values[0])
 
 
 def test_a_dark_frame_among_bright_ones_stays_dark(tmp_path):
