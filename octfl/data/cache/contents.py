@@ -151,18 +151,18 @@ class _FlawTally:
         self._appearances: Counter[Flaw | None] = Counter()
 
     def add(self, frame: Frame) -> bool:
-        """Count a frame, and tell whether it is flawed."""
+        """Count a frame, and tell whether it is unlike an upright B-scan, whatever its colour or seams."""
         constant = bool(frame.pixels.min() == frame.pixels.max())
         dim = appearance.is_dim(frame.pixels, frame.white)
-        looks = None if frame.flaw else appearance.find_flaw(frame.pixels, frame.white)
+        looks = appearance.find_flaw(frame.pixels, frame.white)
         if constant:
             self._flaws.add(Flaw.CONSTANT)
         if frame.flaw:
             self._flaws.add(frame.flaw)
         if frame.stretched:
             self._flaws.add(Flaw.NARROW_RANGE)
-        self._appearances[looks] += 1
-        return bool(constant or dim or frame.flaw or looks)
+        self._appearances[None if frame.flaw else looks] += 1
+        return bool(constant or dim or looks)
 
     def flaws(self, *, from_scanner: bool) -> list[Flaw]:
         """List the file's flaws. Only a scanner's volume may have some poor frames, as at a blink."""
