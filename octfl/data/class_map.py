@@ -45,6 +45,22 @@ class ClassMap:
         classes = self.classes_of(label) if label else []
         return classes[0] if len(classes) == 1 else None
 
+    def scored_as(self, label: str) -> str | None:
+        """Return the name that a label is scored under: its class, or the first coarse label of the same classes."""
+        classes = set(map(fold, self.classes_of(label)))
+        alike = (name for name in self.coarse_labels if set(map(fold, self.classes_of(name))) == classes)
+        return next(alike, self.class_of(label))
+
+    def over(self, earlier: "ClassMap") -> "ClassMap":
+        """Add what an `earlier` map says of the labels that are not in this one, and map its classes on."""
+        own_classes = {fold(name) for targets in self._targets.values() for name in targets}
+        inherited: ClassMapSetting = {}
+        for label in earlier.setting:
+            if not self.names(label) and fold(label) not in own_classes:
+                mapped = [self.classes_of(name) for name in earlier.classes_of(label)]
+                inherited[label] = [name for names in mapped for name in names] if all(mapped) else None
+        return ClassMap(inherited | self.setting)
+
     def classes_among(self, labels: Iterable[str]) -> list[str]:
         """List the classes of those labels that stand for exactly one."""
         return distinct(filter(None, map(self.class_of, labels)))

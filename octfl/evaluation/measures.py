@@ -64,8 +64,10 @@ def _calibration(tally: Tally, estimates: Estimates) -> dict[str, Any]:
                     **_as_json(accuracy=accuracy),
                 }
             )
-    overall = moments["accuracy", None]
-    error = calibration_error(gaps, tally.gap_products, cases_in(overall), patients_behind(overall))
+    overall = moments["half_brier_score", None]
+    error = None
+    if bins:
+        error = calibration_error(gaps, tally.gap_products, cases_in(overall), patients_behind(overall))
     return {**_as_json(expected_calibration_error=error, brier_score=_brier_score(estimates)), "reliability": bins}
 
 
@@ -92,8 +94,11 @@ def scores_of(tally: Tally, rubric: Rubric) -> dict[str, Any]:
     estimates = _estimates(tally)
     table = tally.confusion.round().astype(int)
     numbers = {name: c for c, name in enumerate(rubric.classes)}
-    unknown = sorted(name for name, c in numbers.items() if name not in rubric.known and table[c].any())
-    rates = {name: _of(numbers[name], estimates) for name in rubric.known} | dict.fromkeys(unknown, _NEVER_PREDICTED)
+    others = sorted(name for name, c in numbers.items() if name not in rubric.known and table[c].any())
+    coarse = [name for name in others if rubric.answerable[numbers[name]]]
+    unknown = [name for name in others if name not in coarse]
+    rates = {name: _of(numbers[name], estimates) for name in [*rubric.known, *coarse]}
+    rates |= dict.fromkeys(unknown, _NEVER_PREDICTED)
     sensitivities = [found["sensitivity"] for found in rates.values() if found["sensitivity"]]
     scores = {
         "unit": "volume" if tally.eyes else "scan",
@@ -114,6 +119,7 @@ def scores_of(tally: Tally, rubric: Rubric) -> dict[str, Any]:
             for name, found in rates.items()
         },
         "unknown_classes": unknown,
+        "coarse_labels": {name: rubric.class_map.classes_of(name) for name in coarse},
         "confusion": {
             label: {name: int(table[numbers[label], numbers[name]]) for name in rubric.known} for label in rates
         },
@@ -121,7 +127,7 @@ def scores_of(tally: Tally, rubric: Rubric) -> dict[str, Any]:
     }
     if rubric.referral:
         scores["referral"] = _referral(tally, estimates, rubric.referral)
-    return scores | {"unlabelled": 0, "mixed_volumes": [], "left_out": {}, "notes": []}
+    return scores | {"unlabelled": 0, "mixed_volumes": [], "left_out": {}, "partial": False, "notes": []}
 
 
 def measure(answers: Answers, rubric: Rubric) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Comparison(BaseModel):
 
 
 class Evaluation(BaseModel):
-    """A model's scores at the sites. Each set of scores has the keys of `octfl evaluate --json`, and `partial`.
+    """A model's scores at the sites. Each set of scores has the keys of `octfl evaluate --json`.
 
     Attributes:
         subgroups: By column, and then by value.

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 
 import numpy as np
 
+from octfl.common.text import fold
+from octfl.data.class_map import ClassMap
 from octfl.evaluation.calibration import CONFIDENCE_BINS, confidence_bins, confidence_sums
 from octfl.evaluation.cases import Answers
 from octfl.evaluation.intervals import MOMENTS, Terms, moments
@@ -35,11 +38,34 @@ class Rubric:
     Attributes:
         classes: The names of the labels, and of the columns of the probabilities.
         known: Those that the model has, in its own order. It gives the others a probability of 0.
+        class_map: Tells which of `classes` are coarse labels, for which any of their classes is right.
     """
 
     classes: list[str]
     known: list[str]
     referral: Referral | None = None
+    class_map: ClassMap = field(default_factory=ClassMap)
+
+    @cached_property
+    def allowed(self) -> np.ndarray:
+        """Shape (C, C). The answers that are right for each label."""
+        folded = [fold(name) for name in self.classes]
+        allowed = np.eye(len(folded), dtype=bool)
+        for number, label in enumerate(self.classes):
+            names = self.class_map.classes_of(label)
+            if len(names) > 1:
+                allowed[number] = np.isin(folded, [fold(name) for name in names])
+        return allowed
+
+    @property
+    def coarse(self) -> np.ndarray:
+        """Shape (C,). Marks the coarse labels."""
+        return self.allowed.sum(axis=1) > 1
+
+    @property
+    def answerable(self) -> np.ndarray:
+        """Shape (C,). Marks the labels for which the model has a right answer."""
+        return self.allowed @ np.isin(self.classes, self.known)
 
     def widened(self, probabilities: np.ndarray) -> np.ndarray:
         """The model's probabilities, with a column for each of `classes`."""
@@ -50,15 +76,19 @@ class Rubric:
     def questions(self, answers: Answers) -> Iterator[tuple[int | str, np.ndarray, np.ndarray, np.ndarray]]:
         """Yield each class, and then `REFERRAL`, with its scores and the masks of its positive and negative cases.
 
-        Nobody has said whether a class that the model lacks needs referral, so its cases are on neither side.
+        Nobody has said whether a class that the model lacks needs referral, so its cases are on neither side. Nor are
+        those with a coarse label that could be on both.
         """
-        for c in range(len(self.classes)):
-            yield c, answers.probabilities[:, c], answers.labels == c, answers.labels != c
+        for c, members in enumerate(self.allowed):
+            apart = ~(self.allowed @ members)
+            yield c, answers.probabilities[:, members].sum(axis=1), answers.labels == c, apart[answers.labels]
         if self.referral:
             referable = np.isin(self.classes, self.referral.referable)
             others = np.isin(self.classes, self.known) & ~referable
             scores = self.referral.scores(answers.probabilities, self.classes)
-            yield REFERRAL, scores, referable[answers.labels], others[answers.labels]
+            positive = ~(self.allowed @ ~referable)
+            negative = ~(self.allowed @ ~others)
+            yield REFERRAL, scores, positive[answers.labels], negative[answers.labels]
 
 
 def histograms(answers: Answers, rubric: Rubric, first: np.ndarray | None = None) -> np.ndarray:
@@ -72,28 +102,32 @@ def histograms(answers: Answers, rubric: Rubric, first: np.ndarray | None = None
     ]
     if not rubric.referral:
         found.append(np.zeros_like(found[0]))
-    return np.stack([*found, histogram(confidence_bins(answers), answers.correct, ~answers.correct)])
+    exact = answers.select(~rubric.coarse[answers.labels])
+    return np.stack([*found, histogram(confidence_bins(exact), exact.correct, ~exact.correct)])
 
 
 def _terms(answers: Answers, rubric: Rubric, pooled: Sequence[np.ndarray]) -> dict[Measure, Terms]:
-    correct = answers.correct
+    """Calibration leaves out the coarse labels, which do not tell whether the likeliest class is the true one."""
+    correct = rubric.allowed[answers.labels, answers.predictions]
+    exact = ~rubric.coarse[answers.labels]
     everyone = np.ones_like(correct)
     one_hot = np.eye(len(rubric.classes))[answers.labels]
     terms: dict[Measure, Terms] = {
         ("accuracy", None): Terms(correct, everyone),
-        ("accuracy_on_known_classes", None): Terms(correct, np.isin(rubric.classes, rubric.known)[answers.labels]),
-        ("half_brier_score", None): Terms(((answers.probabilities - one_hot) ** 2).sum(axis=1) / 2, everyone),
+        ("accuracy_on_known_classes", None): Terms(correct, rubric.answerable[answers.labels]),
+        ("half_brier_score", None): Terms(((answers.probabilities - one_hot) ** 2).sum(axis=1) / 2, exact),
     }
     bins = confidence_bins(answers)
     for number in range(CONFIDENCE_BINS):
-        terms["reliability", number] = Terms(correct, bins == number)
+        terms["reliability", number] = Terms(correct, exact & (bins == number))
     for number, (subject, scores, positive, negative) in enumerate(rubric.questions(answers)):
-        if rubric.referral and subject == REFERRAL:
+        if isinstance(subject, int):
+            called = rubric.allowed[subject, answers.predictions]
+        else:
+            assert rubric.referral is not None
             called = scores >= rubric.referral.threshold
             terms["ppv", subject] = Terms(positive, called & (positive | negative))
             terms["npv", subject] = Terms(negative, ~called & (positive | negative))
-        else:
-            called = answers.predictions == subject
         terms["sensitivity", subject] = Terms(called, positive)
         terms["specificity", subject] = Terms(~called, negative)
         ranks = placements(scores, positive, negative, [total[number] for total in pooled])
@@ -156,10 +190,11 @@ class Tally:
             pooled: If the answers are one site's part of a total, both `histograms` of all of it.
             least: The fewest cases whose top probabilities may be summed in one bin.
         """
-        in_bins = np.bincount(confidence_bins(answers), minlength=CONFIDENCE_BINS)
+        exact = answers.select(~rubric.coarse[answers.labels])
+        in_bins = np.bincount(confidence_bins(exact), minlength=CONFIDENCE_BINS)
         if pooled:
             in_bins = pooled[0][-1, :, :CONFIDENCE_BINS].sum(axis=0)
-        confidence, gap_products = confidence_sums(answers, in_bins < least)
+        confidence, gap_products = confidence_sums(exact, in_bins < least)
         terms = _terms(answers, rubric, pooled)
         persons = answers.patients if answers.persons is None else answers.persons
         in_class = [len(np.unique(persons[answers.labels == c])) for c in range(len(rubric.classes))]
@@ -190,7 +225,7 @@ class Tally:
 
     def as_vector(self) -> np.ndarray:
         """All the sums in one array, to send."""
-        return np.concatenate([getattr(self, field.name).ravel() for field in fields(self)], dtype=np.float64)
+        return np.concatenate([getattr(self, part.name).ravel() for part in fields(self)], dtype=np.float64)
 
     @staticmethod
     def from_vector(vector: np.ndarray, classes: int) -> "Tally":

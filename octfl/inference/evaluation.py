@@ -1,6 +1,6 @@
 """`octfl evaluate`: a trained model's scores on labelled scans."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -19,7 +19,9 @@ from octfl.evaluation.tally import Rubric
 from octfl.inference.prediction import cases_as_volumes, classify, open_model, volume_rule
 from octfl.inference.results import group_scans
 from octfl.inference.scans import PreparedScans
+from octfl.models.saved import SavedModel
 from octfl.models.volume_rule import volume_probabilities
+from octfl.reporting.evaluation import describe_coarse_labels
 from octfl.reporting.wording import listed
 
 _MAP_IT = "map it under 'spellings' in the file given to --reading"
@@ -34,12 +36,29 @@ class _Sample:
     labels: set[str]
 
 
+def _spelling(labels: Iterable[str], saved: SavedModel) -> dict[str, str]:
+    """The name that each label is scored under, by the model's `class_map` and in its spelling."""
+    class_map = saved.class_map
+    folded = {fold(name): name for name in saved.classes}
+    names = {label: class_map.scored_as(label) for label in labels}
+    return {label: folded.get(fold(name), name) for label, name in names.items() if name}
+
+
+def _rubric(saved: SavedModel, names: Iterable[str]) -> Rubric:
+    """Judge by the model's classes, the other `names` that occur, and the classes of those that are coarse labels."""
+    class_map = saved.class_map
+    others = {fold(name): name for label in sorted(names) for name in [*class_map.classes_of(label), label]}
+    known = set(map(fold, saved.classes))
+    unknown = sorted(name for key, name in others.items() if key not in known)
+    return Rubric([*saved.classes, *unknown], saved.classes, saved.referral, class_map)
+
+
 def _samples(scans: list[Scan], spelling: Mapping[str, str], *, per_volume: bool, healthy: str | None) -> list[_Sample]:
     """Gather the scans into samples, in the order of `predict`'s rows. A finding outranks `healthy`."""
     samples = []
     for row in group_scans(scans, per_volume=per_volume):
         recorded = (scans[i].label for i in row.scans)
-        labels = {spelling[label] for label in recorded if label is not None}
+        labels = {spelling[label] for label in recorded if label in spelling}
         findings = labels - {healthy}
         samples.append(_Sample(row.file, row.scans, findings or labels))
     return samples
@@ -52,14 +71,16 @@ def _mixed(volumes: list[str], healthy: str | None) -> str:
     )
 
 
-def _require_something(data: Path, samples: list[_Sample], known: Sequence[str], healthy: str | None) -> None:
+def _require_something(data: Path, samples: list[_Sample], saved: SavedModel, healthy: str | None) -> None:
     held = sorted({label for sample in samples for label in sample.labels})
     if not held:
         raise InputError(
             f"{data} has no labelled scan. Put its scans in class folders, add labels.csv, or name a table with "
             "--labels. 'octfl predict' needs no labels."
         )
-    if not set(held) & set(known):
+    known = saved.classes
+    rubric = _rubric(saved, held)
+    if not rubric.answerable[np.isin(rubric.classes, held)].any():
         raise InputError(
             f"The model knows none of the labels in {data} ({some(held)}). Its classes are {', '.join(known)}. If the "
             f"folders are not classes, add labels.csv. If a class has another name, {_MAP_IT}."
@@ -80,7 +101,8 @@ def _notes_on_classes(found: Mapping[str, Any], spelling: Mapping[str, str]) -> 
         )
     respelled = [f"'{label}' as {name}" for label, name in spelling.items() if label != name]
     if respelled:
-        yield f"Labels were read in the model's spelling: {listed(respelled)}."
+        yield f"Labels were read in the model's terms: {listed(respelled)}."
+    yield from describe_coarse_labels(found)
     absent = [name for name, size in sizes.items() if not size]
     if absent:
         yield f"There is no {unit} of {listed(absent)}. Balanced accuracy covers only the classes that occur."
@@ -89,12 +111,16 @@ def _notes_on_classes(found: Mapping[str, Any], spelling: Mapping[str, str]) -> 
         yield f"Every {unit} is {present[0]}, so a model that always said so would score 100%. AUC needs two classes."
 
 
-def _notes_on_scans(found: Mapping[str, Any], scans: list[Scan], healthy: str | None) -> Iterator[str]:
+def _notes_on_scans(
+    found: Mapping[str, Any], scans: list[Scan], spelling: Mapping[str, str], healthy: str | None
+) -> Iterator[str]:
     if found["unlabelled"]:
-        yield f"Not scored, since they have no label: {counted(found['unlabelled'], found['unit'])}."
+        mapped_to_null = sorted({scan.label for scan in scans if scan.label} - spelling.keys())
+        others = f", or one that the model's 'class_map' leaves out ({some(mapped_to_null)})" if mapped_to_null else ""
+        yield f"Not scored, since they have no label{others}: {counted(found['unlabelled'], found['unit'])}."
     if found["mixed_volumes"]:
         yield _mixed(found["mixed_volumes"], healthy)
-    labelled = [scan for scan in scans if scan.label is not None]
+    labelled = [scan for scan in scans if scan.label in spelling]
     alone = sum(not scan.volume for scan in labelled)
     inherited = sum(bool(scan.volume and scan.inherited) for scan in labelled)
     if found["unit"] == "volume":
@@ -142,6 +168,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model against the labels of some scans, with 95% intervals by patient.
 
+    The labels are read by the `class_map` that the model was trained with.
+
     Args:
         model: A run's folder, or a model folder.
         data: Class folders, or any tree with a label table. If it is split, only its test set is scored.
@@ -166,14 +194,13 @@ def evaluate(
     split_notes = _keep_test_set(prepared)
     inventory = prepared.inventory
     scans = inventory.scans
-    folded = {fold(name): name for name in saved.classes}
-    spelling = {label: folded.get(fold(label), label) for label in inventory.class_counts()}
+    spelling = _spelling(inventory.class_counts(), saved)
     rule = None
     if per_volume:
         rule = volume_rule(saved, healthy)
         cases_as_volumes(scans)
     samples = _samples(scans, spelling, per_volume=per_volume, healthy=healthy)
-    _require_something(Path(data), samples, saved.classes, healthy)
+    _require_something(Path(data), samples, saved, healthy)
 
     probabilities = classify(saved, prepared, compute)[0]
     if not np.isfinite(probabilities).all():
@@ -181,11 +208,12 @@ def evaluate(
     scored = [sample for sample in samples if len(sample.labels) == 1]
     combined = np.array([volume_probabilities(probabilities[sample.scans], rule) for sample in scored])
     names = [min(sample.labels) for sample in scored]
-    rubric = Rubric([*saved.classes, *sorted(set(names) - set(saved.classes))], saved.classes, saved.referral)
+    rubric = _rubric(saved, set(names))
+    numbers = {fold(name): number for number, name in enumerate(rubric.classes)}
     first_scans = [sample.scans[0] for sample in scored]
     answers = Answers(
         probabilities=rubric.widened(combined),
-        labels=np.array([rubric.classes.index(name) for name in names]),
+        labels=np.array([numbers[fold(name)] for name in names]),
         patients=patient_groups(scans)[first_scans],
         persons=patient_numbers(scans)[first_scans],
         slices=np.array([len(sample.scans) for sample in scored]),
@@ -196,7 +224,7 @@ def evaluate(
         "mixed_volumes": [sample.name for sample in samples if len(sample.labels) > 1],
         "left_out": {item.file: item.reason for item in inventory.left_out},
     }
-    notes = [*split_notes, *_notes_on_classes(found, spelling), *_notes_on_scans(found, scans, healthy)]
+    notes = [*split_notes, *_notes_on_classes(found, spelling), *_notes_on_scans(found, scans, spelling, healthy)]
     refused = [item.file for item in inventory.left_out if item.refused]
     if refused:
         notes.append(f"Not scored, since they cannot be read: {counted(len(refused), 'file')} ({some(refused)}).")

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors.numpy import load, save
 
 from octfl.common.errors import InputError
+from octfl.data.class_map import ClassMap, ClassMapSetting
 from octfl.data.records import BAND, Preparation
 from octfl.models.backbones import Classifier
 from octfl.models.frozen import FROZEN
@@ -41,6 +43,7 @@ def save_model(
     classes: Sequence[str],
     preparation: Preparation,
     origin: Mapping[str, Any],
+    class_map: ClassMapSetting | None = None,
 ) -> None:
     """Write `model.safetensors` and `model.json`.
 
@@ -48,6 +51,7 @@ def save_model(
         backbone: The encoder's name: one of `BACKBONES`, `timm:NAME` or `frozen:TRUNK`.
         head: The head's kind, a key of `HEADS`.
         origin: Which run and labels gave the model.
+        class_map: That of the run, by which the model is scored too.
     """
     content = _stored(weights)
     record = {
@@ -59,6 +63,8 @@ def save_model(
         "sha256": hashlib.sha256(content).hexdigest(),
         **origin,
     }
+    if class_map:
+        record["class_map"] = class_map
     write_atomic(folder / "model.safetensors", content)
     write_json(folder / "model.json", record, Version.MODEL)
 
@@ -88,6 +94,16 @@ class SavedModel:
             return Referral.from_record(self.record)
         except (TypeError, ValueError) as error:
             raise InputError(f"{self.folder / 'model.json'} has a damaged 'referral'. Restore it.") from error
+
+    @property
+    def class_map(self) -> ClassMap:
+        """The `class_map` that the model was trained with."""
+        try:
+            class_map = ClassMap(TypeAdapter(ClassMapSetting).validate_python(self.record.get("class_map", {})))
+            class_map.check()
+        except ValueError as error:
+            raise InputError(f"{self.folder / 'model.json'} has a damaged 'class_map'. Restore it.") from error
+        return class_map
 
 
 def model_folder(source: Path) -> Path:

@@ -35,6 +35,14 @@ def describe_referral(referral: Scores) -> str:
     )
 
 
+def describe_coarse_labels(scores: Scores) -> list[str]:
+    """Say how each coarse label was scored."""
+    return [
+        f"The label {label} counts as right if the answer is {' or '.join(classes)}. Calibration leaves it out."
+        for label, classes in scores["coarse_labels"].items()
+    ]
+
+
 def _lowest_site(evaluation: Evaluation) -> list[str]:
     sites = evaluation.sites
     if len(evaluation.bases) < 2 or not sites:
@@ -63,6 +71,7 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
     lines += _lowest_site(evaluation)
     if pooled["unknown_classes"]:
         lines.append(f"The model lacks {listed(pooled['unknown_classes'])}, which can only count as wrong.")
+    lines += describe_coarse_labels(pooled)
     if "referral" in pooled:
         lines.append(describe_referral(pooled["referral"]))
     if evaluation.comparison:

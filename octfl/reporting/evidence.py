@@ -51,10 +51,17 @@ def name_of(key: str) -> str:
     return _NAMES.get(key) or key.replace("_", " ").capitalize()
 
 
-def count_matrix(title: str, down: str, across: str, rows: Mapping[str, Mapping[str, float]]) -> Matrix:
-    """Build a matrix of counts by class, coloured by their share of the row."""
+def count_matrix(
+    title: str,
+    down: str,
+    across: str,
+    rows: Mapping[str, Mapping[str, float]],
+    coarse_labels: Mapping[str, Sequence[str]] | None = None,
+) -> Matrix:
+    """Build a matrix of counts by class, coloured by their share of the row. A coarse label agrees with its classes."""
+    agreeing = {name: [name] for name in rows} | dict(coarse_labels or {})
     cells = {
-        name: [Cell(f"{n:,.0f}", n / (sum(row.values()) or 1), column == name) for column, n in row.items()]
+        name: [Cell(f"{n:,.0f}", n / (sum(row.values()) or 1), column in agreeing[name]) for column, n in row.items()]
         for name, row in rows.items()
     }
     return Matrix(title, down, across, list(next(iter(rows.values()))), cells)

@@ -231,6 +231,7 @@ def _save_model(folder: Path, checkpoint: Checkpoint, settings: RunSettings, sta
         classes=classes,
         preparation=settings.preparation,
         origin=origin,
+        class_map=settings.class_map,
     )
 
 

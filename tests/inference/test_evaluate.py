@@ -7,10 +7,12 @@ import pytest
 from sklearn import metrics
 
 import octfl
+from octfl.data.class_map import ClassMap
 from octfl.data.phantoms import CLASSES
 from octfl.evaluation.cases import Answers
 from octfl.evaluation.measures import measure
 from octfl.evaluation.tally import Rubric
+from octfl.models.referral import Referral
 from tests.support import fingerprint
 
 # The models take these for CNV, DME, DRUSEN and NORMAL, and the volume's first four frames likewise.
@@ -67,6 +69,40 @@ def test_calibration_and_a_class_that_the_model_lacks_on_worked_values():
     np.testing.assert_allclose(rows, [[0.5, 2, 0.575, 1], [0.9, 2, 0.975, 0.5]])
     assert calibration["expected_calibration_error"] == pytest.approx((0.425 + 0.475) / 2)
     assert calibration["brier_score"] == pytest.approx((0 + 1.905 + 0.32 + 0.405) / 4)
+
+
+@pytest.mark.parametrize(("referable", "sensitivity"), [(["wet", "dry"], 3 / 4), (["wet"], 1)])
+def test_a_coarse_label_on_worked_values(referable, sensitivity):
+    known = ["wet", "dry", "well"]
+    rubric = Rubric([*known, "amd"], known, Referral(referable, 0.5), ClassMap({"amd": ["wet", "dry"]}))
+    probabilities = np.array([[0.8, 0.1, 0.1], [0.1, 0.1, 0.8], [0.9, 0.1, 0], [0.3, 0.6, 0.1], [0.05, 0.05, 0.9]])
+
+    found = measure(Answers(rubric.widened(probabilities), np.array([0, 2, 3, 3, 3]), np.arange(5)), rubric)
+
+    assert (found["accuracy"], found["accuracy_on_known_classes"], found["unknown_classes"]) == (0.8, 0.8, [])
+    assert rates(found)["amd"] == pytest.approx([2 / 3, 1, 2 / 3])
+    assert rates(found)["wet"] == [1, 1, 1]  # a case of amd may be wet, so it is not among the rest
+    assert rates(found)["well"] == [1, 0.75, 0.75]
+    assert found["referral"]["sensitivity"] == sensitivity
+    assert [row["samples"] for row in found["calibration"]["reliability"]] == [2]
+    assert found["calibration"]["expected_calibration_error"] == pytest.approx(0.2)
+    assert found["calibration"]["brier_score"] == pytest.approx(0.06)
+
+
+@pytest.mark.parametrize(
+    ("given", "merged"),
+    [
+        ({"no": "HEALTHY"}, {"AMD": ["CNV", "DRUSEN"], "no": "HEALTHY"}),
+        ({"NORMAL": "NO"}, {"AMD": ["CNV", "DRUSEN"], "NORMAL": "NO"}),
+        ({"DRUSEN": "CNV"}, {"NO": "NORMAL", "AMD": "CNV", "DRUSEN": "CNV"}),
+        ({"DRUSEN": None}, {"NO": "NORMAL", "AMD": None, "DRUSEN": None}),
+    ],
+)
+def test_a_class_map_over_a_models_stays_unambiguous(given, merged):
+    class_map = ClassMap(given).over(ClassMap({"NO": "NORMAL", "AMD": ["CNV", "DRUSEN"]}))
+
+    class_map.check()
+    assert class_map.setting == merged
 
 
 def test_the_command_prints_the_contracts_json_and_leaves_no_trace(cli, models, scans, table, tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def evaluation_with(classes):
     rng = np.random.default_rng(0)
     answers = Answers(rng.dirichlet(np.ones(len(classes)), 300), np.arange(300) % len(classes), np.arange(300))
     rubric = Rubric(classes, classes, Referral(classes[:2], 0.3, 0.95))
-    scores = measure(answers, rubric) | {"partial": False}
+    scores = measure(answers, rubric)
     differences = differences_of(paired_moments([answers] * 2, [rubric] * 2, [[], []]), [rubric] * 2)
     return {
         "pooled": scores,

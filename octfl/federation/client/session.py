@@ -172,6 +172,7 @@ class Session:
             classes=self._classes,
             preparation=self._settings.preparation,
             origin={"run": self._run, "method": self._method_name, **notes},
+            class_map=self._settings.class_map,
         )
 
     def run_step(self, step: Step[Any, Any], request: Request, masks: SiteMasks) -> Response:

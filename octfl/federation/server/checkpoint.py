@@ -87,6 +87,8 @@ class Checkpoint(Record):
             raise InputError(f"The run used the method {self.method}, not {method}. Resume it with that one.")
         stored = type(settings).model_validate(self.settings)
         settings = settings.model_copy(update={"classes": settings.classes or stored.classes, "resume_from": None})
+        if self.history and settings.class_map.items() <= stored.class_map.items():  # `evaluate` adds the model's
+            settings = settings.model_copy(update={"class_map": stored.class_map})
         free = OPERATIONAL | {"secure_aggregation"}  # opening the run holds that one to `masked`
         if settings.planned_rounds > stored.planned_rounds:
             free |= {"rounds"}

@@ -18,7 +18,7 @@ from octfl.federation.evaluation.client import enrol
 from octfl.federation.evaluation.messages import Enrolment
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.statistics import PerSite
-from octfl.federation.settings import RUN_ID
+from octfl.federation.settings import RUN_ID, RunSettings
 from octfl.federation.step import MaskedStep
 from octfl.methods.evaluate.settings import EvaluateSettings
 from octfl.models.frozen import with_trunk
@@ -44,9 +44,9 @@ class StoredModel(ScoredModel):
     runs: list[Annotated[str, Field(pattern=RUN_ID)]]
     sites: list[str]
 
-    def rubric(self, classes: list[str]) -> Rubric:
-        """What it is judged by, in a run with those classes."""
-        return Rubric(classes, self.classes, self.referral)
+    def rubric(self, settings: RunSettings) -> Rubric:
+        """What it is judged by, in a run with those settings."""
+        return Rubric(settings.classes or [], self.classes, self.referral, settings.mapping)
 
 
 class StoredModels(Record):
@@ -85,6 +85,15 @@ def _lacks_record(site: Site[EvaluateSettings], model: StoredModel) -> bool:
     return site.name in model.sites and site.trained_on(model.runs[0]) is None
 
 
+def _reference_labels(site: Site[EvaluateSettings], rubric: Rubric) -> np.ndarray:
+    """The given labels of the training scans and then the held-back ones. A coarse label has its own number."""
+    labels = np.concatenate([site.labels.given, site.labels.held_back])
+    allowed = np.concatenate([site.labels.allowed, site.labels.held_back_allowed])
+    for number in np.flatnonzero(rubric.coarse):
+        labels[(allowed == rubric.allowed[number]).all(axis=1)] = number
+    return labels
+
+
 @MaskedStep
 def score_models(site: Site[EvaluateSettings], request: StoredModels) -> Scored:
     """Score the models against the recorded labels and people's decisions, all on the same cases."""
@@ -98,12 +107,12 @@ def score_models(site: Site[EvaluateSettings], request: StoredModels) -> Scored:
     lacks_record = any(_lacks_record(site, model) for model in request.models)
     offered = ~seen & (is_held_back | ~seen.any()) & (not lacks_record)
 
-    labels = np.concatenate([site.labels.given, site.labels.held_back])
+    rubrics = [model.rubric(site.settings) for model in request.models]
+    labels = _reference_labels(site, rubrics[0])
     cases = np.concatenate([site.labels.cases, site.labels.held_back_cases])
     groups = np.concatenate([site.groups, site.held_back_groups])
     chosen = offered & (labels != NO_LABEL)
     chosen_scans = list(compress(scans, chosen))
-    rubrics = [model.rubric(site.settings.classes or []) for model in request.models]
     answers = []
     for model, rubric in zip(request.models, rubrics, strict=True):
         by_scan = _probabilities(site, model, chosen_scans)

@@ -63,18 +63,21 @@ class Evaluate(Method[EvaluateSettings, State]):
 
     @classmethod
     def completed(cls, settings: EvaluateSettings, config: CoordinatorConfig) -> EvaluateSettings:
-        """Put the models' classes first among the run's."""
-        names = settings.local_names("weights").values()
-        known = [name for model in names for name in load_model(Path(config.source("weights", model))).classes]
-        return settings.model_copy(update={"classes": _once_each([*known, *(settings.classes or [])])})
+        """Put the models' classes first among the run's, and add the first model's `class_map` to the job's."""
+        models = [load_model(Path(config.source("weights", name))) for name in settings.local_names("weights").values()]
+        known = [name for model in models for name in model.classes]
+        classes = _once_each([*known, *(settings.classes or [])])
+        class_map = settings.mapping.over(models[0].class_map)
+        return settings.model_copy(update={"classes": classes, "class_map": class_map.setting})
 
     @classmethod
     def run_classes(cls, settings: EvaluateSettings, held: Mapping[str, list[str]]) -> list[str]:
-        """The models' classes, and then any others that the sites hold."""
-        others = sorted(
-            name for labels in held.values() for label in labels for name in settings.mapping.classes_of(label)
-        )
-        return _once_each([*(settings.classes or []), *others])
+        """The models' classes, any others that the sites hold, and their coarse labels, which are scored as classes."""
+        class_map = settings.mapping
+        labels = {label for names in held.values() for label in names}
+        others = sorted(name for label in labels for name in class_map.classes_of(label))
+        coarse = sorted(filter(None, map(class_map.scored_as, labels)))
+        return _once_each([*(settings.classes or []), *others, *coarse])
 
     @classmethod
     def takes_coarse_labels(cls, settings: EvaluateSettings) -> bool:
@@ -124,7 +127,7 @@ class Evaluate(Method[EvaluateSettings, State]):
         state = State()
         models = [self._stored_model(name, state) for name in self.settings.local_names("weights").values()]
         enrolled = self.federation.sum(score_models, StoredModels(models=models))
-        rubrics = [model.rubric(self.federation.classes) for model in models]
+        rubrics = [model.rubric(self.federation.settings) for model in models]
         bases = {site: _basis(reply) for site, reply in enrolled.each.items()}
         evaluation = evaluate_at_sites(self.federation, enrolled, rubrics, bases, rows_known=False)
         notes = _notes(evaluation)

@@ -32,7 +32,9 @@ def study(phantoms, tmp_path_factory):
     for site in TRAINING:
         shutil.copytree(everyone / site, folder / "two" / site)
     settings = TINY | QUICK | {"holdback": 0.5, "referable": ["CNV", "dme"], "threshold_share": 0.5}
-    octfl.simulate(folder / "two", out=folder / "run", method="fedavg", engine="local", **settings)
+    octfl.simulate(
+        folder / "two", out=folder / "run", method="fedavg", engine="local", class_map={"oedema": "DME"}, **settings
+    )
     return folder
 
 
@@ -54,7 +56,7 @@ def in_one_place(study, out, sites):
 
 
 def assert_same_scores(pooled, central):
-    assert set(central) <= set(pooled)
+    assert set(central) == set(pooled)
     assert (pooled["confusion"], pooled["patients"]) == (central["confusion"], central["patients"])
     found = dict(leaves(pooled))
     for name, value in leaves(central):
@@ -63,7 +65,7 @@ def assert_same_scores(pooled, central):
 
 
 def test_the_job_scores_the_unseen_patients_as_they_would_be_scored_in_one_place(study, tmp_path):
-    summary = evaluate_job(study / "all", tmp_path / "out", study / "run", class_map={"oedema": "DME"})
+    summary = evaluate_job(study / "all", tmp_path / "out", study / "run")
 
     evaluation = summary["evaluation"]
     assert evaluation["bases"] == {"a": "held_back", "b": "held_back", "c": "external"}
@@ -77,6 +79,45 @@ def test_the_job_scores_the_unseen_patients_as_they_would_be_scored_in_one_place
             "DRUSEN",
             *map(str, evaluation["pooled"]["confusion"]["DRUSEN"].values()),
         ]
+
+
+def model_with_map(study, folder, class_map):
+    """A copy of the study's model, as if it had been trained with that `class_map`."""
+    model = shutil.copytree(study / "run/model", folder)
+    record = json.loads((model / "model.json").read_text())
+    (model / "model.json").write_text(json.dumps(record | {"class_map": class_map}))
+    return model
+
+
+def test_a_model_keeps_its_class_map_and_is_scored_by_it_also_on_coarse_labels(study, tmp_path):
+    assert json.loads((study / "run/model/model.json").read_text())["class_map"] == {"oedema": "DME"}
+    site = shutil.copytree(study / "all/c", tmp_path / "fed/c")
+    (site / "CNV").rename(site / "wet")
+    shutil.copytree(study / "all/a/NORMAL", site / "NORMAL")
+    model = model_with_map(study, tmp_path / "model", {"oedema": "DME", "Wet": ["CNV", "DME"], "DRUSEN": None})
+
+    pooled = evaluate_job(tmp_path / "fed", tmp_path / "out", model)["evaluation"]["pooled"]
+    central = octfl.evaluate(model, site, device="cpu")
+
+    assert_same_scores(pooled, central)
+    sizes = {name: found["samples"] for name, found in pooled["classes"].items()}
+    assert (sizes, pooled["unlabelled"]) == ({"CNV": 0, "DME": 20, "NORMAL": 24, "Wet": 20}, 10)
+    assert (pooled["coarse_labels"], pooled["unknown_classes"]) == ({"Wet": ["CNV", "DME"]}, [])
+    assert "leaves out (DRUSEN)" in " ".join(central["notes"])
+    assert "Wet counts as right if the answer is CNV or DME" in (tmp_path / "out/report.html").read_text()
+
+
+def test_the_jobs_class_map_outranks_the_models_and_coarse_labels_alone_can_be_scored(study, tmp_path, cli):
+    shutil.copytree(study / "all/c/oedema", tmp_path / "fed/c/oedema")
+    class_map = {"oedema": ["CNV", "DME"]}
+
+    summary = evaluate_job(tmp_path / "fed", tmp_path / "out", study / "run", class_map=class_map)
+    printed = cli("evaluate", model_with_map(study, tmp_path / "model", class_map), tmp_path / "fed/c")
+
+    pooled = summary["evaluation"]["pooled"]
+    assert (pooled["classes"]["oedema"]["samples"], pooled["calibration"]["expected_calibration_error"]) == (20, None)
+    assert (tmp_path / "out/tables/calibration-overall.csv").exists()
+    assert f"accuracy {pooled['accuracy']:.1%}" in " ".join(printed.out.split())
 
 
 def test_a_training_run_is_scored_on_its_test_set_and_tunes_its_threshold_on_other_patients(study, tmp_path):
