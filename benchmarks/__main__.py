@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.support.results import append_row, read_rows
 
 REAL_SCANS = (
+    "own-scanners",
     "label-check",
     "concord-fast",
     "doubts",

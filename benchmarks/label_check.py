@@ -68,7 +68,7 @@ def cases(seeds: Sequence[int]) -> Iterator[Case]:
     yield from _harder(seeds[0])
 
 
-def _edits_by_confidence(federation: Path, run: Path) -> list[list[int]]:
+def edits_by_confidence(federation: Path, run: Path) -> list[list[int]]:
     """For each range of confidence, count the edits and the right ones among them."""
     truth = read_truth(federation)
     counts = np.zeros((len(CONFIDENCES), 2), dtype=int)
@@ -92,7 +92,7 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
         "sites": {name: site["verdict"] for name, site in summary["sites"].items()},
         "edits": sum(site["edits"] for site in summary["sites"].values()),
         **summary["truth"],
-        "by_confidence": _edits_by_confidence(federation, scratch / "run"),
+        "by_confidence": edits_by_confidence(federation, scratch / "run"),
     }
     if case["scenario"] in (GRID, SOURCES):
         row["cleanlab"] = cleanlab_peer.correct(federation)

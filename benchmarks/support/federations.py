@@ -25,7 +25,7 @@ CHANGES = {
     "sideways scans": lambda image: image.transpose(Image.Transpose.ROTATE_90),
     "scans upside down": lambda image: image.transpose(Image.Transpose.FLIP_TOP_BOTTOM),
 }
-_COMMON_NAMES = {"AMD": "AMD", "CNV": "AMD", "DRUSEN": "AMD", "DME": "DME", "NO": "NORMAL", "NORMAL": "NORMAL"}
+COMMON_NAMES = {"AMD": "AMD", "CNV": "AMD", "DRUSEN": "AMD", "DME": "DME", "NO": "NORMAL", "NORMAL": "NORMAL"}
 
 
 def class_folders(folder: Path) -> list[str]:
@@ -118,14 +118,14 @@ def split(
 def three_sources(data: Path, scratch: Path, noisy: str | None, rate: float, seed: int) -> Path:
     """Make each data set a site, with AMD, DME and NORMAL. A patient in both of Kermany's sets is kept once."""
     federation = scratch / "fed"
-    classes = sorted(set(_COMMON_NAMES.values()))
+    classes = sorted(set(COMMON_NAMES.values()))
     uncurated_patients = {scan.patient for scan in scans_of(data / "kermany-train")}
     truth = []
     for name in DATA_SETS:
-        scans = [scan for scan in scans_of(data / name) if scan.label in _COMMON_NAMES]
+        scans = [scan for scan in scans_of(data / name) if scan.label in COMMON_NAMES]
         if name == "kermany":
             scans = [scan for scan in scans if scan.patient not in uncurated_patients]
-        true = np.array([classes.index(_COMMON_NAMES[scan.label or ""]) for scan in scans])
+        true = np.array([classes.index(COMMON_NAMES[scan.label or ""]) for scan in scans])
         given = at_random(true, ~np.eye(3, dtype=bool), rate if name == noisy else 0, stream(seed, "noise"))
         for scan in scans:
             _link(scan, data / name, federation / name)

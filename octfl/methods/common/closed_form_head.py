@@ -29,10 +29,10 @@ _RANDOM_STREAM = "closed-form head"
 
 def _offered_scans(site: Site[HeadFirstSettings]) -> FitScans:
     """The labelled scans, or none at a site that sends no statistics for a head."""
-    numbers = site.labelled()
+    numbers = np.flatnonzero(site.labels.allowed_now.any(axis=1))
     if not site.head_statistics or len(numbers) < 2:
         numbers = numbers[:0]
-    return FitScans.labelled(site, numbers, site.labels.current[numbers])
+    return FitScans.labelled(site, numbers, site.labels.allowed_now[numbers])
 
 
 def _reportable_targets(site: Site[HeadFirstSettings], scans: FitScans) -> np.ndarray:
@@ -49,7 +49,7 @@ def embed_for_head(site: Site[HeadFirstSettings], request: Model) -> PatientCoun
         model = site.model(request.weights)
         rng = site.rng(_RANDOM_STREAM)
         features = training_features(model, site.images, scans.numbers, site.recipe(), site.compute, rng)
-    return begin_fit(site, SiteFit(scans, features), site.labels.current[scans.numbers])
+    return begin_fit(site, SiteFit(scans, features), site.labels.allowed_now[scans.numbers])
 
 
 @MaskedStep

@@ -36,7 +36,7 @@ class ClassCounts(Record):
 def count_labels(site: Site[FineTuningSettings], request: Empty) -> ClassCounts:
     """Count the labels in force. The gate withholds the small classes."""
     sizes = class_sizes(site, *training_targets(site))
-    scans = site.class_counts().tolist()
+    scans = site.labels.allowed_now.sum(axis=0).tolist()
     return ClassCounts(
         counts={c: Aggregate(count=n, values=np.array([float(sizes[c])])) for c, n in enumerate(scans) if n}
     )
@@ -51,7 +51,8 @@ def train(site: Site[FineTuningSettings], request: Training) -> Update:
     def loss(model: Classifier, batch: Batch) -> torch.Tensor:
         return batch.take(weights) * cross_entropy(model(batch.images) + offset, batch.take(targets))
 
-    return trained(site, site.model(request.weights), loss)
+    update = trained(site, site.model(request.weights), loss, scans=np.flatnonzero(site.labels.allowed_now.any(axis=1)))
+    return update.model_copy(update={"scans": update.scans + int(site.labels.coarse.sum())})
 
 
 class ConcordState(CheckedState):

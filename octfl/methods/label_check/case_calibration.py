@@ -5,18 +5,12 @@ drusen is called CNV. The C + 2 weights of a `VolumeRule` are fitted by Newton's
 derivatives. The first two multiply log-probabilities, and so set the sharpness.
 """
 
-from typing import Annotated
-
 import numpy as np
 from scipy.special import softmax
 
 from octfl.federation.client.patients import patients_in
-from octfl.federation.client.site import Site
-from octfl.federation.protocol.records import Record
-from octfl.federation.protocol.statistics import Aggregate, Shape
-from octfl.federation.step import MaskedStep
-from octfl.methods.label_check.messages import Classifier, Classifiers
-from octfl.methods.label_check.settings import CheckSettings
+from octfl.federation.protocol.statistics import Aggregate
+from octfl.methods.label_check.messages import Classifier
 from octfl.methods.label_check.site_check import SiteCheck
 from octfl.methods.ridge.calibration import label_shift
 from octfl.models.volume_rule import first_calibration
@@ -33,18 +27,6 @@ _SHARPNESS_PRECISION = 2.0
 _OTHER_PRECISION = 0.25
 _LONGEST_SHARPNESS_STEP = 0.5
 _LONGEST_STEP = 3.0
-
-
-class CaseDerivatives(Record):
-    """For each of the calibration's weights, the gradient of the site's loss and then its row of the Hessian."""
-
-    rows: Annotated[Aggregate | None, Shape(lambda c: c + 2, lambda c: c + 3)] = None
-
-
-class StartCaseDerivatives(Record):
-    """The derivatives for each start."""
-
-    starts: list[CaseDerivatives]
 
 
 def case_derivatives(terms: np.ndarray, calibration: np.ndarray, diagnoses: np.ndarray) -> np.ndarray:
@@ -64,18 +46,14 @@ def case_derivatives(terms: np.ndarray, calibration: np.ndarray, diagnoses: np.n
     return np.column_stack([gradient, hessian])
 
 
-def next_calibration(calibration: np.ndarray | None, total: CaseDerivatives, cases: float) -> np.ndarray | None:
-    """The weights after one Newton step on the total of the sites' derivatives, if that covers enough cases.
-
-    Args:
-        cases: Their number at all sites. In a start's first steps, `total` covers only those of its anchors.
-    """
-    if not total.rows or total.rows.count < _FEWEST_CASES:
+def next_calibration(calibration: np.ndarray | None, total: Aggregate | None) -> np.ndarray | None:
+    """The weights after one Newton step on the total of the sites' `case_derivatives`, if that covers enough cases."""
+    if not total or total.count < _FEWEST_CASES:
         return calibration
-    rows = total.rows.values
+    rows = total.values
     initial = first_calibration(len(rows) - 2)
     weights = initial if calibration is None else calibration
-    baseline = initial * min(cases / _CASES_FOR_FULL_SHARPNESS, 1)
+    baseline = initial * min(total.count / _CASES_FOR_FULL_SHARPNESS, 1)
     precision = np.where(initial, _SHARPNESS_PRECISION, _OTHER_PRECISION)
     gradient = rows[:, 0] + precision * (weights - _PRIOR_SHARPNESS * baseline)
     step = np.linalg.solve(rows[:, 1:] + np.diag(precision), gradient)
@@ -85,25 +63,15 @@ def next_calibration(calibration: np.ndarray | None, total: CaseDerivatives, cas
     return weights
 
 
-def _start_derivatives(check: SiteCheck, classifier: Classifier) -> CaseDerivatives:
+def site_case_derivatives(check: SiteCheck, classifier: Classifier, diagnoses: np.ndarray) -> Aggregate | None:
+    """The `case_derivatives` of a site's cases that have several slices. `diagnoses` are those of all its cases."""
     scans = check.scans
-    start = check.starts[classifier.start]
-    rule = check.cases.rule(np.log(classifier.class_shares()), classifier.case_calibration)
+    rule = check.cases.rule(classifier.log_shares(), classifier.case_calibration)
     volumes = [rows for rows in check.cases.volumes if scans.shared[rows[0]] and check.judged_scans[rows[0]]]
     first_slices = [rows[0] for rows in volumes]
-    too_few_patients = patients_in(scans.groups[first_slices]) < max(scans.min_class_count, 1)
-    if rule is None or not start.full_weight or too_few_patients:
-        return CaseDerivatives()
-    probabilities = softmax(check.scores(classifier) @ classifier.matrix, axis=1)
+    if rule is None or patients_in(scans.groups[first_slices]) < max(scans.min_class_count, 1):
+        return None
+    probabilities = softmax(check.scores @ classifier.matrix, axis=1)
     terms = np.stack([rule.terms(probabilities[rows]) for rows in volumes])
-    diagnoses = start.diagnoses[check.cases.of_scan[first_slices]]
-    derivatives = case_derivatives(terms, np.array(rule.calibration), diagnoses)
-    one_per_volume = np.isin(np.arange(len(probabilities)), first_slices)
-    return CaseDerivatives(rows=scans.aggregate(derivatives, one_per_volume))
-
-
-@MaskedStep
-def calibrate_cases(site: Site[CheckSettings], request: Classifiers) -> StartCaseDerivatives:
-    """Report the derivatives of the loss on the cases that have several slices, for each start."""
-    check = site.working(SiteCheck)
-    return StartCaseDerivatives(starts=[_start_derivatives(check, classifier) for classifier in request.starts])
+    derivatives = case_derivatives(terms, np.array(rule.calibration), diagnoses[check.cases.of_scan[first_slices]])
+    return scans.aggregate(derivatives, np.isin(np.arange(len(probabilities)), first_slices))

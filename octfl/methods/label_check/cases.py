@@ -10,6 +10,8 @@ from scipy.special import softmax
 
 from octfl.data.cases import members
 from octfl.data.records import numbered
+from octfl.methods.label_check.noise_model import Parameters
+from octfl.methods.ridge.calibration import label_shift
 from octfl.models.volume_rule import VolumeRule, by_case, most_suspicious
 
 # The prior of a slice of a diseased eye. The first is low on purpose: a lesion overcomes it, while a prior above the
@@ -55,6 +57,20 @@ class Cases:
         _, self.first_scan, sizes = np.unique(self.of_scan, return_index=True, return_counts=True)
         self.is_volume = sizes > 1
         self.volumes = members(self.of_scan)
+
+    @staticmethod
+    def of_allowed(case_numbers: np.ndarray, allowed: np.ndarray, healthy: int | None) -> "Cases":
+        """The cases of scans whose labels allow those classes, (N, C)."""
+        return Cases(case_numbers, np.unique(allowed, axis=0, return_inverse=True)[1], healthy)
+
+    def slice_biases(self, targets: np.ndarray, site: Parameters) -> np.ndarray:
+        """What turns each scan's class log-likelihoods into its logits at a site, (N, C).
+
+        Slices have class shares of their own, since many of a diseased eye's are healthy.
+        """
+        is_slice = self.is_volume[self.of_scan]
+        of_slices = label_shift(targets, is_slice.astype(float), np.ones(targets.shape[1]))
+        return np.where(is_slice[:, None], of_slices, np.log(site.shares)) + site.biases
 
     def rule(self, log_shares: np.ndarray, calibration: np.ndarray | None) -> VolumeRule | None:
         """The volume rule for slices whose logits assume those class shares. None without a healthy class."""

@@ -1,41 +1,37 @@
 """The site's steps in the label check. They follow those of the ridge fit, in the same round."""
 
 import numpy as np
-from scipy.special import rel_entr
 
 from octfl.data.cases import healthy_class
 from octfl.data.preprocess.retina import layered_and_upright
-from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty
 from octfl.federation.protocol.statistics import CountTable
 from octfl.federation.step import MaskedStep
-from octfl.methods.label_check.cases import Cases
-from octfl.methods.label_check.classes import class_moments
-from octfl.methods.label_check.messages import (
-    Classifier,
-    Classifiers,
-    Conclusion,
-    Evidence,
-    Findings,
-    LabelSummary,
-    StartDerivatives,
-    StartFit,
-    StartFits,
-    Starts,
-)
-from octfl.methods.label_check.renaming import best_renaming, blamed, renamings, wrong_labels
+from octfl.methods.label_check.case_calibration import site_case_derivatives
+from octfl.methods.label_check.classes import class_moments, pairwise_auc
+from octfl.methods.label_check.messages import Beginning, Classifier, Evidence, Findings, LabelSummary, Pass
+from octfl.methods.label_check.noise_model import NoiseFit
+from octfl.methods.label_check.renaming import named_otherwise, vote
+from octfl.methods.label_check.separation import LEAST_WEIGHT, first_weight
 from octfl.methods.label_check.settings import CheckSettings
-from octfl.methods.label_check.similarity import class_separation, transfer_from_other_sites
-from octfl.methods.label_check.site_check import SiteCheck
-from octfl.methods.ridge.calibration import label_shift
-from octfl.methods.ridge.histograms import bin_of, histogram_of
+from octfl.methods.label_check.site_check import Models, SiteCheck
+from octfl.methods.ridge.histograms import histogram_of
+from octfl.methods.ridge.messages import Derivatives, opened
 from octfl.methods.ridge.site_fit import CalibrationData, SiteFit
 
-_LEAST_GAIN = 5
-_MOST_SCANS_INSPECTED = 1000
-_PENALTY_FOR_NOISE_MATRIX = 20
-_INFORMATION_WEIGHT = 0.25
+PASSES = 8
+_PASSES_OF_THE_LEADERS = 2
+"""In this many first passes, the sites that lead keep their labels as targets."""
+_PASSES_OF_THE_FLAGGED = 2
+"""In this many last passes, only a flagged site has other targets than its labels."""
+_TOTAL_WEIGHTS = (150, 300)
+_LEAST_GAINS = (9, 5)
+_MOST_SCANS_INSPECTED = 200
+_OWN_SCANNER_FROM_SHIFT = 0.25
+_EMPTIED_BELOW_SHARE = 0.1
+_FEWEST_OF_A_CLASS = 5
+_CONTRADICTED_BELOW_AUC = 0.2
 
 
 @MaskedStep
@@ -43,126 +39,82 @@ def summarise_labels(site: Site[CheckSettings], request: Empty) -> LabelSummary:
     """Begin the check. Report the patients with each label, and how well the labels separate the scans."""
     fit = site.working(SiteFit)
     scans = fit.scans
-    labels = site.labels.given[scans.numbers]
     healthy = healthy_class(site.settings.classes or [], site.settings.healthy_class)
-    check = SiteCheck(fit, labels, site.classes, Cases(site.labels.cases[scans.numbers], labels, healthy))
+    check = SiteCheck(fit, site.labels.allowed[scans.numbers], site.labels.cases[scans.numbers], healthy)
     site.set_working(check)
     if not scans.shared.any():
         return LabelSummary()
-    separation, check.separation_z = class_separation(check, site.rng("sample"))
-    check.separation_bin = int(bin_of(separation))
+    reportable = scans.reportable(check.recorded)
     return LabelSummary(
-        patients=scans.patients_by_class(scans.reportable(check.one_hot)),
-        separation=scans.aggregate(histogram_of(np.array([separation]))),
+        patients=scans.patients_by_class(reportable),
+        weights=scans.by_class((scans.weights @ reportable)[:, None], reportable),
+        separation=scans.aggregate(histogram_of(np.array([check.separation]))),
     )
 
 
 @MaskedStep
-def begin_starts(site: Site[CheckSettings], request: Starts) -> StartFits:
-    """Report the class sums by recorded label for each start, at full weight where the site is an anchor."""
+def sum_labels(site: Site[CheckSettings], request: Beginning) -> Pass:
+    """Report the class sums by recorded label. Trusted sites lead, or else those whose labels separate best."""
     check = site.working(SiteCheck)
-    check.begin(request, site.trusted)
-    return StartFits(starts=[StartFit(**dict(start.summed.reply())) for start in check.starts.values()])
+    weight = first_weight(check.separation, request.separation)
+    if site.settings.trusted_sites:
+        weight = 1 if site.trusted else LEAST_WEIGHT
+    check.begin(request, weight)
+    return Pass(**dict(check.summed.reply()))
 
 
-@MaskedStep
-def calibrate_scores(site: Site[CheckSettings], request: Classifiers) -> StartDerivatives:
-    """Report the derivatives of the calibration loss for each start."""
-    check = site.working(SiteCheck)
-    derivatives = []
-    for classifier in request.starts:
-        scores = check.scores(classifier)
-        start = check.starts[classifier.start]
-        data = CalibrationData(
-            targets=start.targets,
-            weights=check.scans.weights * check.judged_scans * start.full_weight,
-            biases=label_shift(start.targets, check.scans.weights, classifier.class_shares()),
-        )
-        derivatives.append(check.fit.derivatives(scores, classifier.matrix, data))
-    return StartDerivatives(starts=derivatives)
+def _is_flagged(check: SiteCheck, models: Models, settings: CheckSettings) -> bool:
+    """Whether both the gain and the rate pass their thresholds. At a large site, a tiny rate gives a large gain.
 
-
-class _ModelComparison:
-    """The clean and the noisy model of the site's labels, fitted under one classifier.
-
-    Attributes:
-        logits: Shape (K, C). The cases' logits.
-        gain: The noisy model's log-likelihood, less the clean model's.
-        noise_rate: The noisy model's share of wrong labels.
-        flagged: Whether both pass their thresholds. At a large site, a tiny rate can add up to a large gain.
-        counts: Shape (C, C). The expected counts by label and class. Rows of labels that are not shared are zero,
-            since the renamings' totals would give them away.
-        wrong: The number of wrong labels under each renaming.
-        blamed: Whether each renaming leaves the site with many wrong labels.
+    A classifier of few patients makes mistakes that its calibration has not learnt, so it must show a larger gain.
     """
-
-    def __init__(self, check: SiteCheck, classifier: Classifier, settings: CheckSettings) -> None:
-        labels = check.judged_labels
-        self.logits = check.classify(classifier)
-        judged_logits = labels.pool_copied_labels(self.logits[check.judged_cases], check.cases.healthy)
-        log_likelihoods = judged_logits - np.log(classifier.class_shares())
-        self.clean = labels.fit(log_likelihoods, noisy=False)
-        self.noisy = labels.fit(log_likelihoods, noisy=True)
-        check.starts[classifier.start].noise_fit = self.noisy
-
-        self.gain = self.noisy.log_likelihood - self.clean.log_likelihood
-        self.noise_rate = 1 - np.trace(self.noisy.counts) / self.noisy.counts.sum()
-        self.flagged = self.gain > max(_LEAST_GAIN, settings.min_evidence) and self.noise_rate > settings.min_noise_rate
-
-        shared_labels = check.one_hot[check.scans.shared].any(axis=0)
-        self.counts = self.noisy.counts * shared_labels[:, None]
-        tried = renamings(classifier.candidate)
-        self.wrong = wrong_labels(self.counts, tried)
-        self.blamed = blamed(self.counts, tried)
+    least_gain = max(float(np.interp(check.fit.total_weight, _TOTAL_WEIGHTS, _LEAST_GAINS)), settings.min_evidence)
+    return models.gain > least_gain and models.noisy.noise_rate > settings.min_noise_rate
 
 
-def _has_enough_patients(check: SiteCheck) -> bool:
-    return patients_in(check.scans.groups[check.judged_scans]) >= max(check.scans.min_class_count, 2)
+def _is_doubted(site: Site[CheckSettings], check: SiteCheck, models: Models, number: int) -> bool:
+    """Whether the pass of that `number` learns from the noisy model's posteriors here, and not from the labels."""
+    if site.trusted or (check.leads and number < _PASSES_OF_THE_LEADERS):
+        return False
+    if number >= PASSES - _PASSES_OF_THE_FLAGGED:
+        return _is_flagged(check, models, site.settings)
+    return models.gain > 0 and models.noisy.noise_rate > site.settings.min_noise_rate
 
 
-def _start_score(check: SiteCheck, models: _ModelComparison, classifier: Classifier, trusted: bool) -> float:
-    """The site's share of the score by which the best start is chosen.
-
-    The log-likelihood alone favours a start that merges two classes which most sites mix up, and so blames nobody.
-    The mutual information between scans and classes counts against such a start.
-    """
-    divergences = rel_entr(models.noisy.prior, classifier.class_shares()).sum(axis=1)
-    information = check.judged_labels.weights @ divergences
-    penalised_gain = 0 if trusted else max(models.gain - _PENALTY_FOR_NOISE_MATRIX, 0)
-    return models.clean.log_likelihood + penalised_gain + _INFORMATION_WEIGHT * information
-
-
-def _fit_start(site: Site[CheckSettings], classifier: Classifier) -> StartFit:
-    check = site.working(SiteCheck)
-    start = check.starts[classifier.start]
-    if not _has_enough_patients(check):
-        check.classify(classifier)
-        check.update_targets(start)
-        return StartFit(**dict(start.summed.reply()))
-
-    models = _ModelComparison(check, classifier, site.settings)
-    believed = (
-        site.trusted
-        or (classifier.believe == "anchors" and start.anchor)
-        or (classifier.believe == "unflagged" and not models.flagged)
+def _derivatives(check: SiteCheck, classifier: Classifier, model: NoiseFit) -> Derivatives:
+    """The derivatives of the calibration loss under one model of the labels, with the site's biases left free."""
+    targets = check.targets(check.diagnoses(model.explained))
+    explained = np.maximum(targets.sum(axis=1), 1e-12)
+    data = CalibrationData(
+        targets=targets / explained[:, None],
+        weights=check.scans.weights * check.judged_scans * explained,
+        biases=check.cases.slice_biases(targets, model.parameters) - classifier.log_shares(),
+        bias_precision=check.bias_precision,
     )
-    check.update_targets(start, None if believed else models.noisy.posterior)
-
-    blamed_at_best = blamed(models.counts, best_renaming(models.counts)[None])
-    return StartFit(
-        **dict(start.summed.reply()),
-        score=_start_score(check, models, classifier, site.trusted),
-        blamed=check.scans.aggregate(models.blamed.astype(float), check.judged_scans),
-        contradicted=check.scans.aggregate(models.blamed * float(site.trusted), check.judged_scans),
-        wrong=check.scans.aggregate(models.wrong, check.judged_scans),
-        votes=CountTable(rows=models.counts * ~blamed_at_best, patients=check.class_patients),
-    )
+    return check.fit.derivatives(check.scores, classifier.matrix, data)
 
 
 @MaskedStep
-def fit_noise_models(site: Site[CheckSettings], request: Classifiers) -> StartFits:
-    """Fit both models of the labels for each start, and report the class sums under the new targets."""
-    return StartFits(starts=[_fit_start(site, classifier) for classifier in request.starts])
+def fit_noise_models(site: Site[CheckSettings], request: Classifier) -> Pass:
+    """Fit both models of the labels, and report the site's share of the next classifier."""
+    check = site.working(SiteCheck)
+    check.classify(request)
+    models = check.models
+    doubted = models is not None and _is_doubted(site, check, models, request.number)
+    diagnoses = check.diagnoses(models.noisy.posterior if models and doubted else None)
+    check.summed = check.fit.sum_targets(check.targets(diagnoses))
+    if models is None:
+        return Pass(**dict(check.summed.reply()))
+
+    shared_labels = check.allowed[check.scans.shared].any(axis=0)
+    votes = vote(models.noisy.counts * shared_labels[:, None], site.trusted)
+    return Pass(
+        **dict(check.summed.reply()),
+        unsettled=doubted or bool(check.cases.volumes) or bool(site.labels.coarse.any()),
+        votes=check.scans.aggregate(votes, check.judged_scans),
+        derivatives=_derivatives(check, request, models.noisy if doubted else models.clean),
+        case_derivatives=site_case_derivatives(check, request, diagnoses),
+    )
 
 
 def _layered_and_upright_shares(site: Site[CheckSettings], check: SiteCheck) -> np.ndarray:
@@ -173,44 +125,64 @@ def _layered_and_upright_shares(site: Site[CheckSettings], check: SiteCheck) -> 
     return np.average(tests, axis=1, weights=scans.weights[sample] ** 2)
 
 
+def _contradicted_classes(check: SiteCheck, classifier: Classifier) -> np.ndarray:
+    """The classes of any pair that the other sites' sums rank the other way round from this site's labels, (C,).
+
+    Where two camps of one size swap a pair, their sums cancel, and the classifier of all sites doubts neither.
+    """
+    scores = check.fit.scores_by_the_others(opened(classifier.sums), check.summed)
+    members = (check.recorded == 1) * check.scans.weights[:, None]
+    known_elsewhere = classifier.class_weights - check.summed.class_weights >= _FEWEST_OF_A_CLASS
+    usable = (check.scans.weights @ members >= _FEWEST_OF_A_CLASS) & known_elsewhere
+    reversed_pairs = pairwise_auc(class_moments(scores, members)) < _CONTRADICTED_BELOW_AUC
+    return (reversed_pairs & np.outer(usable, usable)).any(axis=1)
+
+
+def _empties_a_class(check: SiteCheck, table: np.ndarray) -> bool:
+    """Whether hardly any scan would be left in a class that the site has recorded for several patients."""
+    emptied = table.sum(axis=0) < _EMPTIED_BELOW_SHARE * table.sum(axis=1)
+    return bool((emptied & (check.class_patients >= _FEWEST_OF_A_CLASS)).any())
+
+
 @MaskedStep
-def weigh_evidence(site: Site[CheckSettings], request: Conclusion) -> Findings:
-    """Fit both models once more for the chosen start, and report what the verdict rests on."""
+def weigh_evidence(site: Site[CheckSettings], request: Classifier) -> Findings:
+    """Fit both models under the last classifier, and report what the verdict rests on."""
     check = site.working(SiteCheck)
-    start = check.starts[request.classifier.start]
-    check.starts = {request.classifier.start: start}
-    if not _has_enough_patients(check):
+    check.classify(request)
+    models = check.models
+    labels = check.labels
+    if models is None or labels is None:
         return Findings(evidence=Evidence(judged=check.judged_cases.sum()))
 
-    models = _ModelComparison(check, request.classifier, site.settings)
-    posterior = models.noisy.posterior
-    diagnoses = check.diagnoses(posterior if models.flagged and not site.trusted else None)
-    targets = check.cases.targets(start.class_log_likelihoods, diagnoses)
-    other_sums = request.classifier.unsealed_sums() - start.summed.sent
-    has_peers = len(site.summed_with) > 1
+    scans = check.scans
+    noisy = models.noisy
+    flagged = _is_flagged(check, models, site.settings)
+    table = labels.table(noisy.posterior)
+    disputed = named_otherwise(noisy.counts) if flagged else _contradicted_classes(check, request)
+    has_no_peer = check.shift > _OWN_SCANNER_FROM_SHIFT or len(site.summed_with) < 2
+    predicts_label = labels.allowed[np.arange(len(noisy.prior)), noisy.prior.argmax(axis=1)]
     layered, upright = _layered_and_upright_shares(site, check)
-    labels = check.judged_labels
-    table = check.diagnoses()[check.judged_cases].T @ posterior
     evidence = Evidence(
         judged=check.judged_cases.sum(),
         patients=labels.patients,
         gain=models.gain,
-        noise_rate=models.noise_rate,
-        flagged=models.flagged,
-        contested=(models.blamed[request.rivals] != models.blamed[0]).any(),
-        agreement=np.average(models.noisy.prior.argmax(axis=1) == labels.labels, weights=labels.weights),
-        sharpness=np.average(models.noisy.prior.max(axis=1), weights=labels.weights),
+        noise_rate=noisy.noise_rate,
+        flagged=flagged,
+        implausible=has_no_peer and _empties_a_class(check, table),
+        agreement=np.average(predicts_label, weights=labels.weights),
+        sharpness=np.average(noisy.prior.max(axis=1), weights=labels.weights),
         layered=layered,
         upright=upright,
         separation_z=check.separation_z,
-        transfer=transfer_from_other_sites(check, other_sums, targets, site.rng("sample")) if has_peers else None,
+        leverage=check.fit.regression.leverage.mean(),
+        disputed=scans.aggregate(disputed.astype(float), check.judged_scans),
         # The factor keeps rounding from taking a row's total just below `min_class_count`.
         table=CountTable(rows=table * (1 + 1e-9), patients=check.class_patients),
     )
 
-    scans = check.scans
+    diagnoses = check.diagnoses(noisy.posterior if flagged and not site.trusted else None)
     reportable = scans.reportable(diagnoses[check.cases.of_scan])
-    moments = class_moments(models.logits[check.cases.of_scan], reportable * scans.weights[:, None])
+    moments = class_moments(check.logits[check.cases.of_scan], reportable * scans.weights[:, None])
     return Findings(
         evidence=evidence,
         patients=scans.patients_by_class(reportable),
@@ -218,4 +190,4 @@ def weigh_evidence(site: Site[CheckSettings], request: Conclusion) -> Findings:
     )
 
 
-STEPS = (summarise_labels, begin_starts, calibrate_scores, fit_noise_models, weigh_evidence)
+STEPS = (summarise_labels, sum_labels, fit_noise_models, weigh_evidence)

@@ -1,9 +1,9 @@
 """The step that turns a site's posteriors into edits, proposals, suspects and soft targets.
 
-Arrays here have a row for each of the site's N scans, with or without a label.
+A label is a row of `allowed`, which marks one class, or several if the label is coarse.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -12,15 +12,19 @@ from octfl.audit.proposal import NO_LABEL, Doubts, Proposal
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Empty, Record
 from octfl.federation.step import Step
-from octfl.methods.common.vectors import one_hot
-from octfl.methods.label_check.cases import Cases
 from octfl.methods.label_check.settings import ConcordSettings
-from octfl.methods.label_check.site_check import SiteCheck, Start
-from octfl.methods.label_check.slices import remember_slice_likelihoods
+from octfl.methods.label_check.site_check import SiteCheck, within_labels
+from octfl.methods.label_check.slices import remember_fine_classes, remember_slice_likelihoods
 
 _SCAN_REASON = "It looks like other patients' scans of another class."
 _DISEASED_EYE_REASON = "The slices that stand out in this eye look like other patients' scans of another class."
 _HEALTHY_EYE_REASON = "Too few slices of this eye look like other patients' scans of any disease."
+_SHIFTS = (0.0, 0.7)
+_CAUTIONS = (0.85, 0.62)
+"""The factor of the class log-likelihoods behind a confidence, by the site's shift from the others.
+
+A classifier that was fitted to its own posteriors is too sure, and more so on a scanner that one site alone has.
+"""
 
 Action = Literal["edit", "propose", "list"]
 
@@ -49,121 +53,124 @@ class LabelProbabilities:
     values: np.ndarray
 
 
-def restricted(posterior: np.ndarray, labels: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+def restricted(posterior: np.ndarray, allowed: np.ndarray, changes: np.ndarray) -> np.ndarray:
     """The posteriors, with the probability of each class that a label may not change to moved to that label."""
-    kept = posterior * allowed[labels]
-    kept[np.arange(len(labels)), labels] += 1 - kept.sum(axis=1)
-    return kept.clip(0, 1)
+    kept = posterior * (allowed @ changes & ~allowed)
+    return kept + within_labels(posterior, allowed) * (1 - kept.sum(axis=1, keepdims=True)).clip(0)
 
 
-def soft_targets(posterior: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def soft_targets(posterior: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """The posteriors, with each scan's label raised to tie with any likelier class, so that none outranks it."""
     targets = posterior.copy()
-    targets[np.arange(len(labels)), labels] = posterior.max(axis=1)
+    targets[np.arange(len(targets)), np.where(allowed, posterior, -1).argmax(axis=1)] = posterior.max(axis=1)
     return targets / targets.sum(axis=1, keepdims=True)
 
 
-def _slice_targets(
-    cases: Cases, class_log_likelihoods: np.ndarray, posterior: np.ndarray, labels: np.ndarray
-) -> np.ndarray:
-    """The labelled scans' soft targets. In each case, the slice that best shows the label keeps it on top."""
-    targets = cases.targets(class_log_likelihoods, soft_targets(posterior, labels)[cases.first_scan])
-    best_slices = np.array([rows[targets[rows, labels[rows]].argmax()] for rows in cases.volumes], dtype=int)
-    targets[best_slices] = soft_targets(targets[best_slices], labels[best_slices])
-    return targets
+def _posterior(check: SiteCheck) -> np.ndarray:
+    """The cases' class probabilities under the noisy model, (K, C). A case that was not judged keeps its label."""
+    if check.models is None or check.labels is None:
+        return check.diagnoses()
+    caution = np.interp(check.shift, _SHIFTS, _CAUTIONS)
+    cautious = caution * (check.models.class_log_likelihoods + check.models.noisy.parameters.biases)
+    parameters = replace(check.models.noisy.parameters, biases=np.zeros(cautious.shape[1]))
+    return check.diagnoses(check.labels.expectation(cautious, parameters).posterior)
 
 
-def _posterior(site: Site[ConcordSettings], check: SiteCheck, start: Start, allowed: np.ndarray) -> np.ndarray:
-    """Each scan's class probabilities, (N, C). A scan that was not judged keeps its label."""
-    given = site.labels.given
-    posterior = one_hot(given, site.classes)
-    if start.noise_fit:
-        judged = check.scans.numbers[check.judged_scans]
-        by_case = check.diagnoses(start.noise_fit.posterior)
-        posterior[judged] = restricted(by_case[check.cases.of_scan[check.judged_scans]], given[judged], allowed)
-    return posterior
+def _for_all_scans(site: Site[ConcordSettings], by_scan: np.ndarray, absent: float | str) -> np.ndarray:
+    """Give values of the check's scans a row for each of the site's. Scans without a label get `absent`."""
+    values = np.full((len(site.labels.given), *by_scan.shape[1:]), absent, dtype=by_scan.dtype)
+    values[site.working(SiteCheck).scans.numbers] = by_scan
+    return values
 
 
-def _doubts(check: SiteCheck, start: Start, scans: int) -> Doubts:
+def _doubts(site: Site[ConcordSettings], check: SiteCheck, posterior: np.ndarray) -> Doubts:
     """The probability that each judged label is wrong, whatever the verdict, and the likeliest other class."""
-    likely = np.full(scans, NO_LABEL)
-    doubt = np.full(scans, np.nan)
-    if start.noise_fit:
-        judged = check.scans.numbers[check.judged_scans]
-        others = check.diagnoses(start.noise_fit.posterior)[check.cases.of_scan] * (1 - check.one_hot)
-        likely[judged] = (others - check.one_hot)[check.judged_scans].argmax(axis=1)
-        doubt[judged] = others[check.judged_scans].sum(axis=1)
-    return Doubts(likely, doubt)
+    is_listed = check.judged_scans & (check.models is not None) & ~check.allowed.all(axis=1)
+    likely = np.where(check.allowed, -1, posterior).argmax(axis=1)
+    doubt = np.where(is_listed, (posterior * ~check.allowed).sum(axis=1).clip(0, 1), np.nan)
+    return Doubts(_for_all_scans(site, likely, NO_LABEL), _for_all_scans(site, doubt, np.nan))
+
+
+def _slice_targets(check: SiteCheck, posterior: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """The labelled scans' soft targets. In each case, the slice that best shows the label keeps it on top."""
+    targets = check.targets(soft_targets(posterior, allowed)[check.cases.first_scan])
+    shows_label = (targets * allowed).max(axis=1)
+    best_slices = np.array([rows[shows_label[rows].argmax()] for rows in check.cases.volumes], dtype=int)
+    targets[best_slices] = soft_targets(targets[best_slices], allowed[best_slices])
+    return targets
 
 
 def _prepare_training(
-    site: Site[ConcordSettings], check: SiteCheck, start: Start, posterior: np.ndarray | None, labels: np.ndarray
+    site: Site[ConcordSettings], check: SiteCheck, posterior: np.ndarray | None, allowed: np.ndarray
 ) -> np.ndarray | None:
-    """Keep what training needs, and return the soft targets if any. `posterior` is given only at a noisy site."""
-    given = site.labels.given
-    numbers = check.scans.numbers
+    """Keep what training needs, and return the soft targets if any.
+
+    Args:
+        posterior: That of the check's scans, at a noisy site alone.
+        allowed: Their labels after the edits.
+    """
     cases = check.cases
     if posterior is not None:
-        site.set_working(LabelProbabilities(posterior[np.arange(len(given)), given]))
+        site.set_working(LabelProbabilities(_for_all_scans(site, (posterior * check.allowed).sum(axis=1), 0)))
+    diagnoses = check.diagnoses()[cases.of_scan]
+    if site.labels.coarse.any():
+        remember_fine_classes(site, _for_all_scans(site, diagnoses, 0))
     if cases.volumes and cases.healthy is not None:
-        class_log_likelihoods = np.zeros((len(given), site.classes))
-        class_log_likelihoods[numbers] = start.class_log_likelihoods
-        remember_slice_likelihoods(site, class_log_likelihoods, cases.healthy)
+        remember_slice_likelihoods(site, _for_all_scans(site, check.class_log_likelihoods, 0), cases.healthy)
     if posterior is None and not cases.volumes:
         return None
-    targets = one_hot(given, site.classes) if posterior is None else posterior.copy()
-    targets[numbers] = _slice_targets(cases, start.class_log_likelihoods, targets[numbers], labels[numbers])
-    return targets
+    return _for_all_scans(site, _slice_targets(check, diagnoses if posterior is None else posterior, allowed), 0)
 
 
-def _reasons(check: SiteCheck, likeliest: np.ndarray) -> list[str]:
-    """The reason for changing each scan to its `likeliest` class. That of a slice speaks of the whole eye."""
-    reasons = np.full(len(likeliest), _SCAN_REASON, dtype=object)
+def _reasons(check: SiteCheck, likely: np.ndarray) -> np.ndarray:
+    """The reason for changing each of the check's scans to its `likely` class. That of a slice speaks of the eye."""
+    reasons = np.full(len(likely), _SCAN_REASON, dtype=object)
     for rows in check.cases.volumes:
-        slices = check.scans.numbers[rows]
-        looks_healthy = likeliest[slices[0]] == check.cases.healthy
-        reasons[slices] = _HEALTHY_EYE_REASON if looks_healthy else _DISEASED_EYE_REASON
-    return reasons.tolist()
+        reasons[rows] = _HEALTHY_EYE_REASON if likely[rows[0]] == check.cases.healthy else _DISEASED_EYE_REASON
+    return reasons
 
 
-def _drivers(check: SiteCheck, start: Start, likeliest: np.ndarray) -> np.ndarray:
-    """For each scan, the slice of its case that a reviewer should see first."""
+def _drivers(site: Site[ConcordSettings], check: SiteCheck, likely: np.ndarray) -> np.ndarray:
+    """For each of the site's scans, the slice of its case that a reviewer should see first."""
     numbers = check.scans.numbers
-    case_classes = likeliest[numbers][check.cases.first_scan]
-    drivers = np.arange(len(likeliest))
-    drivers[numbers] = numbers[check.cases.drivers(start.class_log_likelihoods, case_classes)]
+    drivers = np.arange(len(site.labels.given))
+    drivers[numbers] = numbers[check.cases.drivers(check.class_log_likelihoods, likely[check.cases.first_scan])]
     return drivers
 
 
 @Step
 def correct_labels(site: Site[ConcordSettings], request: Correction) -> Empty:
-    """Propose the likeliest class where it is likely enough, and mark the other doubtful labels as suspects.
+    """Propose the likeliest other class where it is likely enough, and rank all labels by doubt.
 
     The slices of a case share one posterior, so a case changes whole or not at all.
     """
     check = site.working(SiteCheck)
-    (start,) = check.starts.values()
-    given = site.labels.given
-    posterior = _posterior(site, check, start, request.allowed)
-    likeliest = posterior.argmax(axis=1)
-    confidence = posterior.max(axis=1)
-    doubtful = (likeliest != given) & (given != NO_LABEL)
+    unrestricted = _posterior(check)[check.cases.of_scan]
+    doubts = _doubts(site, check, unrestricted)
+    posterior = restricted(unrestricted, check.allowed, request.allowed)
+    others = posterior * ~check.allowed
+    doubtful = others.max(axis=1) > (posterior * check.allowed).sum(axis=1)
+    likely = np.where(doubtful, others.argmax(axis=1), doubts.likely[check.scans.numbers])
+    confidence = unrestricted[np.arange(len(likely)), likely]
     changed = doubtful & (confidence >= site.settings.min_confidence) & (request.action != "list")
-    labels = np.where(changed, likeliest, given)
+
+    labels = site.labels.given.copy()
+    labels[check.scans.numbers[changed]] = likely[changed]
     targets = None
     if request.for_training:
-        targets = _prepare_training(site, check, start, posterior if request.action == "edit" else None, labels)
+        edited = np.where(changed[:, None], likely[:, None] == np.arange(site.classes), check.allowed)
+        targets = _prepare_training(site, check, posterior if request.action == "edit" else None, edited)
     site.labels.propose(
         Proposal(
             labels=labels,
-            reason=_reasons(check, likeliest),
-            scores={"confidence": confidence},
+            reason=_for_all_scans(site, _reasons(check, likely), _SCAN_REASON).tolist(),
+            scores={"confidence": _for_all_scans(site, confidence, np.nan)},
             model=request.trunk,
-            suspects=np.where(doubtful & ~changed, likeliest, NO_LABEL),
+            suspects=_for_all_scans(site, np.where(doubtful & ~changed, likely, NO_LABEL), NO_LABEL),
             targets=targets,
             binding=request.action != "propose",
-            drivers=_drivers(check, start, likeliest),
-            doubts=_doubts(check, start, len(given)),
+            drivers=_drivers(site, check, likely),
+            doubts=doubts,
         )
     )
     return Empty()

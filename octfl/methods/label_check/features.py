@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from octfl.audit.proposal import NO_LABEL
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.messages import Model, Sha256
 from octfl.federation.protocol.statistics import SizedRequest
@@ -21,8 +20,8 @@ from octfl.models.trunk_weights import trunk_weights
 
 
 def _labelled_scans(site: Site[CheckSettings]) -> FitScans:
-    numbers = np.flatnonzero(site.labels.given != NO_LABEL)
-    return FitScans.labelled(site, numbers, site.labels.given[numbers])
+    numbers = np.flatnonzero(site.labels.allowed.any(axis=1))
+    return FitScans.labelled(site, numbers, site.labels.allowed[numbers])
 
 
 class HeldTrunk(Model):
@@ -37,7 +36,7 @@ def embed_scans(site: Site[CheckSettings], request: HeldTrunk) -> PatientCounts:
     scans = _labelled_scans(site)
     features = site.embed(site.settings.check_backbone, site.embed.trunks[request.sha256], scans.numbers)
     fit = SiteFit(scans, features)
-    return ridge_client.begin_fit(site, fit, site.labels.given[scans.numbers])
+    return ridge_client.begin_fit(site, fit, site.labels.allowed[scans.numbers])
 
 
 @MaskedStep

@@ -37,6 +37,10 @@ class LabelCheck(Method[ConcordSettings, State]):
     steps: ClassVar[tuple[Step[Any, Any], ...]] = (*server.STEPS, correct_labels)
     trains = False
 
+    @classmethod
+    def takes_coarse_labels(cls, settings: ConcordSettings) -> bool:
+        return True
+
     def learns_from_cases(self) -> bool:
         return True
 

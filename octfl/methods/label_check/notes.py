@@ -6,29 +6,35 @@ from math import isclose
 
 from octfl.data.cases import healthy_class
 from octfl.methods.label_check.messages import Evidence
-from octfl.methods.label_check.verdicts import has_domain_shift
+from octfl.methods.label_check.verdicts import disputed_classes
 
 
 def _hold_the_same_scans(a: Evidence, b: Evidence) -> bool:
-    """Whether two sites have the same counts and the same, unusually low, leverage, as copies of each other do."""
-    if not (a.transfer and b.transfer) or a.judged != b.judged or a.patients != b.patients:
-        return False
-    return a.transfer.leverage < 1 and isclose(a.transfer.leverage, b.transfer.leverage, rel_tol=1e-3)
+    """Whether two sites have the same counts and the same leverage, as copies of each other do."""
+    return (a.judged, a.patients) == (b.judged, b.patients) and isclose(a.leverage, b.leverage, rel_tol=1e-5)
 
 
-def site_notes(all_evidence: Mapping[str, Evidence], trusted: Sequence[str], trusted_outvoted: bool) -> list[str]:
-    """Sentences on the sites that deserve a look, whatever their verdicts.
+def _naming_notes(all_evidence: Mapping[str, Evidence], trusted: Sequence[str], names: Sequence[str]) -> list[str]:
+    """A sentence on the sites that call some classes by other names."""
+    dissenters = [site for site, evidence in all_evidence.items() if evidence.disputed_classes()]
+    disputed = " and ".join(names[c] for c in disputed_classes(all_evidence))
+    if dissenters and not trusted:
+        return [
+            f"The sites disagree about {disputed}: at {', '.join(dissenters)}, those names stand for other scans than "
+            "elsewhere. A majority can be wrong, so no label was changed. Look at some of those scans, and run again "
+            "with a site whose labels are right in 'trusted_sites', as in --set trusted_sites=[NAME]."
+        ]
+    if trusted and 2 * len(dissenters) > len(all_evidence):
+        return [
+            f"Most sites agree with each other against {', '.join(trusted)} about {disputed}, and were overruled only "
+            "because of 'trusted_sites'. Check the trusted labels."
+        ]
+    return []
 
-    Args:
-        trusted_outvoted: Renaming the classes would blame fewer sites, but a trusted one among them.
-    """
-    notes = []
-    shifted = [site for site, evidence in all_evidence.items() if has_domain_shift(evidence)]
-    if shifted:
-        notes.append(
-            f"The scans of {', '.join(shifted)} are unlike the other sites', perhaps from another scanner or export. "
-            "The check is less reliable there."
-        )
+
+def site_notes(all_evidence: Mapping[str, Evidence], trusted: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Sentences on the sites that deserve a look, whatever their verdicts. `names` are those of the classes."""
+    notes = _naming_notes(all_evidence, trusted, names)
     notes += [
         f"{a} and {b} seem to hold the same scans. Each would then confirm the other's labels, so keep only one."
         for a, b in combinations(all_evidence, 2)
@@ -37,11 +43,6 @@ def site_notes(all_evidence: Mapping[str, Evidence], trusted: Sequence[str], tru
     flagged_but_trusted = [site for site in trusted if site in all_evidence and all_evidence[site].flagged]
     if flagged_but_trusted:
         notes.append(f"'trusted_sites' names {', '.join(flagged_but_trusted)}, but the check finds those labels noisy.")
-    elif trusted and trusted_outvoted:
-        notes.append(
-            f"Most sites agree with each other against {', '.join(trusted)} on which class is which, and were "
-            "overruled only because of 'trusted_sites'. Check the trusted labels."
-        )
     return notes
 
 

@@ -10,18 +10,17 @@ from octfl.federation.method import Judgement
 from octfl.federation.protocol.records import Empty
 from octfl.federation.server.federation import Federation
 from octfl.methods.label_check import client, features
-from octfl.methods.label_check.case_calibration import calibrate_cases
 from octfl.methods.label_check.classes import ClassFindings, enough_patients
-from octfl.methods.label_check.messages import Starts
+from octfl.methods.label_check.messages import Beginning
 from octfl.methods.label_check.notes import case_notes, site_notes
-from octfl.methods.label_check.search import Search, anchor_ranges
+from octfl.methods.label_check.passes import run_passes
 from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.label_check.verdicts import judge, sites_with_usable_evidence
 from octfl.methods.ridge.messages import array_of, rows_by_class
 from octfl.methods.ridge.server import FederatedRidge
 from octfl.models.volume_rule import VolumeRule
 
-STEPS = (*features.STEPS, *client.STEPS, calibrate_cases)
+STEPS = (*features.STEPS, *client.STEPS)
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,14 @@ def _check(federation: Federation, settings: CheckSettings, ridge: FederatedRidg
 
     summary = ridge.cohort.sum(client.summarise_labels, Empty()).total
     patients_by_label = rows_by_class(summary.patients)[:, 0]
-    starts = Starts(
+    beginning = Beginning(
         judged_classes=enough_patients(patients_by_label),
         leverage=ridge.leverage,
-        anchors=anchor_ranges(array_of(summary.separation), bool(trusted)),
+        separation=array_of(summary.separation),
     )
-    best = Search(ridge.cohort, calibrates_cases=bool(with_volumes) and healthy is not None).run(starts)
+    classifier = run_passes(ridge.cohort, beginning, rows_by_class(summary.weights)[:, 0])
 
-    findings = ridge.cohort.sum(client.weigh_evidence, best.conclusion)
+    findings = ridge.cohort.sum(client.weigh_evidence, classifier)
     evidence = {site: reply.evidence for site, reply in findings.each.items()}
     tables = [own.table.rows for own in evidence.values() if own.table]
     classes = ClassFindings.of(
@@ -68,14 +67,13 @@ def _check(federation: Federation, settings: CheckSettings, ridge: FederatedRidg
     )
     usable = sites_with_usable_evidence(evidence)
 
-    notes = site_notes(evidence, trusted, best.trusted_outvoted)
+    notes = site_notes({site: evidence[site] for site in usable}, trusted, names)
     if usable:
         notes += classes.notes(names)
     notes += case_notes(with_volumes, names, settings.healthy_class)
     rule = None
     if healthy is not None:
-        classifier = best.conclusion.classifier
-        rule = VolumeRule.of(healthy, np.log(classifier.class_shares()), classifier.case_calibration)
+        rule = VolumeRule.of(healthy, classifier.log_shares(), classifier.case_calibration)
     return CheckResult(
         judgements=judge(federation.sites, evidence, trusted, classes, names, with_volumes),
         allowed={site: classes.allowed_changes() & (site in usable) for site in evidence},

@@ -26,7 +26,7 @@ class CheckSettings(RunSettings):
         5,
         gt=0,
         description="To flag a site, label noise must raise the log-likelihood of its labels by this much. Values "
-        "below 5 count as 5.",
+        "below 5 count as 5, or as up to 9 in a small federation.",
     )
     min_noise_rate: float = Field(
         0.04, ge=0, lt=1, description="To flag a site, its estimated share of wrong labels must reach this too."

@@ -1,4 +1,4 @@
-"""Training targets and weights for the slices of a case, not all of which show its diagnosis."""
+"""Training targets and weights where a label does not give a scan's class: the slices of a case, and coarse labels."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.records import Record
-from octfl.methods.common.vectors import one_hot
 from octfl.methods.label_check.cases import Cases
 
 SLICE_WEIGHTING = "less weight for the slices of a case that do not show its diagnosis, where they have no soft target"
 _MEMORY_KEY = "looks of slices"  # stored in saved rounds
+_FINE_CLASSES_KEY = "fine classes"
 
 
 class _SliceLikelihoods(Record):
@@ -18,6 +18,24 @@ class _SliceLikelihoods(Record):
 
     looks: np.ndarray
     healthy: int
+
+
+class _FineClasses(Record):
+    """The check's class probabilities for every scan, (N, C), given that its label is right."""
+
+    probabilities: np.ndarray
+
+
+def remember_fine_classes(site: Site[Any], probabilities: np.ndarray) -> None:
+    """Keep how each coarse label divides among its classes, for the later rounds."""
+    site.remember(_FINE_CLASSES_KEY, _FineClasses(probabilities=probabilities.astype(np.float32)))
+
+
+def _labels_in_force(site: Site[Any]) -> np.ndarray:
+    """The labels in force as targets, (N, C). A coarse one is divided as the check found likely."""
+    fine = site.recall(_FINE_CLASSES_KEY, _FineClasses)
+    shares = site.labels.allowed_now * (fine.probabilities + 1e-6 if fine else np.float32(1))
+    return shares / shares.sum(axis=1, keepdims=True).clip(1e-12)
 
 
 def remember_slice_likelihoods(site: Site[Any], class_log_likelihoods: np.ndarray, healthy: int) -> None:
@@ -30,22 +48,23 @@ def training_targets(site: Site[Any]) -> tuple[np.ndarray, np.ndarray]:
 
     A slice without a soft target trains on its case's label, weighted by the probability that it shows that class.
     """
-    targets, is_soft = site.labels.targets_and_softness()
+    soft, is_soft = site.labels.targets_and_softness()
+    labels = _labels_in_force(site)
+    targets = np.where(is_soft[:, None], soft, labels)
     weights = np.ones(len(targets), dtype=np.float32)
     kept = site.recall(_MEMORY_KEY, _SliceLikelihoods)
     if kept is None:
         return targets, weights
-    cases = Cases(site.labels.cases, site.labels.current, kept.healthy)
-    labels = one_hot(site.labels.current, site.classes)
-    shows_label = (cases.targets(kept.looks, labels[cases.first_scan]) * labels).sum(axis=1)
+    cases = Cases.of_allowed(site.labels.cases, site.labels.allowed_now, kept.healthy)
+    shows_label = (cases.targets(kept.looks, labels[cases.first_scan]) * site.labels.allowed_now).sum(axis=1)
     has_hard_label = labels.any(axis=1) & ~is_soft
     return targets, np.where(has_hard_label, shows_label.astype(np.float32), weights)
 
 
 def class_sizes(site: Site[Any], targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Count the labels in force by class, (C,). The slices of cases count by their `training_targets`."""
+    """Count the labels in force by class, (C,). Slices and coarse labels count by their `training_targets`."""
     cases = site.labels.cases
-    labels = site.labels.current
-    is_slice = (np.bincount(cases)[cases] > 1) & (labels >= 0)
-    single_scans = site.class_counts() - np.bincount(labels[is_slice], minlength=site.classes)
-    return single_scans + weights[is_slice] @ targets[is_slice]
+    allowed = site.labels.allowed_now
+    is_plain = (np.bincount(cases)[cases] == 1) & (allowed.sum(axis=1) == 1)
+    by_target = allowed.any(axis=1) & ~is_plain
+    return allowed[is_plain].sum(axis=0) + weights[by_target] @ targets[by_target]

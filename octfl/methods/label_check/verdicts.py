@@ -16,20 +16,17 @@ _FEWEST_PATIENTS_TO_ACCUSE = 10
 _LEAST_SKILL = 0.5
 """The classifier must come this far from chance towards a perfect score."""
 _LEAST_CORRECTABLE_SHARE = 0.25
-_SHIFTED_ABOVE_OFFSET = 0.1
 _LEAST_LAYERED_SHARE = 0.5
 _LEAST_UPRIGHT_SHARE = 0.75
 _UPRIGHT_SITES_ONE_IN = 3
-_LEAST_LABEL_AUC = 0.56
-_LEAST_CLASS_AUC = 0.8
 _LEAST_AGREEMENT = 0.5
-_LEAST_Z_AT_ONE_SITE = 4
-_LEAST_Z_OVER_ALL_SITES = 3
+_LEAST_Z_AT_ONE_SITE = 3
+_LEAST_Z_OVER_ALL_SITES = 2.5
 
 
-def has_domain_shift(evidence: Evidence) -> bool:
-    """Whether the site's scans differ from the others' as a whole, as another scanner's do."""
-    return evidence.transfer is not None and evidence.transfer.offset > _SHIFTED_ABOVE_OFFSET
+def disputed_classes(all_evidence: Mapping[str, Evidence]) -> list[int]:
+    """The classes that some site names otherwise than the rest."""
+    return sorted({c for evidence in all_evidence.values() for c in evidence.disputed_classes()})
 
 
 def _lacks_upright_layers(evidence: Evidence, all_evidence: Mapping[str, Evidence]) -> bool:
@@ -40,21 +37,6 @@ def _lacks_upright_layers(evidence: Evidence, all_evidence: Mapping[str, Evidenc
         return False
     labels_look_wrong = evidence.flagged or evidence.agreement < _LEAST_AGREEMENT
     return evidence.layered < _LEAST_LAYERED_SHARE or (evidence.upright < _LEAST_UPRIGHT_SHARE and labels_look_wrong)
-
-
-def _is_out_of_distribution(evidence: Evidence, all_evidence: Mapping[str, Evidence]) -> bool:
-    """Whether the site's scans differ from the others' so much that their classifier does not apply to them.
-
-    Two sites with sideways scans resemble each other, so the layers in the scans are examined too.
-    """
-    if _lacks_upright_layers(evidence, all_evidence):
-        return True
-    transfer = evidence.transfer
-    if transfer is None or not has_domain_shift(evidence):
-        return False
-    if transfer.label_auc is None:
-        return evidence.flagged or transfer.agreement < _LEAST_AGREEMENT
-    return transfer.label_auc < _LEAST_LABEL_AUC or (transfer.class_auc or 0) < _LEAST_CLASS_AUC
 
 
 def _labels_relate_to_scans(all_evidence: Mapping[str, Evidence]) -> bool:
@@ -75,7 +57,7 @@ def sites_with_usable_evidence(all_evidence: Mapping[str, Evidence]) -> list[str
     return [
         site
         for site, evidence in all_evidence.items()
-        if evidence.table and not _is_out_of_distribution(evidence, all_evidence)
+        if evidence.table and not _lacks_upright_layers(evidence, all_evidence)
     ]
 
 
@@ -86,14 +68,18 @@ def _correctable_share(table: np.ndarray, classes: ClassFindings) -> float:
 
 
 def _classifier_is_too_weak(evidence: Evidence, classes: ClassFindings) -> bool:
-    """Whether the classifier is too weak here. At a flagged site the labels cannot measure it, so its sharpness does."""
+    """Whether the classifier is too weak here. A flagged site's labels cannot measure it, so its sharpness does."""
     least = _LEAST_SKILL + (1 - _LEAST_SKILL) / len(classes.confirmed)
     accuracy = evidence.sharpness if evidence.flagged else evidence.agreement
     return not classes.any_separable() or accuracy < least
 
 
 def _verdict(
-    evidence: Evidence, all_evidence: Mapping[str, Evidence], classes: ClassFindings, fewest_labels: int
+    evidence: Evidence,
+    all_evidence: Mapping[str, Evidence],
+    classes: ClassFindings,
+    fewest_labels: int,
+    disputed: list[str],
 ) -> tuple[Verdict, str]:
     if evidence.judged < fewest_labels:
         return "undetermined", (
@@ -104,23 +90,28 @@ def _verdict(
         return "undetermined", "It has fewer patients than its 'min_class_count', which is too few to judge."
     if not _labels_relate_to_scans(all_evidence):
         return "undetermined", "At no site do scans with the same label look more alike than chance would explain."
-    if _is_out_of_distribution(evidence, all_evidence):
+    if _lacks_upright_layers(evidence, all_evidence):
+        return (
+            "undetermined",
+            "Its scans lack the others' level layers. Check that they are upright B-scans.",
+        )
+    if disputed:
         return "undetermined", (
-            "Its scans differ from the other sites', and a classifier fitted to those does not predict its labels. "
-            "Check that they are upright macular B-scans."
+            f"The sites disagree about {' and '.join(disputed)}, and none can be shown right. Name a site whose labels "
+            "are known to be right in 'trusted_sites'."
         )
     if _classifier_is_too_weak(evidence, classes):
         return "undetermined", "The classifier is not accurate enough here to tell right labels from wrong ones."
-    if evidence.contested:
-        return "undetermined", (
-            "The sites disagree on which class is which, and none can be shown right. Name a site whose labels are "
-            "known to be right in 'trusted_sites'."
-        )
     if not evidence.flagged:
         return "clean", "Its labels agree with the classifier about as often as correct labels would."
     if _correctable_share(evidence.table.rows, classes) < _LEAST_CORRECTABLE_SHARE:
         return "undetermined", (
             "Its labels disagree with the classifier mainly in classes that are too rare, or too alike, to correct."
+        )
+    if evidence.implausible:
+        return "undetermined", (
+            "Its labels look noisy, but correcting them would empty one of its classes, which its scanner may explain "
+            "as well. The changes are only proposed."
         )
     if evidence.patients < _FEWEST_PATIENTS_TO_ACCUSE:
         return "undetermined", f"Its labels look noisy, but its {evidence.patients} patients are too few to be sure."
@@ -154,9 +145,11 @@ def judge(
     """The judgement on each site. `names` are those of the classes."""
     judgements = {site: Judgement(verdict="undetermined", reason="It missed the check.") for site in sites}
     usable = sites_with_usable_evidence(all_evidence)
+    is_settled = not set(trusted).isdisjoint(usable)
+    disputed = [] if is_settled else [names[c] for c in disputed_classes({site: all_evidence[site] for site in usable})]
     for site, evidence in all_evidence.items():
         fewest_labels = _FEWEST_CASES if site in sites_with_volume_labels else _FEWEST_SCANS
-        verdict, reason = _verdict(evidence, all_evidence, classes, fewest_labels)
+        verdict, reason = _verdict(evidence, all_evidence, classes, fewest_labels, disputed)
         judgements[site] = Judgement(
             verdict=verdict,
             reason=reason,

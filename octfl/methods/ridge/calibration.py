@@ -13,7 +13,7 @@ SHARPNESS = 10.0
 """The prior mean of M is this multiple of the identity."""
 PSEUDO_COUNT = 0.5
 """Added to each class's count where class shares are estimated."""
-_PRIOR_PRECISION = 0.5
+_PRIOR_PRECISION = 0.25
 _LONGEST_STEP = 3.0
 _MOST_CLASSES_FOR_FULL_HESSIAN = 16
 
@@ -35,17 +35,32 @@ def label_shift(targets: np.ndarray, weights: np.ndarray, pooled: np.ndarray) ->
 
 
 def derivatives(
-    scores: np.ndarray, matrix: np.ndarray, biases: np.ndarray, targets: np.ndarray, weights: np.ndarray
+    scores: np.ndarray,
+    matrix: np.ndarray,
+    biases: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    bias_precision: float | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient of a site's loss in Mᵀ, (C, C), and its Hessian, (C, C, `hessian_blocks` · C)."""
+    """The gradient of a site's loss in Mᵀ, (C, C), and its Hessian, (C, C, `hessian_blocks` · C).
+
+    Args:
+        bias_precision: If the site fits its biases too, the precision of their prior. The Hessian then allows for
+            their moving with M.
+    """
     probabilities = softmax(scores @ matrix + biases, axis=1)
     scans, classes = probabilities.shape
+    weighted = probabilities * weights[:, None]
     gradient = ((probabilities - targets) * weights[:, None]).T @ scores
-    blocks = np.stack([(scores.T * (column * weights)) @ scores for column in probabilities.T])
+    blocks = np.stack([(scores.T * column) @ scores for column in weighted.T])
     if hessian_blocks(classes) == 1:
         return gradient, blocks  # an upper bound on the Hessian, which gives shorter steps
     outer = (probabilities[:, :, None] * scores[:, None, :]).reshape(scans, classes**2)
     hessian = block_diag(*blocks) - (outer.T * weights) @ outer
+    if bias_precision is not None:
+        mixed = block_diag(*(weighted.T @ scores)) - weighted.T @ outer
+        in_biases = np.diag(weighted.sum(axis=0) + bias_precision) - weighted.T @ probabilities
+        hessian -= mixed.T @ np.linalg.solve(in_biases, mixed)
     return gradient, hessian.reshape(classes, classes, -1)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from octfl.federation.client.patients import patients_by_class
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.statistics import Aggregate, from_triangle
 from octfl.federation.step import MaskedStep, Step, also_without_labels
@@ -22,14 +21,14 @@ from octfl.methods.ridge.messages import (
     opened,
 )
 from octfl.methods.ridge.regression import ridge_inverse
-from octfl.methods.ridge.scans import patient_counts
+from octfl.methods.ridge.scans import patient_counts, patients_allowed
 from octfl.methods.ridge.site_fit import SiteFit
 
 
-def begin_fit(site: Site[Any], fit: SiteFit, labels: np.ndarray) -> PatientCounts:
-    """Make `fit` the site's working fit, and count the patients of its scans, which have those `labels`."""
+def begin_fit(site: Site[Any], fit: SiteFit, allowed: np.ndarray) -> PatientCounts:
+    """Make `fit` the site's working fit, and count the patients of its scans, whose labels allow those classes."""
     site.set_working(fit)
-    return patient_counts(patients_by_class(labels, fit.scans.groups, site.classes), site.min_class_count)
+    return patient_counts(patients_allowed(allowed, fit.scans.groups), site.min_class_count)
 
 
 @MaskedStep

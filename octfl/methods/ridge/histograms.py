@@ -16,7 +16,11 @@ def histogram_of(values: np.ndarray) -> np.ndarray:
     return np.bincount(bin_of(values), minlength=BINS)
 
 
+def value_of(number: int) -> float:
+    """The upper edge of a bin."""
+    return float(_EDGES[min(number, BINS - 2)])
+
+
 def quantile_of(histogram: np.ndarray, share: float) -> float:
     """The upper edge of the bin that holds the quantile `share`."""
-    number = np.searchsorted(np.cumsum(histogram), histogram.sum() * share)
-    return float(_EDGES[min(number, BINS - 2)])
+    return value_of(int(np.searchsorted(np.cumsum(histogram), histogram.sum() * share)))

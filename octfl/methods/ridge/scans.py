@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octfl.federation.client.patients import patients_by_class, patients_in
+from octfl.federation.client.patients import patients_in
 from octfl.federation.client.site import Site
 from octfl.federation.protocol.statistics import Aggregate, Census
 from octfl.methods.ridge.messages import ByClass, PatientCounts
@@ -36,6 +36,7 @@ class FitScans:
             difference of two sums over different scans would give those scans' features away.
         min_class_count: The fewest patients that a statistic may cover.
         census: Under masks, the patients of all sites together. The rule then holds for the total.
+        is_slice: Whether each one is a slice of a case, if any are.
     """
 
     numbers: np.ndarray
@@ -44,13 +45,21 @@ class FitScans:
     shared: np.ndarray
     min_class_count: int
     census: Census | None = None
+    is_slice: np.ndarray | bool = False
 
     @staticmethod
-    def labelled(site: Site[Any], numbers: np.ndarray, labels: np.ndarray) -> "FitScans":
-        """The site's scans of those `numbers`, which have those `labels`."""
+    def labelled(site: Site[Any], numbers: np.ndarray, allowed: np.ndarray) -> "FitScans":
+        """The site's scans of those `numbers`, whose labels allow the classes in `allowed`, (N, C)."""
         groups = renumbered(site.groups[numbers])
-        shared = shared_scans(labels, groups, site.classes, site.min_class_count, site.census)
-        return FitScans(numbers, groups, patient_weights(groups), shared, site.min_class_count, site.census)
+        shared = shared_scans(allowed, groups, site.min_class_count, site.census)
+        cases = site.labels.cases[numbers]
+        is_slice = np.bincount(cases)[cases] > 1
+        return FitScans(numbers, groups, patient_weights(groups), shared, site.min_class_count, site.census, is_slice)
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """What may not stand out in a difference of two sums: each patient's single scans together, and each slice."""
+        return renumbered(np.where(self.is_slice, -1 - np.arange(len(self.groups)), self.groups))
 
     @property
     def shared_weights(self) -> np.ndarray:
@@ -106,14 +115,17 @@ class FitScans:
         return self.by_class((self.weights**2 @ reportable)[:, None], reportable)
 
 
-def shared_scans(
-    labels: np.ndarray, groups: np.ndarray, classes: int, min_class_count: int, census: Census | None
-) -> np.ndarray:
+def patients_allowed(allowed: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The number of patients who have a label that allows each class. Shape (C,)."""
+    return np.array([patients_in(groups[column]) for column in allowed.T])
+
+
+def shared_scans(allowed: np.ndarray, groups: np.ndarray, min_class_count: int, census: Census | None) -> np.ndarray:
     """Whether each labelled scan may go into sums: its class has enough patients here, or the census pools it."""
-    enough = patients_by_class(labels, groups, classes) >= min_class_count
+    enough = patients_allowed(allowed, groups) >= min_class_count
     if census:
         enough |= np.array(census.pooled)
-    return enough[labels]
+    return allowed @ enough
 
 
 def patient_counts(class_patients: np.ndarray, min_class_count: int) -> PatientCounts:

@@ -29,7 +29,8 @@ from octfl.methods.ridge.messages import (
 )
 from octfl.methods.ridge.regression import mean_and_scale
 
-_NEWTON_STEPS = 6
+_MOST_NEWTON_STEPS = 6
+_SETTLED_BELOW_STEP = 0.25
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,12 @@ class FederatedRidge:
 
     def calibrate(self, solution: Solution) -> Solution:
         """Improve the calibration matrix of `solution` on the sites' left-out scores."""
-        for _ in range(_NEWTON_STEPS):
+        for _ in range(_MOST_NEWTON_STEPS):
+            previous = solution.matrix
             total = self.cohort.sum(client.calibrate_fit, solution).total
-            solution = solution.model_copy(update={"matrix": next_matrix(solution.matrix, total)})
+            solution = solution.model_copy(update={"matrix": next_matrix(previous, total)})
+            if np.abs(solution.matrix - previous).max() < _SETTLED_BELOW_STEP:
+                break
         return solution
 
     def coefficients(self, solution: Solution) -> np.ndarray:

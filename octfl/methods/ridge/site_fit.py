@@ -7,6 +7,7 @@ import numpy as np
 from octfl.federation.client.patients import patients_in
 from octfl.federation.protocol.statistics import WholeScatter
 from octfl.methods.ridge import calibration
+from octfl.methods.ridge.differences import discreet, without_traces
 from octfl.methods.ridge.histograms import histogram_of
 from octfl.methods.ridge.messages import ByClass, ClassSums, Derivatives, Distances, PowerSums, SecondMoments
 from octfl.methods.ridge.regression import CONSTANT, LeavePatientOut, power_sums, second_moments, standardised
@@ -27,6 +28,11 @@ class SummedTargets:
     sent: np.ndarray
     by_class: ByClass
 
+    @property
+    def class_weights(self) -> np.ndarray:
+        """Each class's weight in that share. Shape (C,)."""
+        return self.sent[-1] / CONSTANT
+
     def reply(self) -> ClassSums:
         """The share of B, with each class's weight, which the constant feature's sum gives."""
         weights = {
@@ -37,11 +43,15 @@ class SummedTargets:
 
 @dataclass(frozen=True)
 class CalibrationData:
-    """What the calibration is fitted to at a site: targets, (N, C), weights, (N,), and the site's biases, (C,)."""
+    """What the calibration is fitted to at a site: targets, (N, C), weights, (N,), and biases, (C,) or (N, C).
+
+    `bias_precision` is that of the biases' prior, if the site fits them too.
+    """
 
     targets: np.ndarray
     weights: np.ndarray
     biases: np.ndarray
+    bias_precision: float | None = None
 
 
 class SiteFit:
@@ -54,6 +64,7 @@ class SiteFit:
         scans: The scans and their weights. They may be replaced until `power_sums`.
         x: Shape (N, D). The standardised features, from `standardise` on.
         other_moments: Shape (D, D). Σ w·xxᵀ of the other sites, from `pool` on.
+        total_weight: Σ w of all sites' shared scans and this site's other ones, from `pool` on.
         regression: The leave-one-patient-out regression, from `pool` on.
         summed: The targets of `set_targets`.
         left_out_scores: Shape (N, C). The scores under those targets, once the pooled B has arrived.
@@ -61,6 +72,7 @@ class SiteFit:
 
     x: np.ndarray
     other_moments: np.ndarray
+    total_weight: float
     regression: LeavePatientOut
     summed: SummedTargets
     _sent_moments: np.ndarray
@@ -71,6 +83,7 @@ class SiteFit:
         self.scans = scans
         self.left_out_scores: np.ndarray | None = None
         self._features = features
+        self._sent_targets: list[np.ndarray] = []
 
     def power_sums(self) -> PowerSums:
         """The sums from which the features' mean and scale are pooled."""
@@ -94,12 +107,19 @@ class SiteFit:
         scans = self.scans
         self.other_moments = moments - self._sent_moments
         del self._sent_moments
-        unshared = second_moments(self.x, scans.weights * ~scans.shared)
-        self.regression = LeavePatientOut(self.x, scans.groups, scans.weights, moments + unshared)
+        if not scans.shared.all():
+            moments = moments + second_moments(self.x, scans.weights * ~scans.shared)
+        self.total_weight = moments[-1, -1] / CONSTANT**2
+        self.regression = LeavePatientOut(self.x, scans.groups, scans.weights, moments)
 
-    def leverage_histogram(self) -> np.ndarray:
-        """The histogram of the shared scans' leverage."""
-        return histogram_of(self.regression.leverage[self.scans.shared])
+    def shift(self) -> float:
+        """The mean square by which the site's mean features differ from the other sites'. 0 if there are none."""
+        other_sums = self.other_moments[-1] / CONSTANT
+        other_weight = other_sums[-1] / CONSTANT
+        if other_weight < 0.5:
+            return 0
+        own_mean = self.scans.weights.astype(self.x.dtype) @ self.x / self.scans.weights.sum()
+        return float(np.mean((own_mean - other_sums / other_weight)[:-1] ** 2))
 
     def distances(self, over: np.ndarray) -> Distances:
         """How far the scans in the mask `over` lie from the others."""
@@ -112,18 +132,18 @@ class SiteFit:
             lengths=self.scans.aggregate(histogram_of(mean_squares[over]), over),
         )
 
-    def sum_targets(
-        self, targets: np.ndarray, site_weight: float = 1, scan_weights: np.ndarray | float = 1
-    ) -> SummedTargets:
-        """Compute the site's share of B for `targets`, (N, C).
+    def sum_targets(self, targets: np.ndarray, scan_weights: np.ndarray | float = 1) -> SummedTargets:
+        """Compute the site's share of B for `targets`, (N, C), times `scan_weights`, (N, 1).
 
-        Args:
-            site_weight: Multiplies all of the site's targets.
-            scan_weights: Shape (N, 1). Multiplies each scan's target in the share that leaves, and only there.
+        In the share that leaves, a scan keeps an earlier target if its change would stand out in the difference.
         """
-        reportable = self.scans.reportable(targets)
-        sent = site_weight * self.regression.sums(reportable * scan_weights)
-        return SummedTargets(targets * site_weight, sent, self.scans.by_class(sent.T, reportable))
+        scans = self.scans
+        reportable = scans.reportable(without_traces(targets))
+        sent_targets = discreet(reportable * scan_weights, self._sent_targets, scans.units, scans.min_class_count)
+        if not any(np.array_equal(sent_targets, earlier) for earlier in self._sent_targets[-1:]):
+            self._sent_targets.append(sent_targets)
+        sent = self.regression.sums(sent_targets)
+        return SummedTargets(targets * scan_weights, sent, scans.by_class(sent.T, without_traces(sent_targets)))
 
     def scores(self, sums: np.ndarray, own: SummedTargets, class_scale: np.ndarray | float = 1) -> np.ndarray:
         """The scans' left-out scores, (N, C).
@@ -134,12 +154,18 @@ class SiteFit:
         """
         return self.regression.scores((sums - own.sent) * class_scale, own.targets * class_scale)
 
+    def scores_by_the_others(self, sums: np.ndarray, own: SummedTargets) -> np.ndarray:
+        """The part of the scans' scores, (N, C), that comes from the other sites' targets."""
+        return self.regression.scores(sums - own.sent, np.zeros_like(own.targets))
+
     def derivatives(self, scores: np.ndarray, matrix: np.ndarray, data: CalibrationData) -> Derivatives:
         """The derivatives of the shared scans' calibration loss at `matrix`."""
         if not self.scans.shared.any():
             return Derivatives()
         weights = data.weights * self.scans.shared
-        gradient, hessian = calibration.derivatives(scores, matrix, data.biases, data.targets, weights)
+        gradient, hessian = calibration.derivatives(
+            scores, matrix, data.biases, data.targets, weights, data.bias_precision
+        )
         return Derivatives(gradient=self.scans.aggregate(gradient), hessian=self.scans.aggregate(hessian))
 
     def set_targets(self, targets: np.ndarray, calibration_data: CalibrationData) -> ClassSums:

@@ -79,6 +79,10 @@ class ConcordFast(LabelCheck):
         return terms
 
     @classmethod
+    def takes_coarse_labels(cls, settings: ConcordSettings) -> bool:
+        return not settings.privacy_budget
+
+    @classmethod
     def uses_unlabelled(cls, settings: ConcordSettings) -> bool:
         return isinstance(settings, FastSettings) and settings.use_unlabelled
 

@@ -115,7 +115,7 @@ class _Refit:
 def _refit_scans(site: Site[FastSettings], first: FitScans | None) -> FitScans:
     """All scans of the refit. The added ones are shared if they have enough patients by themselves."""
     unlabelled = site.unlabelled()
-    numbers = np.union1d(np.flatnonzero(site.labels.given != NO_LABEL), unlabelled)
+    numbers = np.union1d(np.flatnonzero(site.labels.allowed.any(axis=1)), unlabelled)
     groups = renumbered(site.groups[numbers])
     weights = np.zeros(len(numbers))
     added = np.ones(len(numbers), dtype=bool)
