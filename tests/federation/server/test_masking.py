@@ -1,6 +1,5 @@
 """Secure aggregation between real sites and a real coordinator, over a network that listens, loses and repeats."""
 
-import itertools
 import json
 import shutil
 from collections import defaultdict
@@ -19,7 +18,6 @@ from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode, encode
 from octfl.federation.protocol.sums import REVEAL, Terms
 from octfl.methods import find_method, method_names
-from octfl.methods.ridge.regression import CONSTANT
 from tests.support import ROOT, lay_out, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
@@ -328,29 +326,21 @@ def test_masks_let_a_class_count_that_every_site_has_too_few_of(fast, fed, tmp_p
 
 
 @pytest.mark.slow
-def test_the_starts_give_away_no_small_holding_of_a_class(fast):
-    starts = next(r.body["request"]["starts"] for _, r, _ in fast[2].heard if r.step == "calibrate_scores")
-    patients = [start["sums"]["last_row"][fast[1]["classes"].index("DME")] / CONSTANT for start in starts]
-    assert len(starts) > 1
-    assert patients == pytest.approx([8] + [8 * 0.05] * (len(starts) - 1))
-
-
-@pytest.mark.slow
-def test_the_coordinator_cannot_read_the_class_sums_whose_differences_are_single_sites(fast):
+def test_the_coordinator_cannot_read_the_class_sums(fast):
     run, _, wire = fast
-    request = next(r for _, r, _ in wire.heard if r.step == "calibrate_scores")
-    terms, starts = Terms.model_validate(request.body["masking"]), request.body["request"]["starts"]
+    request = next(r for _, r, _ in wire.heard if r.step == "fit_noise_models")
+    terms, classifier = Terms.model_validate(request.body["masking"]), request.body["request"]
     sites = [SiteMasks(site, run / "sites" / site, request.run, None) for site in "abcd"]
 
-    opened = np.array([[site.unsealed(start, terms)["sums"] for start in starts] for site in sites])
+    opened = np.array([site.unsealed(classifier, terms)["sums"] for site in sites])
 
     assert (opened == opened[0]).all()
     assert np.abs(opened).max() < 1000
-    for a, b in itertools.combinations([0, *(start["sums"]["sealed_rows"] for start in starts)], 2):
-        assert np.histogram((b - a) / 2**64, 4, (0, 1))[0] / b.size == pytest.approx([0.25] * 4, abs=0.04)
-    starts[0]["sums"]["wrapped"]["b"] = starts[0]["sums"]["wrapped"]["c"]
+    words = classifier["sums"]["words"]
+    assert np.histogram(words / 2**64, 4, (0, 1))[0] / words.size == pytest.approx([0.25] * 4, abs=0.04)
+    classifier["sums"]["wrapped"]["b"] = classifier["sums"]["wrapped"]["c"]
     with pytest.raises(ValueError, match="wrapped for this site"):
-        sites[1].unsealed(starts[0], terms)
+        sites[1].unsealed(classifier, terms)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from octfl.common.errors import InputError
 from octfl.common.seeds import stream
 from octfl.data.phantoms import write_phantoms
 from octfl.federation.protocol.statistics import Aggregate
-from octfl.methods.label_check.case_calibration import CaseDerivatives, case_derivatives, next_calibration
+from octfl.methods.label_check.case_calibration import case_derivatives, next_calibration
 from octfl.methods.label_check.cases import Cases
 from octfl.storage.files import save_csv
 from tests.support import dicom, run_over_network
@@ -68,11 +68,11 @@ def test_the_calibrations_derivatives_are_those_of_its_loss():
 
 def test_few_cases_leave_the_scores_uncalibrated_and_many_keep_them_from_being_blurred():
     def total(count):
-        return CaseDerivatives(rows=Aggregate(count=count, values=np.column_stack([[99, 99, 0, 0], np.eye(4)])))
+        return Aggregate(count=count, values=np.column_stack([[99, 99, 0, 0], np.eye(4)]))
 
-    assert next_calibration(None, total(19), 19) is None
-    assert next_calibration(None, total(20), 100).tolist() == [1, 0.5, 0, 0]
-    assert next_calibration(None, total(20), 60).tolist() == [0.6, 0.3, 0, 0]
+    assert next_calibration(None, total(19)) is None
+    assert next_calibration(None, total(100)).tolist() == [1, 0.5, 0, 0]
+    assert next_calibration(None, total(60)).tolist() == [0.6, 0.3, 0, 0]
 
 
 def write_volume(path, slices):

@@ -9,10 +9,11 @@ from PIL import Image
 
 import octfl
 from octfl.data.phantoms import CLASSES
+from octfl.experiments.split.looks import LOOKS
 from octfl.federation.protocol.messages import Request
 from octfl.federation.protocol.records import decode
 from octfl.storage.files import save_csv
-from tests.support import lines, run_over_network
+from tests.support import run_over_network
 
 pytestmark = [pytest.mark.usefixtures("unsynced"), pytest.mark.slow]
 
@@ -73,10 +74,9 @@ def test_right_labels_draw_no_flag_and_a_lone_slip_is_listed_but_not_changed(pha
     summary = check(fed, tmp_path / "run")
 
     assert verdicts(summary) == ["clean", "clean", "clean", "undetermined"]
-    marks = [
-        (e["action"], e["old"], e["new"]) for e in octfl.audit_entries(tmp_path / "run/sites/site-1") if e["scores"]
-    ]
-    assert marks == [("suspect", "DME", "NORMAL")]
+    marks = [entry for entry in octfl.audit_entries(tmp_path / "run/sites/site-1") if entry["scores"]]
+    likely = [(entry["action"], entry["old"], entry["new"]) for entry in marks if entry["scores"]["doubt"] > 0.1]
+    assert (likely, len(marks)) == ([("suspect", "DME", "NORMAL")], 4)
     assert sum(site["edits"] for site in summary["sites"].values()) == 0
 
 
@@ -89,17 +89,17 @@ def test_the_noise_matrix_says_which_class_is_taken_for_which(phantoms, tmp_path
     assert table["NORMAL"] == pytest.approx({"CNV": 0, "DME": 8, "DRUSEN": 0, "NORMAL": 16}, abs=1)
 
 
-def test_two_sites_that_contradict_each_other_are_undetermined_until_one_is_trusted(phantoms, tmp_path):
-    fed = build(phantoms, tmp_path / "fed", (CLASSES[:2], 20, right), (CLASSES[:2], 20, swapped))
+@pytest.mark.parametrize("swapping", [1, 2])
+def test_sites_that_disagree_about_classes_are_undetermined_until_one_is_trusted(swapping, phantoms, tmp_path):
+    fed = build(phantoms, tmp_path / "fed", (CLASSES[:3], 12, right), *[(CLASSES[:3], 12, swapped)] * swapping)
 
     unsure = check(fed, tmp_path / "a")
-    assert verdicts(unsure) == ["undetermined"] * 2
-    assert "trusted_sites" in unsure["sites"]["site-1"]["reason"]
+    assert set(verdicts(unsure)) == {"undetermined"}
     assert sum(site["edits"] for site in unsure["sites"].values()) == 0
-    assert sum(site["proposals"] for site in unsure["sites"].values()) == 40
+    assert any("disagree about CNV and DME" in note and "trusted_sites" in note for note in unsure["notes"])
 
     sure = check(fed, tmp_path / "b", trusted_sites=["site-1"])
-    assert (verdicts(sure), sure["sites"]["site-2"]["edits"]) == (["clean", "noisy"], 40)
+    assert [site["edits"] for site in sure["sites"].values()] == [0] + [24] * swapping
 
 
 def test_a_trusted_site_that_all_others_contradict_is_obeyed_with_a_warning(phantoms, tmp_path):
@@ -172,13 +172,13 @@ def test_scans_that_a_person_excluded_take_no_part(federation, tmp_path):
     assert before != without == never
 
 
-def test_the_check_begins_again_without_a_site_that_drops_out(federation, tmp_path):
+def test_the_check_does_without_a_site_that_fails_at_its_scans(federation, tmp_path):
     noisy = [name for name, site in check(federation, tmp_path / "whole")["sites"].items() if site["flagged"]]
     lost = min({"site-1", "site-2"} - set(noisy))
     fed = shutil.copytree(federation, tmp_path / "fed", ignore=shutil.ignore_patterns(lost))
 
     def drop(site, message, deliver):
-        return None if (site, decode(message, Request).step) == (lost, "fit_noise_models") else deliver(message)
+        return None if (site, decode(message, Request).step) == (lost, "embed_scans") else deliver(message)
 
     sites = run_over_network(federation, tmp_path / "run", "label-check", fault=drop)["sites"]
 
@@ -192,9 +192,7 @@ def test_settings_of_the_release_keep_its_trunk_and_are_obeyed(federation, tmp_p
 
     summary = check(federation, tmp_path / "run", config=config)
 
-    sent = next(line for line in lines(tmp_path / "run/sites/site-1/messages.jsonl") if line["step"] == "sum_powers")
     assert "check_backbone: resnet18-lite" in (tmp_path / "run/config.yaml").read_text()
-    assert sent["fields"]["body.sums.values"] == [2, 1537]
     (noisy,) = (site for site in summary["sites"].values() if site["flagged"])
     assert (noisy["edits"], noisy["suspects"] > 10) == (0, True)
     assert verdicts(check(federation, tmp_path / "lenient", config=config, min_noise_rate=0.7)).count("noisy") == 0
@@ -234,3 +232,33 @@ def test_one_site_alone_gets_its_slips_at_the_top_of_its_list(method, phantoms, 
     suspects = octfl.list_suspects(tmp_path / "run/sites/site-1")
     assert verdicts(summary) == ["clean"]
     assert (len(suspects), suspects[0].label, suspects[0].likely_label) == (80, "DME", "NORMAL")
+
+
+@pytest.mark.usefixtures("tiny_network")
+@pytest.mark.parametrize("method", ["concord-fast", "concord"])
+def test_a_coarse_label_stands_for_any_of_its_classes_and_is_corrected_to_another(method, phantoms, tmp_path):
+    def coarse(name, i):
+        return "AMD" if name in ("CNV", "DRUSEN") or (name == "NORMAL" and i % 2) else name
+
+    fed = build(phantoms, tmp_path / "fed", (CLASSES, 12, right), (CLASSES, 12, right), (CLASSES, 20, coarse))
+    summary = run_over_network(fed, tmp_path / "run", method, class_map={"AMD": ["CNV", "DRUSEN"]}, rounds=1)
+
+    assert verdicts(summary) == ["clean", "clean", "noisy"]
+    assert changes(tmp_path / "run/sites/site-3") == {("AMD", "NORMAL"): 10}
+    if method == "concord-fast":
+        rows = octfl.predict(tmp_path / "run", fed / "site-3").rows
+        assert np.mean([row.file.startswith(row.label) for row in rows]) > 0.95
+
+
+def test_corrections_that_would_empty_a_class_on_a_sites_own_scanner_are_only_proposed(phantoms, tmp_path):
+    def invented(name, i):
+        return "NORMAL" if i % 2 else name
+
+    fed = build(phantoms, tmp_path / "fed", (CLASSES, 14, right), (CLASSES, 14, right), (CLASSES[:2], 20, invented))
+    for path in (fed / "site-3").glob("*.png"):
+        pixels = np.asarray(Image.open(path).convert("L"), np.float32) / 255
+        LOOKS[-1].draw(pixels, "0" * 16).save(path)
+
+    site = check(fed, tmp_path / "run")["sites"]["site-3"]
+    assert (site["verdict"], site["edits"], "empty" in site["reason"]) == ("undetermined", 0, True)
+    assert site["proposals"] >= 15

@@ -3,46 +3,73 @@ import pytest
 
 from octfl.methods.label_check.classes import ClassFindings, class_moments, pairwise_auc
 from octfl.methods.label_check.edits import restricted, soft_targets
-from octfl.methods.label_check.noise_model import Labels
-from octfl.methods.label_check.renaming import best_renaming, renamings, wrong_labels
+from octfl.methods.label_check.noise_model import Labels, Parameters, symmetric_matrix
+from octfl.methods.label_check.renaming import named_otherwise
+from octfl.methods.label_check.separation import first_weight
+from octfl.methods.ridge.histograms import histogram_of
 
 TRUE = np.arange(300) % 3
 PLAIN = 12 * np.eye(3)[TRUE]
+EACH = np.arange(300)
+FREE, TIED = 0.25, 1e6
 
 
-def gain(labels, log_likelihoods):
-    return (
-        labels.fit(log_likelihoods, noisy=True).log_likelihood - labels.fit(log_likelihoods, noisy=False).log_likelihood
-    )
+def labelled(labels, groups=EACH, classes=3):
+    return Labels(np.eye(classes, dtype=bool)[labels], groups)
+
+
+def gain(labels, log_likelihoods, precision=FREE):
+    noisy, clean = (labels.fit(log_likelihoods, precision, noisy=noisy) for noisy in (True, False))
+    return noisy.log_likelihood - clean.log_likelihood
 
 
 def test_the_clean_model_gives_the_worked_likelihood():
-    fit = Labels(np.array([0, 1]), np.arange(2), 2).fit(np.log([[0.8, 0.2], [0.2, 0.8]]), noisy=False)
-    # A label is right with probability 0.99, so each has 0.8 · 0.99 + 0.2 · 0.01 = 0.794.
-    assert fit.log_likelihood == pytest.approx(2 * np.log(0.794))
-    assert fit.posterior[0, 0] == pytest.approx(0.792 / 0.794)
+    parameters = Parameters(symmetric_matrix(2, 0.01), 0, np.full(2, 0.5), np.zeros(2), np.full(3, 1 / 3))
+    fit = labelled([0, 1], np.arange(2), 2).expectation(np.log([[0.8, 0.2], [0.2, 0.8]]), parameters)
+    # One scan in 100 misleads, so the class has 0.797, and the label 0.797 · 0.99 + 0.203 · 0.01 = 0.79106.
+    assert fit.log_likelihood == pytest.approx(2 * np.log(0.79106))
+    assert fit.posterior[0, 0] == pytest.approx(0.797 * 0.99 / 0.79106)
+
+
+def test_a_scanner_that_shifts_every_score_towards_one_class_is_no_evidence_of_noise():
+    log_likelihoods = 2.5 * (np.random.default_rng(0).normal(size=(300, 3)) + 2.5 * np.eye(3)[TRUE])
+    shifted = log_likelihoods + [7, 0, 0]
+    assert gain(labelled(TRUE), shifted, TIED) > 10
+    assert gain(labelled(TRUE), shifted) < 2
+
+
+def test_a_coarse_label_is_right_for_any_of_its_classes_and_wrong_for_the_others():
+    allowed = np.array([[True, True, False], [True, True, False], [False, False, True]])[TRUE]
+    assert gain(Labels(allowed, EACH), PLAIN) < 5
+    allowed[2:120:3] = True, True, False
+    labels = Labels(allowed, EACH)
+    fit = labels.fit(PLAIN, FREE, noisy=True)
+    assert (fit.posterior.argmax(axis=1) == TRUE).all()
+    np.testing.assert_allclose(labels.table(fit.posterior), [[100, 0, 20], [0, 100, 20], [0, 0, 60]], atol=1)
 
 
 def test_the_noisy_model_finds_a_planted_confusion():
-    labels = Labels(np.where((TRUE == 0) & (np.arange(300) < 120), 1, TRUE), np.arange(300), 3)
-    np.testing.assert_allclose(labels.fit(PLAIN, noisy=True).counts, [[60, 0, 0], [40, 100, 0], [0, 0, 100]], atol=1)
-    assert gain(labels, PLAIN) > 100
+    labels = labelled(np.where((TRUE == 0) & (EACH < 120), 1, TRUE))
+    np.testing.assert_allclose(
+        labels.fit(PLAIN, FREE, noisy=True).counts, [[60, 0, 0], [40, 100, 0], [0, 0, 100]], atol=1
+    )
+    assert gain(labels, PLAIN) > 80
 
 
 def test_mistakes_that_calibrated_scores_expect_are_no_evidence_of_noise():
     rng = np.random.default_rng(0)
     log_likelihoods = 1.5 * (rng.normal(size=(300, 3)) + 1.5 * np.eye(3)[TRUE])
     assert (log_likelihoods.argmax(axis=1) != TRUE).mean() > 0.15
-    assert gain(Labels(TRUE, np.arange(300), 3), log_likelihoods) < 2
+    assert gain(labelled(TRUE), log_likelihoods) < 2
 
 
 def test_one_patients_many_odd_scans_count_for_less_than_many_patients_single_ones():
     labels = np.where((TRUE == 0) & (np.arange(300) < 120), 1, TRUE)
-    assert gain(Labels(labels, np.where(labels != TRUE, -1, np.arange(300)), 3), PLAIN) < 5
+    assert gain(labelled(labels, np.where(labels != TRUE, -1, EACH)), PLAIN) < 5
 
 
 def test_a_volume_is_borne_out_by_its_most_telling_slices_unless_it_has_none():
-    labels, logits = Labels(np.ones(40, dtype=int), np.arange(40) // 20, 2), np.tile([3.0, 0], (40, 1))
+    labels, logits = labelled(np.ones(40, dtype=int), np.arange(40) // 20, 2), np.tile([3.0, 0], (40, 1))
     logits[:5] = 0, 2
     assert labels.pool_copied_labels(logits, 0).tolist() == [[0, 2]] * 20 + [[3, 0]] * 20
     assert labels.pool_copied_labels(logits, 1).tolist() == logits.tolist()  # a few healthy slices make no healthy eye
@@ -50,14 +77,34 @@ def test_a_volume_is_borne_out_by_its_most_telling_slices_unless_it_has_none():
 
 def test_a_patient_with_more_labels_than_eyes_has_no_volume():
     logits = np.random.default_rng(0).normal(size=(60, 3))
-    assert (Labels(np.arange(60) % 3, np.zeros(60, dtype=int), 3).pool_copied_labels(logits, None) == logits).all()
+    assert (labelled(np.arange(60) % 3, np.zeros(60, dtype=int)).pool_copied_labels(logits, None) == logits).all()
 
 
-def test_renamings_are_all_permutations_up_to_five_classes_and_then_swaps_and_the_candidate():
-    assert [len(renamings(range(classes))) - 1 for classes in (2, 5, 10)] == [2, 120, 46]
-    counts = np.roll(10 * np.eye(7), 1, axis=1)
-    wrong = wrong_labels(counts, renamings(best_renaming(counts)))
-    assert (wrong[0], wrong[1:-1].min(), wrong[-1]) == (70, 60, 0)
+@pytest.mark.parametrize(
+    ("counts", "disputed"),
+    [
+        ([[1, 24, 0], [23, 2, 1], [0, 1, 50]], [0, 1]),
+        ([[0, 24, 0], [0, 0, 0], [0, 1, 50]], [0, 1]),
+        ([[0, 25, 0], [0, 0, 25], [25, 0, 0]], [0, 1, 2]),
+        ([[8, 17, 0], [17, 8, 0], [0, 0, 200]], []),
+        ([[25, 0, 0], [0, 25, 0], [0, 0, 25]], []),
+    ],
+    ids=["a swap", "a swap with a class it lacks", "a rotation", "many mistakes", "right labels"],
+)
+def test_only_names_that_differ_throughout_are_disputed(counts, disputed):
+    assert np.flatnonzero(named_otherwise(np.array(counts, dtype=float))).tolist() == disputed
+
+
+@pytest.mark.parametrize(
+    ("separations", "weights"),
+    [
+        ([1, 0.1, 0.1, 0.1], [None] * 4),
+        ([1, 1, 1, 0.1, 0.1], [None] * 5),
+        ([1, 0.3, 0.1, 0.1, 0.1], [1, 1, 0.05, 0.05, 0.05]),
+    ],
+)
+def test_no_site_is_singled_out_by_its_first_weight(separations, weights):
+    assert [first_weight(own, histogram_of(np.array(separations))) for own in separations] == weights
 
 
 def test_the_auc_of_two_classes_follows_from_the_moments_of_their_logits():
@@ -74,9 +121,11 @@ def test_a_class_whose_scans_never_have_its_label_is_not_filled():
 
 def test_the_weight_of_a_class_that_may_not_be_given_stays_with_the_label():
     allowed = np.array([[False, False, True]] * 3)
-    np.testing.assert_allclose(restricted(np.array([[0.1, 0.6, 0.3]]), np.array([0]), allowed), [[0.7, 0, 0.3]])
+    np.testing.assert_allclose(
+        restricted(np.array([[0.1, 0.6, 0.3]]), np.array([[True, False, False]]), allowed), [[0.7, 0, 0.3]]
+    )
 
 
 def test_a_soft_target_never_outvotes_the_label_in_force():
-    targets = soft_targets(np.array([[0.55, 0.45], [0.9, 0.1]]), np.array([1, 0]))
+    targets = soft_targets(np.array([[0.55, 0.45], [0.9, 0.1]]), np.eye(2, dtype=bool)[[1, 0]])
     np.testing.assert_allclose(targets, [[0.5, 0.5], [0.9, 0.1]])

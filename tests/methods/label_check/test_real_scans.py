@@ -2,10 +2,13 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import octfl
+from benchmarks.support.federations import COMMON_NAMES
+from benchmarks.support.hospitals import Hospitals
 from octfl.storage.files import save_csv
 
 pytestmark = [pytest.mark.usefixtures("unsynced"), pytest.mark.real_scans]
@@ -76,3 +79,19 @@ def test_volumes_whose_slices_all_carry_their_eyes_diagnosis_are_unchanged(scans
     summary = check(fed)
 
     assert [(site["flagged"], site["edits"]) for site in summary["sites"].values()] == [(False, 0)] * 5
+
+
+def test_with_a_look_for_each_site_only_the_noisy_one_is_corrected(scans, tmp_path):
+    options = {"sites": 3, "alpha": 5, "noisy_share": 1 / 3, "rate": 0.3, "test_share": 0, "own_looks": True}
+    octfl.split_data(scans, out=tmp_path / "fed", **options)
+    summary = check(tmp_path / "fed")
+    assert [name for name, site in summary["sites"].items() if site["flagged"]] == summary["truth"]["noisy_sites"]
+    assert summary["truth"]["precision"] > 0.8
+
+
+@pytest.mark.parametrize("draw", range(6))
+def test_small_sites_with_right_labels_are_never_accused(draw, octdl, tmp_path):
+    hospitals = Hospitals(tmp_path / "fed", COMMON_NAMES, np.random.default_rng(draw))
+    for number in range(2 + draw % 2):
+        hospitals.add(f"site-{number}", octdl, 50, fellow_eyes=draw >= 3)
+    assert {outcome for outcome in outcomes(check(hospitals.folder))} <= {("clean", 0), ("undetermined", 0)}

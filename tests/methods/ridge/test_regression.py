@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
-from octfl.methods.ridge.truncation import eigenpairs
 
-from octfl.federation.protocol.scatter import Scatter
 from octfl.methods.ridge import regression
 
 
@@ -37,14 +35,3 @@ def test_the_scores_and_the_leverage_are_those_of_a_refit_without_the_patient(si
         refit = x[own] @ inverse @ (others + rest @ targets[~own])
         np.testing.assert_allclose(found.scores(others, targets)[own], refit, atol=1e-9)
         np.testing.assert_allclose(found.leverage[own], np.diag(x[own] @ inverse @ x[own].T))
-
-
-def test_a_small_sites_scatter_keeps_its_diagonal_and_half_of_its_directions():
-    x, weights = np.random.default_rng(0).normal(size=(30, 100)), np.ones(30)
-    moments = regression.second_moments(x, weights)
-
-    scatter = Scatter.cut(*eigenpairs(x, weights, moments), np.diag(moments), 30, 30, 100)
-
-    np.testing.assert_allclose(np.diag(scatter.matrix()), (x**2).sum(axis=0))
-    np.testing.assert_allclose(scatter.matrix(), Scatter.of(x, 30).matrix(), atol=1e-8)
-    assert scatter.top.vectors.shape == (15, 100)

@@ -9,14 +9,13 @@ from octfl.methods.ridge.cohort import census_of
 from octfl.methods.ridge.messages import PatientCounts
 from octfl.methods.ridge.regression import patient_weights
 from octfl.methods.ridge.scans import FitScans, patient_counts, shared_scans
-from octfl.methods.ridge.site_fit import SiteFit
 
 
 def site(patients, census=None, slices=1):
     """The scans of a site with that many patients in each class, and their one-hot labels."""
     labels = np.repeat(np.arange(len(patients)), patients).repeat(slices)
     groups = np.arange(len(labels)) // slices
-    shared = shared_scans(labels, groups, len(patients), 5, census)
+    shared = shared_scans(np.eye(len(patients), dtype=bool)[labels], groups, 5, census)
     scans = FitScans(np.arange(len(labels)), groups, patient_weights(groups), shared, 5, census)
     return scans, np.eye(len(patients))[labels]
 
@@ -26,15 +25,13 @@ def census(*sites, first_minimum=5):
     return census_of(Sum(counts, lambda: Layout(PatientCounts, Gate({"classes": 3}, {}), 0).add(counts.values())))
 
 
-def test_many_slices_of_few_patients_stay_out_and_directions_go_by_patient():
+def test_many_slices_of_few_patients_stay_out():
     scans, one_hot = site([6, 4], slices=10)
-    fit = SiteFit(scans, np.random.default_rng(0).normal(size=(100, 20)))
 
     reported = scans.patients_by_class(scans.reportable(one_hot))
 
     assert scans.shared.tolist() == [True] * 60 + [False] * 40
     assert {c: (part.count, part.patients) for c, part in reported.items()} == {0: (60, 6)}
-    assert len(fit.standardise(np.zeros(20), np.ones(20)).scatter.top.vectors) == 3
 
 
 def test_weight_that_one_patients_slices_give_to_a_class_is_not_reported():

@@ -70,12 +70,15 @@ def under_never(federation, tmp_path_factory):
 
 @pytest.mark.slow
 def test_under_never_the_model_is_a_ridge_regression_of_all_sites_scans_on_their_source_labels(under_never, federation):
-    found, sums = under_never, 0
+    found, sums, moments, weight = under_never, 0, 0, 0
     for scans, x in (inputs(found, folder) for folder in federation.glob("site-*")):
         labels = [CLASSES.index(scan.label) for scan in scans]
-        sums += (x.T * patient_weights(patient_groups(scans))) @ np.eye(4)[labels]
+        weights = patient_weights(patient_groups(scans))
+        sums += (x.T * weights) @ np.eye(4)[labels]
+        moments += (x.T * weights) @ x
+        weight += weights.sum()
 
-    ridge = found["inverse"] @ sums
+    ridge = np.linalg.solve(moments + weight * np.eye(len(moments)), sums)
     matrix = np.linalg.lstsq(ridge, found["coefficients"].T)[0]  # the calibration
     np.testing.assert_allclose(ridge @ matrix, found["coefficients"].T, atol=1e-4 * np.abs(found["coefficients"]).max())
 
@@ -96,12 +99,12 @@ def test_review_changes_no_label_and_the_model_follows_the_doubtful_ones_less(un
 
 
 @pytest.mark.slow
-def test_a_site_lost_after_the_check_leaves_the_model_of_the_others(federation, tmp_path):
+def test_a_site_lost_before_the_first_sum_leaves_the_model_of_the_others(federation, tmp_path):
     fed = shutil.copytree(federation, tmp_path / "fed", ignore=shutil.ignore_patterns("site-1"))
     never = {"all": {"label_edits": "never"}}
 
     def drop(site, message, deliver):
-        return None if (site, decode(message, Request).step) == ("site-1", "calibrate_fit") else deliver(message)
+        return None if (site, decode(message, Request).step) == ("site-1", "embed_scans") else deliver(message)
 
     summary = run_over_network(federation, tmp_path / "lost", "concord-fast", site=never, fault=drop)
     run_over_network(fed, tmp_path / "without", "concord-fast", site=never)
