@@ -81,7 +81,7 @@ def _scanners(case: Case, data: Path, scratch: Path, rng: np.random.Generator) -
     hospitals.add("b", others[0], _SITE_SIZE)
     hospitals.add("c", others[-1], _SITE_SIZE)
     row = _run(hospitals.folder, scratch / "run", "concord-fast")
-    uncorrected = _run(hospitals.folder, scratch / "never", "concord-fast", label_edits="never")
+    uncorrected = _run(hospitals.folder, scratch / "never", "concord-fast", min_evidence=1e9)  # no site is flagged
     return row | {
         "look": look and look.name,
         "uncorrected": uncorrected["accuracy"],

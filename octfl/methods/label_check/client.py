@@ -40,7 +40,9 @@ def summarise_labels(site: Site[CheckSettings], request: Empty) -> LabelSummary:
     fit = site.working(SiteFit)
     scans = fit.scans
     healthy = healthy_class(site.settings.classes or [], site.settings.healthy_class)
-    check = SiteCheck(fit, site.labels.allowed[scans.numbers], site.labels.cases[scans.numbers], healthy)
+    check = SiteCheck(
+        fit, site.labels.allowed[scans.numbers], site.labels.cases[scans.numbers], healthy, site.rng("shuffle")
+    )
     site.set_working(check)
     if not scans.shared.any():
         return LabelSummary()

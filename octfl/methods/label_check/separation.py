@@ -9,23 +9,30 @@ LEAST_WEIGHT = 0.05
 _POOR_BELOW_SHARE_OF_BEST = 0.75
 _FEWEST_AT_FULL_WEIGHT = 2
 _FEWEST_POOR = 3
+_SHUFFLES = 20
 
 
-def label_separation(fit: SiteFit, recorded: np.ndarray) -> tuple[float, float | None]:
-    """How well the site's other patients predict each label: the slope of their scores on the labels, and its z-score.
+def label_separation(
+    fit: SiteFit, recorded: np.ndarray, case_of_scan: np.ndarray, rng: np.random.Generator
+) -> tuple[float, float | None]:
+    """How well the site's other patients predict each label: the slope of their scores on the labels, (K, C).
 
-    The slope is scaled up to the weight of all sites, so that sites of any size compare. `recorded` is (N, C).
+    The slope is scaled up to the weight of all sites, so that sites of any size compare. Also returns its z-score
+    among the slopes of shuffled labels, or None if the site has one label.
     """
-    weights = fit.scans.weights
-    centred = recorded - np.average(recorded, axis=0, weights=weights)
-    spread = weights @ (centred**2).sum(axis=1)
-    if spread < 1e-9:
+    if (recorded == recorded[:1]).all():
         return 0, None
-    scores = fit.regression.scores(np.zeros((fit.x.shape[1], recorded.shape[1])), centred)
-    by_patient = np.bincount(fit.scans.groups, weights * (centred * scores).sum(axis=1))
-    variance = 2 * by_patient @ by_patient  # each pair of patients is counted from both sides
-    slope = by_patient.sum() / spread * fit.total_weight / weights.sum()
-    return float(slope), float(by_patient.sum() / np.sqrt(variance + 1e-30))
+    weights = fit.scans.weights
+    orders = [recorded, *(rng.permutation(recorded) for _ in range(_SHUFFLES))]
+    labels = np.stack(orders, axis=1)[case_of_scan]
+    centred = labels - np.average(labels, axis=0, weights=weights)
+    columns = centred.reshape(len(centred), -1)
+    scores = fit.regression.scores(np.zeros((fit.x.shape[1], columns.shape[1])), columns).reshape(centred.shape)
+    slopes = weights @ (centred * scores).sum(axis=2) / (weights @ (centred**2).sum(axis=2))
+    observed = slopes[0]
+    shuffled = slopes[1:]
+    z = (observed - shuffled.mean()) / (shuffled.std(ddof=1) + 1e-9)
+    return float(observed * fit.total_weight / weights.sum()), float(z)
 
 
 def poor_sites(separations: np.ndarray) -> tuple[int, float] | None:

@@ -74,14 +74,18 @@ class SiteCheck:
     logits: np.ndarray
     _shrinkage: np.ndarray
 
-    def __init__(self, fit: SiteFit, allowed: np.ndarray, case_numbers: np.ndarray, healthy: int | None) -> None:
+    def __init__(
+        self, fit: SiteFit, allowed: np.ndarray, case_numbers: np.ndarray, healthy: int | None, rng: np.random.Generator
+    ) -> None:
         self.fit = fit
         self.scans = fit.scans
         self.allowed = allowed
         self.recorded = allowed / allowed.sum(axis=1, keepdims=True)
         self.class_patients = patients_allowed(allowed, fit.scans.groups)
         self.cases = Cases.of_allowed(case_numbers, allowed, healthy)
-        self.separation, self.separation_z = label_separation(fit, self.recorded)
+        self.separation, self.separation_z = label_separation(
+            fit, self.recorded[self.cases.first_scan], self.cases.of_scan, rng
+        )
         self.shift = fit.shift()
         self.bias_precision = float(np.interp(self.shift, _SHIFTS, _BIAS_SCALES)) ** -2
         self.labels: Labels | None = None

@@ -20,8 +20,8 @@ _LEAST_LAYERED_SHARE = 0.5
 _LEAST_UPRIGHT_SHARE = 0.75
 _UPRIGHT_SITES_ONE_IN = 3
 _LEAST_AGREEMENT = 0.5
-_LEAST_Z_AT_ONE_SITE = 3
-_LEAST_Z_OVER_ALL_SITES = 2.5
+_LEAST_Z_AT_ONE_SITE = 4
+_LEAST_Z_OVER_ALL_SITES = 3
 
 
 def disputed_classes(all_evidence: Mapping[str, Evidence]) -> list[int]:

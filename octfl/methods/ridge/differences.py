@@ -28,18 +28,28 @@ def largest_shares(changes: np.ndarray, units: np.ndarray) -> np.ndarray:
     return np.minimum(np.bincount(units, leverages), 1)[units]
 
 
+def _exposed(changes: np.ndarray, units: np.ndarray, fewest: int) -> np.ndarray:
+    """Whether each scan's change stands out: too few units changed, or its unit has over twice a fair share."""
+    changed = np.abs(changes).max(axis=1) > 0
+    if len(np.unique(units[changed])) < fewest:
+        return changed
+    return largest_shares(changes, units) * fewest > 2 + 1e-6
+
+
 def discreet(targets: np.ndarray, earlier: Sequence[np.ndarray], units: np.ndarray, fewest: int) -> np.ndarray:
     """The targets, with the earlier one again wherever a change would stand out.
 
-    Against each of the `earlier` targets, no unit then makes up more than one part in `fewest` of the difference.
-    Where that cannot be had, all of the latest targets are sent again.
+    Against each of the `earlier` targets, none or at least `fewest` units have then changed, and none makes up more
+    than two parts in `fewest` of the difference. Where that cannot be had, all of the latest targets are sent again.
     """
     targets = targets.copy()
     for _ in range(_MOST_SWEEPS):
         settled = True
         for sent in reversed(earlier):
-            while (exposed := largest_shares(targets - sent, units) * fewest > 1 + 1e-6).any():
+            exposed = _exposed(targets - sent, units, fewest)
+            while exposed.any():
                 targets[exposed] = sent[exposed]
+                exposed = _exposed(targets - sent, units, fewest)
                 settled = False
         if settled:
             return targets

@@ -241,7 +241,7 @@ def test_a_coarse_label_stands_for_any_of_its_classes_and_is_corrected_to_anothe
         return "AMD" if name in ("CNV", "DRUSEN") or (name == "NORMAL" and i % 2) else name
 
     fed = build(phantoms, tmp_path / "fed", (CLASSES, 12, right), (CLASSES, 12, right), (CLASSES, 20, coarse))
-    summary = run_over_network(fed, tmp_path / "run", method, class_map={"AMD": ["CNV", "DRUSEN"]}, rounds=1)
+    summary = run_over_network(fed, tmp_path / "run", method, class_map={"AMD": ["CNV", "DRUSEN"]})
 
     assert verdicts(summary) == ["clean", "clean", "noisy"]
     assert changes(tmp_path / "run/sites/site-3") == {("AMD", "NORMAL"): 10}

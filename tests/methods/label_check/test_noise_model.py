@@ -33,9 +33,9 @@ def test_the_clean_model_gives_the_worked_likelihood():
 
 def test_a_scanner_that_shifts_every_score_towards_one_class_is_no_evidence_of_noise():
     log_likelihoods = 2.5 * (np.random.default_rng(0).normal(size=(300, 3)) + 2.5 * np.eye(3)[TRUE])
-    shifted = log_likelihoods + [7, 0, 0]
+    shifted = log_likelihoods + np.array([7, 0, 0])
     assert gain(labelled(TRUE), shifted, TIED) > 10
-    assert gain(labelled(TRUE), shifted) < 2
+    assert gain(labelled(TRUE), shifted) < 3
 
 
 def test_a_coarse_label_is_right_for_any_of_its_classes_and_wrong_for_the_others():

@@ -94,4 +94,4 @@ def test_small_sites_with_right_labels_are_never_accused(draw, octdl, tmp_path):
     hospitals = Hospitals(tmp_path / "fed", COMMON_NAMES, np.random.default_rng(draw))
     for number in range(2 + draw % 2):
         hospitals.add(f"site-{number}", octdl, 50, fellow_eyes=draw >= 3)
-    assert {outcome for outcome in outcomes(check(hospitals.folder))} <= {("clean", 0), ("undetermined", 0)}
+    assert set(outcomes(check(hospitals.folder))) <= {("clean", 0), ("undetermined", 0)}
