@@ -149,8 +149,10 @@ class SiteMasks:
 
         own_seed = self._record_reply(request, terms, digest.hexdigest(), pairs, fewest)
         masks.mask(words, self._site, own_seed, pairs)
-        seals = layout.sealed and self._site == min(terms.keys)
-        wrapped = self._seal(words, layout.sealed, exchange, shared) if seals else {}
+        wrapped = {}
+        if layout.sealed and self._site == min(terms.keys):
+            readers = {reader: self._secret_with(reader, key) for reader, key in terms.readers.items()}
+            wrapped = self._seal(words, layout.sealed, exchange, readers | shared)
         clear = reply.model_dump(include=set(clear_part(type(reply)).model_fields))
         return MaskedReply(masked=words, clear=clear, wrapped=wrapped).model_dump()
 

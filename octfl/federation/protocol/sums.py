@@ -46,6 +46,7 @@ class Terms(Record):
         listed: Whether these sites are an announced list, so that all of them must reply.
         items: The length of each list in the reply.
         census: What the sites' patients come to together, if they have been counted.
+        readers: The keys of the run's sites without labels. They add nothing, but may open the sealed totals.
     """
 
     exchange: Hex32
@@ -53,6 +54,7 @@ class Terms(Record):
     listed: bool
     items: int = Field(ge=0)
     census: Census | None = None
+    readers: dict[str, SignedKey] = {}
 
     def context(self, run: str, number: int, step: str) -> bytes:
         """A digest of all that the sites must agree on for their masks to cancel."""

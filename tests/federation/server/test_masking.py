@@ -16,7 +16,7 @@ from octfl.federation.client.runtime import SiteRuntime
 from octfl.federation.layout import sharing_one_machine, site_folders
 from octfl.federation.protocol.messages import Request, Response
 from octfl.federation.protocol.records import decode, encode
-from octfl.federation.protocol.sums import REVEAL, Terms
+from octfl.federation.protocol.sums import REVEAL
 from octfl.methods import find_method, method_names
 from tests.support import ROOT, lay_out, lines, run_over_network
 
@@ -329,10 +329,10 @@ def test_masks_let_a_class_count_that_every_site_has_too_few_of(fast, fed, tmp_p
 def test_the_coordinator_cannot_read_the_class_sums(fast):
     run, _, wire = fast
     request = next(r for _, r, _ in wire.heard if r.step == "fit_noise_models")
-    terms, classifier = Terms.model_validate(request.body["masking"]), request.body["request"]
+    classifier = request.body["request"]
     sites = [SiteMasks(site, run / "sites" / site, request.run, None) for site in "abcd"]
 
-    opened = np.array([site.unsealed(classifier, terms)["sums"] for site in sites])
+    opened = np.array([site.unsealed(classifier)["sums"] for site in sites])
 
     assert (opened == opened[0]).all()
     assert np.abs(opened).max() < 1000
@@ -340,7 +340,7 @@ def test_the_coordinator_cannot_read_the_class_sums(fast):
     assert np.histogram(words / 2**64, 4, (0, 1))[0] / words.size == pytest.approx([0.25] * 4, abs=0.04)
     classifier["sums"]["wrapped"]["b"] = classifier["sums"]["wrapped"]["c"]
     with pytest.raises(ValueError, match="wrapped for this site"):
-        sites[1].unsealed(classifier, terms)
+        sites[1].unsealed(classifier)
 
 
 @pytest.mark.slow

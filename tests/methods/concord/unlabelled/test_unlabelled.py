@@ -132,7 +132,7 @@ def test_a_run_that_stops_after_the_offers_resumes_and_logs_none_twice(fed, run,
 @pytest.mark.slow
 def test_a_site_without_labels_that_is_lost_leaves_the_model_of_the_others(fed, tmp_path):
     def drop(site, message, deliver):
-        return None if (site, decode(message, Request).step) == ("site-3", "sum_guesses") else deliver(message)
+        return None if (site, decode(message, Request).step) == ("site-3", "count_unlabelled") else deliver(message)
 
     others = shutil.copytree(fed, tmp_path / "fed", ignore=shutil.ignore_patterns("site-3"))
     summary = fit(fed, tmp_path / "lost", fault=drop)
@@ -162,12 +162,11 @@ def test_under_masks_no_sum_leaves_in_the_clear_and_a_withdrawn_patient_is_not_g
 
 
 @pytest.mark.slow
-def test_one_site_with_labels_is_enough_and_is_not_judged(fed, tmp_path):
+def test_one_site_with_labels_is_enough_and_is_judged(fed, tmp_path):
     fed = shutil.copytree(fed, tmp_path / "fed", ignore=shutil.ignore_patterns("site-2"))
     summary = fit(fed, tmp_path / "run", classes=["CNV", "DME", "DRUSEN", "NORMAL", "RVO"])
 
-    assert [site["verdict"] for site in summary["sites"].values()] == [None, None]
-    assert [note for note in summary["notes"] if note.startswith("Only site-1 has labels")]
+    assert [site["verdict"] is None for site in summary["sites"].values()] == [False, True]
     offered = [entry for entry in octfl.audit_entries(tmp_path / "run/sites/site-3") if entry["action"] == "propose"]
     assert {"has not learnt RVO" in entry["reason"] for entry in offered} == {True}
     assert octfl.evaluate(tmp_path / "run", fed / "test")["accuracy"] > 0.8
