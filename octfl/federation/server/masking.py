@@ -101,7 +101,9 @@ class MaskedAggregator:
             listed=bool(announced),
             items=items,
             census=census,
-            readers=self._keys_of([site for site in self._roster.sites_without_labels if site not in asked]),
+            readers=self._keys_of(
+                [site for site in self._roster.present(self._roster.sites_without_labels) if site not in asked]
+            ),
         )
         gate = self._channel.gate_for(request)
         layout = Layout(step.reply_type, gate, items)

@@ -9,30 +9,35 @@ LEAST_WEIGHT = 0.05
 _POOR_BELOW_SHARE_OF_BEST = 0.75
 _FEWEST_AT_FULL_WEIGHT = 2
 _FEWEST_POOR = 3
-_SHUFFLES = 20
+_MOST_SCANS = 1000
+_SHUFFLES = 50
 
 
 def label_separation(
     fit: SiteFit, recorded: np.ndarray, case_of_scan: np.ndarray, rng: np.random.Generator
 ) -> tuple[float, float | None]:
-    """How well the site's other patients predict each label: the slope of their scores on the labels, (K, C).
+    """How much more alike two patients' scans are, in percent, if they have the same label. `recorded` is (K, C).
 
-    The slope is scaled up to the weight of all sites, so that sites of any size compare. Also returns its z-score
-    among the slopes of shuffled labels, or None if the site has one label.
+    Also returns the z-score of that among shuffles of the cases' labels, or None if the site has one label.
     """
-    if (recorded == recorded[:1]).all():
+    sample = rng.permutation(len(case_of_scan))[:_MOST_SCANS]
+    cases, case_of_sample = np.unique(case_of_scan[sample], return_inverse=True)
+    labels = recorded[cases]
+    groups = fit.scans.groups[sample]
+    pairs = (groups[:, None] != groups).astype(np.float32)
+    if (labels == labels[:1]).all() or not pairs.any():
         return 0, None
-    weights = fit.scans.weights
-    orders = [recorded, *(rng.permutation(recorded) for _ in range(_SHUFFLES))]
-    labels = np.stack(orders, axis=1)[case_of_scan]
-    centred = labels - np.average(labels, axis=0, weights=weights)
-    columns = centred.reshape(len(centred), -1)
-    scores = fit.regression.scores(np.zeros((fit.x.shape[1], columns.shape[1])), columns).reshape(centred.shape)
-    slopes = weights @ (centred * scores).sum(axis=2) / (weights @ (centred**2).sum(axis=2))
-    observed = slopes[0]
-    shuffled = slopes[1:]
-    z = (observed - shuffled.mean()) / (shuffled.std(ddof=1) + 1e-9)
-    return float(observed * fit.total_weight / weights.sum()), float(z)
+    x = fit.x[sample]
+    products = x @ fit.regression.inverse @ x.T
+    excess = (products - np.average(products, weights=pairs)) * pairs / np.diag(products).mean()
+
+    def excess_within_labels(case_labels: np.ndarray) -> float:
+        rows = case_labels[case_of_sample].astype(np.float32)
+        return float(np.vdot(rows, excess @ rows) / max(np.vdot(rows, pairs @ rows), 1))
+
+    observed = excess_within_labels(labels)
+    shuffled = np.array([excess_within_labels(rng.permutation(labels)) for _ in range(_SHUFFLES)])
+    return 100 * observed, float((observed - shuffled.mean()) / (shuffled.std() + 1e-7))
 
 
 def poor_sites(separations: np.ndarray) -> tuple[int, float] | None:

@@ -247,7 +247,7 @@ def test_a_coarse_label_stands_for_any_of_its_classes_and_is_corrected_to_anothe
     assert changes(tmp_path / "run/sites/site-3") == {("AMD", "NORMAL"): 10}
     if method == "concord-fast":
         rows = octfl.predict(tmp_path / "run", fed / "site-3").rows
-        assert np.mean([row.file.startswith(row.label) for row in rows]) > 0.95
+        assert np.mean([(phantoms / row.label / row.file).exists() for row in rows]) > 0.95
 
 
 def test_corrections_that_would_empty_a_class_on_a_sites_own_scanner_are_only_proposed(phantoms, tmp_path):
