@@ -84,6 +84,7 @@ def _take_up(folder: Path, checkpoint: Checkpoint, engine: str) -> None:
     note_interruption(folder, len(checkpoint.history))
     if checkpoint.history:
         log.info("Resuming run %s after round %d", checkpoint.run, len(checkpoint.history) - 1)
+        Checkpoint.load(folder).save(folder)  # in today's format, so that nothing stays which an upgrade drops
     else:
         write_progress(folder, checkpoint, State(), engine)
 
