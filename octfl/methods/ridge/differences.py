@@ -36,20 +36,25 @@ def _exposed(changes: np.ndarray, units: np.ndarray, fewest: int) -> np.ndarray:
     return largest_shares(changes, units) * fewest > 2 + 1e-6
 
 
-def discreet(targets: np.ndarray, earlier: Sequence[np.ndarray], units: np.ndarray, fewest: int) -> np.ndarray:
+def discreet(
+    targets: np.ndarray, earlier: Sequence[np.ndarray], units: np.ndarray, fewest: int, sizes: np.ndarray | float = 1
+) -> np.ndarray:
     """The targets, with the earlier one again wherever a change would stand out.
 
     Against each of the `earlier` targets, none or at least `fewest` units have then changed, and none makes up more
     than two parts in `fewest` of the difference. Where that cannot be had, all of the latest targets are sent again.
+
+    Args:
+        sizes: Shape (N, 1). The length of each scan's term in a sum.
     """
     targets = targets.copy()
     for _ in range(_MOST_SWEEPS):
         settled = True
         for sent in reversed(earlier):
-            exposed = _exposed(targets - sent, units, fewest)
+            exposed = _exposed((targets - sent) * sizes, units, fewest)
             while exposed.any():
                 targets[exposed] = sent[exposed]
-                exposed = _exposed(targets - sent, units, fewest)
+                exposed = _exposed((targets - sent) * sizes, units, fewest)
                 settled = False
         if settled:
             return targets

@@ -139,7 +139,10 @@ class SiteFit:
         """
         scans = self.scans
         reportable = scans.reportable(without_traces(targets))
-        sent_targets = discreet(reportable * scan_weights, self._sent_targets, scans.units, scans.min_class_count)
+        sizes = (scans.weights * np.sqrt(np.einsum("nd,nd->n", self.x, self.x)))[:, None]
+        sent_targets = discreet(
+            reportable * scan_weights, self._sent_targets, scans.units, scans.min_class_count, sizes
+        )
         if not any(np.array_equal(sent_targets, earlier) for earlier in self._sent_targets[-1:]):
             self._sent_targets.append(sent_targets)
         sent = self.regression.sums(sent_targets)
