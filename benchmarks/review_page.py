@@ -26,7 +26,7 @@ SIZE = (768, 496)
 SECONDS_LOOKING = 0.2
 """Beyond the time for which the page takes no decision on a new scan."""
 _TIMER = """
-sessionStorage.setItem("reviewer", JSON.stringify({ name: "benchmark", blind: false }));
+sessionStorage.setItem("reviewer", JSON.stringify({ name: "benchmark", blind: false, quick: true }));
 let pressed = 0;
 addEventListener("keydown", (event) => (pressed = event.timeStamp), true);
 const frameAfter = (attribute, holds) => new Promise((resolve) => {

@@ -53,7 +53,7 @@ def check(
     print_summary(summary, out)
     print("\nThe check itself changes no label. Next:")
     quoted = shlex.quote(str(state))
-    print_line(f"  octfl review {quoted}  # look at the listed scans, and decide")
+    print_line(f"  octfl review {quoted}  # decide on the listed scans; it opens blind, and B shows the labels")
     print_line(f"  octfl labels suspects {quoted}  # every label as CSV, most doubtful first")
     print_line(f"  octfl labels export {quoted}  # the labels, with your decisions")
 

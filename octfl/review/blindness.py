@@ -7,6 +7,7 @@ sent depends on a recorded label, on the class that the method names, or on anot
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice, product
 from sqlite3 import Row
 from typing import Any
 
@@ -25,6 +26,7 @@ STATUS_INPUTS = ("outcome", "grader1", "grader2", "grades", "referrer")
 """The columns that `status_sql` reads."""
 _LISTS_WITHOUT_KIND = ("any", "sample", "held_back")
 _LABEL_COLUMNS = ("version", "outcome", "kind", "recorded", "proposed", "label", "confidence")
+_MAX_SEARCHED_NAMES = 4096
 
 
 def status_sql(person: Person) -> str:
@@ -51,14 +53,27 @@ def place(row: ItemRow) -> Json:
     }
 
 
+def _spellings(classes: Sequence[str]) -> list[str]:
+    """List the classes' names, longest first, in each way that a file name may join their words."""
+    words = [re.split(r"[ _-]+", searchable(name)) for name in classes]
+    names = {*map(searchable, classes), *(joint.join(parts) for parts in words for joint in (" ", "_", "-", ""))}
+    return sorted(filter(None, names), key=lambda name: (-len(name), name))
+
+
+def _pattern(name: str) -> str:
+    """Match a class's name. A number or a short name must stand apart, since many names hold it by chance."""
+    if len(name) > 2 and not name.isdigit():
+        return re.escape(name)
+    alike = r"\d" if name.isdigit() else r"[^\W\d_]"
+    return f"(?<!{alike}){re.escape(name)}(?!{alike})"
+
+
 def _with_each_class(text: str, classes: Sequence[str]) -> list[str]:
-    """List `text` with each class's name in turn put in place of any class's name that it holds."""
-    names = sorted(map(searchable, classes), key=len, reverse=True)
-    if not names:
-        return [text]
-    any_name = "|".join(map(re.escape, names))
-    between_names = re.split(rf"(?<![^\W\d_])(?:{any_name})(?![^\W\d_])", text)
-    return [name.join(between_names) for name in names]
+    """List `text` with every choice of classes' names in place of those that it holds."""
+    names = _spellings(classes)
+    start, *rest = re.split("|".join(map(_pattern, names)), text) if names else [text]
+    choices = islice(product(names, repeat=len(rest)), _MAX_SEARCHED_NAMES)
+    return [start + "".join(name + after for name, after in zip(choice, rest, strict=True)) for choice in choices]
 
 
 class Knowledge:
@@ -138,6 +153,11 @@ class Knowledge:
             return f"(patient_name {among} OR file_name {among})", "0.0", {"names": json.dumps(names)}
         whole_patient_first = "1e9 * (instr(words, :text || char(10)) != 1)"
         return "instr(words, :text)", f"place + {whole_patient_first}", {"text": text}
+
+    def id_starts(self, starts: Sequence[str], classes: Sequence[str]) -> list[str]:
+        """Choose the beginnings of patient ids that may be sent. A blind person gets none that a class begins with."""
+        withheld = {name[:2] for name in _spellings(classes)} if self.blind else set()
+        return [start for start in starts if start not in withheld]
 
     @property
     def tally_columns(self) -> tuple[str, ...]:

@@ -75,6 +75,7 @@ class ReviewIndex:
         self.log_index = LogIndex(state, self.database)
         self._worker = ThreadPoolExecutor(1, "octfl-review")
         self._closed = False
+        self._id_starts: dict[str, list[str]] = {}
         self._reset_progress()
         if self.log_index.path.stat().st_size <= _MAX_BYTES_CHECKED_AT_START:
             self._start_over_if_log_changed()
@@ -115,6 +116,16 @@ class ReviewIndex:
     def slices(self, case: str) -> list[str]:
         """List a case's scans in slice order."""
         return [row[0] for row in self.database.rows("SELECT scan FROM files WHERE case_id = ? ORDER BY slice", case)]
+
+    def id_starts(self) -> list[str]:
+        """List the first two characters of the patients' ids. They are read again only when the files change."""
+        stamp = self.database.note("files")
+        starts = self._id_starts.get(stamp)
+        if starts is None:
+            query = "SELECT DISTINCT substr(patient_name, 1, 2) FROM files WHERE patient_name NOT NULL"
+            starts = sorted(row[0] for row in self.database.rows(query))
+            self._id_starts = {stamp: starts}
+        return starts
 
     def review_queue(self, run: str, scans: list[str]) -> ReviewQueue:
         """Replay some scans' items from the log itself, as far as it is indexed."""

@@ -128,6 +128,7 @@ def overview(view: RunView, team: Team) -> Json:
         "closed": ledger.closed,
         "classes": list(ledger.classes.values()),
         "cases": bool(view.select("SELECT 1 FROM notes WHERE name = 'cases' AND value")),
+        "id_starts": view.id_starts(),
         "two_graders": view.person.two_graders,
         "tally": _tally(listed, knowledge.tally_columns),
         "sample": _tally(sample, knowledge.tally_columns),

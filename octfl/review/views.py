@@ -107,11 +107,17 @@ class RunView:
             page["next"] = last["position"], last["scan"]
         return page
 
+    def _label_names(self) -> list[str]:
+        ledger = self.ledger()
+        return [*ledger.classes.values(), *ledger.class_map.setting]
+
+    def id_starts(self) -> list[str]:
+        """List how the site's patient ids begin, by which the page tells a slowly typed id from a decision."""
+        return self.knowledge.id_starts(self._index.id_starts(), self._label_names())
+
     def _search(self, wanted: QueueRequest) -> Json:
         """Find items by patient or file. Where only some of a case's slices match, the first of them is `found`."""
-        ledger = self.ledger()
-        labels = [*ledger.classes.values(), *ledger.class_map.setting]
-        test, order, values = self.knowledge.search(wanted.search, labels)
+        test, order, values = self.knowledge.search(wanted.search, self._label_names())
         matches = f"FROM files CROSS JOIN items USING (scan) WHERE {test} AND run = :run"
         page = self._page(wanted, order, [f"scan IN (SELECT item {matches})"], **values)
         in_case = "case_id = (SELECT case_id FROM files WHERE scan = :item) AND item = :item"

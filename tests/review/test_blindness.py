@@ -136,3 +136,15 @@ def test_a_person_in_blind_mode_is_sent_the_same_for_all_that_she_has_not_decide
     for one, other in zip(play(first), play(second), strict=True):
         assert one == other
     assert octfl.export_labels(first.site.state) != octfl.export_labels(second.site.state)
+
+
+@pytest.mark.parametrize("name", ["img{}7.png", "{}_7.png", "{}-or-dme-7.png", "{}-1111111111.png"])
+def test_a_blind_search_finds_a_file_whichever_class_and_folder_are_typed(name, make_site, open_tab):
+    site = make_site(count=2, classes=("wet AMD", "DME", "NO", "1"))
+    site.scans.append(replace(site.draw(f"wet/{name.format('wet_amd')}", 2), label="wet AMD", patient="dme-4"))
+    tab = open_tab(site.open().propose({}))
+
+    for text in (name.format("wet_amd"), f"wet/{name.format('DME')}", f"dry\\{name.format('wetAMD')}", "no-4"):
+        assert tab.queue(search=text, blind=True) == [2]
+    assert tab.queue(search=name.format("other"), blind=True) == tab.queue(search="wet/", blind=True) == []
+    assert [tab.ask("overview", blind=blind)["id_starts"] for blind in (False, True)] == [["dm", "p0"], ["p0"]]

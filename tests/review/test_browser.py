@@ -1,6 +1,7 @@
 """One person at the page, in real Chromium."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -91,6 +92,9 @@ def test_the_obvious_route_gives_a_blind_figure(site, serve, visit):
     shown = "".join(map(page.inner_html, ("#queue", "#finding", "#stage")))
     assert not [word for word in (*site.classes, ".png", "99%") if word in shown]
     says(page, "a", "choose a diagnosis")
+    page.wait_for_timeout(700)  # or the next key would be taken for typing
+    page.keyboard.press("h")
+    shows(page, "#heat-note", "a blind review has none")
     click(page, "Overview")
     click(page, "Review the random sample, blind")
     for _ in range(3):  # the method says DME, NORMAL and CNV
@@ -217,6 +221,30 @@ def test_typing_on_the_scan_decides_nothing_and_starts_a_search(site, serve, vis
     assert site.made() == []
 
 
+def test_a_slowly_typed_id_decides_nothing_and_a_quick_grader_keeps_their_keys(make_site, serve, visit):
+    site = make_site()
+    site.scans = [replace(scan, patient=f"12{i // 3}") for i, scan in enumerate(site.scans)]
+    site.open().propose({i: ((i + 1) % 3, 0.99 - i / 100) for i in range(6)}, {6: (1, 0.99)})
+    page = visit(serve(site.state))
+    scan = on_screen(page)
+    expect(page.locator("#rows .row").last).to_have_text("CNV → DME?scan-6.pngDoubted")  # and not "very sure"
+
+    page.keyboard.type("121", delay=1500)
+    expect(page.locator("#search")).to_have_value("121")
+    assert (on_screen(page), site.made()) == (scan, [])
+    page.keyboard.press("Escape")
+
+    page.keyboard.type("13", delay=1800)  # no id begins so
+    shows(page, "#progress", "2 of")
+    on_screen(page)
+    page.keyboard.type("12", delay=1500)
+    click(page, "I was grading")
+    on_screen(page)
+    page.keyboard.type("12", delay=2000)
+    shows(page, "#progress", "4 of")
+    assert site.labels(range(4)) == ["CNV", "NORMAL", "CNV", "DME"]
+
+
 def test_no_slip_of_the_hand_decides_on_a_scan_unseen(site, serve, visit):
     page = visit(serve(site.state), "One")
     for key in ("Enter", " "):
@@ -232,6 +260,9 @@ def test_no_slip_of_the_hand_decides_on_a_scan_unseen(site, serve, visit):
     shows(page, "#progress", "3 of")
 
     on_screen(page)
+    page.get_by_label("Status", exact=True).focus()
+    page.keyboard.press("k")
+    expect(page.locator("#count")).to_have_text("1 scan")  # it chose the filter "Kept"
     page.get_by_label("Search all scans").press_sequentially("123 kx")
     expect(page.locator("#unfocused")).to_be_visible()
     page.get_by_role("listbox", name="Scans").focus()

@@ -100,6 +100,9 @@ def test_the_sample_is_called_skipped_only_when_it_was_and_only_the_unswayed_cou
     assert (on_screen(swayed), swayed.input_value("#kind")) == (site.ids[drawn[3]], "sample")
     expect(swayed.locator("#blind")).to_be_checked()
     press(swayed, "1")
+    for go, number in ((swayed.go_back, 3), (swayed.go_forward, 4)):
+        go()
+        expect(swayed.locator("#workspace")).to_have_attribute("data-scan", site.ids[drawn[number]])
     shows(swayed, "#skipped", "2 scans of the sample were skipped, so the agreement leaves out the 2 decided")
 
     fresh = visit(server, "Fresh", blind=True)
@@ -116,8 +119,11 @@ def test_the_sample_is_called_skipped_only_when_it_was_and_only_the_unswayed_cou
 def test_a_stalled_decision_that_was_called_unsaved_never_is_saved(site, serve, visit):
     page = visit(serve(site.state))
     sent = []
-    page.route("**/decision", lambda route: (sent.append(route.request), route.abort()))
-    says(page, "k", "was not saved")
+    page.route("**/decision", lambda route: sent.append(route.request))  # it is never answered
+    page.route("**/receipt", lambda route: route.abort())
+    says(page, "k", "has not answered for 10 seconds")
+    page.unroute("**/receipt")
+    shows(page, "#said", "was not saved")
 
     assert page.request.post(sent[0].url, data=sent[0].post_data_json).status == 422
     assert site.made() == []

@@ -4,11 +4,13 @@ import { byId, fill, make } from "./dom.js";
 
 /** Two characters that come within this time are text, such as a patient's id, and no commands. */
 const TYPING_MS = 700;
+/** Within this time they are text too, if they are no commands or begin the id of one of the site's patients. */
+const SLOW_TYPING_MS = 3000;
 const STARTS_TEXT = /^[\p{L}\p{N}]$/u;
 const CONTINUES_TEXT = /^([\p{L}\p{N}_./:-]|Enter)$/u;
 const MODIFIERS = ["Shift", "CapsLock", "AltGraph"];
 
-/** What was typed last, as {text, timer, resolve}, for as long as a further character would belong to it. */
+/** What was typed last, as {text, time, slow, timer, resolve}, for as long as a further character would belong to it. */
 let recent = null;
 
 const stand = () => byId(byId("nothing").hidden ? "scan" : "nothing");
@@ -28,8 +30,9 @@ function settle(alone) {
 }
 
 /** A promise that says whether what was just typed stands alone, and so is meant as a command. */
-function watch(text) {
-  return new Promise((resolve) => (recent = { text, resolve, timer: setTimeout(settle, TYPING_MS, true) }));
+function watch(text, slow = false) {
+  const timer = setTimeout(settle, slow ? SLOW_TYPING_MS : TYPING_MS, true);
+  return new Promise((resolve) => (recent = { text, time: performance.now(), slow, timer, resolve }));
 }
 
 function listKeys(groups) {
@@ -42,9 +45,10 @@ function listKeys(groups) {
 /**
  * `groups` maps a heading to its [keys as shown, meaning, {key: function}] lines. Each function is given the promise of
  * `watch`, and must wait for it before it does anything that lasts. Keys under the headings in `once` do not repeat.
- * `allowed` is asked about each key, and `typed` is given the first characters of a text.
+ * `allowed` is asked about each key, and `beginsId` about one or two characters. `typed` is given the first characters
+ * of a text, and whether they came slowly. `saving` gives a promise of the end of any decision that is under way.
  */
-export function bindKeys(groups, { once, allowed, typed }) {
+export function bindKeys(groups, { once, allowed, beginsId, typed, saving }) {
   const actions = new Map();
   for (const [heading, lines] of Object.entries(groups)) {
     for (const [, , keys] of lines) {
@@ -53,7 +57,7 @@ export function bindKeys(groups, { once, allowed, typed }) {
   }
   listKeys(groups);
 
-  document.addEventListener("keydown", (event) => {
+  document.addEventListener("keydown", async (event) => {
     const { target, key } = event;
     if (event.repeat && (key === "Enter" || (key === " " && target.matches("button")))) return event.preventDefault();
     const command = event.metaKey || ((event.ctrlKey || event.altKey) && !event.getModifierState("AltGraph"));
@@ -68,21 +72,26 @@ export function bindKeys(groups, { once, allowed, typed }) {
     const bound = (event.shiftKey && actions.get(`Shift+${name}`)) || actions.get(name);
     const repeats = bound && !once.includes(bound.heading);
     const pressedAgain = repeats && key === recent?.text && /\D/.test(key);
-    const isText = recent ? CONTINUES_TEXT.test(key) && !pressedAgain : !bound && STARTS_TEXT.test(key);
+    const late = Boolean(recent?.slow) && performance.now() - recent.time > TYPING_MS;
+    const continues = CONTINUES_TEXT.test(key) && !pressedAgain && (!late || !bound || beginsId(recent.text + key));
+    const isText = recent ? continues : !bound && STARTS_TEXT.test(key);
     if (isText && !event.repeat) {
       const text = (recent?.text ?? "") + (key === "Enter" ? "" : key);
       event.preventDefault();
       settle(false);
       watch(text);
-      return typed(text);
+      return typed(text, late);
     }
     if (event.repeat && !repeats) return bound && event.preventDefault();
     settle(true);
-    const alone = STARTS_TEXT.test(key) ? watch(key) : Promise.resolve(true);
+    const alone = STARTS_TEXT.test(key) ? watch(key, beginsId(key)) : Promise.resolve(true);
     if (!bound || !allowed(bound.heading)) return;
     event.preventDefault();
+    if (late) await saving(); // the key before was held back until now, so this one has not come too soon
     bound.action(alone);
   });
+
+  addEventListener("beforeunload", (event) => recent?.slow && saving() && event.preventDefault());
 
   document.addEventListener("pointerdown", () => settle(true), true);
 

@@ -251,10 +251,19 @@ async function search(text) {
 }
 
 /** Text that was typed on the scan goes to the search, where it was most likely meant to. */
-function typed(text) {
+function typed(text, slowly) {
   search(text);
-  say("warning", make("b", "That looked like typing, so nothing was decided. "), make("kbd", "Enter"), " searches, and ", make("kbd", "Esc"), " goes back to the scan.");
+  const quicken = slowly && make("button", { onclick: trustPace }, "I was grading: take my keys at this pace");
+  say("warning", make("b", "That looked like typing, so nothing was decided. "), make("kbd", "Enter"), " searches, and ", make("kbd", "Esc"), " goes back to the scan. ", quicken);
 }
+
+/** Timing cannot tell a quick grader from a slow typist, so the reviewer says which they are. */
+function trustPace() {
+  remember({ quick: true });
+  say("", "Decide on this scan again. To search, press ", make("kbd", "/"), " first.");
+}
+
+const beginsId = (text) => !reviewer.quick && Boolean(page.overview?.id_starts.some((start) => start.startsWith(text.toLowerCase())));
 
 const decide = (decision, label) => (alone) => page.session?.decisions.decide(decision, label, alone);
 const ifAlone = (action) => async (alone) => (await alone) && action();
@@ -303,7 +312,7 @@ bindKeys(
       ["?", "These keys", { "?": () => byId("help").showModal() }],
     ],
   },
-  { once: ["Decide", "Page"], allowed, typed },
+  { once: ["Decide", "Page"], allowed, beginsId, typed, saving: () => page.session?.decisions.saving },
 );
 
 byId("to-queue").onclick = () => turnTo("workspace");

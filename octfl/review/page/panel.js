@@ -23,7 +23,7 @@ const heldBack = (shown) => shown.held_back && make("span.chip", { title: "No me
 function masked(shown) {
   const { status, grade, seen, mine, obstacle: why } = shown;
   const taken = !reviewer.masked && { decided: "A colleague has decided on this. Your choice would overrule theirs.", waiting: mine && "You have asked a colleague." }[status];
-  const until = reviewer.masked ? "You are not shown its labels or the other grader's choice." : "Its labels, file name and history stay hidden until you have chosen. Turn Blind off to see them first.";
+  const until = reviewer.masked ? "You are not shown its labels or the other grader's choice." : "Its recorded label, the method's opinion and its file name stay hidden until you have chosen. To see them first, press B or turn Blind off.";
   return [
     make("p.heading", make("span.chip", "Blind"), heldBack(shown)),
     make("h2", grade ? `You ${deed({ action: "grade", answer: grade })}` : `What does this ${noun(shown)} show?`),

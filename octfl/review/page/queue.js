@@ -67,8 +67,9 @@ function mark(row) {
 }
 
 /** The label after the arrow: a person's, or until there is one, the method's. Undefined if there is no change. */
-function change({ outcome, kind, label, proposed }) {
+function change({ outcome, kind, label, recorded, proposed }) {
   if (outcome) return ["accepted", "relabelled"].includes(outcome) ? label : undefined;
+  if (["suspect", "grade"].includes(kind)) return proposed && proposed !== recorded ? `${proposed}?` : undefined;
   return kind && kind !== "none" ? proposed : undefined;
 }
 

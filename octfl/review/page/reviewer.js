@@ -7,6 +7,7 @@ import { ask, caller, listeners } from "./server.js";
 /**
  * `role` is null without accounts. One of two graders is `masked`: blind, with no choice in the matter.
  * Others start `blind` too, since a label that was once shown cannot be unseen.
+ * Someone who is `quick` has said that keys in close succession are their grades, even if they could begin a patient's id.
  */
 export const reviewer = {
   tab: crypto.randomUUID(),
@@ -15,6 +16,7 @@ export const reviewer = {
   blind: true,
   masked: false,
   adjudicates: false,
+  quick: false,
   notice: "",
   ...JSON.parse(sessionStorage.getItem("reviewer")),
 };
@@ -64,6 +66,7 @@ export function askName(signIn = false) {
     const password = byId("password").value;
     byId("password").value = byId("refusal").textContent = "";
     try {
+      if (name !== reviewer.name) remember({ quick: false });
       if (signIn) rememberAccount(await ask("sign-in", { name, password }));
       else remember({ name, blind: byId("start-blind").checked });
     } catch (error) {
