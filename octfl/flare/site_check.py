@@ -34,10 +34,10 @@ from octfl.flare.kits import startup_config
 from octfl.flare.names import SITE_FILE
 from octfl.flare.processes import require_safe_paths
 from octfl.flare.volumes import (
-    DOCKER,
+    KUBERNETES,
     container_runtime,
     lasting_volume,
-    on_docker_host,
+    on_host,
     require_lasting,
     volume_of,
     volume_remedy,
@@ -204,8 +204,8 @@ def _as_seen_here(kit: Path, config: SiteConfig) -> SiteConfig | None:
     state_volume = lasting_volume(config.state, "state", kit, runtime)
     if volume_of(config.data, kit, runtime) is None:
         raise InputError(f"'data' is on no volume, so jobs would find no scans. {volume_remedy('data', 'ro')}")
-    if runtime == DOCKER:
-        paths = {name: on_docker_host(value, kit) for name, value in config if isinstance(value, Path)}
+    if runtime != KUBERNETES:
+        paths = {name: on_host(value, kit, runtime) for name, value in config if isinstance(value, Path)}
         config = config.model_copy(update=paths)
     elif not state_volume.mount.is_dir():
         return None

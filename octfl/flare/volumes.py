@@ -2,22 +2,52 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
-from nvflare.app_opt.job_launcher.study_runtime import STUDY_RUNTIME_FILE, load_study_runtime_file
+from nvflare.app_opt.job_launcher.study_runtime import STUDY_RUNTIME_FILE, StudyRuntime, load_study_runtime_file
 
 from octfl.common.errors import InputError
 from octfl.flare.kits import components_of
 
-DOCKER = "docker"
 KUBERNETES = "k8s"
+_DOCKER = "docker"
+_SLURM = "slurm"
 _IN_MEMORY = ("tmpfs", "ramfs")
 
 
+def _studies(kit: Path, runtime: str) -> dict[str, StudyRuntime]:
+    if not (kit / STUDY_RUNTIME_FILE).exists():
+        return {}
+    try:
+        return load_study_runtime_file(str(kit / STUDY_RUNTIME_FILE), runtime)
+    except ValueError as error:
+        raise InputError(f"NVFlare cannot use the {error} Correct it.") from None
+
+
+def _launcher_options(kit: Path, runtime: str) -> dict[str, Any] | None:
+    """The arguments of the kit's launcher for that runtime, or None if it has no such launcher."""
+    for name, component in components_of(kit).items():
+        if name == f"{runtime}_launcher" or f".job_launcher.{runtime}" in component.get("path", ""):
+            return component.get("args", {})
+    return None
+
+
+def _has_slurm_sandbox(kit: Path) -> bool:
+    """Whether Slurm runs any study's jobs in Apptainer or Pyxis. A study's choice outranks the launcher's."""
+    launcher = _launcher_options(kit, _SLURM)
+    if launcher is None:
+        return False
+    options = {"default": {}} | {name: study.slurm for name, study in _studies(kit, _SLURM).items()}
+    return any((launcher | own).get("sandbox") != "none" for own in options.values())
+
+
 def container_runtime(kit: Path) -> str | None:
-    """`docker` or `k8s` if `nvflare deploy prepare` has set the kit to run each job in a container."""
-    components = components_of(kit)
-    return next((runtime for runtime in (DOCKER, KUBERNETES) if f"{runtime}_launcher" in components), None)
+    """`docker`, `k8s` or `slurm` if `nvflare deploy prepare` has set the kit to run each job in a container."""
+    for runtime in (_DOCKER, KUBERNETES):
+        if _launcher_options(kit, runtime) is not None:
+            return runtime
+    return _SLURM if _has_slurm_sandbox(kit) else None
 
 
 def volume_remedy(setting: str, mode: str = "rw") -> str:
@@ -53,7 +83,7 @@ def require_lasting(folder: Path, setting: str, kit: Path) -> None:
 
 @dataclass(frozen=True)
 class Volume:
-    """A dataset of `study_runtime.yaml`. Its `source` is a folder of the host for Docker, and else a claim's name."""
+    """A dataset of `study_runtime.yaml`. Its `source` is a claim's name for Kubernetes, and else a folder."""
 
     source: str
     mount: Path
@@ -63,16 +93,11 @@ class Volume:
 
 def volume_of(path: Path, kit: Path, runtime: str) -> Volume | None:
     """The volume in which a job's container finds `path`, if the kit declares one."""
-    if not (kit / STUDY_RUNTIME_FILE).exists():
-        return None
-    try:
-        studies = load_study_runtime_file(str(kit / STUDY_RUNTIME_FILE), runtime)
-    except ValueError as error:
-        raise InputError(f"NVFlare cannot use the {error} Correct it.") from None
-    for study in studies.values():
+    launcher = _launcher_options(kit, runtime) or {}
+    for study in _studies(kit, runtime).values():
         for dataset in study.datasets:
             if path.is_relative_to(dataset.mount_path) and ".." not in path.parts:
-                has_image = bool(study.container_image or study.pod_template)
+                has_image = bool(study.container_image or study.pod_template or launcher.get("image"))
                 return Volume(dataset.source, Path(dataset.mount_path), not dataset.read_only, has_image)
     return None
 
@@ -85,7 +110,7 @@ def lasting_volume(folder: Path, setting: str, kit: Path, runtime: str) -> Volum
             f"'{setting}' is on no volume that jobs can write to, so each job would start without what earlier ones "
             f"stored. {volume_remedy(setting)}"
         )
-    if runtime == DOCKER and (kit / volume.source).resolve().is_relative_to(kit.resolve()):
+    if runtime != KUBERNETES and (kit / volume.source).resolve().is_relative_to(kit.resolve()):
         raise InputError(
             f"The source of '{setting}' is in the kit, which 'nvflare deploy prepare' deletes when it is run again. "
             f"In {STUDY_RUNTIME_FILE}, give the absolute path of a folder outside it."
@@ -97,7 +122,7 @@ def lasting_volume(folder: Path, setting: str, kit: Path, runtime: str) -> Volum
     return volume
 
 
-def on_docker_host(path: Path, kit: Path) -> Path:
+def on_host(path: Path, kit: Path, runtime: str) -> Path:
     """Where the host has a path of a job's container. One that is on no volume stays as it is."""
-    volume = volume_of(path, kit, DOCKER)
+    volume = volume_of(path, kit, runtime)
     return Path(volume.source) / path.relative_to(volume.mount) if volume else path

@@ -6,6 +6,7 @@ import shutil
 import socket
 import tempfile
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -63,15 +64,19 @@ def failures(kit):
 
 
 def prepared(kit, runtime, **parent):
+    return prepared_with(kit, {"runtime": runtime, "parent": {"docker_image": "octfl:1", **parent}})
+
+
+def prepared_with(kit, deployment):
     config = kit.with_name("deploy.yaml")
-    config.write_text(yaml.safe_dump({"runtime": runtime, "parent": {"docker_image": "octfl:1", **parent}}))
+    config.write_text(yaml.safe_dump(deployment))
     prepare_deployment(Namespace(kit=str(kit), output=str(kit.with_name("prepared")), config=str(config)))
     return kit.with_name("prepared")
 
 
-def declare_volumes(kit, data, state):
+def declare_volumes(kit, data, state, image="octfl:1"):
     datasets = {"data": {"source": str(data), "mode": "ro"}, "state": {"source": str(state), "mode": "rw"}}
-    study = {"container": {"image": "octfl:1"}, "datasets": datasets}
+    study = {"datasets": datasets} | ({"container": {"image": image}} if image else {})
     (kit / "local/study_runtime.yaml").write_text(yaml.safe_dump({"format_version": 2, "studies": {"default": study}}))
     config = SiteConfig.read(kit / "local/site.yaml")
     paths = {"data": Path("/data/default/data"), "state": Path("/data/default/state")}
@@ -207,6 +212,31 @@ def test_a_site_under_kubernetes_passes_what_can_be_checked_outside_a_pod(site, 
         ("warn", "data"),
         ("warn", "server"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "study", "lost"),
+    [("apptainer", None, True), ("none", "pyxis", True), ("none", None, False), ("pyxis", "none", False)],
+)
+def test_state_in_the_kit_is_refused_where_slurm_has_a_sandbox(launcher, study, lost, site, federation, tmp_path):
+    octfl.init_site(site, data=federation / "site-1")
+    options = {"sandbox": launcher, "python_path": "/usr/bin/python3"}
+    if launcher != "none":
+        (tmp_path / "octfl.sif").touch()
+        options["image"] = str(tmp_path / "octfl.sif")
+    kit = prepared_with(site, {"runtime": "slurm", "job_launcher": options})
+    if study:
+        studies = {"default": {"slurm": {"sandbox": study}}}
+        (kit / "local/study_runtime.yaml").write_text(yaml.safe_dump({"format_version": 2, "studies": studies}))
+
+    with pytest.raises(octfl.InputError, match="lost with the job's container") if lost else nullcontext():
+        require_lasting(kit / "state", "state", kit)
+    assert list(failures(kit)) == (["state"] if lost else [])
+
+    if launcher == "apptainer":
+        declare_volumes(kit, federation / "site-1", tmp_path / "volume", image=None)
+        assert not failures(kit)
+        assert (tmp_path / "volume/site.json").exists()
 
 
 def test_state_in_memory_or_in_a_copy_of_the_kit_is_refused(tmp_path, site):
