@@ -1,5 +1,6 @@
-"""Faster imports of large libraries."""
+"""Faster starts and ends of processes that load large libraries."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,3 +20,8 @@ def importing() -> Iterator[None]:
             gc.freeze()  # these two calls move what was loaded to the oldest generation, without a search
             gc.unfreeze()
         gc.enable()
+
+
+def exit_without_collecting() -> None:
+    """Skip the garbage collection of every loaded library when this process ends. NVFlare waits for a job's to end."""
+    atexit.register(gc.freeze)

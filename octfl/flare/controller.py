@@ -16,7 +16,7 @@ from nvflare.widgets.info_collector import InfoCollector
 
 from octfl.common.errors import InputError, OctflError
 from octfl.common.progress import log
-from octfl.common.startup import importing
+from octfl.common.startup import exit_without_collecting, importing
 from octfl.federation.config import CoordinatorConfig
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
 from octfl.federation.settings import RunSettings
@@ -101,6 +101,7 @@ class Coordinator(Controller):
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         log.setLevel(logging.INFO)
+        exit_without_collecting()
         self._notices.serve(fl_ctx)
 
     def stop_controller(self, fl_ctx: FLContext) -> None:

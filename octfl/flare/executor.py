@@ -15,7 +15,7 @@ from nvflare.apis.signal import Signal
 from octfl.common.aborting import aborted_by
 from octfl.common.errors import InputError
 from octfl.common.progress import log
-from octfl.common.startup import importing
+from octfl.common.startup import exit_without_collecting, importing
 from octfl.federation.protocol.messages import Refusal, Response
 from octfl.federation.protocol.records import encode
 from octfl.flare.filters import FILTER_REMEDY, job_has_filters
@@ -67,7 +67,9 @@ class SiteExecutor(Executor):
         self._runtime: SiteRuntime | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        if event_type == EventType.BEFORE_PULL_TASK:
+        if event_type == EventType.START_RUN:
+            exit_without_collecting()
+        elif event_type == EventType.BEFORE_PULL_TASK:
             _load_libraries()
             wait_for_task(fl_ctx)
 

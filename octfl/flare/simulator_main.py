@@ -1,6 +1,5 @@
 """The process that runs NVFlare's simulator. It ends with all its workers when its parent does."""
 
-import gc
 import os
 import shutil
 import sys
@@ -31,6 +30,4 @@ if __name__ == "__main__":
         max_clients=len(sites),
         log_config="WARNING",
     )
-    status = runner.run()
-    gc.freeze()  # skips the slow garbage collection of every loaded library at exit
-    sys.exit(status)
+    sys.exit(runner.run())
