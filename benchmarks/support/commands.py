@@ -5,7 +5,10 @@ import secrets
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from octfl.flare.processes import marked_environment, stop_marked
 
@@ -41,13 +44,20 @@ def octfl_cost(command: str, folder: Path, status: int = 0) -> dict[str, float]:
     return {"seconds": round(seconds, 2), "peak_mib": round(peak_kib / 1024)}
 
 
-def run_module(command: list[str], scratch: Path, cache: Path) -> float:
+@contextmanager
+def timed_environment(cache: Path) -> Iterator[None]:
+    """Give the processes that start in the block this checkout, that cache, no GPU and no limit on threads."""
+    with patch.dict(os.environ, OCTFL_CACHE=str(cache), PYTHONPATH=str(_CHECKOUT), CUDA_VISIBLE_DEVICES=""):
+        for limit in _THREAD_LIMITS:  # they would slow only the baseline, since octfl sets its own threads
+            os.environ.pop(limit, None)
+        yield
+
+
+def run_module(command: list[str], scratch: Path, cache: Path, timeout: float = _TIMEOUT_SECONDS) -> float:
     """Time `python -m COMMAND` on the CPU with that cache. Its output goes to `output.log` in `scratch`."""
     mark = secrets.token_hex(16)
-    environment = marked_environment(mark, Path(sys.executable))
-    environment |= {"OCTFL_CACHE": str(cache), "PYTHONPATH": str(_CHECKOUT), "CUDA_VISIBLE_DEVICES": ""}
-    for limit in _THREAD_LIMITS:  # they would slow only the baseline, since octfl sets its own threads
-        environment.pop(limit, None)
+    with timed_environment(cache):
+        environment = marked_environment(mark, Path(sys.executable))
     began = time.monotonic()
     try:
         with (scratch / "output.log").open("wb") as output:  # a worker that lingers would hold a pipe open
@@ -58,7 +68,7 @@ def run_module(command: list[str], scratch: Path, cache: Path) -> float:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                timeout=_TIMEOUT_SECONDS,
+                timeout=timeout,
                 check=True,
             )
         return round(time.monotonic() - began, 1)
