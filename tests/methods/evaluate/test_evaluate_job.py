@@ -100,6 +100,7 @@ def test_a_model_keeps_its_class_map_and_is_scored_by_it_also_on_coarse_labels(s
     central = octfl.evaluate(model, site, device="cpu")
 
     assert_same_scores(pooled, central)
+    assert evaluate_job(tmp_path / "fed", tmp_path / "out", model, resume=True)["evaluation"]["pooled"] == pooled
     sizes = {name: found["samples"] for name, found in pooled["classes"].items()}
     assert (sizes, pooled["unlabelled"]) == ({"CNV": 0, "DME": 20, "NORMAL": 24, "Wet": 20}, 10)
     assert (pooled["coarse_labels"], pooled["unknown_classes"]) == ({"Wet": ["CNV", "DME"]}, [])
