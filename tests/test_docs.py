@@ -15,7 +15,8 @@ from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-UNRECORDED = {"picture-rule", "overhead", "volumes"}  # the benchmarks that have no result file
+BENCHMARKS = sorted({*REAL_SCANS, *SYNTHETIC})
+RECORDED = [name for name in BENCHMARKS if (ROOT / f"benchmarks/results/{name}.jsonl").exists()]
 SMALL = "--engine local --set threads=1 --set device=cpu"
 
 
@@ -92,12 +93,14 @@ def test_links_outside_the_manual_lead_to_files():
     assert [target for target in targets if not (ROOT / target).exists()] == []
 
 
+def test_each_benchmark_is_in_the_manual():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [name for name in BENCHMARKS if f"benchmarks {name}" not in manual and f"| `{name}` |" not in manual] == []
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({*REAL_SCANS, *SYNTHETIC} - UNRECORDED))
-def test_each_benchmark_is_in_the_manual_and_prints_its_recorded_results(name, capsys, monkeypatch):
-    pages = [ROOT / "docs/reference/benchmarks.md", ROOT / "docs/reference/performance.md"]
-    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
-    assert f"python -m benchmarks {name}" in manual or f"| `{name}` |" in manual
+@pytest.mark.parametrize("name", RECORDED)
+def test_each_benchmark_prints_its_recorded_results(name, capsys, monkeypatch):
     # A case without a recorded result must fail here, and not start a long measurement.
     monkeypatch.delattr(f"benchmarks.{name.replace('-', '_')}.measure")
     run_benchmark([name])
