@@ -29,7 +29,7 @@ def test_a_run_has_the_promised_files_and_can_be_extended(federation, tmp_path, 
     assert all(word in result.out for word in ("noisy", "macro-F1", "recovery", "precision", "false corrections"))
     assert "Round 2 of 2" in result.err
     summary = json.loads((run / "summary.json").read_text())
-    assert summary.items() >= {"format": 1, "method": "concord", "engine": "local", "rounds_completed": 2}.items()
+    assert summary.items() >= {"format": 2, "method": "concord", "engine": "local", "rounds_completed": 2}.items()
     assert summary["test"].keys() == {"accuracy", "macro_f1"}
     assert yaml.safe_load((run / "config.yaml").read_text())["classes"] == summary["classes"]
     assert json.loads((run / "model/model.json").read_text())["image_size"] == 32
@@ -112,8 +112,9 @@ def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones(federation
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     command = [OCTFL, "simulate", federation, "--method", "fedavg", "--out", tmp_path / "run", *SMALL]
     result = subprocess.run(command, env=offline, capture_output=True, text=True)
-    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
-    assert "local file, or to 'none'" in result.stderr
+    progress, error = result.stderr.splitlines()
+    assert (result.returncode, progress) == (2, "Secure aggregation is on")
+    assert "local file, or to 'none'" in error
     assert not (tmp_path / "run").exists()
 
 

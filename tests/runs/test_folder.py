@@ -26,7 +26,7 @@ def test_the_summary_and_the_metrics_hold_only_what_was_measured(tmp_path):
     assert summary["held_back"] == line["held_back"] == {"unflagged": None, "flagged": counted}
     assert summary["sites"]["a"] == {
         **{"samples": 10, "verdict": "noisy", "flagged": True, "edits": 0, "proposals": 0, "suspects": 0},
-        **{"reason": "why", "evidence": {"sizes": [0, 1]}, "held_back": counted},
+        **{"reason": "why", "evidence": {"sizes": [0, 1]}, "held_back": counted, "gain": None},
         "score": {
             "basis": "held_back",
             "accuracy": 0.75,

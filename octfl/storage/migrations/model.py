@@ -49,7 +49,7 @@ def upgrade_tensors(head: str, weights: dict[str, Any]) -> dict[str, Any]:
     outer_product = np.eye(len(projection)) - projection
     row = outer_product[outer_product.diagonal().argmax()]
     direction = row / np.linalg.norm(row)
-    del kept["head.shift"]
+    kept.pop("head.shift", None)
     return kept | {"head.direction": direction.astype(np.float32)}
 
 
