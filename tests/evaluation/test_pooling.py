@@ -12,7 +12,7 @@ from octfl.evaluation.cases import Answers
 from octfl.evaluation.measures import measure, scores_of
 from octfl.evaluation.ranking import BINS, bins_of, threshold_for
 from octfl.evaluation.tally import Rubric, Tally, histograms
-from octfl.federation.evaluation.cells import poolable_beside_scores, shared_patients, shown_cells
+from octfl.federation.evaluation.cells import patients_left, poolable_beside_scores, shown_cells
 from octfl.models.referral import Referral
 
 RUBRIC = Rubric(["ill", "well"], ["ill", "well"], Referral(["ill"], 0.5))
@@ -70,7 +70,9 @@ def test_what_a_class_withholds_is_nobody_or_enough_or_all(patients, others):
 
 
 def poolable(withheld):
-    return poolable_beside_scores(sum(map(shared_patients, np.array(withheld))), 5)
+    classes = len(withheld[0])
+    left = sum(patients_left(np.repeat(range(classes), sizes), np.arange(sum(sizes)), classes) for sizes in withheld)
+    return poolable_beside_scores(left, classes, 5)
 
 
 @given(arrays(int, (4, 4), elements=st.integers(0, 4), fill=st.nothing()))
@@ -89,10 +91,17 @@ def test_no_classes_totals_less_any_sites_scores_leave_only_a_few_patients(withh
 @pytest.mark.parametrize(
     ("withheld", "pooled"),
     [
-        ([[3, 4, 3, 0], [3, 3, 4, 0]], [True, True, True, False]),
+        ([[2, 1, 2, 2], [1, 2, 2, 1], [2, 2, 1, 2]], [True] * 4),
         ([[3, 4, 3, 1], [3, 3, 4, 0]], [False, True, True, False]),
-        ([[4, 2, 0, 0], [4, 0, 2, 0]], [False] * 4),
+        ([[4, 2, 0], [4, 0, 2]], [False] * 3),
+        ([[3] * 70] * 2, [True] * 12 + [False] * 58),
     ],
 )
 def test_small_cells_are_pooled_beside_the_sites_scores_where_that_is_safe(withheld, pooled):
     assert poolable(withheld).tolist() == pooled
+
+
+def test_a_patient_in_two_classes_is_left_once():
+    left = patients_left(np.array([0, 1, 0, 1, 2, 2, 2]), np.array([7, 7, 8, 8, 1, 2, 3]), 3)
+
+    assert left.tolist() == [0, 2, 2, 2, 2, 2, 2, 0]

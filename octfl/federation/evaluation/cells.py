@@ -8,7 +8,9 @@ adds up its withheld cells, which `poolable_beside_scores` allows for.
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
+
+_MOST_CLASSES = 12
+"""Every set of this many classes is checked. A later class is never pooled beside the sites' own scores."""
 
 
 def shown_cells(patients: np.ndarray, never_shown: np.ndarray, least: int) -> np.ndarray:
@@ -28,32 +30,48 @@ def shown_cells(patients: np.ndarray, never_shown: np.ndarray, least: int) -> np
     return shown
 
 
-def shared_patients(patients: np.ndarray) -> np.ndarray:
-    """Shape (C, C). For each two of a site's classes, the smaller of their numbers of `patients`, (C,)."""
-    return np.minimum.outer(patients, patients)
+def class_sets(classes: int) -> np.ndarray:
+    """Shape (S, C). A mask for every set of the first `_MOST_CLASSES` classes."""
+    numbers = np.arange(2 ** min(classes, _MOST_CLASSES))
+    return (numbers[:, None] >> np.arange(classes).clip(max=_MOST_CLASSES)) % 2 == 1
 
 
-def poolable_beside_scores(shared: np.ndarray, least: int) -> np.ndarray:
-    """Choose the classes whose withheld cells may be pooled, although their sites' own scores add them up as well.
+def patients_left(labels: np.ndarray, patients: np.ndarray, classes: int) -> np.ndarray:
+    """Shape (S,). For each of the `class_sets`, the fewest of a site's patients that a subtraction can leave.
 
-    Subtracting some sites' scores from some classes' totals leaves a cell of each site that has classes both among
-    those and outside them. So parting two classes leaves at least the patients that they share, and classes that share
-    enough are linked into a group. If a group shares any with another, subtracting it whole could leave just those few.
-    Its smallest class then stays out of the pool, so that every subtraction parts the group.
+    The total of those classes covers the site's cases inside the set. Taking away the site's own score leaves its cases
+    outside the set instead.
 
     Args:
-        shared: The total of those sites' `shared_patients`.
+        labels: Shape (K,). Those of the cases that the site's own score adds up.
+        patients: Shape (K,). Each case's patient.
+    """
+    distinct, numbers = np.unique(patients, return_inverse=True)
+    has_class = np.zeros((len(distinct), classes), dtype=bool)
+    has_class[numbers, labels] = True
+    kinds, counts = np.unique(has_class, axis=0, return_counts=True)
+    sets = class_sets(classes)
+    return np.minimum((sets @ kinds.T) @ counts, (~sets @ kinds.T) @ counts)
+
+
+def poolable_beside_scores(left: np.ndarray, classes: int, least: int) -> np.ndarray:
+    """Choose the classes whose withheld cells may be pooled, although their sites' own scores add them up as well.
+
+    While some set of pooled classes could leave only a few patients, its smallest class is taken out of the pool.
+
+    Args:
+        left: The total of those sites' `patients_left`.
 
     Returns:
         A mask of shape (C,).
     """
-    patients = shared.diagonal()
-    poolable = patients >= least
-    count, groups = connected_components(shared >= least, directed=False)
-    for group in range(count):
-        inside = groups == group
-        if shared[inside][:, ~inside].any():
-            poolable[np.where(inside, patients, np.inf).argmin()] = False
+    sets = class_sets(classes)
+    alone = sets.sum(axis=1) == 1
+    sizes = left[alone] @ sets[alone]
+    poolable = sets.any(axis=0)
+    for revealing in sets[(left > 0) & (left < least)]:  # a set comes after its subsets
+        if poolable[revealing].all():
+            poolable[np.where(revealing, sizes, np.inf).argmin()] = False
     return poolable
 
 

@@ -12,7 +12,7 @@ from octfl.evaluation.cases import Answers
 from octfl.evaluation.tally import Rubric, Tally, histograms, paired_moments
 from octfl.federation.client.patients import patients_by_class, patients_in
 from octfl.federation.client.site import Site
-from octfl.federation.evaluation.cells import classes_of_site, poolable_beside_scores, shared_patients, shown_cells
+from octfl.federation.evaluation.cells import classes_of_site, patients_left, poolable_beside_scores, shown_cells
 from octfl.federation.evaluation.messages import (
     Cells,
     Census,
@@ -121,11 +121,12 @@ def enrol(
 def count_small_classes(site: Site[Any], request: Empty) -> SmallClasses:
     """Count the patients that the enrolment withheld. None of its classes counts for enough to be pooled alone."""
     scored = site.working(_Scored)
-    patients = np.minimum(_class_patients(scored.answers[0]), site.min_class_count - 1) * scored.withheld
-    shared = shared_patients(patients)
+    cases = scored.answers[0].select(scored.withheld[scored.answers[0].labels])
+    patients = np.minimum(_class_patients(cases), site.min_class_count - 1)
+    left = patients_left(cases.labels, cases.patients, site.classes)
     if scored.in_own_score:
-        return SmallClasses(patients=np.zeros_like(patients), shared=shared)
-    return SmallClasses(patients=patients, shared=np.zeros_like(shared))
+        return SmallClasses(patients=np.zeros_like(patients), left=left)
+    return SmallClasses(patients=patients, left=np.zeros_like(left))
 
 
 def _rows(site: str, scans: Sequence[Scan], column: Column) -> np.ndarray:
@@ -157,7 +158,7 @@ def _pooled_and_shown(site: str, scored: _Scored, plan: Plan, least: int) -> tup
         return classes_of_site(site, plan.large, small, least)
     known = plan.large[site] > 0
     if scored.in_own_score:
-        return known | poolable_beside_scores(np.round(np.asarray(plan.shared)), least), known
+        return known | poolable_beside_scores(np.round(np.asarray(plan.left)), len(known), least), known
     return known | (small >= least), known
 
 

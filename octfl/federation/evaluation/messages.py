@@ -8,6 +8,7 @@ from octfl.data.subgroups import MAX_SUBGROUPS
 from octfl.evaluation.intervals import MOMENTS
 from octfl.evaluation.ranking import BINS
 from octfl.evaluation.tally import Tally, measures
+from octfl.federation.evaluation.cells import class_sets
 from octfl.federation.protocol.records import Record
 from octfl.federation.protocol.statistics import Aggregate, CountTable, ForSites, PerSite, Shape
 from octfl.federation.protocol.sums import Sealed
@@ -32,11 +33,11 @@ class Enrolment(Record):
 class SmallClasses(Record):
     """A site's patients in each class of which it has too few to report on.
 
-    If its own score has added those classes up, it gives their `shared_patients` instead. The other field is zero.
+    If its own score has added those classes up, it gives the `patients_left` instead. The other field is zero.
     """
 
     patients: Annotated[np.ndarray, Shape("classes"), ForSites]
-    shared: Annotated[np.ndarray, Shape("classes", "classes"), ForSites]
+    left: Annotated[np.ndarray, Shape(lambda classes: len(class_sets(classes))), ForSites]
 
 
 class Column(Record):
@@ -63,14 +64,14 @@ class Plan(Record):
         min_class_count: The largest of the sites'.
         large: The `patients` of each site's enrolment, (C,).
         small: The total `patients` of `SmallClasses`.
-        shared: Their total `shared`.
+        left: Their total `left`.
         rows_known: Whether the coordinator already has each site's results for its large classes.
     """
 
     min_class_count: int
     large: dict[str, np.ndarray]
     small: Pooled
-    shared: Pooled
+    left: Pooled
     rows_known: bool
     columns: list[Column]
 

@@ -67,7 +67,7 @@ class _Evaluating:
             min_class_count=max(reply.min_class_count for reply in enrolled.each.values()),
             large={site: reply.patients.rows[:, 0] for site, reply in enrolled.each.items()},
             small=small.patients,
-            shared=small.shared,
+            left=small.left,
             rows_known=rows_known,
             columns=self.columns,
         )
