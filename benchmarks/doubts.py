@@ -5,9 +5,14 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
+import torch
+
 import octfl
+from benchmarks.support.features import features_of, scans_of
 from benchmarks.support.federations import four_sites
 from benchmarks.support.results import Case, Row, print_table
+from octfl.models.heads import Head
+from octfl.models.saved import load_model
 
 SEEDS = (4,)
 LEFT_OUT = {"octdl": ["DME", "ERM", "RVO", "VID"], "kermany-train": ["DME"], "kermany": ["CNV", "DME", "DRUSEN"]}
@@ -20,12 +25,11 @@ def cases(seeds: Sequence[int]) -> Iterator[Case]:
             yield {"data": data, "left_out": name, "seed": seed}
 
 
-def _flagged_shares(run: Path, folder: Path) -> dict[str, float]:
-    details = [row.details for row in octfl.predict(run, folder, details=True).rows if row.details]
-    return {
-        "unsure": sum(scan.unsure for scan in details) / len(details),
-        "unfamiliar": sum(scan.unfamiliar for scan in details) / len(details),
-    }
+def _flagged_shares(head: Head, folder: Path) -> dict[str, float]:
+    """The shares of a folder's scans that `predict --details` would flag, from their cached features."""
+    features = torch.from_numpy(features_of(folder, scans_of(folder))).float()
+    unsure = head(features).softmax(dim=1).amax(dim=1) < head.unsure_threshold()
+    return {"unsure": unsure.float().mean().item(), "unfamiliar": head.unfamiliar(features).float().mean().item()}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
@@ -35,10 +39,11 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     federation = four_sites(known, scratch, case["seed"], 0.4)
     run = scratch / "run"
     octfl.simulate(federation, out=run, method="concord-fast", engine="local")
+    head = load_model(run).network.head
     return {
-        "new": _flagged_shares(run, source / case["left_out"]),
-        "known": _flagged_shares(run, federation / "test"),
-        "scanner": _flagged_shares(run, data / OTHER_SCANNER[case["data"]]),
+        "new": _flagged_shares(head, source / case["left_out"]),
+        "known": _flagged_shares(head, federation / "test"),
+        "scanner": _flagged_shares(head, data / OTHER_SCANNER[case["data"]]),
     }
 
 

@@ -29,7 +29,7 @@ from octfl.models.heads import Head, RidgeHead
 from octfl.models.saved import load_model
 
 SEEDS = (4,)
-EPSILONS = (None, 8, 1)
+EPSILONS = (None, 8)
 FELLOW = "site-1"
 PARTIES = ("holder", "coordinator", "fellow")
 WITH_ALL_SCANS = "all scans"
