@@ -1,7 +1,7 @@
 """`octfl audit export`: the log as CSV, JSON or FHIR. Each is written as it is read, whatever the log's size."""
 
+import io
 import json
-import secrets
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -17,7 +17,7 @@ from octfl.audit.identity import read_index
 from octfl.audit.selection import selected
 from octfl.common.errors import InputError
 from octfl.common.text import suggest
-from octfl.storage.files import write_csv
+from octfl.storage.files import atomic_file, write_csv
 from octfl.storage.versions import Version
 
 Files = Mapping[str, dict[str, Any]] | None
@@ -89,14 +89,10 @@ def _new_file(path: Path) -> Iterator[TextIO]:
     """Open a file that gets its name only when it is complete."""
     if path.exists():
         raise InputError(f"{path} already exists, and octfl never overwrites results. Choose another --out.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_file(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")
+        yield text
+        text.detach()  # flushes, and leaves the file open to be synced
 
 
 def export_audit(
