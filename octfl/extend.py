@@ -1,4 +1,4 @@
-"""What another package needs to add a method. The manual's page 'Adding a method' lists the public members."""
+"""What another package needs to add a method. The manual's page 'Add a method' lists the public members."""
 
 from octfl.audit.proposal import NO_LABEL, Proposal
 from octfl.federation.client.site import Site

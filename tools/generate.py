@@ -64,8 +64,9 @@ def _settings() -> Iterator[str]:
         if names[0] in RunSettings.model_fields:
             yield "\n## Every method"
         elif names[0] in TrainingSettings.model_fields:
-            untrained = [method for method in method_names() if method not in group]
-            yield f"\n## Training\n\nEvery method has these, but for {', '.join(untrained)}."
+            title = "Referral and subgroups" if "referable" in names else "Training"
+            others = [method for method in method_names() if method not in group]
+            yield f"\n## {title}\n\nEvery method has these, except {', '.join(others)}."
         else:
             yield f"\n## {', '.join(group)}"
         yield "\n| setting | default | meaning |\n|---|---|---|"
@@ -73,7 +74,8 @@ def _settings() -> Iterator[str]:
 
 
 def _option_item(option: Any) -> str:
-    usage = " ".join(filter(None, [option.opts[0], option.metavar]))
+    names = " / ".join([option.opts[0], *option.secondary_opts])
+    usage = " ".join(filter(None, [names, option.metavar]))
     if option.required:
         return f"- `{usage}` (required): {option.help}"
     if option.default is None or option.default is False:

@@ -1,4 +1,4 @@
-"""A verifier that follows "Format, version 1" in docs/audit.md. It shares no code or library with octfl."""
+"""A verifier that follows docs/reference/audit-format.md. It shares no code or library with octfl."""
 
 import hashlib
 import io
