@@ -178,6 +178,8 @@ def assert_same_settings(stored, method, settings):
     if method == "label-check":
         ignored |= TrainingSettings.model_fields.keys() - RunSettings.model_fields.keys()
     kept = {key: value for key, value in stored.items() if key not in ignored}
+    if kept.get("identify") == "spectral":
+        kept["identify"] = "published"  # its present name
     assert {key: found[key] for key in kept} == kept
 
 

@@ -17,7 +17,8 @@ from octfl.flare.jobs import read_job
 from octfl.methods.configuration import configure
 from octfl.models import sources
 from octfl.review.accounts import read_team
-from octfl.storage.migrations.format_1_defaults import TRAINING
+from octfl.storage.migrations.format_1_defaults import BY_METHOD, RUN, TRAINING
+from octfl.storage.migrations.settings import upgrade_job
 from tests.release.test_0_1_0 import attributes, resume, with_keys_of
 from tests.support import fingerprint, run_over_network
 
@@ -191,6 +192,27 @@ def test_a_job_means_what_it_meant(job, fixtures, recorded):
     if method in ("oct-fedsir", "fedned"):
         assert (settings.closed_form_head, settings.rate_decay) == (False, 1)
         assert settings.identify == ("confirmed" if job.endswith("oct-fedsir") else "published")
+
+
+def config_of_a_run(method, folder):
+    """A `config.yaml` as the release wrote it, with every setting."""
+    path = folder / "config.yaml"
+    path.write_text(yaml.safe_dump({"format": 1, "method": method, **RUN, **BY_METHOD[method]}))
+    return path
+
+
+@pytest.mark.parametrize("method", BY_METHOD)
+def test_a_runs_config_file_repeats_the_run(method, tmp_path):
+    _, repeated = configure(None, config_of_a_run(method, tmp_path), {})
+    _, stored = configure(None, None, {}, base=upgrade_job({"method": method}))
+
+    assert repeated == stored
+
+
+def test_a_runs_config_file_gives_another_method_its_recipe_but_not_its_test_of_the_sites(tmp_path):
+    _, settings = configure("oct-fedsir", config_of_a_run("fedcorr", tmp_path), {})
+
+    assert (settings.closed_form_head, settings.rate_decay, settings.identify) == (False, 1, "confirmed")
 
 
 @pytest.mark.parametrize("name", CONFIGS)

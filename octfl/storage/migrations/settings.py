@@ -42,9 +42,20 @@ def written_out(settings: Values, method: object) -> Values:
     return values | {"identify": "published"} if values.get("identify") == "spectral" else values
 
 
+def _as_the_run_trained(content: Values, method: object) -> Values:
+    """What a file that lists every setting, as a run's `config.yaml` does, could not yet say about its run."""
+    own = str(content.get("method"))
+    if own not in BY_METHOD or not content.keys() >= TRAINING.keys():
+        return {}
+    added = _added_in_format_2(own)
+    if method not in (None, own):
+        added.pop("identify", None)  # one method's own test says nothing about another's
+    return added
+
+
 def upgrade_config(content: Values, method: object = None) -> Values:
     """A `--config` file or a run's `config.yaml`, for use with `method` if that outranks the file's own."""
-    implied: Values = {}
+    implied = _as_the_run_trained(content, method)
     if "check_weights" in content:
         implied |= {"check_backbone": "resnet18-lite"}
     if "principal_rank" in content:
