@@ -17,7 +17,12 @@ from octfl.experiments.split.truth import read_truth
 from octfl.federation.personalization.scores import site_scores, worst_quarter
 
 SEEDS = (4, 5, 6)
-_SETTINGS = {"backbone": "frozen:dinov2-small", "evaluate_every": 99, "threads": 1, "secure_aggregation": False}
+_SETTINGS: dict[str, Any] = {
+    "backbone": "frozen:dinov2-small",
+    "evaluate_every": 99,
+    "threads": 1,
+    "secure_aggregation": False,
+}
 _ALL_NOISY = {"noisy_share": 1, "rate": 0.4}
 _CACHED_VIEWS = {"fedrg": 1, "fedgrc": 1, "sage": 1, "tabasco": 0}  # TABASCO's authors use only weak views
 _FEWEST_PATIENTS = 5  # a site's default `min_class_count`
@@ -107,6 +112,8 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     settings = _SETTINGS | problem.settings | {"seed": case["seed"]}
     if case["method"] in _CACHED_VIEWS:
         settings["cached_views"] = _CACHED_VIEWS[case["method"]]
+    if case["method"] == "fedned":
+        settings["identify"] = "published"
     if (case["problem"], case["method"]) == ("sage", "fedavg"):
         settings["local_epochs"] = _epochs_to_match_sage(federation)
     summary = octfl.simulate(federation, out=run, method=case["method"], engine="local", scores_only=True, **settings)
