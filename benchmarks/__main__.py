@@ -24,6 +24,7 @@ REAL_SCANS = (
     "grading",
     "oct-fedsir",
     "own-problems",
+    "right-labels",
     "picture-rule",
     "race",
     "overhead",
