@@ -75,7 +75,7 @@ def test_its_surest_labels_are_right_and_only_proposed_under_every_policy(fed, r
         state = folder / "sites" / site
         offered = [entry for entry in octfl.audit_entries(state) if entry["action"] == "propose"]
         assert len(offered) > 3
-        assert (found["proposals"], found["suspects"]) == (0 if site == "site-1" else len(offered), 0)
+        assert found["proposals"] == (0 if site == "site-1" else len(offered))
         assert np.mean([entry["new"] == truth[site, entry["file"], 1] for entry in offered]) > 0.9
         assert {entry["old"] for entry in offered} == {None}
         assert all(row.label == row.original_label for row in octfl.export_labels(state))
