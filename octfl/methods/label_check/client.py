@@ -9,15 +9,16 @@ from octfl.federation.protocol.records import Empty
 from octfl.federation.protocol.statistics import CountTable
 from octfl.federation.step import MaskedStep
 from octfl.methods.label_check.case_calibration import site_case_derivatives
-from octfl.methods.label_check.classes import class_moments, pairwise_auc
+from octfl.methods.label_check.classes import class_moments
 from octfl.methods.label_check.messages import Beginning, Classifier, Evidence, Findings, LabelSummary, Pass
 from octfl.methods.label_check.noise_model import NoiseFit
 from octfl.methods.label_check.renaming import named_otherwise, vote
+from octfl.methods.label_check.second_opinion import SecondOpinion
 from octfl.methods.label_check.separation import LEAST_WEIGHT, first_weight
 from octfl.methods.label_check.settings import CheckSettings
 from octfl.methods.label_check.site_check import Models, SiteCheck
 from octfl.methods.ridge.histograms import histogram_of
-from octfl.methods.ridge.messages import Derivatives, opened
+from octfl.methods.ridge.messages import Derivatives
 from octfl.methods.ridge.site_fit import CalibrationData, SiteFit
 
 PASSES = 8
@@ -31,7 +32,6 @@ _MOST_SCANS_INSPECTED = 200
 _OWN_SCANNER_FROM_SHIFT = 0.25
 _EMPTIED_BELOW_SHARE = 0.1
 _FEWEST_OF_A_CLASS = 5
-_CONTRADICTED_BELOW_AUC = 0.2
 
 
 @MaskedStep
@@ -127,17 +127,17 @@ def _layered_and_upright_shares(site: Site[CheckSettings], check: SiteCheck) -> 
     return np.average(tests, axis=1, weights=scans.weights[sample] ** 2)
 
 
-def _contradicted_classes(check: SiteCheck, classifier: Classifier) -> np.ndarray:
-    """The classes of any pair that the other sites' sums rank the other way round from this site's labels, (C,).
+def _disputed_classes(check: SiteCheck, others: SecondOpinion, noisy: NoiseFit, flagged: bool) -> np.ndarray:
+    """The classes that the site names otherwise than the others do, in its labels or in their corrections, (C,).
 
-    Where two camps of one size swap a pair, their sums cancel, and the classifier of all sites doubts neither.
+    Labels that are mostly wrong can be corrected from the other sites' scans, unless the site has its own scanner.
     """
-    scores = check.fit.scores_by_the_others(opened(classifier.sums), check.summed)
-    members = (check.recorded == 1) * check.scans.weights[:, None]
-    known_elsewhere = classifier.class_weights - check.summed.class_weights >= _FEWEST_OF_A_CLASS
-    usable = (check.scans.weights @ members >= _FEWEST_OF_A_CLASS) & known_elsewhere
-    reversed_pairs = pairwise_auc(class_moments(scores, members)) < _CONTRADICTED_BELOW_AUC
-    return (reversed_pairs & np.outer(usable, usable)).any(axis=1)
+    in_labels = others.reversed_classes(check.recorded == 1)
+    if not flagged:
+        return in_labels
+    in_corrections = others.reversed_classes(check.diagnoses(noisy.posterior)[check.cases.of_scan])
+    has_own_scanner = check.shift > _OWN_SCANNER_FROM_SHIFT
+    return named_otherwise(noisy.counts) | in_corrections | (in_labels & has_own_scanner)
 
 
 def _empties_a_class(check: SiteCheck, table: np.ndarray) -> bool:
@@ -160,8 +160,10 @@ def weigh_evidence(site: Site[CheckSettings], request: Classifier) -> Findings:
     noisy = models.noisy
     flagged = _is_flagged(check, models, site.settings)
     table = labels.table(noisy.posterior)
-    disputed = named_otherwise(noisy.counts) if flagged else _contradicted_classes(check, request)
+    others = SecondOpinion(check, request)
+    disputed = _disputed_classes(check, others, noisy, flagged)
     has_no_peer = check.shift > _OWN_SCANNER_FROM_SHIFT or len(site.summed_with) < 2
+    unsupported = others.doubts_corrections(check.diagnoses(noisy.posterior)[check.cases.of_scan], table)
     predicts_label = labels.allowed[np.arange(len(noisy.prior)), noisy.prior.argmax(axis=1)]
     layered, upright = _layered_and_upright_shares(site, check)
     evidence = Evidence(
@@ -170,7 +172,7 @@ def weigh_evidence(site: Site[CheckSettings], request: Classifier) -> Findings:
         gain=models.gain,
         noise_rate=noisy.noise_rate,
         flagged=flagged,
-        implausible=has_no_peer and _empties_a_class(check, table),
+        implausible=has_no_peer and (unsupported or _empties_a_class(check, table)),
         agreement=np.average(predicts_label, weights=labels.weights),
         sharpness=np.average(noisy.prior.max(axis=1), weights=labels.weights),
         layered=layered,

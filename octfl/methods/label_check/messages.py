@@ -100,7 +100,7 @@ class Evidence(Record):
         gain: The log-likelihood of the noisy model, less that of the clean model.
         noise_rate: The estimated share of wrong labels.
         flagged: Whether the gain and the rate both pass their thresholds.
-        implausible: Whether the corrections would empty a class, where no other site's scans can vouch for that.
+        implausible: Whether it has no peer, and the corrections would empty a class or lack the other sites' support.
         agreement: The share of its scans for which the classifier predicts the recorded label.
         sharpness: The mean probability of the predicted class.
         layered: The share of its scans that have the level layers of a B-scan.

@@ -110,8 +110,8 @@ def _verdict(
         )
     if evidence.implausible:
         return "undetermined", (
-            "Its labels look noisy, but correcting them would empty one of its classes, which its scanner may explain "
-            "as well. The changes are only proposed."
+            "Its labels look noisy, but the corrections would empty one of its classes, or no other site's scans bear "
+            "them out. Its scanner may explain that as well, so the changes are only proposed."
         )
     if evidence.patients < _FEWEST_PATIENTS_TO_ACCUSE:
         return "undetermined", f"Its labels look noisy, but its {evidence.patients} patients are too few to be sure."

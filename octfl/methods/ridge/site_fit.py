@@ -10,7 +10,14 @@ from octfl.methods.ridge import calibration
 from octfl.methods.ridge.differences import discreet, without_traces
 from octfl.methods.ridge.histograms import histogram_of
 from octfl.methods.ridge.messages import ByClass, ClassSums, Derivatives, Distances, PowerSums, SecondMoments
-from octfl.methods.ridge.regression import CONSTANT, LeavePatientOut, power_sums, second_moments, standardised
+from octfl.methods.ridge.regression import (
+    CONSTANT,
+    LeavePatientOut,
+    power_sums,
+    ridge_inverse,
+    second_moments,
+    standardised,
+)
 from octfl.methods.ridge.scans import FitScans
 
 
@@ -158,8 +165,9 @@ class SiteFit:
         return self.regression.scores((sums - own.sent) * class_scale, own.targets * class_scale)
 
     def scores_by_the_others(self, sums: np.ndarray, own: SummedTargets) -> np.ndarray:
-        """The part of the scans' scores, (N, C), that comes from the other sites' targets."""
-        return self.regression.scores(sums - own.sent, np.zeros_like(own.targets))
+        """The scans' scores, (N, C), under a fit to the other sites alone."""
+        inverse = ridge_inverse(self.other_moments, self.x.dtype)
+        return self.x @ (inverse @ (sums - own.sent).astype(self.x.dtype))
 
     def derivatives(self, scores: np.ndarray, matrix: np.ndarray, data: CalibrationData) -> Derivatives:
         """The derivatives of the shared scans' calibration loss at `matrix`."""

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ from octfl.methods.label_check.classes import ClassFindings, class_moments, pair
 from octfl.methods.label_check.edits import restricted, soft_targets
 from octfl.methods.label_check.noise_model import Labels, Parameters, symmetric_matrix
 from octfl.methods.label_check.renaming import named_otherwise
+from octfl.methods.label_check.second_opinion import SecondOpinion
 from octfl.methods.label_check.separation import first_weight
 from octfl.methods.ridge.histograms import histogram_of
 
@@ -129,3 +132,25 @@ def test_the_weight_of_a_class_that_may_not_be_given_stays_with_the_label():
 def test_a_soft_target_never_outvotes_the_label_in_force():
     targets = soft_targets(np.array([[0.55, 0.45], [0.9, 0.1]]), np.eye(2, dtype=bool)[[1, 0]])
     np.testing.assert_allclose(targets, [[0.5, 0.5], [0.9, 0.1]])
+
+
+def second_opinion(scores):
+    """That of other sites which give these scores to 200 patients, of whom the first half are of class 0."""
+    check = SimpleNamespace(
+        scans=SimpleNamespace(weights=np.ones(200)),
+        summed=SimpleNamespace(class_weights=np.zeros(2)),
+        recorded=np.eye(2).repeat(100, axis=0),
+        fit=SimpleNamespace(scores_by_the_others=lambda *_: np.column_stack([scores, -scores])),
+    )
+    return SecondOpinion(check, SimpleNamespace(class_weights=np.full(2, 50), sums=np.zeros((3, 2))))
+
+
+@pytest.mark.parametrize(
+    ("margin", "is_reversed", "doubted"), [(0.4, False, False), (0, False, True), (-0.4, True, True)]
+)
+def test_the_other_sites_bear_out_corrections_only_if_they_separate_the_classes(margin, is_reversed, doubted):
+    """Unit variance and margins of ±0.4 give an AUC of Φ(±0.8 / √2): 0.71 or 0.29."""
+    others = second_opinion(np.tile([1.0, -1], 100) + np.repeat([margin, -margin], 100))
+    labelling = np.eye(2).repeat(100, axis=0)
+    assert others.reversed_classes(labelling).tolist() == [is_reversed] * 2
+    assert others.doubts_corrections(labelling, np.array([[70, 30], [30, 70]])) == doubted

@@ -95,3 +95,23 @@ def test_small_sites_with_right_labels_are_never_accused(draw, octdl, tmp_path):
     for number in range(2 + draw % 2):
         hospitals.add(f"site-{number}", octdl, 50, fellow_eyes=draw >= 3)
     assert set(outcomes(check(hospitals.folder))) <= {("clean", 0), ("undetermined", 0)}
+
+
+@pytest.mark.parametrize(
+    "sites",
+    [
+        [("octdl", 280, 0), ("kermany", 280, 1), ("kermany", 280, 1)],
+        [("octdl", 150, 0), ("kermany", 500, 0.7)],
+    ],
+    ids=["the right site has its own scanner", "the mistaken site has most of the scans"],
+)
+def test_a_swap_across_scanners_is_named_and_draws_no_edit(sites, octdl, tmp_path):
+    hospitals = Hospitals(tmp_path / "fed", COMMON_NAMES, np.random.default_rng(0))
+    for number, (source, size, rate) in enumerate(sites):
+        swap = {"rate": rate, "noise": "look-alike", "transitions": {"AMD": "DME"}}
+        hospitals.add(f"site-{number}", octdl.with_name(source), size, **swap)
+
+    summary = check(hospitals.folder)
+
+    assert set(outcomes(summary)) == {("undetermined", 0)}
+    assert any("disagree about AMD and DME" in note for note in summary["notes"])
