@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from octfl import InputError
 from octfl.cli.common import collect_settings
 from octfl.experiments.grid.file import read_grid
-from octfl.federation.settings import RunSettings, TrainingSettings
+from octfl.federation.settings import RunSettings, StudySettings, TrainingSettings
 from octfl.methods import find_settings, method_names
 from octfl.methods.configuration import configure
 
@@ -95,7 +95,7 @@ def test_a_method_has_one_default_and_a_description_for_each_setting(method):
 
 @pytest.mark.parametrize("method", ["label-check", "concord-fast"])
 def test_a_method_that_trains_no_network_refuses_each_setting_of_training(method):
-    for key, value in TrainingSettings().model_dump(exclude=set(RunSettings.model_fields)).items():
+    for key, value in TrainingSettings().model_dump(exclude=set(StudySettings.model_fields)).items():
         with pytest.raises(InputError, match=f"{method} trains no network, so it has no setting '{key}'"):
             configure(method, None, {key: value})
 

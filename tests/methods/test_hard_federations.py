@@ -28,8 +28,9 @@ def ragged(phantoms, tmp_path_factory):
     return lay_out(phantoms, tmp_path_factory.mktemp("ragged"), sites)
 
 
-def run(federation, out, method, **settings):
-    short = {name: value for name, value in SHORT.items() if name in find_method(method).settings_type.model_fields}
+def run(federation, out, method, rounds, **settings):
+    fields = find_method(method).settings_type.model_fields
+    short = {name: value for name, value in (SHORT | {"rounds": rounds}).items() if name in fields}
     return run_over_network(federation, out, method, trusted_sites=["a"], **short, **settings)
 
 

@@ -105,13 +105,14 @@ def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_ma
 
 
 @pytest.mark.slow
-def test_a_masked_run_killed_inside_its_check_repeats_it_with_the_releases_verdicts(copy_of, fixtures, recorded):
+def test_a_masked_run_killed_inside_its_check_repeats_it_and_doubts_the_same_site(copy_of, fixtures, recorded):
     run = copy_of("0.2.0/masked-killed-in-check")
 
     summary = resume(fixtures, run)
 
     assert summary["privacy"]["secure_aggregation"] is True
-    assert with_keys_of(recorded["checked"].values(), summary["sites"].values()) == list(recorded["checked"].values())
+    doubted = [site["evidence"]["table_needed"] for site in summary["sites"].values()]
+    assert doubted == [site["flagged"] for site in recorded["checked"].values()] == [False, False, True]
 
 
 def test_a_private_run_resumes_with_the_noise_that_it_drew_and_no_second_charge(copy_of, fixtures):

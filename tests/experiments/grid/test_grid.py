@@ -68,7 +68,7 @@ def test_shards_merge_by_joining_their_rows_and_then_need_nothing_else(shards, m
     assert len(list(merged.glob("plots/*.png"))) == 2
 
     runs = [shards / shard / row["folder"] for shard, row in zip("aba", results(merged), strict=True)]
-    losses = [[line["site_loss"] for line in lines(run / "metrics.jsonl")] for run in runs]
+    losses = [[line["loss"] for line in lines(run / "metrics.jsonl")] for run in runs]
     assert losses[1] == losses[2] != losses[0], "two shards give one method the same labels and initial weights"
     assert fedavg["accuracy"] == twin["accuracy"]
 
@@ -117,7 +117,7 @@ def test_an_interrupted_cell_goes_on_from_its_last_round(shards, phantoms, tmp_p
         log.setLevel(level)
     assert [m[:7] for m in messages if m.startswith("Round")] == ["Round 1", "Round 2"]
     resumed, whole = (lines(out / row["folder"] / "metrics.jsonl")[-1] for out in (tmp_path / "out", shards / "b"))
-    assert resumed["site_loss"] == whole["site_loss"]
+    assert resumed["loss"] == whole["loss"]
 
 
 @pytest.mark.slow

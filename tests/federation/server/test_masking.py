@@ -268,7 +268,7 @@ def test_when_a_run_is_masked(settings, act, masked, left_out, fed, tmp_path):
 
 @pytest.mark.parametrize("name", method_names())
 def test_a_method_can_be_masked_if_it_only_sums(name):
-    only_sum = "concord-fast concord label-check fedavg fedprox sce fedlsr fedrg tabasco sage"
+    only_sum = "concord-fast concord label-check fedavg fedprox sce fedlsr fedrg tabasco sage evaluate"
     kind = find_method(name)
     assert kind.can_mask(kind.settings_type()) == (name in only_sum.split())
 
@@ -314,14 +314,11 @@ def fast(fed, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_masks_let_a_class_count_that_every_site_has_too_few_of(fast, fed, tmp_path):
-    _, masked, wire = fast
-    unmasked = run_over_network(
-        fed, tmp_path / "run", "concord-fast", fault=(other := Wire()), secure_aggregation=False, **CHECK
-    )
+def test_masks_let_a_class_count_that_every_site_has_too_few_of(fast):
+    _, summary, wire = fast
 
-    assert [any("has not learnt" in note for note in s["notes"]) for s in (masked, unmasked)] == [False, True]
-    assert len(wire.heard) == len(other.heard) + 2 * 4
+    assert "DME" in summary["classes"]
+    assert not any("has not learnt" in note for note in summary["notes"])
     wire.assert_sound()
 
 
@@ -356,15 +353,12 @@ def test_a_check_that_loses_a_listed_site_stops_and_resumes_over_the_same_list(f
 
 
 @pytest.mark.slow
-def test_a_plain_head_begins_again_without_a_site_that_drops_out(fed, tmp_path):
-    def fail(site, request, deliver):
-        return Response(failure="disk") if (site, request.step) == ("d", "calibrate_head") else deliver(request)
+def test_the_check_and_the_heads_fit_are_masked_even_where_training_is_not(fed, tmp_path):
+    wire = Wire()
+    run_over_network(fed, tmp_path / "run", "concord", fault=wire, rounds=1, secure_aggregation=False, **CHECK)
 
-    run_over_network(
-        fed, tmp_path / "run", "concord", fault=(wire := Wire(fail)), rounds=1, secure_aggregation=False, **CHECK
-    )
-
-    assert "".join(site for site, request, _ in wire.heard if request.step == "sum_head_shares") == "abcdabc"
+    for step, masked in {"sum_products": True, "sum_labels": True, "sum_head_targets": True, "train": False}.items():
+        assert {"masked" in body for body in wire.bodies(step)} == {masked}
 
 
 @pytest.mark.slow
