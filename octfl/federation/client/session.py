@@ -179,6 +179,8 @@ class Session:
         """Run a step, and return what may leave of its reply."""
         site = self.site
         site.labels.require_consent()
+        if self._private_gate and step is not close:
+            self._private_gate.admit(step)  # before its request is read, so that the refusal gives the real cause
         if self._entered_round != request.round:
             self._enter_round(request.round)
         with failing_as("version"):

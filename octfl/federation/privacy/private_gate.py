@@ -122,10 +122,15 @@ class PrivateGate:
             raise Refusal("private settings", "A private run cannot resume with other settings.")
         return {"privacy": {"id": self.id, "sigma": self.sigma}}
 
-    def run(self, step: Step[Any, Any], site: Site[Any], request: Record) -> Record:
-        """Do a step, and add this site's part of its sum's noise. A repeat draws none."""
+    def admit(self, step: Step[Any, Any]) -> PrivateStep[Any, Any]:
+        """Return the step if it is a private one, and refuse any other."""
         if not isinstance(step, PrivateStep):
             raise Refusal("not noised", f"The step {step.name} is not private, and the run is.")
+        return step
+
+    def run(self, asked: Step[Any, Any], site: Site[Any], request: Record) -> Record:
+        """Do a step, and add this site's part of its sum's noise. A repeat draws none."""
+        step = self.admit(asked)
         if not step.share:
             step.exact(site, request)
             return Empty()

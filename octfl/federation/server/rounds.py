@@ -160,6 +160,7 @@ class Run:
     def _save(self, record: RoundRecord, state: State, observe: Observer) -> None:
         self._checkpoint.history.append(record)
         self._checkpoint.state = state.model_dump()
+        self._checkpoint.samples = dict(self._roster.samples)  # a private run learns them only after the greetings
         self._checkpoint.save(self._folder)
         self._attendance.round_saved()
         observe(self._checkpoint, state)

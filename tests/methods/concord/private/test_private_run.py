@@ -76,10 +76,11 @@ def test_a_private_run_learns_and_its_summary_holds_no_verdict_or_count(masked, 
 
 
 @pytest.mark.slow
-def test_the_card_says_what_was_in_force_even_away_from_its_run(masked, fast_run, tmp_path):
+def test_the_card_says_what_was_in_force_even_away_from_its_run(masked, two_sites, tmp_path):
     alone = shutil.copytree(masked / "model", tmp_path / "model")
+    run(two_sites, tmp_path / "plain", epsilon=None, secure_aggregation=False)
 
-    private, moved, plain = (model_card(load_model(folder), "") for folder in (masked, alone, fast_run))
+    private, moved, plain = (model_card(load_model(folder), "") for folder in (masked, alone, tmp_path / "plain"))
 
     for words in ("Secure aggregation: in force", "Differential privacy: in force", "patients in all", "outside audit"):
         assert words in private
@@ -90,6 +91,14 @@ def test_the_card_says_what_was_in_force_even_away_from_its_run(masked, fast_run
 @pytest.mark.slow
 def test_the_noise_in_the_sums_is_what_the_accountant_assumed(masked):
     assert measured_noise(masked, 200) == pytest.approx(1, abs=0.025)
+
+
+@pytest.mark.slow
+def test_two_sites_are_masked_and_each_adds_the_whole_noise(two_sites, tmp_path):
+    privacy = run(two_sites, tmp_path / "run")["privacy"]
+
+    assert (privacy["secure_aggregation"], privacy["epsilon_against_a_site"]) == (True, pytest.approx(8))
+    assert measured_noise(tmp_path / "run", 8) == pytest.approx(2**0.5, rel=0.05)
 
 
 @pytest.mark.slow
@@ -107,7 +116,7 @@ def test_heads_without_a_length_still_anchor_a_sites_log_and_labels(masked, tmp_
 
 
 @pytest.mark.slow
-def test_but_for_noised_sums_and_hashes_a_site_sends_the_same_whatever_its_patients(two_sites, tmp_path):
+def test_but_for_noised_sums_keys_and_hashes_a_site_sends_the_same_whatever_its_patients(two_sites, tmp_path):
     fed = shutil.copytree(two_sites, tmp_path / "fed")
     (fed / "c/Smith").mkdir(parents=True)  # one scan, of a class that the run lacks
     shutil.copy(next((fed / "test/CNV").iterdir()), fed / "c/Smith")
@@ -128,7 +137,9 @@ def test_but_for_noised_sums_and_hashes_a_site_sends_the_same_whatever_its_patie
         hashes, found = [], []
         for step, fields in dumps:
             hashes += [fields.pop("audit.hash", None)]
-            found.append((step, np.shape(fields.pop("body.sum.values", None)), fields, hashes.index(hashes[-1])))
+            key = fields.pop("greeting.key.key", "")
+            noised = fields.pop("body.sum.values", None)
+            found.append((step, len(key), np.shape(noised), fields, hashes.index(hashes[-1])))
         return found
 
     assert rest("a") == rest("b") == rest("c") == rest("d")
@@ -149,12 +160,12 @@ def test_a_repeated_step_resends_its_reply_and_the_run_is_charged_once(two_sites
         answer, request = deliver(message), decode(message, Request)
         return None if site == "b" and request.body.get("number") == 3 else answer
 
-    budget = {"all": {"epsilon_budget": 8}}
+    unmasked = {"site": {"all": {"epsilon_budget": 8}}, "secure_aggregation": False}  # so that replies can be compared
     with pytest.raises(octfl.RunError, match="only 1 of 2 sites"):
-        run(two_sites, tmp_path / "run", fault=lose, site=budget)
+        run(two_sites, tmp_path / "run", fault=lose, **unmasked)
     with pytest.raises(octfl.RunError, match="keeps the settings"):
-        run(two_sites, tmp_path / "run", epsilon=4, site=budget)
-    run(two_sites, tmp_path / "run", site=budget)
+        run(two_sites, tmp_path / "run", epsilon=4, **unmasked)
+    run(two_sites, tmp_path / "run", **unmasked)
 
     sums = [reply.body["sum"]["values"] for _, reply in sent(tmp_path / "run/sites/b") if "sum" in reply.body]
     assert len(sums) > len({values.tobytes() for values in sums}) == 33
@@ -223,6 +234,8 @@ def changing(step, /, **changes):
     [
         changing("embed_patients", step="score_site"),
         changing("embed_patients", step="embed_scans"),
+        changing("embed_patients", step="hold_encoder"),
+        changing("embed_patients", step="evaluate"),
         changing("count_patients", body={"number": 1}),
         changing("count_patients", round=1),
     ],
@@ -233,8 +246,10 @@ def test_a_site_sends_nothing_that_the_budget_does_not_cover(fault, two_sites, t
 
 
 def test_a_private_step_gives_nothing_in_a_run_without_epsilon(two_sites, tmp_path):
+    fault = changing("embed_scans", step="embed_patients", body={"weights": {}})
+
     with pytest.raises(octfl.RunError):
-        run(two_sites, tmp_path / "run", epsilon=None, fault=changing("embed_scans", step="embed_patients"))
+        run(two_sites, tmp_path / "run", epsilon=None, fault=fault)
     assert "without 'epsilon'" in (tmp_path / "run/sites/a/errors.log").read_text()
 
 
