@@ -242,3 +242,5 @@ def test_a_grids_results_are_tabulated_with_the_settings_that_they_had(tmp_path)
     rows = octfl.bench("kermany", out=out, dry_run=True).rows
 
     assert sum(row["status"] == "done" for row in rows) == len(lines(out / "results.jsonl"))
+    with pytest.raises(octfl.InputError, match="was run with identify=confirmed, not published"):
+        octfl.bench("kermany", out=out, dry_run=True, identify="published")

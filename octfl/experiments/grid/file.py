@@ -103,6 +103,8 @@ class _Variants:
             raise InputError(f"That is another method's name. Give this variant of {method} its own.")
         fields = find_settings(method).model_fields
         shared = {key: value for key, value in file.settings.items() if key in fields}
+        if name in self._pinned and self._path.parent == shipped("grids"):
+            shared.pop("identify", None)  # earlier releases' grids left it to each method, and users cannot edit these
         overrides = {key: value for key, value in self._overrides.items() if key in fields}
         beside_grid = self._path.parent / (file.config or "")
         config = beside_grid if beside_grid.is_file() else file.config
