@@ -20,7 +20,7 @@ from octfl.review.accounts import read_team
 from octfl.storage.migrations.format_1_defaults import BY_METHOD, RUN, TRAINING
 from octfl.storage.migrations.settings import upgrade_job
 from tests.release.test_0_1_0 import attributes, resume, with_keys_of
-from tests.support import fingerprint, run_over_network
+from tests.support import ROOT, fingerprint, run_over_network
 
 JOBS = ["private", "concord-fast", "concord", "oct-fedsir", "fedned", "paper-kermany"]
 CONFIGS = ["fast", "named-weights", "private", "concord", "random-weights", "spectral", "confirmed", "ranked", "fedned"]
@@ -95,13 +95,16 @@ def test_a_run_gets_its_report(run, copy_of):
     assert "concord" in octfl.write_report(copy_of(f"0.2.0/{run}")).read_text(encoding="utf-8")
 
 
-def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_made(copy_of, fixtures, recorded):
+def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_made(copy_of, fixtures, monkeypatch):
+    """Both train in float32. The archive's answers are from a CPU with bf16, which moves them by up to 0.0012."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    released = json.loads((ROOT / "tests/release/0.2.0-resumed-in-float32.json").read_text())
     run = copy_of("0.2.0/masked-killed")
 
     summary = resume(fixtures, run)
 
     assert (summary["rounds_completed"], summary["privacy"]["secure_aggregation"]) == (2, True)
-    assert_predicts(run, fixtures, recorded["predictions"]["masked-killed"])
+    assert_predicts(run, fixtures, released)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@
     PYTHONPATH=RELEASE python tests/release/write_0_2_0.py
 
 It uses the phantoms and the thin weights of `0.1.0.tar.xz`, and is unpacked beside them.
+`0.2.0-resumed-in-float32.json` has the `predictions` after the release resumed `masked-killed` on a CPU without bf16.
 """
 
 import json
