@@ -4,4 +4,4 @@ definition:
   class: octfl.methods.published.tabasco.training:Tabasco
   settings: octfl.methods.settings:TabascoSettings
   description: >-
-    Withholds doubtful labels class by class, and learns from those scans unlabelled. For rare classes.
+    Withholds doubtful labels class by class, and learns from those scans unlabelled.

@@ -1,4 +1,4 @@
-"""Each method on the problem that it was made for, against FedAvg with as many steps, on a frozen trunk."""
+"""Each method on the problem that it was made for, against FedAvg with as many rounds, on a frozen trunk."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Accuracy with one patient in ten labelled: `sage` against `fedavg`, and `concord-fast` with and without the rest."""
+"""Accuracy with one patient in ten labelled: `concord-fast` with and without the rest."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -11,21 +11,15 @@ from benchmarks.support.results import Case, Row, grouped, mean_percent, print_t
 from octfl.experiments.split.truth import read_truth
 
 SEEDS = (4, 5)
-_TRAINING = {"image_size": 48, "rounds": 8, "evaluate_every": 8, "secure_aggregation": False}
 _RUNS: dict[str, dict[str, Any]] = {
-    "fedavg": {"method": "fedavg", **_TRAINING},
-    "fedavg, as many steps as sage": {"method": "fedavg", "local_epochs": 4, **_TRAINING},
-    "sage": {"method": "sage", **_TRAINING},
     "concord-fast, labelled scans alone": {"method": "concord-fast", "use_unlabelled": False},
     "concord-fast": {"method": "concord-fast"},
 }
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    """The methods that train a network run only on the first seed."""
     for seed, data, run in product(seeds, ("octdl", "kermany"), _RUNS):
-        if seed == seeds[0] or _RUNS[run]["method"] == "concord-fast":
-            yield {"data": data, "seed": seed, "run": run}
+        yield {"data": data, "seed": seed, "run": run}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
