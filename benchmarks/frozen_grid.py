@@ -32,7 +32,7 @@ def finished_cells(data: str) -> dict[str, list[Row]]:
             row = outcome.scores | {"alpha": cell.split.alpha, "kind": cell.noise.kind, "rate": cell.noise.rate}
             rows[cell.name, cell.noise.name, cell.seed].append(row)
     complete = {key: found for key, found in rows.items() if len(found) == len(_ALPHAS)}
-    by_method = defaultdict(list)
+    by_method: dict[str, list[Row]] = defaultdict(list)
     for (name, noise, seed), found in complete.items():
         if (name, noise) == (CEILING, "none"):
             by_method[_RIGHT_LABELS] += found

@@ -25,7 +25,7 @@ from octfl.federation.privacy.masks import from_fixed
 from octfl.federation.protocol.statistics import from_triangle
 from octfl.methods.concord.private import descent
 from octfl.methods.ridge.regression import patient_weights, second_moments, standardised
-from octfl.models.heads import Head, RidgeHead
+from octfl.models.heads import LogisticHead, RidgeHead
 from octfl.models.saved import load_model
 
 SEEDS = (4,)
@@ -96,7 +96,7 @@ def _population(source: Path, federation: Path, seed: int) -> Population:
     )
 
 
-def _model_tests(population: Population, head: Head) -> Tests:
+def _model_tests(population: Population, head: RidgeHead | LogisticHead) -> Tests:
     """The tests of anyone who has the model. Its mean, or for a private model its direction, is a sum over members."""
     features = torch.from_numpy(population.features).float()
     log_probabilities = head(features).log_softmax(dim=1).numpy()
@@ -174,9 +174,10 @@ def _noised(run: Path, sites: Sequence[str], name: str) -> np.ndarray:
 
 
 def _gradient_test(
-    population: Population, received: list[Received], head: Head, run: Path, sites: Sequence[str]
+    population: Population, received: list[Received], head: RidgeHead | LogisticHead, run: Path, sites: Sequence[str]
 ) -> np.ndarray:
     """Score scans by how far the noised gradients of `sites` lean towards their own, beyond what is expected."""
+    assert isinstance(head, LogisticHead)
     x = descent.inputs(population.features, head.direction.numpy(), 1 / head.scale[0].item())
     whitened = population.whitened(x)
     reference = population.reference
@@ -200,6 +201,7 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     received = simulate_and_record(federation, run, FELLOW, classes=class_folders(source), epsilon=case["epsilon"])
     population = _population(source, federation, case["seed"])
     head = load_model(run).network.head
+    assert isinstance(head, RidgeHead | LogisticHead)
 
     holder = _model_tests(population, head)
     differences = None

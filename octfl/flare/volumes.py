@@ -38,7 +38,7 @@ def _has_slurm_sandbox(kit: Path) -> bool:
     launcher = _launcher_options(kit, _SLURM)
     if launcher is None:
         return False
-    options = {"default": {}} | {name: study.slurm for name, study in _studies(kit, _SLURM).items()}
+    options: dict[str, Any] = {"default": {}} | {name: study.slurm for name, study in _studies(kit, _SLURM).items()}
     return any((launcher | own).get("sandbox") != "none" for own in options.values())
 
 

@@ -58,7 +58,7 @@ def _samples(scans: list[Scan], spelling: Mapping[str, str], *, per_volume: bool
     samples = []
     for row in group_scans(scans, per_volume=per_volume):
         recorded = (scans[i].label for i in row.scans)
-        labels = {spelling[label] for label in recorded if label in spelling}
+        labels = {spelling[label] for label in recorded if label and label in spelling}
         findings = labels - {healthy}
         samples.append(_Sample(row.file, row.scans, findings or labels))
     return samples

@@ -68,7 +68,7 @@ def poolable_beside_scores(left: np.ndarray, classes: int, least: int) -> np.nda
     sets = class_sets(classes)
     alone = sets.sum(axis=1) == 1
     sizes = left[alone] @ sets[alone]
-    poolable = sets.any(axis=0)
+    poolable = sets.sum(axis=0) > 0
     for revealing in sets[(left > 0) & (left < least)]:  # a set comes after its subsets
         if poolable[revealing].all():
             poolable[np.where(revealing, sizes, np.inf).argmin()] = False

@@ -46,7 +46,8 @@ class SecondOpinion:
 
     def reversed_classes(self, labelling: np.ndarray) -> np.ndarray:
         """The classes of any pair that it ranks the wrong way round, (C,)."""
-        return (self._auc(labelling) < reversed_below_auc(self._patients(labelling))).any(axis=1)
+        reversed_pairs = self._auc(labelling) < reversed_below_auc(self._patients(labelling))
+        return reversed_pairs.sum(axis=1) > 0
 
     def doubts_corrections(self, corrected: np.ndarray, table: np.ndarray) -> bool:
         """Whether most changes in the `table` of labels by class are between classes that it then cannot separate."""

@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
+from safetensors.numpy import load_file
 
 import octfl
 from octfl.federation.protocol.messages import Request, Response
@@ -132,33 +134,35 @@ def test_a_noisy_site_that_misses_its_corrections_is_not_reported_as_dealt_with(
     assert (site["verdict"], site["edits"], "missed the step" in site["reason"]) == ("undetermined", 0, True)
 
 
-def test_a_label_that_the_site_has_not_listed_never_leaves(federation, tmp_path):
-    site = {"site-2": {"spellings": {"CNV": "Smith"}, "classes": ["CNV", "DME", "DRUSEN", "NORMAL"]}}
-    summary = run_over_network(federation, tmp_path / "run", "fedavg", site=site, rounds=1)
-    assert ("Smith" in str(summary), summary["missing"][0]["site"]) == (False, "site-2")
-
-
-def test_nothing_about_a_scan_of_a_class_too_small_to_report_is_in_the_checks_sums(federation, tmp_path):
-    fed = shutil.copytree(federation, tmp_path / "fed")
-    table = fed / "site-1/labels.csv"
+def with_one_label_changed(federation, copy, label):
+    """Copy the federation, and give site-1's first scan that label. Returns the scan's file."""
+    table = shutil.copytree(federation, copy) / "site-1/labels.csv"
     header, first, *rest = table.read_text().splitlines()
-    table.write_text("\n".join([header, re.sub(r",\w+,", ",RARE,", first, count=1), *rest]))
-    heard = []
+    table.write_text("\n".join([header, re.sub(r",\w+,", f",{label},", first, count=1), *rest]))
+    return table.parent / first.partition(",")[0]
 
-    def listen(site, message, deliver):
-        answer = deliver(message)
-        if site == "site-1":
-            heard.append((decode(message, Request).body, decode(answer, Response).body))
-        return answer
 
-    run_over_network(fed, tmp_path / "run", "label-check", fault=listen)
+def test_a_label_that_the_site_has_not_listed_never_leaves(federation, tmp_path):
+    with_one_label_changed(federation, tmp_path / "fed", "Smith")
+    site = {"all": {"classes": ["CNV", "DME", "DRUSEN", "NORMAL"]}}
+    summary = run_over_network(tmp_path / "fed", tmp_path / "run", "fedavg", site=site, rounds=1)
+    assert ("Smith" in str(summary), summary["missing"][0]["site"]) == (False, "site-1")
 
-    sums, standard = heard[1][1]["sums"], heard[2][0]
-    total = (sums["values"][0, :-1] - sums["values"][0, -1] * standard["mean"]) / standard["scale"]
-    by_class = [fit["sums"] for _, reply in heard[5:] for fit in reply.get("starts", []) if fit.get("sums")]
-    assert (sums["count"], len(by_class) > 8) == (len(rest), True)
-    for found in by_class:  # so no subtraction leaves a remainder
-        np.testing.assert_allclose(sum(c["values"][:-1] for c in found.values()), total, atol=1e-2)
+
+@pytest.mark.slow
+def test_nothing_about_a_scan_of_a_class_too_small_to_report_is_in_the_fits_sums(federation, tmp_path):
+    scan = with_one_label_changed(federation, tmp_path / "fed", "RVO")
+    settings = {"check_backbone": "resnet18-lite", "classes": ["CNV", "DME", "DRUSEN", "NORMAL", "RVO"]}
+
+    run_over_network(tmp_path / "fed", tmp_path / "first", "concord-fast", **settings)
+    Image.open(scan).point(lambda value: value // 2).save(scan)
+    run_over_network(tmp_path / "fed", tmp_path / "second", "concord-fast", **settings)
+
+    first, second = (load_file(tmp_path / run / "model/model.safetensors") for run in ("first", "second"))
+    for name in ("head.scale", "head.shift"):
+        np.testing.assert_allclose(first[name], second[name], rtol=1e-5, atol=1e-6)
+    # The site's own left-out scores use the scan, which moves the shared calibration a little.
+    np.testing.assert_allclose(first["head.coefficients"], second["head.coefficients"], atol=5e-4)
 
 
 def test_scans_and_source_labels_are_only_read(federation, tmp_path):

@@ -29,7 +29,7 @@ def untrained(tiny_network, federation, tmp_path_factory):
     def watch(site, message, deliver):
         request = decode(message, Request)
         if request.step == "train":
-            sent.update(request.body["weights"])
+            sent.update(request.body["request"]["weights"])
         return deliver(message)
 
     return run, sent, run_over_network(federation, run, "concord", fault=watch, **STILL)

@@ -64,7 +64,7 @@ def test_without_unlabelled_scans_it_is_fedavg_and_excluded_ones_are_not_unlabel
 def test_a_site_without_labels_counts_once_it_has_sure_predictions(confidence, share, phantoms, tmp_path):
     fed, run = lay_out(phantoms, tmp_path / "fed", SITES), tmp_path / "run"
     without_labels(fed / "b")
-    summary = run_over_network(fed, run, "sage", rounds=1, pseudo_confidence=confidence)
+    summary = run_over_network(fed, run, "sage", rounds=1, pseudo_confidence=confidence, secure_aggregation=False)
 
     (line,) = lines(run / "metrics.jsonl")
     entries = list(octfl.audit_entries(run / "sites/b"))
