@@ -41,6 +41,6 @@ head_ridge: 0.1
 personal_scans: 64.0
 threshold_share: 0.15
 evaluate_every: 1
-closed_form_head: true
 rate_decay: 0.85
+closed_form_head: true
 prior_weight: 0.5

@@ -19,22 +19,24 @@ subgroups: []
 backbone: resnet18-lite
 weights: imagenet
 prepare: retina
-image_size: 80
+image_size: 112
 augment:
 - flip
-rounds: 20
+rounds: 12
 local_epochs: 1
 batch_size: 16
 optimiser: adam
 learning_rate: 0.001
 weight_decay: 0.0005
 clip_norm: null
-frozen_stages: 0
+frozen_stages: 1
 mahalanobis_head: false
 head_ridge: 0.1
 personal_scans: 64.0
 threshold_share: 0.15
 evaluate_every: 1
+rate_decay: 0.85
+closed_form_head: true
 extra_augment:
 - rotate
 cached_views: 2

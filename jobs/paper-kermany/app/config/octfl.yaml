@@ -18,6 +18,7 @@ check_weights: imagenet
 healthy_class: null
 min_evidence: 5.0
 min_noise_rate: 0.04
+identify: published
 referable: []
 target_sensitivity: 0.95
 subgroups: []
@@ -40,7 +41,8 @@ head_ridge: 0.1
 personal_scans: 64.0
 threshold_share: 0.15
 evaluate_every: 1
-identify: spectral
+rate_decay: 1.0
+closed_form_head: false
 stage1_epochs: 5
 stage1_learning_rate: 5.0e-05
 stage1_weight_decay: 0.05
