@@ -6,16 +6,14 @@ from pathlib import Path
 import octfl
 from benchmarks.support.results import Case, Row, mean_percent, print_table
 
-SEEDS = (4, 5)
+SEEDS = (4,)
 _SHARES = ("recovery", "precision", "false_corrections", "accuracy", "macro_f1")
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    """FedAvg runs only on the first seed."""
-    for data in ("octdl", "kermany"):
-        yield {"data": data, "seed": seeds[0], "method": "fedavg"}
-        for seed in seeds:
-            yield {"data": data, "seed": seed, "method": "oct-fedsir"}
+    for seed in seeds:
+        for method in ("oct-fedsir", "fedavg"):
+            yield {"data": "octdl", "seed": seed, "method": method}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
