@@ -91,7 +91,7 @@ def _derivatives(check: SiteCheck, classifier: Classifier, model: NoiseFit) -> D
         targets=targets / explained[:, None],
         weights=check.scans.weights * check.judged_scans * explained,
         biases=check.cases.slice_biases(targets, model.parameters) - classifier.log_shares(),
-        bias_precision=check.bias_precision,
+        bias_precision=None if check.cases.volumes else check.bias_precision,  # the biases of cases do not follow M
     )
     return check.fit.derivatives(check.scores, classifier.matrix, data)
 
