@@ -14,6 +14,7 @@ from benchmarks.support.results import append_row, read_rows
 REAL_SCANS = (
     "own-scanners",
     "label-check",
+    "hard-cases",
     "concord-fast",
     "doubts",
     "drift",
