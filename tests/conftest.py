@@ -95,8 +95,8 @@ def fast_run(federation, shared_folder):
 
 
 def real_scans(name):
-    folder = Path(os.environ.get("OCTFL_SCANS", Path(__file__).parents[2] / "shared/data"), name)
-    if not folder.is_dir():
+    folder = Path(os.environ.get("OCTFL_SCANS", ""), name)
+    if "OCTFL_SCANS" not in os.environ or not folder.is_dir():
         pytest.skip(f"needs real scans: set OCTFL_SCANS to a folder that holds {name}/")
     return folder
 

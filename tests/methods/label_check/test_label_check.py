@@ -214,7 +214,7 @@ def test_ten_classes_over_thirty_small_sites(tmp_path):
             Image.fromarray(pixels).save(tmp_path / "data" / f"grade{c}" / f"{i}.png")
     octfl.split_data(tmp_path / "data", out=tmp_path / "fed", sites=30, alpha=2, noisy_share=0.3, test_share=0)
 
-    summary = check(tmp_path / "fed", tmp_path / "run", secure_aggregation=False)  # each small site is cut on its own
+    summary = check(tmp_path / "fed", tmp_path / "run")
 
     assert [name for name, site in summary["sites"].items() if site["flagged"]] == summary["truth"]["noisy_sites"]
     assert Counter(verdicts(summary))["clean"] >= 18
