@@ -23,7 +23,6 @@ from octfl.experiments.grid.hardware import machine
 from octfl.experiments.simulation.simulate import simulate
 from octfl.experiments.split.federation import split_data
 from octfl.federation.server.checkpoint import CHECKPOINT, Checkpoint
-from octfl.federation.server.masking import MASKING
 from octfl.reporting.lines import read_lines
 from octfl.reporting.stored import METRICS
 from octfl.storage.files import write_atomic
@@ -149,8 +148,8 @@ class Runner:
             log.warning("%s: %s. %s", cell, outcome.status, outcome.message)
         self._folder.record(cell, outcome)
         if outcome.status == "done" and not self._keep_runs:
-            (run / CHECKPOINT).unlink()
-            (run / MASKING).unlink(missing_ok=True)
+            for state_file in run.glob("*.safetensors"):
+                state_file.unlink()
             for name in _BULKY_FOLDERS:
                 shutil.rmtree(run / name, ignore_errors=True)
         if not 0 < outcome.seconds < _SECONDS_OF_A_SMALL_RUN:

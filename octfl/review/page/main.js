@@ -118,13 +118,19 @@ function draw() {
   showOverview(overview, openQueue, page.decided);
 }
 
+/** Take a fresh overview, and announce a run that the one before did not have. */
+function adopt(overview) {
+  const grew = page.overview && overview.runs.length > page.overview.runs.length;
+  if (grew && overview.run !== overview.runs[0].run) say("warning", "A new run has begun. You can choose it at the top.");
+  page.overview = overview;
+}
+
 async function count() {
   const before = loads;
   const overview = await ask("overview", { run, blind: isBlind() });
   if (before !== loads || JSON.stringify(overview) === JSON.stringify(page.overview)) return;
   if (overview.two_graders !== page.overview.two_graders) return load(scan);
-  if (overview.runs.length > page.overview.runs.length) say("warning", "A new run has begun. You can choose it at the top.");
-  page.overview = overview;
+  adopt(overview);
   draw();
   if (page.session?.shown) await page.session.queue.follow(matching(overview, filter));
 }
@@ -152,7 +158,7 @@ async function load(preferred = null, step = false) {
     if (mine !== loads) return;
     rememberProtocol(overview.two_graders);
     if (blind !== isBlind()) return await load(preferred, step);
-    page.overview = overview;
+    adopt(overview);
     run = overview.run;
     limitFilter(overview);
     keepPlace(step);
