@@ -9,6 +9,7 @@ import numpy as np
 
 from octfl.common.progress import log
 from octfl.common.text import counted, some
+from octfl.data.grouping import distinct
 from octfl.data.records import Inventory, Scan, slice_order
 from octfl.models.referral import Referral
 from octfl.models.volume_rule import LeastHealthySlices, VolumeRule, most_suspicious, volume_probabilities
@@ -125,7 +126,7 @@ def _warn_of_flawed(scans: list[Scan]) -> None:
             "No class was given to %s unlike an upright B-scan, in %s. If they are sound, set 'classify_flawed: "
             "true' in the reading options.",
             counted(len(files), "picture"),
-            some(list(dict.fromkeys(files))),
+            some(distinct(files)),
         )
 
 
