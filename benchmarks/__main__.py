@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--work", type=Path, default=tempfile.gettempdir(), help="a folder for scratch files")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results", help="holds NAME.jsonl")
     parser.add_argument("--seeds", type=int, nargs="+", help="by default, those of the manual's figures")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run only the cases that mention this text")
+    parser.add_argument("--only", nargs="+", default=[], metavar="TEXT", help="only the cases that mention all these")
     return parser
 
 
@@ -70,9 +70,10 @@ def main(arguments: list[str]) -> None:
         parser.error(f"The benchmark {options.name} has no seeds. Leave out --seeds.")
     results = options.results / f"{options.name}.jsonl"
     measured = [row["case"] for row in read_rows(results)]
-    wanted = [case for case in benchmark.cases(options.seeds or benchmark.SEEDS) if options.only in json.dumps(case)]
+    cases = benchmark.cases(options.seeds or benchmark.SEEDS)
+    wanted = [case for case in cases if all(text in json.dumps(case) for text in options.only)]
     if not wanted:
-        parser.error(f"No case of {options.name} mentions '{options.only}'.")
+        parser.error(f"No case of {options.name} mentions {' and '.join(options.only)}.")
     missing = [case for case in wanted if case not in measured]
     if missing and options.name in REAL_SCANS and not options.data:
         parser.error(f"The benchmark {options.name} needs real scans. Give their folder as --data.")

@@ -45,8 +45,7 @@ def _bare_network(scans: int) -> Row:
 
 def _run(words: list[str], out: Path, cache: Path) -> Row:
     """Time a command that writes a run's folder."""
-    with usage() as used:
-        run_module(["octfl", *words, f"--out={out}"], out.parent, cache, _TIMEOUT_SECONDS)
+    used = run_module(["octfl", *words, f"--out={out}"], out.parent, cache, "cpu", _TIMEOUT_SECONDS)
     row = used | {"accuracy": json.loads((out / SUMMARY).read_bytes())["test"]["accuracy"]}
     print(out.name, row, file=sys.stderr, flush=True)  # in case a later part fails
     return row
@@ -63,7 +62,7 @@ def _job_on_running_federation(federation: Path, out: Path, cache: Path) -> Row:
     """
     workspace = out.with_name("poc")
     job = octfl.export_job(out=out.with_name("job"), method="concord-fast")
-    with timed_environment(cache):
+    with timed_environment(cache, "cpu"):
         kit = octfl.poc_up(federation, workspace=workspace)
     try:
         return _run(["job", "submit", str(job), f"--kit={kit}"], out, cache)

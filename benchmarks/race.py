@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.baseline.contest import time_baseline, time_octfl
+from benchmarks.support.commands import devices
 from benchmarks.support.federations import four_sites
 from benchmarks.support.results import Case, Row, print_table
 
@@ -19,26 +20,26 @@ _PROGRAMS = [
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    for seed, data, (program, engine) in product(seeds, ("octdl", "kermany"), _PROGRAMS):
-        yield {"data": data, "program": program, "engine": engine, "seed": seed}
+    for seed, device, data, (program, engine) in product(seeds, devices(), ("octdl", "kermany"), _PROGRAMS):
+        yield {"device": device, "data": data, "program": program, "engine": engine, "seed": seed}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
     """Both sides get the same split, because it does not depend on the noise rate."""
     if case["program"] == "baseline":
         federation = four_sites(data / case["data"], scratch, case["seed"], rate=0)
-        return time_baseline(federation, scratch, case["engine"], "resnet18", rounds=20)
+        return time_baseline(federation, scratch, case["engine"], case["device"], "resnet18", rounds=20)
     federation = four_sites(data / case["data"], scratch, case["seed"], rate=0.4)
-    return time_octfl(federation, scratch, case["engine"], case["program"], seed=case["seed"])
+    return time_octfl(federation, scratch, case["engine"], case["device"], case["program"], seed=case["seed"])
 
 
 def report(rows: list[Row]) -> None:
     lines = [[*row["case"].values(), f"{row['seconds']:.0f} s", f"{row['accuracy']:.1%}"] for row in rows]
-    print_table(["data", "program", "engine", "seed", "time", "accuracy"], lines)
+    print_table(["device", "data", "program", "engine", "seed", "time", "accuracy"], lines)
     seconds = {tuple(row["case"].values()): row["seconds"] for row in rows}
     leads = [
-        [data, engine, seed, f"{seconds[data, 'baseline', engine, seed] / time:.1f}"]
-        for (data, program, engine, seed), time in seconds.items()
-        if program == "concord-fast" and (data, "baseline", engine, seed) in seconds
+        [device, data, engine, seed, f"{seconds[device, data, 'baseline', engine, seed] / time:.1f}"]
+        for (device, data, program, engine, seed), time in seconds.items()
+        if program == "concord-fast" and (device, data, "baseline", engine, seed) in seconds
     ]
-    print_table(["data", "engine", "seed", "baseline / concord-fast"], leads)
+    print_table(["device", "data", "engine", "seed", "baseline / concord-fast"], leads)

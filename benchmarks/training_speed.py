@@ -7,6 +7,7 @@ from pathlib import Path
 import octfl
 from benchmarks.baseline import script
 from benchmarks.baseline.contest import time_baseline, time_octfl
+from benchmarks.support.commands import devices
 from benchmarks.support.results import Case, Row, print_table
 
 SEEDS = ()
@@ -15,19 +16,20 @@ _ROUNDS = 10
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    for engine, program in product(("local", "nvflare"), ("octfl", "baseline")):
-        yield {"program": program, "engine": engine}
+    for device, engine, program in product(devices(), ("local", "nvflare"), ("octfl", "baseline")):
+        yield {"device": device, "program": program, "engine": engine}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
     federation = scratch / "fed"
     octfl.split_data(data / "kermany", out=federation, rate=0)
     if case["program"] == "baseline":
-        return time_baseline(federation, scratch, case["engine"], _BACKBONE, _ROUNDS)
+        return time_baseline(federation, scratch, case["engine"], case["device"], _BACKBONE, _ROUNDS)
     return time_octfl(
         federation,
         scratch,
         case["engine"],
+        case["device"],
         "fedavg",
         backbone=_BACKBONE,
         rounds=_ROUNDS,
@@ -45,4 +47,4 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
 
 def report(rows: list[Row]) -> None:
     lines = [[*row["case"].values(), f"{row['seconds']:.0f} s", f"{row['accuracy']:.1%}"] for row in rows]
-    print_table(["program", "engine", "time", "accuracy"], lines)
+    print_table(["device", "program", "engine", "time", "accuracy"], lines)

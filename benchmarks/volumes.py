@@ -6,6 +6,7 @@ give it other pixels. That is good for timing, and for nothing else.
 
 import io
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,9 @@ from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from benchmarks.support.commands import run_module
+from benchmarks.support.commands import devices, run_module
 from benchmarks.support.federations import class_folders
-from benchmarks.support.results import Case, Row, print_table
-from benchmarks.support.usage import usage
+from benchmarks.support.results import Case, Row, grouped, print_table
 
 SEEDS = ()
 _SLICES = 25
@@ -26,8 +26,8 @@ _SCANS_OF_THE_OTHER_SITE = 500
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    for scans in (3000, 30_000):
-        yield {"scans": scans}
+    for device, scans in product(devices(), (3000, 30_000)):
+        yield {"device": device, "scans": scans}
 
 
 def _slice(files: list[Path], number: int) -> bytes:
@@ -66,26 +66,22 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     _write_site(data / "kermany", scratch / "fed/large", case["scans"])
     _write_site(data / "kermany-train", scratch / "fed/small", _SCANS_OF_THE_OTHER_SITE)
     command = ["octfl", "simulate", "fed", "--method=concord-fast", "--engine=local", "--out=run"]
-    with usage() as used:
-        run_module(command, scratch, scratch / "cache")
-    return used
+    return run_module(command, scratch, scratch / "cache", case["device"])
+
+
+def _milliseconds_per_scan(row: Row, key: str) -> float:
+    return 1000 * row[key] / (row["case"]["scans"] + _SCANS_OF_THE_OTHER_SITE)
+
+
+def _against(row: Row, first: Row, key: str) -> str:
+    milliseconds = _milliseconds_per_scan(row, key)
+    return f"{milliseconds:.1f} ms ({milliseconds / _milliseconds_per_scan(first, key):.2f} times)"
 
 
 def report(rows: list[Row]) -> None:
-    def per_scan(row: Row, key: str) -> str:
-        milliseconds, first = (
-            1000 * each[key] / (each["case"]["scans"] + _SCANS_OF_THE_OTHER_SITE) for each in (row, rows[0])
-        )
-        return f"{milliseconds:.1f} ms ({milliseconds / first:.2f} times)"
-
-    lines = [
-        [
-            row["case"]["scans"],
-            per_scan(row, "seconds"),
-            per_scan(row, "cpu_seconds"),
-            row["peak_mib"],
-            row["other_cores"],
-        ]
-        for row in rows
-    ]
-    print_table(["scans", "time for each", "processor time", "peak, MiB", "cores busy with other work"], lines)
+    lines = []
+    for runs in grouped(rows, "device").values():
+        for row in runs:
+            times = [_against(row, runs[0], key) for key in ("seconds", "cpu_seconds")]
+            lines.append([*row["case"].values(), *times, row["peak_mib"], row["other_cores"]])
+    print_table(["device", "scans", "time for each", "processor time", "peak, MiB", "cores busy elsewhere"], lines)

@@ -26,7 +26,7 @@ def main() -> None:
         model.load_state_dict(received.params)
         metrics = {"accuracy": accuracy(model, test)} if received.current_round else {}
         scans = train(model, own)
-        weights = dict(model.state_dict())
+        weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         flare.send(flare.FLModel(params=weights, metrics=metrics, meta={"NUM_STEPS_CURRENT_ROUND": scans}))
 
 

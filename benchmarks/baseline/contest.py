@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.baseline.script import IMAGE_SIZE, Network, class_names, site_names
-from benchmarks.support.commands import cold_seconds
+from benchmarks.support.commands import run_module
 from benchmarks.support.results import Row
 from octfl.common.seeds import draw_seed, stream
 from octfl.models.weights import build, initial_weights, load_weights
@@ -30,7 +30,7 @@ def _write_initial_weights(path: Path, backbone: str, classes: int) -> None:
     torch.save(baseline.state_dict(), path)
 
 
-def time_baseline(federation: Path, scratch: Path, engine: str, backbone: str, rounds: int) -> Row:
+def time_baseline(federation: Path, scratch: Path, engine: str, device: str, backbone: str, rounds: int) -> Row:
     """Run the plain script for the `local` engine, or stock NVFlare for `nvflare`."""
     weights = scratch / "initial.pt"
     _write_initial_weights(weights, backbone, len(class_names(federation)))
@@ -41,15 +41,17 @@ def time_baseline(federation: Path, scratch: Path, engine: str, backbone: str, r
         module = "benchmarks.baseline.job"
         cores = usable_cores() // len(site_names(federation))
     options = {"backbone": backbone, "weights": weights, "rounds": rounds, "workers": min(cores, _MOST_WORKERS)}
-    seconds = cold_seconds([module, str(federation), *(f"--{key}={value}" for key, value in options.items())], scratch)
+    command = [module, str(federation), *(f"--{key}={value}" for key, value in options.items())]
+    used = run_module(command, scratch, scratch / "cache", device)
     output = (scratch / "output.log").read_text(errors="replace")
     accuracies = re.findall(r"^test accuracy (\S+)$", output, re.MULTILINE)
-    return {"seconds": seconds, "accuracy": float(accuracies[-1])}
+    return used | {"accuracy": float(accuracies[-1])}
 
 
-def time_octfl(federation: Path, scratch: Path, engine: str, method: str, **settings: object) -> Row:
+def time_octfl(federation: Path, scratch: Path, engine: str, device: str, method: str, **settings: object) -> Row:
     """Run `octfl simulate`."""
     command = ["octfl", "simulate", str(federation), f"--method={method}", f"--engine={engine}", "--out=run"]
-    seconds = cold_seconds([*command, *(f"--set={key}={value}" for key, value in settings.items())], scratch)
+    command += [f"--set={key}={value}" for key, value in settings.items()]
+    used = run_module(command, scratch, scratch / "cache", device)
     summary = json.loads((scratch / "run/summary.json").read_text())
-    return {"seconds": seconds, "accuracy": summary["test"]["accuracy"]}
+    return used | {"accuracy": summary["test"]["accuracy"]}

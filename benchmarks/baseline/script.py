@@ -1,7 +1,7 @@
 """FedAvg as it is usually written, without octfl: ImageFolder, RGB, decoding in every epoch, float32.
 
-It gets what such a script would: every core for PyTorch, and loader workers that outlive the epoch.
-`client.py` runs the same training under NVFlare.
+It gets what such a script would: a GPU if there is one, every core for PyTorch, and loader workers that outlive the
+epoch. `client.py` runs the same training under NVFlare.
 """
 
 import argparse
@@ -17,6 +17,7 @@ IMAGE_SIZE = 128
 BATCH_SIZE = 32
 LEARNING_RATE = 3e-4
 WEIGHT_DECAY = 5e-4
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Network(nn.Sequential):
@@ -73,7 +74,7 @@ def loader(arguments: argparse.Namespace, folder: str, part: slice = slice(None)
 
 def new_network(arguments: argparse.Namespace) -> Network:
     """Build the network with random weights."""
-    return Network(arguments.backbone, len(class_names(arguments.federation)))
+    return Network(arguments.backbone, len(class_names(arguments.federation))).to(DEVICE)
 
 
 def train(model: nn.Module, batches: DataLoader) -> int:
@@ -82,8 +83,8 @@ def train(model: nn.Module, batches: DataLoader) -> int:
     scans = 0
     for images, labels in batches:
         optimiser.zero_grad()
-        logits = model(images)
-        nn.functional.cross_entropy(logits, labels).backward()
+        logits = model(images.to(DEVICE))
+        nn.functional.cross_entropy(logits, labels.to(DEVICE)).backward()
         optimiser.step()
         scans += len(labels)
     return scans
@@ -92,7 +93,7 @@ def train(model: nn.Module, batches: DataLoader) -> int:
 @torch.no_grad()
 def accuracy(model: nn.Module, batches: DataLoader) -> float:
     """The share of the scans that the model gets right."""
-    hits = [model.eval()(images).argmax(dim=1) == labels for images, labels in batches]
+    hits = [model.eval()(images.to(DEVICE)).argmax(dim=1).cpu() == labels for images, labels in batches]
     return torch.cat(hits).float().mean().item()
 
 

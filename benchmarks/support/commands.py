@@ -10,6 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
+from benchmarks.support.results import Row
+from benchmarks.support.usage import usage
 from octfl.flare.processes import marked_environment, stop_marked
 
 OCTFL = str(Path(sys.executable).with_name("octfl"))
@@ -44,23 +48,30 @@ def octfl_cost(command: str, folder: Path, status: int = 0) -> dict[str, float]:
     return {"seconds": round(seconds, 2), "peak_mib": round(peak_kib / 1024)}
 
 
+def devices() -> list[str]:
+    """Where this machine can time a network."""
+    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
 @contextmanager
-def timed_environment(cache: Path) -> Iterator[None]:
-    """Give the processes that start in the block this checkout, that cache, no GPU and no limit on threads."""
-    with patch.dict(os.environ, OCTFL_CACHE=str(cache), PYTHONPATH=str(_CHECKOUT), CUDA_VISIBLE_DEVICES=""):
+def timed_environment(cache: Path, device: str) -> Iterator[None]:
+    """Give the processes that start in the block this checkout, that cache and device, and no limit on threads."""
+    with patch.dict(os.environ, OCTFL_CACHE=str(cache), PYTHONPATH=str(_CHECKOUT)):
+        if device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         for limit in _THREAD_LIMITS:  # they would slow only the baseline, since octfl sets its own threads
             os.environ.pop(limit, None)
         yield
 
 
-def run_module(command: list[str], scratch: Path, cache: Path, timeout: float = _TIMEOUT_SECONDS) -> float:
-    """Time `python -m COMMAND` on the CPU with that cache. Its output goes to `output.log` in `scratch`."""
+def run_module(command: list[str], scratch: Path, cache: Path, device: str, timeout: float = _TIMEOUT_SECONDS) -> Row:
+    """Run `python -m COMMAND` with that cache, and return its `usage`. Its output goes to `output.log` in `scratch`."""
     mark = secrets.token_hex(16)
-    with timed_environment(cache):
+    with timed_environment(cache, device):
         environment = marked_environment(mark, Path(sys.executable))
-    began = time.monotonic()
     try:
-        with (scratch / "output.log").open("wb") as output:  # a worker that lingers would hold a pipe open
+        # The output goes to a file because a worker that lingers would hold a pipe open.
+        with (scratch / "output.log").open("wb") as output, usage() as used:
             subprocess.run(
                 [sys.executable, "-m", *command],
                 cwd=scratch,
@@ -71,11 +82,6 @@ def run_module(command: list[str], scratch: Path, cache: Path, timeout: float = 
                 timeout=timeout,
                 check=True,
             )
-        return round(time.monotonic() - began, 1)
+        return used
     finally:
         stop_marked(mark, grace=0)
-
-
-def cold_seconds(command: list[str], scratch: Path) -> float:
-    """Time `run_module` from a cold cache."""
-    return run_module(command, scratch, scratch / "cache")
