@@ -67,7 +67,7 @@ class Version:
 
     # The rest
     BUNDLE_METADATA = 1
-    GRID_RESULTS = Format(settings.upgrade_grid_result)
+    GRID_RESULTS = Format(settings.upgrade_grid_result, settings.pin_relabel_margin)
     GRID_TABLE = 1
     JOB = Format(settings.upgrade_job)
     MIRROR = 1

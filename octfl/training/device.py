@@ -157,6 +157,7 @@ def choose_compute(device: str) -> Compute:
     """Resolve `auto`, `cpu`, `cuda` or `cuda:N`, and pick the precision that suits it."""
     _keep_freed_memory()
     _compute_float32_in_full()
+    torch.backends.cudnn.deterministic = True  # so that a round that is repeated gives the same weights
     gpus = 0 if device == "cpu" else gpu_count()
     if device == "cpu" or (device == "auto" and not gpus):
         return _on_cpu()

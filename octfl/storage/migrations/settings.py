@@ -80,6 +80,14 @@ def upgrade_grid_result(content: Values) -> Values:
     return content | {"settings": written_out(content["settings"], content.get("method")), "pins_settings": True}
 
 
+def pin_relabel_margin(content: Values) -> Values:
+    """A grid's line of format 2, when the FedSIR family had a margin by default. Its further cells keep that margin."""
+    settings = content.get("settings")
+    if isinstance(settings, dict) and settings.get("relabel_margin"):
+        return content | {"pins_settings": True}
+    return content
+
+
 def _grid_methods(content: Values, variants: dict[str, Values]) -> list[object]:
     blocks = content.get("blocks")
     names: list[object] = []

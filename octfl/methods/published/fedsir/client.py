@@ -14,6 +14,7 @@ from octfl.federation.step import Step
 from octfl.methods.baselines.fedavg import Training, label_loss, logit_offset, trained
 from octfl.methods.common.averaging import Update
 from octfl.methods.published.fedsir import spectral
+from octfl.methods.published.fedsir.relabelling import relabel
 from octfl.methods.published.fedsir.settings import FedSirSettings, StageOneSettings
 from octfl.models.backbones import Classifier
 from octfl.models.saved import model_hash
@@ -135,14 +136,23 @@ def describe_classes(site: Site[FedSirSettings], request: Model) -> Spectra:
 
 @Step
 def relabel_scans(site: Site[FedSirSettings], request: SubspaceRequest) -> Empty:
-    """Relabel a noisy site's scans, afresh from the given labels, where alignment and residual agree."""
-    scan_features = features(site.model(request.weights), site.images, site.compute)
-    labels, settled, scores = spectral.relabel(
-        scan_features, site.labels.given, request.subspaces, site.settings.relabel_margin
+    """Relabel a noisy site's scans, afresh from the given labels."""
+    settings = site.settings
+    reference = site.model(request.weights)
+    scan_features = features(reference, site.images, site.compute)
+    with torch.inference_mode():
+        logits = reference.head(site.compute.tensor(scan_features)) + logit_offset(site, settings.logit_adjust)
+    found = relabel(
+        scan_features,
+        logits.softmax(dim=1).cpu().numpy(),
+        site.labels.given,
+        request.subspaces,
+        margin=settings.relabel_margin,
+        confidence=settings.relabel_confidence,
     )
     reason = "Compared with the clean sites' classes by main direction and by residual."
-    site.labels.propose(Proposal(labels, reason, scores, model_hash(request.weights)))
-    site.remember(_SETTLED_KEY, SettledScans(scans=settled & (site.labels.current == labels)))
+    site.labels.propose(Proposal(found.labels, reason, found.scores, model_hash(request.weights), found.suspects))
+    site.remember(_SETTLED_KEY, SettledScans(scans=found.settled & (site.labels.current == found.labels)))
     return Empty()
 
 

@@ -18,11 +18,9 @@ def _as_published(settings: dict[str, Any]) -> bool:
     return settings.get("identify") == "published" and not is_frozen(settings)
 
 
-def _default_margin(settings: dict[str, Any]) -> float:
-    """Under a fitted head, training moves the features little, so a scan's residuals lie closer together."""
-    if _as_published(settings):
-        return 0
-    return 0.05 if settings.get("closed_form_head") else 0.2
+def _default_confidence(settings: dict[str, Any]) -> float | None:
+    """The published residuals are used as published, and a margin is a guard in its own right."""
+    return 0.8 if settings.get("full_residual") and not settings.get("relabel_margin") else None
 
 
 class StageOneSettings(JudgingSettings):
@@ -65,12 +63,14 @@ class FedSirSettings(StageOneSettings):
         "not in the next 12. With `identify: published` on a CNN, the default is `false`.",
     )
     relabel_margin: float = Field(
-        default_factory=_default_margin,
-        ge=0,
+        0, ge=0, lt=1, description="The share by which a scan's least residual must lie below the next to settle it."
+    )
+    relabel_confidence: float | None = Field(
+        default_factory=_default_confidence,
+        gt=0.5,
         lt=1,
-        description="The share by which a scan's least residual must lie below the next to settle its label. More "
-        "gives fewer and surer edits. The default is 0.2 without `closed_form_head`, and 0 with "
-        "`identify: published` on a CNN.",
+        description="The probability that the reference model must give a class to settle a scan in it. More gives "
+        "fewer and surer edits. With a `relabel_margin`, or without `full_residual`, the default is `null`: none.",
     )
     relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
     distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")

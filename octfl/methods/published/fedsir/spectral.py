@@ -1,6 +1,6 @@
 """The spectral maths, in float64. Features are (N, D) and never centred; no result depends on a vector's sign."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Annotated
 
@@ -134,41 +134,3 @@ def pooled_subspace(spectra: Sequence[ClassSpectrum]) -> Subspace | None:
     rank = max(len(basis) for basis in scaled_bases)
     _, _, vectors = np.linalg.svd(np.concatenate(scaled_bases))
     return Subspace(direction=vectors[0], residual=vectors[rank:])
-
-
-def _residual_size(features: np.ndarray, subspace: Subspace) -> np.ndarray:
-    """The root mean square of each scan's coordinates in the residual basis, (N,)."""
-    return np.sqrt(((features @ subspace.residual.T) ** 2).mean(axis=1))
-
-
-def relabel(
-    features: np.ndarray, given: np.ndarray, subspaces: Mapping[int, Subspace], margin: float = 0
-) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """Give a scan the class that it both aligns with best and leaves the least residual in.
-
-    Returns:
-        The labels, whether each is settled, and the scores behind them, all of shape (N,). A scan keeps its given
-        label, unsettled, where the two tests disagree, where its least residual is not below the next by the
-        share `margin`, or where its given class has no subspace.
-    """
-    features = features.astype(np.float64)
-    classes = np.array(sorted(subspaces))
-    norms = np.maximum(np.linalg.norm(features, axis=1), 1e-300)
-    alignment = np.column_stack([np.abs(features @ subspaces[label].direction) / norms for label in classes])
-    residual = np.column_stack([_residual_size(features, subspaces[label]) for label in classes])
-
-    best_column = alignment.argmax(axis=1)
-    tests_agree = best_column == residual.argmin(axis=1)
-    sorted_residuals = np.sort(residual, axis=1)
-    leads_by_margin = sorted_residuals[:, 0] <= (1 - margin) * sorted_residuals[:, 1]
-    settled = tests_agree & leads_by_margin & np.isin(given, classes)
-
-    rows = np.arange(len(features))
-    given_column = np.searchsorted(classes, given).clip(max=len(classes) - 1)
-    scores = {
-        "alignment": alignment[rows, best_column],
-        "residual": residual[rows, best_column],
-        "alignment_recorded": alignment[rows, given_column],
-        "residual_recorded": residual[rows, given_column],
-    }
-    return np.where(settled, classes[best_column], given), settled, scores

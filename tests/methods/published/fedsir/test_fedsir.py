@@ -86,18 +86,20 @@ def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path
 @pytest.mark.parametrize(
     ("method", "config", "given", "expected"),
     [
-        ("oct-fedsir", None, {}, (5e-4, True, 0.05)),
-        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0.05)),
-        ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0)),
-        ("fedsir", None, {}, (5e-4, True, 0.05)),
-        ("fedsir", None, {"identify": "published"}, (5e-2, False, 0)),
-        ("fedsir", None, {"identify": "published", "backbone": "frozen:dinov2-small"}, (5e-4, True, 0.2)),
-        *((None, f"paper-{name}", {}, (5e-2, False, 0)) for name in ("kermany", "uic", "wake-forest")),
+        ("oct-fedsir", None, {}, (5e-4, True, 0, 0.8)),
+        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0, 0.8)),
+        ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0, None)),
+        ("oct-fedsir", None, {"relabel_margin": 0.05}, (5e-4, True, 0.05, None)),
+        ("fedsir", None, {}, (5e-4, True, 0, 0.8)),
+        ("fedsir", None, {"identify": "published"}, (5e-2, False, 0, None)),
+        ("fedsir", None, {"identify": "published", "backbone": "frozen:dinov2-small"}, (5e-4, True, 0, 0.8)),
+        *((None, f"paper-{name}", {}, (5e-2, False, 0, None)) for name in ("kermany", "uic", "wake-forest")),
     ],
 )
 def test_only_the_confirmed_variant_departs_from_the_published_decay_and_relabelling(method, config, given, expected):
     _, settings = configure(method, config, given)
-    assert (settings.stage1_weight_decay, settings.full_residual, settings.relabel_margin) == expected
+    relabelling = (settings.full_residual, settings.relabel_margin, settings.relabel_confidence)
+    assert (settings.stage1_weight_decay, *relabelling) == expected
 
 
 @pytest.mark.slow

@@ -3,23 +3,7 @@ import pytest
 
 from octfl.methods.published.fedsir import spectral
 from octfl.methods.published.fedsir.settings import StageOneSettings, distillation_weight, relabel_rounds
-
-
-def classes_in_subspaces(rng, labels):
-    """Each class has its own mean and spreads along 20 of 64 axes of its own."""
-    scale = np.full((3, 64), 0.02)
-    for c in range(3):
-        scale[c, 20 * c : 20 * c + 20] = 0.3
-    return np.eye(64)[20 * labels] * 3 + 0.2 + rng.normal(size=(len(labels), 64)) * scale[labels]
-
-
-def subspaces(rng, flip=1):
-    views = {
-        c: [spectral.class_spectrum(classes_in_subspaces(rng, np.full(n, c))) for n in (120, 150)] for c in range(3)
-    }
-    for first, _ in views.values():
-        first.directions.vectors *= flip
-    return {c: spectral.consensus_subspace(view) for c, view in views.items()}
+from tests.methods.published.fedsir.planted import classes_in_subspaces
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -46,24 +30,6 @@ def test_the_mixture_calls_the_sites_with_alike_classes_noisy_and_equal_sites_cl
     by_site = np.column_stack([similarity, similarity**2, similarity + 0.05])
     assert (spectral.noisy_posteriors(by_site, 0) > 0.5).tolist() == [False, True, False, True, True]
     assert not spectral.noisy_posteriors(np.ones((4, 3)), 0).any()
-
-
-@pytest.mark.parametrize("flip", [1, -1])
-def test_planted_wrong_labels_are_put_right_whatever_the_signs(flip):
-    rng = np.random.default_rng(0)
-    true = np.arange(90) % 3
-    labels, settled, _ = spectral.relabel(classes_in_subspaces(rng, true), (true + 1) % 3, subspaces(rng, flip))
-    assert settled.mean() > 0.9
-    assert (labels == np.where(settled, true, (true + 1) % 3)).all()
-
-
-def test_no_label_moves_to_or_from_a_class_that_no_clean_site_supplies():
-    rng = np.random.default_rng(0)
-    true, observed = np.arange(90) % 3, np.arange(90) // 30
-    known = {c: subspace for c, subspace in subspaces(rng).items() if c != 2}
-    labels, settled, _ = spectral.relabel(classes_in_subspaces(rng, true), observed, known)
-    assert ((labels == 2) == (observed == 2)).all()
-    assert not settled[observed == 2].any()
 
 
 def test_small_holders_do_not_blur_the_largest_ones_view():
@@ -98,13 +64,3 @@ def test_pooling_counts_every_site_by_its_scans_and_leaves_the_complement_as_res
 def test_a_class_with_no_features_has_no_pooled_subspace():
     assert spectral.pooled_subspace([]) is None
     assert spectral.pooled_subspace([spectral.class_spectrum(np.zeros((6, 4)), 3, principal=True)]) is None
-
-
-@pytest.mark.parametrize(("margin", "expected"), [(0, [0, 0]), (0.2, [0, 1]), (0.3, [1, 1])])
-def test_a_label_changes_only_if_its_residual_leads_by_the_margin(margin, expected):
-    axes = np.eye(2)
-    known = {c: spectral.Subspace(direction=axes[c], residual=axes[[1 - c]]) for c in range(2)}
-    # The residuals in class 0 are 0.75 and 0.9 of those in class 1.
-    labels, settled, _ = spectral.relabel(np.array([[4.0, 3], [10, 9]]), np.array([1, 1]), known, margin)
-    assert labels.tolist() == expected
-    assert (settled == (labels == 0)).all()
