@@ -27,7 +27,7 @@ _RATIOS = [("cold nvflare", "cold local"), ("cached poc", "cached local"), ("col
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
     for seed in seeds:
-        yield {"seed": seed}
+        yield {"device": "cpu", "seed": seed}
 
 
 def _bare_network(scans: int) -> Row:

@@ -6,6 +6,8 @@ give it other pixels. That is good for timing, and for nothing else.
 
 import io
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -54,11 +56,12 @@ def _write_volume(path: Path, slices: list[bytes]) -> None:
 def _write_site(source: Path, site: Path, scans: int) -> None:
     """Write one volume for each patient, with equally many of each class."""
     classes = class_folders(source)
-    for name in classes:
-        files = sorted((source / name).iterdir())
-        for start in range(0, scans // len(classes), _SLICES):
-            slices = [_slice(files, number) for number in range(start, start + _SLICES)]
-            _write_volume(site / name / f"{name}{start}.dcm", slices)
+    with ThreadPoolExecutor() as pool:
+        for name in classes:
+            files = sorted((source / name).iterdir())
+            for start in range(0, scans // len(classes), _SLICES):
+                slices = pool.map(partial(_slice, files), range(start, start + _SLICES))
+                _write_volume(site / name / f"{name}{start}.dcm", list(slices))
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:

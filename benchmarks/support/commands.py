@@ -61,6 +61,7 @@ def timed_environment(cache: Path, device: str) -> Iterator[None]:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         for limit in _THREAD_LIMITS:  # they would slow only the baseline, since octfl sets its own threads
             os.environ.pop(limit, None)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile its modules anew
         yield
 
 

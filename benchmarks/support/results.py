@@ -28,7 +28,7 @@ def append_row(path: Path, case: Case, values: Row) -> None:
     """Add a measurement to a result file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        file.write(json.dumps({"case": case, **values, "machine": machine(case.get("device", "cpu"))}) + "\n")
+        file.write(json.dumps({"case": case, **values, "machine": machine(case.get("device", "auto"))}) + "\n")
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
