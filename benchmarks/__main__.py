@@ -29,6 +29,7 @@ REAL_SCANS = (
     "picture-rule",
     "race",
     "overhead",
+    "int8",
     "volumes",
     "training-speed",
     "secure-aggregation",

@@ -13,6 +13,7 @@ from benchmarks.support.federations import four_sites
 from benchmarks.support.results import Case, Row, print_table
 from benchmarks.support.usage import usage
 from octfl.data.records import BAND
+from octfl.models.int8 import with_int8_layers
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, new_trunk
 from octfl.reporting.stored import SUMMARY
@@ -22,7 +23,12 @@ SEEDS = (4,)
 _BATCH = 16
 _TIMED_BATCHES = 24
 _TIMEOUT_SECONDS = 300  # `job submit` would wait for a dead server for ever
-_RATIOS = [("cold nvflare", "cold local"), ("cached poc", "cached local"), ("cold local", "network")]
+_RATIOS = [
+    ("cold nvflare", "cold local"),
+    ("cached poc", "cached local"),
+    ("cold local", "network"),
+    ("network", "int8 network"),
+]
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
@@ -30,9 +36,11 @@ def cases(seeds: Sequence[int]) -> Iterator[Case]:
         yield {"device": "cpu", "seed": seed}
 
 
-def _bare_network(scans: int) -> Row:
-    """The trunk's time for that many scans in float32 on all cores, scaled from some batches, since all cost alike."""
+def _bare_network(scans: int, *, int8: bool) -> Row:
+    """The trunk's time for that many scans on all cores, scaled from some batches, since all cost alike."""
     network = choose_compute("cpu").place(new_trunk(DINOV2))
+    if int8:
+        network = with_int8_layers(network)
     batch = torch.rand(_BATCH, 1, *BAND.shape)
     with on_all_cores(), torch.inference_mode():
         network(batch)
@@ -78,7 +86,8 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     cache = scratch / "cache"
     return {
         "scans": scans,
-        "network": _bare_network(scans),
+        "network": _bare_network(scans, int8=False),
+        "int8 network": _bare_network(scans, int8=True),
         "cold local": _simulation("local", scratch / "cold-local", cache),
         "cold nvflare": _simulation("nvflare", scratch / "cold-nvflare", scratch / "second-cache"),
         "cached local": _simulation("local", scratch / "cached-local", cache),

@@ -20,8 +20,8 @@ _PROGRAMS = [
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    for seed, device, data, (program, engine) in product(seeds, devices(), ("octdl", "kermany"), _PROGRAMS):
-        yield {"device": device, "data": data, "program": program, "engine": engine, "seed": seed}
+    for seed, device, (program, engine) in product(seeds, devices(), _PROGRAMS):
+        yield {"device": device, "data": "octdl", "program": program, "engine": engine, "seed": seed}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
