@@ -42,6 +42,7 @@ _PROBLEMS = {
     "fedrg": Problem("kermany", {"alpha": 0.1, **_ALL_NOISY}, "accuracy"),
     "tabasco": Problem("octdl", {"alpha": 2, **_ALL_NOISY}, "balanced_accuracy"),
     "fedgrc": Problem("kermany", {"alpha": 0.1, "noisy_share": 0}, "floor_at_25", {"holdback": 0.2}),
+    "fedgrc on octdl": Problem("octdl", {"alpha": 0.1, "noisy_share": 0}, "floor_at_25", {"holdback": 0.2}),
     "cafedcl": Problem("octdl", {"alpha": 0.1, "noisy_share": 0}, "macro_f1"),
     "sage": Problem("kermany", {"alpha": 2, "noisy_share": 0, "labelled_share": 0.05}, "accuracy"),
     "rofl": Problem("octdl", {"alpha": 2, **_ALL_NOISY}, "accuracy"),
@@ -50,9 +51,9 @@ _PROBLEMS = {
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
-    """Each problem has a run of its method and one of FedAvg."""
+    """Each problem has a run of the method that its name begins with, and one of FedAvg."""
     for seed, problem in product(seeds, _PROBLEMS):
-        for method in (problem, "fedavg"):
+        for method in (problem.split()[0], "fedavg"):
             yield {"problem": problem, "seed": seed, "method": method}
 
 

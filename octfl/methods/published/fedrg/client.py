@@ -126,9 +126,10 @@ def _flag_atypical_scans(
     mixture = _update_mixture(site, previous, embeddings, reliability)
     memberships = mixture.responsibilities(embeddings, reliability)[:, 1:]
     template = previous.template if previous else geometry.class_template(memberships, labels, site.classes)
-    match, relative_match = geometry.template_match(memberships, labels, template)
+    match = geometry.template_match(memberships, labels, template)
+    support = geometry.label_support(memberships, labels, site.classes)
     is_judged = (labels != NO_LABEL) & is_large_class[labels]
-    typical = geometry.typical_probability(match if site.settings.reference_scoring else relative_match, is_judged)
+    typical = geometry.typical_probability(match if site.settings.reference_scoring else support, is_judged)
     if typical is not None:
         is_clean = typical > 0.5
         clean_template = geometry.class_template(memberships[is_clean], labels[is_clean], site.classes)
@@ -140,8 +141,8 @@ def _flag_atypical_scans(
         return no_flags, {}
     flagged = (typical <= 0.5) & ~site.labels.decided
     if not site.settings.reference_scoring:
-        flagged &= relative_match < 0.5
-    return flagged, {"match": match, "relative_match": relative_match, "typical": typical}
+        flagged &= support < 0.5
+    return flagged, {"match": match, "support": support, "typical": typical}
 
 
 @SummedStep
@@ -153,7 +154,7 @@ def train_absorbing(site: Site[FedRgSettings], request: Model) -> FlagReply:
     flagged, scores = _flag_atypical_scans(site, model, features)
     best_other_class = np.where(one_hot(labels, site.classes), -np.inf, logits).argmax(axis=1)
     suspects = np.where(flagged, best_other_class, NO_LABEL)
-    reason = "It lies in a cluster that is unusual for its label."
+    reason = "Its label is unusual among the scans that resemble it."
     site.labels.propose(Proposal(site.labels.given, reason, scores, model_hash(request.weights), suspects))
 
     previous = site.recall(_TRANSITION_KEY, Transition)

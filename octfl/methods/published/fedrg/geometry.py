@@ -83,16 +83,29 @@ def initial_mixture(embeddings: np.ndarray, clusters: int, seed: int) -> Mixture
     return mixture.model_copy(update={"means": centres, "background": _INITIAL_BACKGROUND})
 
 
+def _cluster_counts(memberships: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    return _PSEUDO_COUNT + one_hot(labels, classes).T @ memberships
+
+
 def class_template(memberships: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
     """Each class's distribution over the clusters, (C, G), from the scans' soft `memberships`, (N, G)."""
-    counts = _PSEUDO_COUNT + one_hot(labels, classes).T @ memberships
+    counts = _cluster_counts(memberships, labels, classes)
     return counts / counts.sum(axis=1, keepdims=True)
 
 
-def template_match(memberships: np.ndarray, labels: np.ndarray, template: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each scan's match with its label's row of the template, and that match relative to the best possible."""
-    match = (template[labels] * memberships).sum(axis=1)
-    return match, match / template.max(axis=1)[labels]
+def template_match(memberships: np.ndarray, labels: np.ndarray, template: np.ndarray) -> np.ndarray:
+    """The published score, (N,): how likely each scan's cluster is for its label."""
+    return (template[labels] * memberships).sum(axis=1)
+
+
+def label_support(memberships: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Our score, (N,): how common each scan's label is in its cluster, relative to the commonest label there.
+
+    At a site with one main class every label spreads over the clusters alike, so the published score tells nothing.
+    """
+    counts = _cluster_counts(memberships, labels, classes)
+    shares = memberships @ (counts / counts.sum(axis=0)).T
+    return shares[np.arange(len(labels)), labels] / np.maximum(shares.max(axis=1), 1e-300)
 
 
 def typical_probability(matches: np.ndarray, is_judged: np.ndarray) -> np.ndarray | None:

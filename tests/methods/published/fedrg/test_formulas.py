@@ -41,8 +41,15 @@ def test_the_first_mixture_finds_planted_clusters():
 def test_scores():
     shares, given = np.array([[9, 1], [8, 2], [1, 9], [1, 9], [2, 8]]) / 10, np.array([0, 0, 0, 1, 1])
     close(template := geometry.class_template(shares, given, 3), [(0.575, 0.425), (0.2667, 0.7333), (0.5, 0.5)], 1e-3)
-    expected = [(0.56, 0.545, 0.44, 0.6867, 0.64), (0.9739, 0.9478, 0.7652, 0.9364, 0.8727)]
-    close(geometry.template_match(shares, given, template), expected, 1e-3)
+    close(geometry.template_match(shares, given, template), (0.56, 0.545, 0.44, 0.6867, 0.64), 1e-3)
+
+
+def test_at_a_site_of_one_class_only_the_support_tells_wrong_labels():
+    shares = np.eye(2)[np.arange(20) % 2]
+    given = (np.arange(20) < 4).astype(int)  # each cluster has 8 right labels and 2 wrong ones
+
+    close(geometry.template_match(shares, given, geometry.class_template(shares, given, 2)), [0.5] * 20)
+    close(geometry.label_support(shares, given, 2), [2.5 / 8.5] * 4 + [1] * 16)
 
 
 def test_the_loss():
