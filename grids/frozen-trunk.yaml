@@ -1,6 +1,5 @@
 # The OCT-FedSIR paper's conditions (arXiv 2609.14734) at five sites, on a frozen trunk's cached features.
 # Each block ends before the next begins, so a run that is stopped still gives a table of whole seeds.
-# docs/reference/benchmarks.md says which cells we have run.
 #   octfl bench frozen-trunk --data DATA --out results --set threads=1
 format: 2
 description: The OCT-FedSIR paper's comparison and ablations, on a frozen trunk, with three noisy sites of five.
