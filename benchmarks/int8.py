@@ -16,11 +16,15 @@ _SHARES = ("accuracy", "macro_f1", "recovery", "precision")
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
     for data, seed, arithmetic in product(("octdl", "kermany"), seeds, ("float32", "int8")):
         yield {"device": "cpu", "data": data, "seed": seed, "arithmetic": arithmetic}
+    for seed, arithmetic in product(seeds, ("float32", "int8")):  # flat areas, as of padding, round worst
+        yield {"device": "cpu", "data": "kermany-train", "seed": seed, "arithmetic": arithmetic, "own_looks": True}
 
 
 def measure(case: Case, data: Path, scratch: Path) -> Row:
     """The CPU's bf16 is hidden, since octfl would prefer it to both. Test scans always go through float32."""
-    federation = four_sites(data / case["data"], scratch, case["seed"], rate=0.4)
+    federation = four_sites(
+        data / case["data"], scratch, case["seed"], rate=0.4, own_looks=case.get("own_looks", False)
+    )
     with (
         patch("torch.cpu.get_capabilities", return_value={}),
         patch("octfl.training.device.int8_works", return_value=case["arithmetic"] == "int8"),

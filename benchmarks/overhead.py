@@ -13,7 +13,7 @@ from benchmarks.support.federations import four_sites
 from benchmarks.support.results import Case, Row, print_table
 from benchmarks.support.usage import usage
 from octfl.data.records import BAND
-from octfl.models.int8 import with_int8_layers
+from octfl.models.int8 import int8_works, with_int8_layers
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, new_trunk
 from octfl.reporting.stored import SUMMARY
@@ -87,7 +87,7 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     return {
         "scans": scans,
         "network": _bare_network(scans, int8=False),
-        "int8 network": _bare_network(scans, int8=True),
+        "int8 network": _bare_network(scans, int8=True) if int8_works() else None,
         "cold local": _simulation("local", scratch / "cold-local", cache),
         "cold nvflare": _simulation("nvflare", scratch / "cold-nvflare", scratch / "second-cache"),
         "cached local": _simulation("local", scratch / "cached-local", cache),
@@ -103,6 +103,8 @@ def report(rows: list[Row]) -> None:
     lines = []
     for row in rows:
         for first, second in _RATIOS:
+            if row[second] is None:
+                continue
             ratios = [_ratio(row[first], row[second], key) for key in ("seconds", "cpu_seconds")]
             load = max(row[first]["other_cores"], row[second]["other_cores"])
             lines.append([f"{first} / {second}", *ratios, load])

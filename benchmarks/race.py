@@ -34,8 +34,10 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
 
 
 def report(rows: list[Row]) -> None:
-    lines = [[*row["case"].values(), f"{row['seconds']:.0f} s", f"{row['accuracy']:.1%}"] for row in rows]
-    print_table(["device", "data", "program", "engine", "seed", "time", "accuracy"], lines)
+    lines = [
+        [*row["case"].values(), f"{row['seconds']:.0f} s", f"{row['accuracy']:.1%}", row["other_cores"]] for row in rows
+    ]
+    print_table(["device", "data", "program", "engine", "seed", "time", "accuracy", "cores busy elsewhere"], lines)
     seconds = {tuple(row["case"].values()): row["seconds"] for row in rows}
     leads = [
         [device, data, engine, seed, f"{seconds[device, data, 'baseline', engine, seed] / time:.1f}"]

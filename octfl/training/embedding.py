@@ -163,12 +163,12 @@ class Embedder:
             features[usable] = store.rows([keys[i] for i in usable])[:]
         return features
 
-    def has_features(self, trunk: str, weights_hash: str, views: Sequence[View | None]) -> bool:
+    def has_features(self, trunk: str, weights_hash: str, views: Sequence[View | None], *, exact: bool = False) -> bool:
         """Whether `rows` can give these views of all the scans: they are cached, or the trunk is among `trunks`."""
         if weights_hash in self.trunks:
             return True
         keys = [_key(scan) for scan in self.scans]
-        return not any(self._store(trunk, weights_hash, view).missing(keys) for view in views)
+        return not any(self._store(trunk, weights_hash, view, exact=exact).missing(keys) for view in views)
 
     def rows(self, trunk: str, weights_hash: str, view: View | None = None, *, exact: bool = False) -> Rows:
         """The features of all the scans, or of a view of each, which stay on disk until they are read."""

@@ -146,3 +146,15 @@ def test_a_timm_trunk_comes_from_a_file_which_may_not_change(federation, tmp_pat
 def test_the_generator_of_images_is_refused():
     with pytest.raises(octfl.InputError, match="'tail_augmentation' generates images"):
         configure("cafedcl", None, FROZEN | {"tail_augmentation": True})
+
+
+@pytest.mark.slow
+def test_held_back_scans_are_scored_on_the_features_that_prediction_computes(federation, tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTFL_CACHE", str(tmp_path / "cache"))
+    run = tmp_path / "run"
+    simulate(federation, run, "fedavg", rounds=1, holdback=0.3)
+    held_back = [len(octfl.export_labels(state, held_back=True)) for state in (run / "sites").iterdir()]
+    tested = len(list(federation.glob("test/*/*.png")))
+
+    (exact,) = (tmp_path / "cache").rglob("features-*-exact-1536.bin")
+    assert exact.stat().st_size >= (sum(held_back) + tested) * 1536 * 4 > tested * 1536 * 4

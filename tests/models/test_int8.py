@@ -23,3 +23,8 @@ def test_a_layer_is_close_to_float32_and_a_row_does_not_depend_on_its_batch():
         errors = (outputs - layer(inputs)).norm(dim=2) / layer(inputs).norm(dim=2)
         assert errors.max() < 0.02
         assert torch.equal(quantised(inputs[:1]), outputs[:1])
+
+
+def test_a_pytorch_without_the_operators_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.ops, "onednn", object())
+    assert not int8_works.__wrapped__()

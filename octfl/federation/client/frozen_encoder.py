@@ -43,10 +43,10 @@ def _use_features(site: Site[TrainingSettings], encoder: FrozenEncoder) -> bool:
     views = [None, *(View(tuple(names), number) for number, names in enumerate(settings.view_augmentations()))]
     if not site.embed.has_features(trunk, encoder.sha256, views):
         return False
-    if not site.embed_held_back.has_features(trunk, encoder.sha256, [None]):
+    if not site.embed_held_back.has_features(trunk, encoder.sha256, [None], exact=True):
         return False
     training = [site.embed.rows(trunk, encoder.sha256, view) for view in views]
-    held_back = [site.embed_held_back.rows(trunk, encoder.sha256)]
+    held_back = [site.embed_held_back.rows(trunk, encoder.sha256, exact=True)]  # as prediction computes them
     site.images = Features(training, encoder.mean, encoder.scale, site.compute.device)
     site.held_back = replace(site.images, views=held_back)
     return True
