@@ -95,7 +95,11 @@ class Checkpoint(Record):
         if not self.history:  # a setting that made it fail may be put right, but the sites' scans must stay the same
             free = type(settings).model_fields.keys() - {"seed", "holdback"}
         kept = stored.model_dump(exclude=free)
-        changed = [f"{key}={value}" for key, value in kept.items() if value != getattr(settings, key)]
+        changed = [
+            f"{key}={'null' if value is None else value}"
+            for key, value in kept.items()
+            if value != getattr(settings, key)
+        ]
         if changed:
             raise InputError(f"A run keeps its settings when it resumes. Use {', '.join(changed)}, or start a new run.")
         return settings

@@ -81,9 +81,9 @@ def upgrade_grid_result(content: Values) -> Values:
 
 
 def pin_relabel_margin(content: Values) -> Values:
-    """A grid's line of format 2, when the FedSIR family had a margin by default. Its further cells keep that margin."""
+    """A grid's line of format 2, when the FedSIR family always had a margin. Its further cells keep that margin."""
     settings = content.get("settings")
-    if isinstance(settings, dict) and settings.get("relabel_margin"):
+    if isinstance(settings, dict) and "relabel_margin" in settings:
         return content | {"pins_settings": True}
     return content
 

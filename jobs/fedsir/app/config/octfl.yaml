@@ -48,8 +48,8 @@ stage1_learning_rate: null
 stage1_weight_decay: 0.0005
 principal_rank: 3
 full_residual: true
-relabel_margin: 0.0
-relabel_confidence: 0.8
+relabel_margin: null
+reference_confidence: 0.8
 relabel: true
 distill: true
 logit_adjust: true

@@ -49,7 +49,7 @@ stage1_weight_decay: 0.05
 principal_rank: null
 full_residual: false
 relabel_margin: 0.0
-relabel_confidence: null
+reference_confidence: null
 relabel: true
 distill: true
 logit_adjust: true

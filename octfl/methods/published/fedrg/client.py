@@ -126,10 +126,14 @@ def _flag_atypical_scans(
     mixture = _update_mixture(site, previous, embeddings, reliability)
     memberships = mixture.responsibilities(embeddings, reliability)[:, 1:]
     template = previous.template if previous else geometry.class_template(memberships, labels, site.classes)
-    match = geometry.template_match(memberships, labels, template)
-    support = geometry.label_support(memberships, labels, site.classes)
+    if site.settings.reference_scoring:
+        name = "match"
+        score = geometry.template_match(memberships, labels, template)
+    else:
+        name = "support"
+        score = geometry.label_support(memberships, labels, site.classes)
     is_judged = (labels != NO_LABEL) & is_large_class[labels]
-    typical = geometry.typical_probability(match if site.settings.reference_scoring else support, is_judged)
+    typical = geometry.typical_probability(score, is_judged)
     if typical is not None:
         is_clean = typical > 0.5
         clean_template = geometry.class_template(memberships[is_clean], labels[is_clean], site.classes)
@@ -141,8 +145,8 @@ def _flag_atypical_scans(
         return no_flags, {}
     flagged = (typical <= 0.5) & ~site.labels.decided
     if not site.settings.reference_scoring:
-        flagged &= support < 0.5
-    return flagged, {"match": match, "support": support, "typical": typical}
+        flagged &= score < 0.5
+    return flagged, {name: score, "typical": typical}
 
 
 @SummedStep

@@ -147,8 +147,8 @@ def relabel_scans(site: Site[FedSirSettings], request: SubspaceRequest) -> Empty
         logits.softmax(dim=1).cpu().numpy(),
         site.labels.given,
         request.subspaces,
-        margin=settings.relabel_margin,
-        confidence=settings.relabel_confidence,
+        margin=settings.relabel_margin or 0,
+        confidence=settings.reference_confidence,
     )
     reason = "Compared with the clean sites' classes by main direction and by residual."
     site.labels.propose(Proposal(found.labels, reason, found.scores, model_hash(request.weights), found.suspects))

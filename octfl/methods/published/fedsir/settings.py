@@ -18,11 +18,6 @@ def _as_published(settings: dict[str, Any]) -> bool:
     return settings.get("identify") == "published" and not is_frozen(settings)
 
 
-def _default_confidence(settings: dict[str, Any]) -> float | None:
-    """The published residuals are used as published, and a margin is a guard in its own right."""
-    return 0.8 if settings.get("full_residual") and not settings.get("relabel_margin") else None
-
-
 class StageOneSettings(JudgingSettings):
     """The settings of Stage I, which finds the noisy sites."""
 
@@ -62,15 +57,19 @@ class FedSirSettings(StageOneSettings):
         description="Measure a residual in all but the class's principal directions, pooled over the clean sites, and "
         "not in the next 12. With `identify: published` on a CNN, the default is `false`.",
     )
-    relabel_margin: float = Field(
-        0, ge=0, lt=1, description="The share by which a scan's least residual must lie below the next to settle it."
+    relabel_margin: float | None = Field(
+        default_factory=lambda settings: 0 if _as_published(settings) else None,
+        ge=0,
+        lt=1,
+        description="The share by which a scan's least residual must lie below the next to settle its label. With "
+        "`identify: published` on a CNN, the default is 0.",
     )
-    relabel_confidence: float | None = Field(
-        default_factory=_default_confidence,
+    reference_confidence: float | None = Field(
+        default_factory=lambda settings: 0.8 if settings.get("relabel_margin") is None else None,
         gt=0.5,
         lt=1,
         description="The probability that the reference model must give a class to settle a scan in it. More gives "
-        "fewer and surer edits. With a `relabel_margin`, or without `full_residual`, the default is `null`: none.",
+        "fewer and surer edits. With any `relabel_margin`, even 0, the default is `null`: the model is not asked.",
     )
     relabel: bool = Field(True, description="Relabel the noisy sites' scans at each fifth of the run.")
     distill: bool = Field(True, description="Distil from the global model on scans whose label is unsettled.")

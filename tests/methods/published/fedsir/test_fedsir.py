@@ -4,7 +4,7 @@ import octfl
 from octfl.experiments.split.truth import score_run
 from octfl.federation.client.site import Site
 from octfl.methods.configuration import configure
-from tests.support import lines, run_over_network
+from tests.support import lay_out, lines, run_over_network
 
 pytestmark = pytest.mark.usefixtures("tiny_network")
 QUICK = {"rounds": 2, "stage1_epochs": 1}
@@ -86,19 +86,21 @@ def test_a_label_that_is_only_proposed_is_not_settled(full, federation, tmp_path
 @pytest.mark.parametrize(
     ("method", "config", "given", "expected"),
     [
-        ("oct-fedsir", None, {}, (5e-4, True, 0, 0.8)),
-        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, 0, 0.8)),
+        ("oct-fedsir", None, {}, (5e-4, True, None, 0.8)),
+        ("oct-fedsir", None, {"principal_rank": 3}, (5e-4, True, None, 0.8)),
         ("oct-fedsir", None, {"identify": "spectral"}, (5e-2, False, 0, None)),
         ("oct-fedsir", None, {"relabel_margin": 0.05}, (5e-4, True, 0.05, None)),
-        ("fedsir", None, {}, (5e-4, True, 0, 0.8)),
+        ("oct-fedsir", None, {"relabel_margin": 0}, (5e-4, True, 0, None)),
+        ("oct-fedsir", None, {"full_residual": False}, (5e-4, False, None, 0.8)),
+        ("fedsir", None, {}, (5e-4, True, None, 0.8)),
         ("fedsir", None, {"identify": "published"}, (5e-2, False, 0, None)),
-        ("fedsir", None, {"identify": "published", "backbone": "frozen:dinov2-small"}, (5e-4, True, 0, 0.8)),
+        ("fedsir", None, {"identify": "published", "backbone": "frozen:dinov2-small"}, (5e-4, True, None, 0.8)),
         *((None, f"paper-{name}", {}, (5e-2, False, 0, None)) for name in ("kermany", "uic", "wake-forest")),
     ],
 )
 def test_only_the_confirmed_variant_departs_from_the_published_decay_and_relabelling(method, config, given, expected):
     _, settings = configure(method, config, given)
-    relabelling = (settings.full_residual, settings.relabel_margin, settings.relabel_confidence)
+    relabelling = (settings.full_residual, settings.relabel_margin, settings.reference_confidence)
     assert (settings.stage1_weight_decay, *relabelling) == expected
 
 
@@ -107,3 +109,20 @@ def test_a_wider_margin_makes_fewer_edits(full, federation, tmp_path):
     wide = run_over_network(federation, tmp_path / "run", "oct-fedsir", relabel_margin=0.6, **QUICK)
     edits = [sum(site["edits"] for site in summary["sites"].values()) for summary in (wide, full[1])]
     assert edits[0] < edits[1]
+
+
+@pytest.mark.slow
+def test_labels_in_a_class_that_only_the_noisy_site_holds_stay_and_the_wrong_ones_become_suspects(phantoms, tmp_path):
+    shared = {"CNV": 12, "NORMAL": 12}
+    federation = lay_out(phantoms, tmp_path / "fed", {"a": shared, "b": {"CNV": 16, "NORMAL": 12, "DME": 6}})
+    wrong = {f"DME/{path.name}" for path in sorted(federation.glob("b/CNV/*"))[:4]}
+    for file in wrong:
+        (federation / "b" / file.replace("DME/", "CNV/")).rename(federation / "b" / file)
+
+    settings = {"trusted_sites": ["a"], "backbone": "frozen:resnet18-lite", "identify": "published", "local_epochs": 4}
+    run_over_network(federation, tmp_path / "run", "oct-fedsir", rounds=5, **settings)
+
+    state = tmp_path / "run/sites/b"
+    assert [row.label for row in octfl.export_labels(state) if row.original_label == "DME"] == ["DME"] * 10
+    suspected = {entry["file"] for entry in octfl.audit_entries(state) if entry["action"] == "suspect"}
+    assert len(suspected & wrong) >= 3
