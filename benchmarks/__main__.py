@@ -29,7 +29,6 @@ REAL_SCANS = (
     "picture-rule",
     "race",
     "overhead",
-    "int8",
     "volumes",
     "training-speed",
     "secure-aggregation",

@@ -25,7 +25,7 @@ from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, feature_count
 from octfl.storage.files import save_csv
 from octfl.training.device import choose_compute
-from octfl.training.embedding import feature_store, trunk_precision
+from octfl.training.embedding import feature_store
 
 SEEDS = ()
 _CHUNK = 5000
@@ -54,7 +54,7 @@ def _write_site(site: Path, scans: int, rate: float, cache: Cache) -> None:
     image_store(cache, BAND).add(dict.fromkeys(keys, image))
     class_means = stream(0, "means").normal(0, 0.08, (4, feature_count(DINOV2)))
     weights_hash = model_hash(trunk_weights(DINOV2, "imagenet"))
-    features = feature_store(cache, DINOV2, weights_hash, trunk_precision(DINOV2, choose_compute("auto")))
+    features = feature_store(cache, DINOV2, weights_hash, choose_compute("auto").precision)
     for start in range(0, scans, _CHUNK):
         part = slice(start, start + _CHUNK)
         features.add(dict(zip(keys[part], rng.normal(class_means[true[part]]), strict=True)))

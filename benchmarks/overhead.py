@@ -13,7 +13,6 @@ from benchmarks.support.federations import four_sites
 from benchmarks.support.results import Case, Row, print_table
 from benchmarks.support.usage import usage
 from octfl.data.records import BAND
-from octfl.models.int8 import int8_works, with_int8_layers
 from octfl.models.trunk_weights import trunk_weights
 from octfl.models.trunks import DINOV2, new_trunk
 from octfl.reporting.stored import SUMMARY
@@ -23,12 +22,7 @@ SEEDS = (4,)
 _BATCH = 16
 _TIMED_BATCHES = 24
 _TIMEOUT_SECONDS = 300  # `job submit` would wait for a dead server for ever
-_RATIOS = [
-    ("cold nvflare", "cold local"),
-    ("cached poc", "cached local"),
-    ("cold local", "network"),
-    ("network", "int8 network"),
-]
+_RATIOS = [("cold nvflare", "cold local"), ("cached poc", "cached local"), ("cold local", "network")]
 
 
 def cases(seeds: Sequence[int]) -> Iterator[Case]:
@@ -36,11 +30,9 @@ def cases(seeds: Sequence[int]) -> Iterator[Case]:
         yield {"device": "cpu", "seed": seed}
 
 
-def _bare_network(scans: int, *, int8: bool) -> Row:
-    """The trunk's time for that many scans on all cores, scaled from some batches, since all cost alike."""
+def _bare_network(scans: int) -> Row:
+    """The trunk's time for that many scans in float32 on all cores, scaled from some batches, since all cost alike."""
     network = choose_compute("cpu").place(new_trunk(DINOV2))
-    if int8:
-        network = with_int8_layers(network)
     batch = torch.rand(_BATCH, 1, *BAND.shape)
     with on_all_cores(), torch.inference_mode():
         network(batch)
@@ -86,8 +78,7 @@ def measure(case: Case, data: Path, scratch: Path) -> Row:
     cache = scratch / "cache"
     return {
         "scans": scans,
-        "network": _bare_network(scans, int8=False),
-        "int8 network": _bare_network(scans, int8=True) if int8_works() else None,
+        "network": _bare_network(scans),
         "cold local": _simulation("local", scratch / "cold-local", cache),
         "cold nvflare": _simulation("nvflare", scratch / "cold-nvflare", scratch / "second-cache"),
         "cached local": _simulation("local", scratch / "cached-local", cache),
@@ -103,8 +94,6 @@ def report(rows: list[Row]) -> None:
     lines = []
     for row in rows:
         for first, second in _RATIOS:
-            if row[second] is None:
-                continue
             ratios = [_ratio(row[first], row[second], key) for key in ("seconds", "cpu_seconds")]
             load = max(row[first]["other_cores"], row[second]["other_cores"])
             lines.append([f"{first} / {second}", *ratios, load])

@@ -13,7 +13,6 @@ import torch
 from octfl.common.errors import InputError
 from octfl.common.progress import log
 from octfl.data.cache.store import Rows
-from octfl.models.int8 import int8_works
 from octfl.storage.files import usable_cores
 from octfl.training.features import Features
 
@@ -58,8 +57,6 @@ class Compute:
 
     device: torch.device
     autocast_type: torch.dtype | None
-    int8: bool = False
-    """Whether the default trunk's linear layers run in int8, where they need not be exact."""
 
     @property
     def precision(self) -> str:
@@ -139,9 +136,7 @@ def _on_cpu() -> Compute:
     """Use bf16 only where the CPU has instructions for it. Emulated bf16 is far slower than float32."""
     capabilities = torch.cpu.get_capabilities()
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    if native:
-        return Compute(torch.device("cpu"), torch.bfloat16)
-    return Compute(torch.device("cpu"), None, int8=int8_works())
+    return Compute(torch.device("cpu"), torch.bfloat16 if native else None)
 
 
 def _compute_float32_in_full() -> None:

@@ -21,16 +21,14 @@ from octfl.data.cache.store import ArrayStore, Cache, Rows
 from octfl.data.records import BAND, ImageKey, Scan
 from octfl.models.frozen import FROZEN, split_trunk
 from octfl.models.heads import Head, head_of, head_shapes
-from octfl.models.int8 import with_int8_layers
 from octfl.models.saved import model_hash
-from octfl.models.trunks import DINOV2, feature_count, new_trunk, pool_all
+from octfl.models.trunks import feature_count, new_trunk, pool_all
 from octfl.models.weights import Weights, load_weights, seeded
 from octfl.storage.files import write_atomic
 from octfl.training.device import Compute
 
 _BATCH = {"cpu": 16, "cuda": 128}
 _EXACT = "exact"
-_INT8 = "int8"
 _TRUNK_FILE = "trunk.safetensors"
 
 
@@ -62,7 +60,7 @@ def feature_store(cache: Cache, trunk: str, weights_hash: str, precision: str, v
 
     Args:
         weights_hash: The `model_hash` of the trunk's weights.
-        precision: The `trunk_precision` that makes the features, which are then stored as float16. With `exact` they
+        precision: The `Compute.precision` that makes the features, which are then stored as float16. With `exact` they
             are made and stored in float32.
         view: Unset, the features are those of the scans as they are.
     """
@@ -76,19 +74,11 @@ def _key(scan: Scan) -> ImageKey:
     return BAND.key(scan.pixel_hash, scan.depth)
 
 
-def trunk_precision(trunk: str, compute: Compute, *, exact: bool = False) -> str:
-    """The name of the arithmetic in which a trunk's features are made."""
-    if exact:
-        return _EXACT
-    return _INT8 if compute.int8 and trunk == DINOV2 else compute.precision
-
-
-def _loaded_trunk(trunk: str, weights: Weights, compute: Compute, *, exact: bool = False) -> torch.nn.Module:
+def _loaded_trunk(trunk: str, weights: Weights, compute: Compute) -> torch.nn.Module:
     with seeded(0):
         network = new_trunk(trunk)
     load_weights(network, weights)
-    network = compute.place(network)
-    return with_int8_layers(network) if trunk_precision(trunk, compute, exact=exact) == _INT8 else network
+    return compute.place(network)
 
 
 def _embedded(network: torch.nn.Module, images: torch.Tensor, compute: Compute, *, exact: bool) -> np.ndarray:
@@ -179,7 +169,7 @@ class Embedder:
         return self._store(trunk, weights_hash, view, exact=exact).rows([_key(scan) for scan in self.scans])
 
     def _store(self, trunk: str, weights_hash: str, view: View | None = None, *, exact: bool = False) -> ArrayStore:
-        return feature_store(self.cache, trunk, weights_hash, trunk_precision(trunk, self.compute, exact=exact), view)
+        return feature_store(self.cache, trunk, weights_hash, _EXACT if exact else self.compute.precision, view)
 
     def _fill(
         self,
@@ -199,7 +189,7 @@ class Embedder:
         not_finite: set[ImageKey] = set()
         if not uncached:
             return not_finite
-        network = _loaded_trunk(trunk, self.trunks[weights_hash], self.compute, exact=exact)
+        network = _loaded_trunk(trunk, self.trunks[weights_hash], self.compute)
         for chunk, bands in self.prepared_chunks(uncached, self.compute.device.type):
             images = self.compute.images(bands)
             features = _embedded(network, view.of(chunk, images) if view else images, self.compute, exact=exact)

@@ -98,7 +98,6 @@ def test_a_run_gets_its_report(run, copy_of):
 def test_a_masked_run_resumes_masked_and_ends_with_the_model_that_the_release_made(copy_of, fixtures, monkeypatch):
     """Both train in float32. The archive's answers are from a CPU with bf16, which moves them by up to 0.0012."""
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
-    monkeypatch.setattr("octfl.training.device.int8_works", lambda: False)
     released = json.loads((ROOT / "tests/release/0.2.0-resumed-in-float32.json").read_text())
     run = copy_of("0.2.0/masked-killed")
 
