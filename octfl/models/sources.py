@@ -15,6 +15,7 @@ from octfl.common.errors import InputError
 from octfl.common.text import printable, some
 
 Tensors = dict[str, torch.Tensor]
+_HUB_FILE = "model.safetensors"
 
 
 class HubFile(NamedTuple):
@@ -39,10 +40,12 @@ DINOV2_SMALL = HubFile(
 
 def download(file: HubFile, remedy: str) -> Tensors:
     """Read the file from the Hub's cache, which needs the network only the first time."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    # A download calls the Hub even if the file is in the cache.
+    cached = try_to_load_from_cache(file.repository, _HUB_FILE, revision=file.revision)
     try:
-        path = Path(hf_hub_download(file.repository, "model.safetensors", revision=file.revision))
+        path = Path(cached or hf_hub_download(file.repository, _HUB_FILE, revision=file.revision))
     except Exception as error:  # each HTTP client has errors of its own
         raise InputError(
             f"The weights of {file.repository} could not be downloaded ({type(error).__name__}). {remedy}"
