@@ -8,7 +8,6 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from benchmarks.support.results import Row, mean_percent, print_table
-from octfl.experiments.grid.cells import CEILING
 from octfl.experiments.grid.file import read_grid
 from octfl.experiments.grid.folder import GridFolder
 
@@ -18,31 +17,37 @@ _DATA_SETS = ("kermany", "octdl")
 _MEASURES = ("accuracy", "macro_f1", "identification", "recovery", "precision")
 _ALPHAS = (2, 0.5, 0.1)
 _RIGHT_LABELS = "fedavg, right labels"
-_COMPARED = ("oct-fedsir", "fedsir", "spectral-pruning", "rofl", "fedcorr", "fedavg")
+_ABLATIONS = ("no-relabel", "no-distill", "no-logit-adjust", "no-distance-aware")
 _PLOTTED = ("oct-fedsir", "spectral-pruning", "rofl", "fedcorr", "fedavg", "concord-fast")
 
 
-def finished_cells(data: str) -> dict[str, list[Row]]:
-    """By method, the cells of the noise settings and seeds at which all the paper's methods have every α."""
+def cells_by_method(data: str) -> dict[str, list[Row]]:
+    """The scores and the condition of every cell of the grid, which must be finished."""
     outcomes = GridFolder(_RESULTS / data).outcomes()
-    rows = defaultdict(list)
+    by_method = defaultdict(list)
     for cell in read_grid("frozen-trunk", {}).cells:
-        outcome = outcomes.get(cell.key)
-        if outcome and outcome.status == "done":
-            row = outcome.scores | {"alpha": cell.split.alpha, "kind": cell.noise.kind, "rate": cell.noise.rate}
-            rows[cell.name, cell.noise.name, cell.seed].append(row)
-    complete = {key: found for key, found in rows.items() if len(found) == len(_ALPHAS)}
-    by_method: dict[str, list[Row]] = defaultdict(list)
-    for (name, noise, seed), found in complete.items():
-        if (name, noise) == (CEILING, "none"):
-            by_method[_RIGHT_LABELS] += found
-        elif all((method, noise, seed) in complete for method in _COMPARED):
-            by_method[name] += found
+        condition = {"alpha": cell.split.alpha, "kind": cell.noise.kind, "rate": cell.noise.rate, "seed": cell.seed}
+        by_method[_RIGHT_LABELS if cell.is_ceiling else cell.name].append(outcomes[cell.key].scores | condition)
     return by_method
 
 
+def ablation_costs(by_method: dict[str, list[Row]]) -> list[list[object]]:
+    """The accuracy and macro-F1 that `oct-fedsir` loses without each part, on the seeds that have the ablation."""
+    lines = []
+    for name in _ABLATIONS:
+        seeds = {row["seed"] for row in by_method[name]}
+        whole = [row for row in by_method["oct-fedsir"] if row["seed"] in seeds]
+        losses = [_percent(whole, measure) - _percent(by_method[name], measure) for measure in ("accuracy", "macro_f1")]
+        lines.append([name, *(f"{loss:.1f}" for loss in losses)])
+    return lines
+
+
+def _percent(rows: Sequence[Row], measure: str) -> float:
+    return 100 * fmean(row[measure] for row in rows)
+
+
 def _accuracy(rows: Sequence[Row], **where: object) -> float:
-    return 100 * fmean(row["accuracy"] for row in rows if where.items() <= row.items())
+    return _percent([row for row in rows if where.items() <= row.items()], "accuracy")
 
 
 def draw(results: dict[str, dict[str, list[Row]]]) -> None:
@@ -55,8 +60,7 @@ def draw(results: dict[str, dict[str, list[Row]]]) -> None:
             for colour, name in enumerate(_PLOTTED):
                 rates = sorted({cell["rate"] for cell in by_method[name] if cell["kind"] == kind})
                 accuracies = [_accuracy(by_method[name], kind=kind, rate=rate) for rate in rates]
-                if rates:
-                    (legend[name],) = panel.plot(rates, accuracies, marker="o", color=f"C{colour}")
+                (legend[name],) = panel.plot(rates, accuracies, marker="o", color=f"C{colour}")
             legend[_RIGHT_LABELS] = panel.axhline(_accuracy(by_method[_RIGHT_LABELS]), color="black", linestyle="--")
             panel.set_title(f"{data}, {kind} noise", loc="left", fontsize=11)
             panel.spines[["top", "right"]].set_visible(False)
@@ -68,13 +72,14 @@ def draw(results: dict[str, dict[str, list[Row]]]) -> None:
 
 def main() -> None:
     """Print each data set's table, and draw the plot."""
-    results = {data: finished_cells(data) for data in _DATA_SETS}
+    results = {data: cells_by_method(data) for data in _DATA_SETS}
     for data, by_method in results.items():
         lines = []
         for name, rows in by_method.items():
             by_alpha = [f"{_accuracy(rows, alpha=alpha):.1f}" for alpha in _ALPHAS]
             lines.append([name, len(rows), *(mean_percent(rows, measure) for measure in _MEASURES), *by_alpha])
         print_table([data, "cells", *_MEASURES, *(f"accuracy at α {alpha}" for alpha in _ALPHAS)], lines)
+        print_table([data, "accuracy lost", "macro-F1 lost"], ablation_costs(by_method))
     draw(results)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import octfl
 from benchmarks.support.results import Case, Row, mean_percent, print_table
 
-SEEDS = (4, 5, 6)
+SEEDS = (4,)
 _SHARES = ("recovery", "precision", "false_corrections", "accuracy", "macro_f1")
 
 

@@ -13,7 +13,6 @@ SEEDS = (4,)
 _PROGRAMS = [
     ("concord-fast", "local"),
     ("baseline", "local"),
-    ("concord", "local"),
     ("concord-fast", "nvflare"),
     ("baseline", "nvflare"),
 ]
