@@ -3,7 +3,6 @@
 from typing import Annotated, Any
 
 import numpy as np
-from scipy.special import softmax
 
 from octfl.audit.proposal import NO_LABEL
 from octfl.evaluation.cases import Answers, answers_by_case
@@ -19,7 +18,7 @@ from octfl.models.frozen import with_trunk
 from octfl.models.heads import HEADS
 from octfl.models.volume_rule import VolumeRule
 from octfl.training.device import Images
-from octfl.training.loop import outputs
+from octfl.training.loop import probabilities
 
 
 class EncoderOffer(Record):
@@ -65,8 +64,7 @@ def network_for(site: Site[Any], model: ScoredModel) -> Classifier:
 def _probabilities(site: Site[Any], model: ScoredModel, images: Images) -> np.ndarray:
     if not len(images):
         return np.empty((0, site.classes))
-    _, logits = outputs(network_for(site, model), images, site.compute)
-    return softmax(logits, axis=1)
+    return probabilities(network_for(site, model), images, site.compute)
 
 
 def _set_aside_answers(site: Site[Any], model: ScoredModel, chosen: np.ndarray) -> Answers:
@@ -155,8 +153,8 @@ def score_site(site: Site[Any], request: ScoredModel) -> SiteCounts:
     held_back_patients = patients_in(site.held_back_groups[(labels.held_back != NO_LABEL) & ~site.tuning])
     if held_back_patients >= site.min_class_count:
         return count_cases(site, held_back_answers(site, request), held_back=True)
-    probabilities = _probabilities(site, request, site.images)
-    answers = answers_by_case(probabilities, labels.given, labels.cases, site.groups, request.rule)
+    by_scan = _probabilities(site, request, site.images)
+    answers = answers_by_case(by_scan, labels.given, labels.cases, site.groups, request.rule)
     return count_cases(site, answers, held_back=False)
 
 
