@@ -161,7 +161,7 @@ def test_another_grids_folder_is_refused_and_left_alone(merged, tmp_path):
 
 def test_a_dry_run_estimates_from_finished_cells_or_a_timing(merged, phantoms, tmp_path):
     write_lines(
-        merged / "results.jsonl", [row | {"seconds": 3600} for row in read_lines(merged / "results.jsonl", 2)], 2
+        merged / "results.jsonl", [row | {"seconds": 3600} for row in read_lines(merged / "results.jsonl", 3)], 3
     )
     text = octfl.bench(grid_file(tmp_path, seeds=[0, 1, 2]), out=merged, dry_run=True).text
     assert "6 of 9 cells to run.\nThat is about 6.0 h" in text
