@@ -31,7 +31,7 @@ def cells_by_method(data: str) -> dict[str, list[Row]]:
     return by_method
 
 
-def ablation_costs(by_method: dict[str, list[Row]]) -> list[list[object]]:
+def ablation_costs(by_method: dict[str, list[Row]]) -> list[list[str]]:
     """The accuracy and macro-F1 that `oct-fedsir` loses without each part, on the seeds that have the ablation."""
     lines = []
     for name in _ABLATIONS:
